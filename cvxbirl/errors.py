@@ -1,0 +1,42 @@
+"""The exceptions. Each message names the place, the cause and the remedy."""
+
+from typing import Any
+
+
+class CvxbirlError(Exception):
+    """The base of every error that cvxbirl raises on purpose."""
+
+
+class InputError(CvxbirlError, ValueError):
+    """A model, file or argument cannot be used."""
+
+
+class UnboundedError(InputError):
+    """Values are infinite at discount 1.
+
+    `loop`, when known, is the share of time that a gaining loop spends on each pair, (S*A,).
+    """
+
+    def __init__(self, message: str, loop: Any = None) -> None:
+        super().__init__(message)
+        self.loop = loop
+
+
+class UnexplainedError(InputError):
+    """No weights that the prior allows can explain the expert."""
+
+
+class InvalidCertificateError(InputError):
+    """A certificate does not prove its claim, or is about another problem."""
+
+
+class SolverError(CvxbirlError, RuntimeError):
+    """No solver gave an answer that passed its check."""
+
+
+class ConvergenceError(SolverError):
+    """An optimiser stopped short. `best` is a `Fit` at the best point found."""
+
+    def __init__(self, message: str, best: Any = None) -> None:
+        super().__init__(message)
+        self.best = best

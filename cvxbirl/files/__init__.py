@@ -1,0 +1,1 @@
+"""Tables, problem folders, atomic writes and other libraries' models."""

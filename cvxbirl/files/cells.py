@@ -1,0 +1,77 @@
+"""Single cells: labels that stay text in a spreadsheet, and numbers as people write them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from fractions import Fraction
+
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_RISKY_START = re.compile(r"'*[=+\-@\s]")
+_RISKY_END = re.compile(r"\s'*\Z")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_GROUPS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
+_FRACTION = re.compile(r"([+-]?\d{1,100})\s*/\s*(\d{1,100})")
+
+
+def escape(label: str) -> str:
+    """Add an apostrophe where a spreadsheet would see a formula, or a reader would trim space."""
+    if _RISKY_START.match(label) and not _PLAIN_NUMBER.fullmatch(label):
+        label = "'" + label
+    return label + "'" if _RISKY_END.search(label) else label
+
+
+def unescape(cell: str) -> str:
+    cell = cell.strip()
+    if cell.endswith("'") and _RISKY_END.search(cell):
+        cell = cell[:-1]
+    return cell[1:] if cell.startswith("'") and _RISKY_START.match(cell) else cell
+
+
+def loose(label: str) -> str:
+    """A label without what saving tends to change: case, accents' encoding, and a float's ".0"."""
+    return re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", unicodedata.normalize("NFC", label).casefold())
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Sorted with numbers by value, so that neither 10 precedes 9 nor the rows' order matters."""
+    labels = sorted(labels)
+    try:
+        return sorted(labels, key=int)
+    except ValueError:
+        return sorted(
+            labels, key=lambda label: re.sub(r"\d+", lambda digits: digits[0].zfill(24), label)
+        )
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark that the first unambiguous number uses. 1,234 and 1.234 could be either."""
+    for cell in cells:
+        marks = [mark for mark in cell if mark in ".,"]
+        if marks and cell[-1].isdigit() and not _GROUPED.fullmatch(cell) and not cell[0].isalpha():
+            repeated = len(marks) > 1 and len(set(marks)) == 1
+            return {".": ",", ",": "."}[marks[0]] if repeated else marks[-1]
+    return None
+
+
+def number(cell: str, mark: str | None) -> Fraction | float:
+    """Read 0.25, 0,25, 25%, 1/4 or 1,000.5. A fraction stays exact. Raises ValueError with the cause."""
+    text = cell.replace("−", "-").removeprefix("'")
+    if fraction := _FRACTION.fullmatch(text):
+        if not int(fraction[2]):
+            raise ValueError("divides by zero")
+        return Fraction(int(fraction[1]), int(fraction[2]))
+    text = re.sub(r"(?<=\d)[\s'’](?=\d{3}(\D|$))|\s+(?=%)", "", text)
+    if mark is None and _GROUPED.fullmatch(text):
+        raise ValueError(
+            "is ambiguous: the mark could be for decimals or for thousands. Add a 0, or drop the mark"
+        )
+    other = "." if mark == "," else ","
+    if _GROUPS[other].fullmatch(text):
+        text = text.replace(other, "")
+    text = text.replace(",", ".")
+    try:
+        if "_" in text:
+            raise ValueError
+        return float(text[:-1] + "e-2") if text.endswith("%") else float(text)
+    except ValueError:
+        raise ValueError("is not a number. Write it like 0.25 or 1/4") from None

@@ -1,0 +1,130 @@
+"""Problem folders."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.files import cells
+from cvxbirl.files.atomic import PathLike, Writer, write_files
+from cvxbirl.files.reading import from_tables
+from cvxbirl.files.settings import read_settings, toml_text
+from cvxbirl.files.writing import Sheets
+from cvxbirl.model.problem import Problem
+
+FORMAT = 1
+TABLES = ("transitions", "features", "demonstrations", "initial", "reward", "policy")
+_SUFFIXES = (".csv", ".tsv", ".parquet")
+_LISTS = ("terminal", "states", "actions")
+
+
+def load(
+    folder: PathLike, *, estimate: bool = False, allow_impossible: bool = False, **tables: Any
+) -> Problem:
+    """Read a problem folder.
+
+    Args:
+        estimate: with no transitions file, take the model from the demonstrations.
+        allow_impossible: accept demonstrated steps that have probability 0 in the model.
+        tables: a data frame, a path or None to use in place of the folder's, as `policy=frame`.
+    """
+    folder = Path(folder)
+    files = own_files(folder)
+    if not files["problem"]:
+        raise InputError(
+            f"{folder} is not a folder with a problem.toml. `cvxbirl demo --save FOLDER` writes one to start from."
+        )
+    for name, paths in files.items():
+        if len(paths) > 1:
+            raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Remove one.")
+        other = next(folder.glob(f"{name}.[xX][lL][sS]*"), None)
+        if other and not paths:
+            raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
+    settings = _settings(files.pop("problem")[0])
+    sources = {name: paths[0] for name, paths in files.items() if paths} | tables
+    return from_tables(**sources, **settings, estimate=estimate, allow_impossible=allow_impossible)
+
+
+def save(problem: Problem, folder: PathLike) -> None:
+    """Write a problem folder, in place of any problem that it held. Other files stay."""
+    folder, mdp = Path(folder), problem.mdp
+    sheets = Sheets(mdp.states, mdp.actions)
+    tables = {"transitions": sheets.transitions(mdp)}
+    if not problem.features.implicit:
+        tables["features"] = sheets.features(problem.features)
+    if problem.demos is not None:
+        tables["demonstrations"] = sheets.demonstrations(problem.demos)
+    if mdp.initial is not None:
+        tables["initial"] = sheets.initial(mdp.initial)
+    if problem.reward is not None:
+        tables["reward"] = sheets.reward(problem.reward, mdp.available)
+    if problem.policy is not None:
+        tables["policy"] = sheets.policy(problem.policy)
+    files: dict[Path, Writer | str] = {
+        folder / f"{name}.csv": writer for name, writer in tables.items()
+    }
+    files[folder / "problem.toml"] = _settings_text(problem)
+    earlier = [path for paths in own_files(folder).values() for path in paths]
+    write_files(files)
+    for path in earlier:
+        if not any(map(path.samefile, files)):
+            path.unlink()
+
+
+def own_files(folder: Path) -> dict[str, list[Path]]:
+    """The folder's files for each table and for "problem", in any letter case."""
+    try:
+        paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+    names = {table: [table + suffix for suffix in _SUFFIXES] for table in TABLES} | {
+        "problem": ["problem.toml"]
+    }
+    return {
+        table: [path for path in paths if path.name.lower() in known]
+        for table, known in names.items()
+    }
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    settings = read_settings(path, ("discount", "format", *_LISTS))
+    version, discount = settings.pop("format", FORMAT), settings.get("discount")
+    if version != FORMAT:
+        raise InputError(
+            f"{path.name} has format {version!r}, but this cvxbirl reads format {FORMAT}. Upgrade cvxbirl."
+        )
+    if type(discount) not in (int, float) or not 0 <= settings["discount"] <= 1:
+        given = "is missing" if discount is None else f"is {discount!r}"
+        raise InputError(
+            f"{path.name}: the discount {given}. Give a number from 0 to 1, as in discount = 0.95."
+        )
+    for name in _LISTS:
+        labels = settings.get(name, [])
+        if any(
+            type(label) not in (str, int)
+            for label in (labels if isinstance(labels, list) else [labels])
+        ):
+            raise InputError(
+                f'{path.name}: {name} must be a list of labels, as in {name} = ["a", "b"].'
+            )
+    return settings
+
+
+def _settings_text(problem: Problem) -> str:
+    mdp = problem.mdp
+    lists = {"terminal": [mdp.states[state] for state in mdp.terminal]}
+    in_table = ~mdp.ends | np.isin(np.arange(mdp.n_states), mdp.given.indices)
+    for name, labels, used in (
+        ("states", mdp.states, in_table),
+        ("actions", mdp.actions, mdp.available.any(axis=0)),
+    ):
+        if not used.all() or cells.in_order(labels) != list(labels):  # else the table implies them
+            lists[name] = list(labels)
+    lines = [f"format = {FORMAT}", f"discount = {mdp.discount!r}"]
+    lines += [
+        f"{name} = [{', '.join(map(toml_text, labels))}]"
+        for name, labels in lists.items()
+        if labels
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,108 @@
+"""From a problem's parts to CSV tables that read back the same."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+
+from cvxbirl.errors import InputError
+from cvxbirl.files.atomic import Writer
+from cvxbirl.files.cells import escape
+from cvxbirl.files.tables import MAX_COLUMNS
+from cvxbirl.files.valued import feature_header
+from cvxbirl.model.arrays import SUM_TOLERANCE, Array, entry_rows
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.features import Features
+from cvxbirl.model.mdp import MDP
+
+_BLOCK = 1_000_000  # cells turned into text at a time
+
+
+class Sheets:
+    """Writers of the tables over one set of states and actions."""
+
+    def __init__(self, states: Sequence[str], actions: Sequence[str]) -> None:
+        # Index -1 is the empty cell.
+        self.states, self.actions = (
+            np.array([*map(escape, labels), ""], object) for labels in (states, actions)
+        )
+
+    def transitions(self, mdp: MDP) -> Writer:
+        sums = (mdp.given @ np.ones(mdp.n_states))[mdp.available.ravel()]
+        column = "probability" if np.abs(sums - 1).max() <= SUM_TOLERANCE else "count"
+        moves = {"next_state": self.states[mdp.given.indices], column: mdp.given.data}
+        return _columns(self._pairs(entry_rows(mdp.given)) | moves)
+
+    def initial(self, initial: Array) -> Writer:
+        used = np.flatnonzero(initial)
+        return _columns({"state": self.states[used], "probability": initial[used]})
+
+    def reward(self, reward: Array, available: Array) -> Writer:
+        if reward.ndim == 1:
+            return _columns({"state": self.states[:-1], "reward": reward})
+        return _columns(self._pairs(np.flatnonzero(available)) | {"reward": reward[available]})
+
+    def policy(self, policy: Array) -> Writer:
+        return _columns(self._pairs(np.flatnonzero(policy)) | {"probability": policy[policy != 0]})
+
+    def features(self, features: Features) -> Writer:
+        if len(features) > MAX_COLUMNS - 2 or any(
+            {"\n", "\r"} & set(name) for name in features.names
+        ):
+            raise InputError(
+                f"features.csv holds up to {MAX_COLUMNS - 2:,} features, with no line break in a name."
+            )
+        size = features.given.shape[0]
+        keys = {"state": self.states[:-1]} if features.per_state else self._pairs(np.arange(size))
+        header = [*keys, *map(feature_header, features.names)]
+        blocks = (
+            [*(column[rows] for column in keys.values()), *features.given[rows].toarray().T]
+            for rows in _blocks(size, len(header))
+        )
+        return lambda stream: _write(stream, header, blocks)
+
+    def demonstrations(self, demos: Demonstrations) -> Writer:
+        stops = ~demos.continues & (demos.next_state != NONE)
+        trajectory = np.append(demos.trajectory, demos.trajectory[stops])
+        step = np.append(demos.step, demos.step[stops] + 1)
+        columns = {
+            "trajectory": np.array([*map(escape, demos.names)], object)[trajectory],
+            "step": step,
+            "state": self.states[np.append(demos.state, demos.next_state[stops])],
+            "action": self.actions[np.append(demos.action, np.full(stops.sum(), NONE))],
+        }
+        if (demos.goals != NONE).any():
+            columns["goal"] = self.states[demos.goals[trajectory]]
+        order = np.lexsort((step, trajectory))
+        return _columns({name: column[order] for name, column in columns.items()})
+
+    def _pairs(self, pairs: Array) -> dict[str, Array]:
+        state, action = np.divmod(pairs, len(self.actions) - 1)
+        return {"state": self.states[state], "action": self.actions[action]}
+
+
+def frame_writer(frame: pd.DataFrame) -> Writer:
+    """Any data frame, without its index, and with its text kept as text."""
+    cells = frame.astype(object).where(frame.notna(), "")
+    safe = cells.map(lambda cell: escape(cell) if isinstance(cell, str) else cell)
+    return _columns({escape(str(name)): safe[name].to_numpy() for name in safe})
+
+
+def _columns(columns: dict[str, Array]) -> Writer:
+    size = len(next(iter(columns.values())))
+    blocks = ([column[rows] for column in columns.values()] for rows in _blocks(size, len(columns)))
+    return lambda stream: _write(stream, list(columns), blocks)
+
+
+def _blocks(size: int, width: int) -> Iterator[slice]:
+    length = 1 + _BLOCK // width
+    return (slice(start, start + length) for start in range(0, size, length))
+
+
+def _write(stream: TextIO, header: list[str], blocks: Iterable[list[Any]]) -> None:
+    writer = csv.writer(stream)
+    writer.writerow(header)
+    for columns in blocks:
+        writer.writerows(zip(*(column.tolist() for column in columns)))

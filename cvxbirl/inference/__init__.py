@@ -1,0 +1,1 @@
+"""Fitting: the named methods, the optimisers and their result."""

@@ -1,0 +1,247 @@
+"""`fit`: find the mode of a posterior, by the optimiser that its structure calls for."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from cvxbirl import __version__
+from cvxbirl.convex.solvers import checked_solver
+from cvxbirl.errors import ConvergenceError, InputError, SolverError
+from cvxbirl.inference import concave, uncertainty
+from cvxbirl.inference.ascent import Ascent
+from cvxbirl.inference.identification import identify, is_level
+from cvxbirl.inference.methods import resolve
+from cvxbirl.inference.result import Fit
+from cvxbirl.inference.search import Search, Solution, progress_line
+from cvxbirl.model.arrays import Array, Seed, whole
+from cvxbirl.model.labels import choice
+from cvxbirl.model.problem import Problem
+from cvxbirl.planning.factor import width
+from cvxbirl.posterior.base import Likelihood, Posterior
+from cvxbirl.posterior.objectives import Bordered, Concave, Differentiable, Planned
+
+WHOLE_PROGRAM = 1000  # states; larger programs use their structure before cvxpy
+MAX_WIDTH = 6000  # states in a cut of the model; a convex program holds a dense block this wide
+
+
+def fit(
+    problem: Problem,
+    method: str | Posterior | Likelihood,
+    *,
+    optimiser: str = "auto",
+    solver: str | None = None,
+    errors: str | None = "scores",
+    restarts: int | None = None,
+    max_iterations: int = 1000,
+    cache: bool = True,
+    rng: Seed = 0,
+    progress: bool | None = None,
+) -> Fit:
+    """The weights that maximise a named method's posterior, or any `likelihood * prior`.
+
+    Args:
+        optimiser: "auto", "convex" (the whole program, in cvxpy) or "regions" (subgradients of
+            V* and Q* from the planner).
+        solver: the cvxpy solver for a convex program. By default several are tried.
+        errors: standard errors from "scores", the "hessian", "clustered" by trajectory, or None.
+        restarts: further random starts, where the posterior is not concave. By default up to 4,
+            fewer on large problems.
+        max_iterations: for each start. Reaching it raises `ConvergenceError`.
+        cache: keep the last few optimality regions, to plan less often.
+        progress: show a status line on standard error. By default, for long fits on a terminal.
+    """
+    if not isinstance(problem, Problem):
+        raise InputError(
+            f"fit takes a Problem, not {type(problem).__name__}. See Problem and load."
+        )
+    name, posterior = resolve(method)
+    optimiser = choice(optimiser, ("auto", "convex", "regions"), "optimiser")
+    errors = None if errors is None else choice(errors, uncertainty.KINDS, "kind of standard error")
+    solver = None if solver is None else checked_solver(solver)
+    limit = whole(max_iterations, "max_iterations", 1)
+    prior = posterior.prior.density(problem.features)
+    if (prior.low > prior.high).any():
+        raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
+    decisions = problem.counts.sum()
+    objective = posterior.likelihood.objective(problem, cache)
+    objective.check_prior(prior)
+    with progress_line(progress) as report:
+        search = Search(objective, prior, identify(problem), limit, report)
+        if isinstance(objective, Concave):
+            solution = _concave(search, objective, optimiser, solver)
+        elif isinstance(objective, Differentiable) and optimiser != "convex" and solver is None:
+            if restarts is None:
+                work = (
+                    problem.mdp.available.size * len(problem.features) * (1 + 9 * problem.has_goals)
+                )
+                restarts = 0 if objective.guarantee == "global" else min(4, 50_000 // work)
+            ascent = Ascent(search, objective)
+            solution = ascent.run(whole(restarts, "restarts"), np.random.default_rng(rng))
+        else:
+            raise InputError(
+                f"{posterior.likelihood} is not fitted as a convex program, so it takes neither "
+                '`solver` nor optimiser="convex". Leave them out.'
+            )
+    provenance = {
+        "cvxbirl": __version__,
+        "posterior": repr(posterior),
+        "optimiser": optimiser,
+        "solver": solver,
+        "errors": errors,
+        "restarts": restarts,
+        "rng": rng if isinstance(rng, int) else None,
+        "discount": problem.mdp.discount,
+        "decisions": round(decisions),
+        "problem_sha256": fingerprint(problem),
+    }
+    result = _assemble(name, search, solution, errors, provenance)
+    if not solution.converged:
+        raise ConvergenceError(
+            f"{name} did not converge: after {search.iterations} iterations the objective is "
+            f"{result.objective:.8g}, with a gap of {result.gap:.2g}. Raise `max_iterations`, or add "
+            "a Gaussian prior. The best point found is this error's `best`.",
+            result,
+        )
+    return result
+
+
+def fingerprint(problem: Problem) -> str:
+    """A hash of everything that a fit reads."""
+    mdp, demos = problem.mdp, problem.demos
+    parts: list[Any] = [mdp.discount, mdp.initial, problem.policy if demos is None else None]
+    for matrix in (mdp.given, problem.features.given):
+        parts += [matrix.indptr, matrix.indices, matrix.data]
+    if demos is not None:
+        parts += [
+            demos.trajectory,
+            demos.step,
+            demos.state,
+            demos.action,
+            demos.next_state,
+            demos.goals,
+        ]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(np.ascontiguousarray(part) if part is not None else b"none")
+    return digest.hexdigest()
+
+
+def _concave(search: Search, objective: Concave, optimiser: str, solver: str | None) -> Solution:
+    problem = objective.problem.stacked
+    if optimiser == "regions":
+        if not isinstance(objective, Planned) or solver:
+            raise InputError(
+                'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or Q*; '
+                "in DecisionGap V is a free variable. Leave it out."
+            )
+        return concave.by_cutting_planes(search, objective)
+    free = optimiser == "auto" and solver is None
+    large = problem.mdp.n_states > WHOLE_PROGRAM
+    planned = free and isinstance(objective, Planned) and len(problem.features) <= 64
+    if (
+        not (planned and large)
+        and problem.mdp.n_states > MAX_WIDTH
+        and width(problem.mdp) > MAX_WIDTH
+    ):
+        raise InputError(
+            f"This model's states are so interlinked (a cut of it holds {width(problem.mdp):,}; the "
+            f"limit is {MAX_WIDTH:,}) that the convex program would be dense. Use causal-maxent, "
+            "boltzmann or mwal, which need no factorisation."
+        )
+    routes: list[Any] = [lambda: concave.by_program(search, objective, solver)]
+    if planned:
+        routes.append(lambda: concave.by_cutting_planes(search, objective))  # type: ignore[arg-type]
+    elif free and isinstance(objective, Bordered) and search.prior.is_boxed_quadratic:
+        routes.append(lambda: concave.by_interior_point(search, objective))
+    found, failure = (
+        [],
+        SolverError("No solver succeeded. Try another `solver`, or a simpler prior."),
+    )
+    for route in routes[::-1] if large else routes:
+        try:
+            solution = route()
+        except SolverError as error:
+            solution, failure = None, error
+        found += [solution] if solution else []
+        if solution and (solution.converged or (planned and large)):
+            return solution
+    if not found:
+        raise failure
+    return min(found, key=lambda solution: solution.gap)
+
+
+def _assemble(
+    name: str,
+    search: Search,
+    solution: Solution,
+    errors: str | None,
+    provenance: dict[str, Any],
+) -> Fit:
+    objective, known, weights = search.objective, search.known, solution.weights
+    problem, planner = objective.problem, objective.planner
+    reward, notes = problem.features.reward(weights), list(problem.notes)
+    degenerate = not solution.beats_zero or is_level(problem, weights)
+    if degenerate:
+        notes.append(
+            "Degenerate: this reward explains nothing, since all actions tie under it or zero "
+            "weights do as well. Try other features, another prior or another method."
+        )
+    if not solution.scale_known:
+        notes.append(
+            "The scale of the weights is unknown: the expert makes no mistakes that the model can "
+            "see, so larger weights always fit better. A Gaussian prior gives a finite answer."
+        )
+    if not known.complete:
+        notes.append(
+            "With this many weights there are no standard errors, and a constant shift is the only "
+            "unidentified direction looked for."
+        )
+    return Fit(
+        method=name,
+        feature_names=problem.feature_names,
+        weights=weights,
+        reward=reward,
+        policy=_policy(search, solution, reward),
+        objective=float(solution.log_likelihood + search.prior.value(weights)),
+        log_likelihood=float(solution.log_likelihood),
+        guarantee=objective.guarantee,
+        gap=float(solution.gap),
+        degenerate=bool(degenerate),
+        scale_known=solution.scale_known,
+        standard_errors=_errors(errors, search, solution),
+        unidentified=known.directions,
+        iterations=search.iterations,
+        plans=planner.plans if planner else getattr(objective, "evaluations", 0),
+        cache_hits=planner.cache_hits if planner else 0,
+        details=objective.details(weights),
+        notes=tuple(notes),
+        provenance=provenance,
+        behaviour=objective.behaviour,
+        states=problem.mdp.states,
+        actions=problem.mdp.actions,
+        available=problem.mdp.available,
+        unfolded_reward=problem.features.unfolded_reward(weights),
+        path=np.array([*search.path, weights] if known.complete else [weights]),
+        mdp=problem.mdp,
+    )
+
+
+def _policy(search: Search, solution: Solution, reward: Array) -> Array:
+    objective = search.objective
+    if isinstance(objective, Concave) and objective.is_game and solution.ceiling:
+        return solution.ceiling.source
+    at_hand = solution.point.policy if solution.point and not objective.problem.has_goals else None
+    return objective.behaviour.policy(objective.problem.mdp, reward) if at_hand is None else at_hand
+
+
+def _errors(kind: str | None, search: Search, solution: Solution) -> Array | None:
+    known = search.known
+    scores = solution.point.scores if kind and solution.point and known.complete else None
+    if kind is None or solution.point is None or scores is None:
+        return None
+    if not (solution.scale_known and solution.converged):
+        return np.full(len(solution.weights), np.nan)
+    return uncertainty.standard_errors(
+        kind, solution.point, scores, solution.weights, search.prior, known
+    )

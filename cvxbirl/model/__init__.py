@@ -1,0 +1,1 @@
+"""Validated, immutable models, demonstrations and features."""

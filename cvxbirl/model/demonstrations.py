@@ -1,0 +1,198 @@
+"""Observed behaviour."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.model.arrays import Array, first, frozen, indices
+from cvxbirl.model.labels import as_labels
+from cvxbirl.model.mdp import MDP
+
+NONE = -1  # no action, no goal, or a state that was not seen
+_ANY_INDEX = 2**31
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Demonstrations:
+    """Trajectories of any lengths, held as one table with a row for each decision.
+
+    Args:
+        trajectories: each a sequence of (state, action). The last may be (state, None), to say
+            where the trajectory stopped.
+        goals: for each trajectory, the terminal state it is bound for, or None.
+        names: a label for each trajectory.
+    """
+
+    trajectory: Array
+    step: Array
+    state: Array
+    action: Array
+    next_state: Array  # NONE after a gap in `step`, and where the record stops
+    goals: Array  # one for each trajectory
+    names: tuple[str, ...]
+
+    def __init__(
+        self,
+        trajectories: Iterable[Any],
+        goals: Iterable[int | None] | None = None,
+        names: Iterable[Any] | None = None,
+    ) -> None:
+        if not isinstance(trajectories, Iterable):
+            raise InputError("trajectories must be a list of sequences of (state, action).")
+        tables = [_rows(rows, number) for number, rows in enumerate(trajectories)]
+        lengths = [len(table) for table in tables]
+        if not sum(lengths):
+            raise InputError("The demonstrations hold no decision. Give some, or pass None.")
+        state, action = np.concatenate(tables).T
+        trajectory = np.repeat(np.arange(len(tables)), lengths)
+        step = np.concatenate([np.arange(length) for length in lengths])
+        bound_for = np.full(len(tables), NONE)
+        if goals is not None:
+            bound_for = _optional_indices(list(goals), "goals")
+        if bound_for.shape != (len(tables),):
+            raise InputError(f"goals must have one entry for each of {len(tables)} trajectories.")
+        labels = as_labels(names, len(tables), "names")
+        vars(self).update(vars(from_log(trajectory, step, state, action, bound_for, labels)))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[Array]:
+        """Each trajectory's decisions, as rows of (state, action)."""
+        return iter(np.split(np.column_stack([self.state, self.action]), self.firsts[1:]))
+
+    def __repr__(self) -> str:
+        return f"Demonstrations({len(self)} trajectories, {len(self.state)} decisions)"
+
+    @cached_property
+    def firsts(self) -> Array:
+        """The row at which each trajectory begins."""
+        return np.flatnonzero(np.diff(self.trajectory, prepend=-1))
+
+    @property
+    def continues(self) -> Array:
+        """For each row, whether the next row is the very next step of its trajectory."""
+        return _continues(self.trajectory, self.step)
+
+    def pairs(self, mdp: MDP) -> Array:
+        return self.state * mdp.n_actions + self.action
+
+    def counts(self, mdp: MDP, weights: Array | None = None) -> Array:
+        """How often each pair was demonstrated, (S, A)."""
+        return 1.0 * np.bincount(self.pairs(mdp), weights, mdp.available.size).reshape(mdp.shape)
+
+    def chances(self, mdp: MDP) -> Array:
+        """The model's probability of each observed step; 1 where its outcome was not seen."""
+        chances = mdp.transitions[self.pairs(mdp), np.maximum(self.next_state, 0)]
+        return np.where(self.next_state == NONE, 1, chances)
+
+    def select(self, trajectories: Any) -> "Demonstrations":
+        """The trajectories with these indices, or under this mask."""
+        return self.where(np.isin(self.trajectory, np.arange(len(self))[trajectories]))
+
+    def where(self, rows: Array) -> "Demonstrations":
+        """The masked decisions. Trajectories left with none are dropped."""
+        if not rows.any():
+            raise InputError("The demonstrations hold no decision. Each needs a state and action.")
+        kept, trajectory = np.unique(self.trajectory[rows], return_inverse=True)
+        columns = {name: getattr(self, name)[rows] for name in _COLUMNS}
+        names = tuple(self.names[number] for number in kept)
+        return self.replace(trajectory=trajectory, goals=self.goals[kept], names=names, **columns)
+
+    def replace(self, **columns: Any) -> "Demonstrations":
+        """A copy with other columns, which are not checked."""
+        kept = {name: vars(self).get(name) for name in self.__dataclass_fields__}
+        copy = object.__new__(Demonstrations)
+        for name, value in (kept | columns).items():
+            vars(copy)[name] = frozen(value) if isinstance(value, np.ndarray) else value
+        return copy
+
+    def place(self, row: int) -> str:
+        return f'trajectory "{self.names[self.trajectory[row]]}", step {self.step[row]}'
+
+    def check(self, mdp: MDP, allow_impossible: bool = False) -> None:
+        """Refuse data that the model could not have produced."""
+        for name, column, size in (
+            ("state", self.state, mdp.n_states),
+            ("action", self.action, mdp.n_actions),
+            ("next state", self.next_state, mdp.n_states),
+            ("goal", self.goals[self.trajectory], mdp.n_states),
+        ):
+            if (column >= size).any():
+                row = first(column >= size)
+                raise InputError(
+                    f"demonstrations, {self.place(row)}: there is no {name} {column[row]}. "
+                    f"The model numbers them from 0 to {size - 1}."
+                )
+        wrong = ~mdp.available[self.state, self.action]
+        if wrong.any():
+            row = first(wrong)
+            remedy = "Add its transitions to the model, or correct the data."
+            if mdp.ends[self.state[row]]:
+                remedy = "The state is terminal: end the trajectory there, with no action."
+            raise InputError(
+                f"demonstrations, {self.place(row)}: {mdp.name(self.pairs(mdp)[row])} is "
+                f"unavailable. {remedy}"
+            )
+        wrong = self.chances(mdp) == 0
+        if wrong.any() and not allow_impossible:
+            row = first(wrong)
+            raise InputError(
+                f"demonstrations: {wrong.sum()} of {(self.next_state != NONE).sum()} steps are "
+                f"impossible in the model. The first is {self.place(row)}: "
+                f'{mdp.name(self.pairs(mdp)[row])} never leads to "'
+                f'{mdp.states[self.next_state[row]]}". Check for shifted numbering. To go on '
+                "regardless, pass allow_impossible=True (--allow-impossible)."
+            )
+
+
+_COLUMNS = ("step", "state", "action", "next_state")
+
+
+def from_log(
+    trajectory: Array, step: Array, state: Array, action: Array, goals: Array, names: Iterable[str]
+) -> Demonstrations:
+    """Demonstrations from rows sorted by trajectory and step. A row with no action is a stop."""
+    continues = _continues(trajectory, step)
+    log = object.__new__(Demonstrations).replace(
+        trajectory=trajectory,
+        step=step,
+        state=state,
+        action=action,
+        next_state=np.where(continues, np.roll(state, -1), NONE),
+        goals=goals,
+        names=tuple(names),
+    )
+    if (continues & (action == NONE)).any():
+        raise InputError(
+            f"demonstrations, {log.place(first(continues & (action == NONE)))}: the action is "
+            "empty. Only a trajectory's last row may have none; delete the row to leave a gap."
+        )
+    return log.where(action != NONE)
+
+
+def _continues(trajectory: Array, step: Array) -> Array:
+    return np.append((np.diff(trajectory) == 0) & (np.diff(step) == 1), False)
+
+
+def _optional_indices(values: list[Any], name: str) -> Array:
+    result = indices([0 if value is None else value for value in values], _ANY_INDEX, name)
+    result[[value is None for value in values]] = NONE
+    return result
+
+
+def _rows(trajectory: Any, number: int) -> Array:
+    name = f"trajectory {number}"
+    try:
+        pairs = [(state, action) for state, action in trajectory]
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a sequence of (state, action) pairs.") from None
+    states = indices([state for state, _ in pairs], _ANY_INDEX, f"{name}, state")
+    actions = _optional_indices([action for _, action in pairs], f"{name}, action")
+    if states.ndim != 1 or actions.ndim != 1:
+        raise InputError(f"{name} must give each state and action as one index.")
+    return np.column_stack([states, actions])

@@ -1,0 +1,112 @@
+"""Features: the linear map from weights to a reward."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.model.arrays import (
+    Array,
+    Sparse,
+    compressed,
+    entry_rows,
+    first,
+    floats,
+    frozen,
+    unusable,
+)
+from cvxbirl.model.labels import as_labels
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.policies import twin_groups
+from cvxbirl.model.rewards import state_to_pairs
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """K named features on one model."""
+
+    mdp: MDP
+    given: Sparse  # (S, K) or (S*A, K)
+    per_state: bool
+    names: tuple[str, ...]
+    implicit: bool = False  # none were given, so each state has a weight of its own
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def matrix(self) -> Sparse:
+        """Φ, (S*A, K): zero on unavailable pairs, with terminal states folded in."""
+        if self.per_state:
+            return state_to_pairs(self.mdp) @ self.given
+        return (sp.diags_array(1.0 * self.mdp.available.ravel()) @ self.given).tocsr()
+
+    @cached_property
+    def sizes(self) -> Array:
+        """The largest magnitude of each feature, or 1 for one that is always zero."""
+        sizes = np.zeros(len(self))
+        np.maximum.at(sizes, self.matrix.indices, np.abs(self.matrix.data))
+        return np.where(sizes > 0, sizes, 1)
+
+    @cached_property
+    def twins(self) -> Array:
+        """Groups of actions that no weights can tell apart; see `twin_groups`."""
+        probe = np.random.default_rng(1).standard_normal(len(self)) / self.sizes
+        return twin_groups(self.mdp, self.reward(probe))
+
+    def reward(self, weights: Array) -> Array:
+        """Φw, (S, A)."""
+        return (self.matrix @ weights).reshape(self.mdp.shape)
+
+    def unfolded_reward(self, weights: Array) -> Array:
+        """The reward in the shape of the features, which holds for any transitions."""
+        reward = self.given @ weights
+        return reward if self.per_state else reward.reshape(self.mdp.shape)
+
+    def totals(self, amounts: Array) -> Array:
+        """Φᵀx, (K,), for amounts on pairs."""
+        return amounts.ravel() @ self.matrix
+
+
+def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> Features:
+    """Validate (S, K), (S, A, K) or sparse (S*A, K) features. None is a weight per state."""
+    n_states, n_actions = mdp.shape
+    if features is None:
+        labels = mdp.states if names is None else as_labels(names, n_states, "feature_names")
+        return Features(mdp, compressed(sp.eye_array(n_states)), True, labels, names is None)
+    if isinstance(features, Features):
+        if features.implicit and names is None:
+            return as_features(mdp, None)
+        features, names = features.given, features.names if names is None else names
+    if names is None:
+        names = getattr(features, "columns", None)
+    if not sp.issparse(features):
+        features = floats(features, "features")
+    shape = features.shape
+    if len(shape) == 3 and shape[:2] == mdp.shape:
+        features = features.reshape((n_states * n_actions, shape[2]))
+    if features.ndim != 2 or features.shape[0] not in (n_states, mdp.available.size) or 0 in shape:
+        raise InputError(
+            f"features has shape {shape}, but must be (S, K) = ({n_states}, K), (S, A, K) = "
+            f"({n_states}, {n_actions}, K) or sparse (S*A, K)."
+        )
+    given = compressed(features)
+    per_state = len(shape) == 2 and shape[0] == n_states
+    labels = as_labels(names, given.shape[1], "feature_names")
+    if not per_state:  # NaN is a common filler for unavailable actions
+        given.data[unusable(given.data) & ~mdp.available.ravel()[entry_rows(given)]] = 0
+    wrong = unusable(given.data)
+    if wrong.any():
+        entry = first(wrong)
+        row = entry_rows(given)[entry]
+        place = f'state "{mdp.states[row]}"' if per_state else mdp.name(row)
+        raise InputError(
+            f'features: "{labels[given.indices[entry]]}" is {given.data[entry]} at {place}. '
+            "A feature must be finite (not NaN) and within 1e100."
+        )
+    frozen(given.data)
+    return Features(mdp, given, per_state, labels)

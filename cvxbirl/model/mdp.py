@@ -1,0 +1,231 @@
+"""The Markov decision process, without its reward."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.model import graph
+from cvxbirl.model.arrays import (
+    SUM_TOLERANCE,
+    Array,
+    Sparse,
+    compressed,
+    entry_rows,
+    first,
+    floats,
+    frozen,
+    indices,
+    shares,
+    unusable,
+    with_data,
+)
+from cvxbirl.model.labels import as_labels, listing
+
+MAX_PAIRS = 200_000_000
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class MDP:
+    """A tabular model with S states and A actions.
+
+    Args:
+        transitions: sparse (S*A, S) with row `s*A + a`, or dense (S, A, S). A row of zeros is
+            an unavailable action.
+        discount: from 0 to 1. At 1, every state must be able to reach a terminal state.
+        initial: (S,) probabilities of the first state.
+        terminal: indices of the states where an episode ends. Their rows are ignored.
+        states, actions: labels, for files and messages.
+        counts: the rows are counts, each to be divided by its sum.
+    """
+
+    transitions: Sparse  # the working copy, with normalised rows
+    given: Sparse  # as given, for proofs and for saving
+    discount: float
+    initial: Array | None
+    terminal: Array
+    states: tuple[str, ...]
+    actions: tuple[str, ...]
+    available: Array  # (S, A) mask
+    ends: Array  # (S,) mask of the terminal states
+
+    def __init__(
+        self,
+        transitions: Any,
+        discount: float,
+        initial: Any = None,
+        terminal: Any = (),
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+        *,
+        counts: bool = False,
+    ) -> None:
+        if not isinstance(discount, Real) or isinstance(discount, bool) or not 0 <= discount <= 1:
+            raise InputError(f"discount must be a number from 0 to 1, not {discount!r}.")
+        given = _matrix(transitions)
+        n_states = given.shape[1]
+        n_actions = given.shape[0] // n_states
+        ends = _terminal_mask(terminal, n_states)
+        if ends.any():
+            given.data[ends[entry_rows(given) // n_actions]] = 0
+            given.eliminate_zeros()
+        vars(self).update(
+            given=given,
+            discount=float(discount),
+            terminal=frozen(np.flatnonzero(ends)),
+            states=as_labels(states, n_states, "states"),
+            actions=as_labels(actions, n_actions, "actions"),
+            available=frozen(np.diff(given.indptr).reshape(n_states, n_actions) > 0),
+            ends=frozen(ends),
+        )
+        vars(self).update(transitions=self._normalised(counts), initial=self._initial(initial))
+        frozen(given.data)
+        frozen(self.transitions.data)
+        self._check_paths()
+
+    @property
+    def n_states(self) -> int:
+        return len(self.states)
+
+    @property
+    def n_actions(self) -> int:
+        return len(self.actions)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_states, self.n_actions
+
+    @cached_property
+    def start(self) -> Array:
+        """`initial`, or uniform over the states that are not terminal."""
+        return frozen(shares(1.0 * ~self.ends if self.initial is None else self.initial))
+
+    @property
+    def uniform_policy(self) -> Array:
+        return shares(self.available.astype(float))
+
+    def name(self, pair: int) -> str:
+        """A row of the transitions, in words."""
+        state, action = divmod(int(pair), self.n_actions)
+        return f'state "{self.states[state]}", action "{self.actions[action]}"'
+
+    def expected(self, values: Array) -> Array:
+        """γ T·V, (S, A)."""
+        return (self.transitions @ (self.discount * values)).reshape(self.shape)
+
+    def replace(self, **changes: Any) -> "MDP":
+        """The same model with other constructor arguments, such as `discount=0.5`."""
+        kept = ("discount", "initial", "terminal", "states", "actions")
+        arguments = {name: getattr(self, name) for name in kept}
+        arguments.update(transitions=self.given, counts="transitions" not in changes)
+        return MDP(**arguments | changes)
+
+    def restricted(self, pairs: Array) -> "MDP":
+        """The model with only the masked pairs. States left with no action become terminal."""
+        kept = with_data(self.given, self.given.data * pairs.ravel()[entry_rows(self.given)])
+        return self.replace(transitions=kept, terminal=~pairs.any(axis=1), counts=True)
+
+    def __repr__(self) -> str:
+        return (
+            f"MDP({self.n_states} states, {self.n_actions} actions, "
+            f"{len(self.terminal)} terminal, discount {self.discount})"
+        )
+
+    def _normalised(self, counts: bool) -> Sparse:
+        given = self.given
+        wrong = unusable(given.data) | (given.data < 0)
+        if wrong.any():
+            entry = first(wrong)
+            raise InputError(
+                f"transitions: {self.name(entry_rows(given)[entry])} leads to "
+                f'"{self.states[given.indices[entry]]}" with probability {given.data[entry]}. '
+                "A probability cannot be negative, infinite or NaN."
+            )
+        sums = given @ np.ones(self.n_states)
+        wrong = self.available.ravel() & (np.abs(sums - 1) > SUM_TOLERANCE)
+        if wrong.any() and not counts:
+            raise InputError(
+                f"transitions: the probabilities of {self.name(first(wrong))} sum to "
+                f"{sums[first(wrong)]:.9g}, not 1. Check the axis order (state, action, next "
+                "state). If they are counts, pass counts=True."
+            )
+        return with_data(given, given.data / np.repeat(sums, np.diff(given.indptr)))
+
+    def _initial(self, initial: Any) -> Array | None:
+        if initial is None:
+            return None
+        initial = floats(initial, "initial")
+        if initial.shape != (self.n_states,):
+            raise InputError(
+                f"initial has shape {initial.shape}. Give one probability for each of the "
+                f"{self.n_states} states."
+            )
+        wrong = unusable(initial) | (initial < 0)
+        if wrong.any():
+            raise InputError(
+                f'initial: state "{self.states[first(wrong)]}" has probability '
+                f"{initial[first(wrong)]}. A probability cannot be negative, infinite or NaN."
+            )
+        if abs(initial.sum() - 1) > SUM_TOLERANCE:
+            raise InputError(f"initial: the probabilities sum to {initial.sum():.9g}, not 1.")
+        return frozen(initial)
+
+    def _check_paths(self) -> None:
+        stuck = ~self.available.any(axis=1) & ~self.ends
+        if stuck.any():
+            names = listing([self.states[state] for state in np.flatnonzero(stuck)])
+            raise InputError(
+                f"State {names} has no action. Give it transitions, or list it in `terminal`."
+            )
+        if self.ends.all():
+            raise InputError("Every state is terminal. A model needs at least one decision.")
+        if self.discount == 1:
+            lost = np.isinf(graph.steps_to(self.transitions, self.available, self.ends))
+            if lost.any():
+                raise InputError(
+                    f'With discount 1 every episode must be able to end, but state "'
+                    f'{self.states[first(lost)]}" cannot reach a terminal state. List the states '
+                    "where episodes end in `terminal`, or use a discount below 1."
+                )
+
+
+def check_size(n_states: int, n_actions: int) -> None:
+    if n_states * n_actions > MAX_PAIRS:
+        raise InputError(
+            f"{n_states:,} states times {n_actions:,} actions is past the limit of {MAX_PAIRS:,} "
+            "pairs. Reuse action labels across states (first exit, second exit, ...)."
+        )
+
+
+def _matrix(transitions: Any) -> Sparse:
+    if not sp.issparse(transitions):
+        transitions = floats(transitions, "transitions")
+    shape = transitions.shape
+    if len(shape) == 3 and shape[0] == shape[2] and 0 not in shape:
+        transitions = transitions.reshape((shape[0] * shape[1], shape[0]))
+    elif len(shape) != 2 or 0 in shape or shape[0] % shape[1]:
+        advice = ""
+        if len(shape) == 3 and shape[1] == shape[2]:
+            advice = " This axis order looks like (A, S, S): use transpose(1, 0, 2)."
+        elif len(shape) == 3 and shape[0] == shape[1]:
+            advice = " This axis order looks like (S, S, A): use transpose(0, 2, 1)."
+        raise InputError(
+            f"transitions has shape {shape}, but must be (S, A, S) or sparse (S*A, S).{advice}"
+        )
+    check_size(transitions.shape[1], transitions.shape[0] // transitions.shape[1])
+    return compressed(transitions)
+
+
+def _terminal_mask(terminal: Any, n_states: int) -> Array:
+    listed = np.array(list(terminal) if isinstance(terminal, set | frozenset) else terminal)
+    if listed.dtype == bool and listed.shape == (n_states,):
+        return listed
+    mask = np.zeros(n_states, bool)
+    if terminal is not None:
+        mask[indices(listed, n_states, "terminal")] = True
+    return mask

@@ -1,0 +1,94 @@
+"""Policies in the forms that users give, and in the one form used inside: (S, A)."""
+
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.model import graph
+from cvxbirl.model.arrays import SUM_TOLERANCE, Array, first, floats, indices, shares, unusable
+from cvxbirl.model.mdp import MDP
+
+
+def checked_policy(mdp: MDP, policy: Any) -> Array:
+    """Action probabilities as given, (S, A), with zeros at terminal states."""
+    policy = floats(policy, "policy (Python takes action indices, not labels)")
+    if policy.shape not in ((mdp.n_states,), mdp.shape):
+        raise InputError(
+            f"policy has shape {policy.shape}, but must be ({mdp.n_states},) action indices or "
+            f"{mdp.shape} probabilities."
+        )
+    policy[mdp.ends] = 0
+    if policy.ndim == 1:
+        policy = one_hot(mdp, indices(policy, mdp.n_actions, "policy"))
+    wrong = unusable(policy) | (policy < 0)
+    if wrong.any():
+        raise InputError(
+            f"policy: {mdp.name(first(wrong))} has probability {policy.flat[first(wrong)]}. "
+            "A probability cannot be negative, infinite or NaN."
+        )
+    wrong = (policy > 0) & ~mdp.available
+    if wrong.any():
+        raise InputError(
+            f"policy: {mdp.name(first(wrong))} is unavailable. Choose an action with transitions."
+        )
+    sums = policy.sum(axis=1)
+    wrong = (np.abs(sums - 1) > SUM_TOLERANCE) & ~mdp.ends
+    if wrong.any():
+        raise InputError(
+            f'policy: the probabilities in state "{mdp.states[first(wrong)]}" sum to '
+            f"{sums[first(wrong)]:.9g}, not 1. Give an action for every state that is not terminal."
+        )
+    return policy
+
+
+def ending_policy(mdp: MDP, policy: Any) -> Array:
+    """Normalised action probabilities of a policy that has a value in every state."""
+    policy = shares(checked_policy(mdp, policy))
+    require_ending(mdp, policy)
+    return policy
+
+
+def one_hot(mdp: MDP, actions: Array) -> Array:
+    policy = np.zeros(mdp.shape)
+    policy[np.arange(mdp.n_states), actions] = ~mdp.ends
+    return policy
+
+
+def never_ending(mdp: MDP, policy: Array) -> Array:
+    """The states that have no value under a policy: at discount 1, those that cannot end."""
+    if mdp.discount < 1:
+        return np.zeros(mdp.n_states, bool)
+    return np.isinf(graph.steps_to(mdp.transitions, policy, mdp.ends))
+
+
+def require_ending(mdp: MDP, policy: Array) -> None:
+    lost = never_ending(mdp, policy)
+    if lost.any():
+        raise InputError(
+            f'policy: from state "{mdp.states[first(lost)]}" it never ends, so with discount 1 it '
+            "has no value. Give it a way to a terminal state, or use a discount below 1."
+        )
+
+
+def twin_groups(mdp: MDP, probe: Array) -> Array:
+    """For each pair, the first pair of its state with the same transitions and reward, (S, A).
+
+    `probe` is the (S, A) reward at a random point. Rows are compared by a random projection,
+    to within rounding, because equal probabilities are often summed in different orders.
+    """
+    size = np.abs(probe).max(axis=1, keepdims=True)
+    moves = mdp.transitions @ np.random.default_rng(0).random(mdp.n_states)
+    mark = moves.reshape(mdp.shape) + probe / np.where(size > 0, size, 1) / np.e
+    mark[~mdp.available] = 9
+    order = np.argsort(mark, axis=1, kind="stable")
+    opens = np.diff(np.take_along_axis(mark, order, axis=1), axis=1, prepend=-9) > 1e-14
+    pairs = (order + mdp.n_actions * np.arange(mdp.n_states)[:, None]).ravel()
+    groups = np.empty(mark.size, np.int64)
+    groups[pairs] = np.minimum.reduceat(pairs, np.flatnonzero(opens))[np.cumsum(opens) - 1]
+    return groups.reshape(mdp.shape)
+
+
+def pooled(amounts: Array, groups: Array) -> Array:
+    """Each pair's amount summed with its twins'."""
+    return np.bincount(groups.ravel(), amounts.ravel(), groups.size)[groups]

@@ -1,0 +1,1 @@
+"""Linear solves, hard and soft planning, occupancies and sampling."""

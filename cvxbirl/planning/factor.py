@@ -1,0 +1,89 @@
+"""Sparse LU factors of matrices that need no pivoting, and when they are affordable."""
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse import csgraph
+from scipy.sparse.linalg import splu
+
+from cvxbirl.errors import SolverError
+from cvxbirl.model import graph
+from cvxbirl.model.arrays import Array, Sparse
+from cvxbirl.model.mdp import MDP
+
+Solve = Callable[..., Array]  # (right-hand sides, transpose=False) -> solutions
+_widths: WeakKeyDictionary[MDP, int] = WeakKeyDictionary()
+
+
+class Factoriser:
+    """Factors M-matrices and positive definite ones, reusing the ordering while the pattern holds."""
+
+    def __init__(self) -> None:
+        self._entries = -1
+        self._order = self._place = np.empty(0, np.int32)
+
+    def __call__(self, matrix: Sparse) -> Solve:
+        known = abs(matrix.nnz - self._entries) <= matrix.nnz // 100
+        order, place = self._order, self._place
+        if known:
+            rows = matrix.tocsr()[order]
+            matrix = sp.csr_array((rows.data, place[rows.indices], rows.indptr), shape=rows.shape)
+        # Minimum degree halves the fill, but takes quadratic time on a dense row or column.
+        ordering = "NATURAL" if known else "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
+        try:
+            factors = splu(
+                matrix.tocsc(),
+                permc_spec=ordering,
+                diag_pivot_thresh=0,
+                relax=1,
+                panel_size=2 if matrix.shape[0] < 200_000 else 8,
+                options={"SymmetricMode": True},
+            )
+        except RuntimeError:
+            raise SolverError(
+                "A linear system is singular in double precision: episodes last too long. "
+                "Use a discount further below 1."
+            ) from None
+        if not known:
+            self._entries, self._place = matrix.nnz, factors.perm_c.copy()
+            self._order = np.argsort(self._place)
+
+        def solve(right: Array, transpose: bool = False) -> Array:
+            how = "T" if transpose else "N"
+            return factors.solve(right[order], how)[place] if known else factors.solve(right, how)
+
+        return solve
+
+
+def hubs(matrix: Sparse) -> Array:
+    """The states linked to very many others, such as the one that a reset leads to."""
+    degree = np.diff(matrix.indptr) + np.bincount(matrix.indices, minlength=matrix.shape[0])
+    return degree > 100 + 10 * np.sqrt(matrix.shape[0])
+
+
+def width(mdp: MDP) -> int:
+    """About how many states it takes to cut the model in two: √S for a grid, S/2 at random.
+
+    A factor holds a dense block of this size. The estimate is the widest level of a
+    breadth-first search, with hubs and dangling trees left out since they cause no fill.
+    """
+    if mdp not in _widths:
+        links = graph.moves(mdp.transitions, mdp.available)
+        core = ~hubs(links)
+        links = links[core][:, core]
+        links = (links + links.T).tocsr()
+        count, component = csgraph.connected_components(links, directed=False)
+        roots = np.zeros(len(component), bool)
+        roots[np.unique(component, return_index=True)[1]] = True
+        levels = component * len(component) * 1.0 + graph.distances(links, roots)
+        cycles = (links.nnz - np.count_nonzero(links.diagonal())) // 2 - len(component) + count
+        widest = np.unique(levels, return_counts=True)[1].max(initial=0)
+        _widths[mdp] = int(min(widest, cycles))
+    return _widths[mdp]
+
+
+def is_narrow(mdp: MDP) -> bool:
+    """Whether factors stay sparse."""
+    return width(mdp) <= 200 + 6 * np.sqrt(mdp.n_states)

@@ -1,0 +1,88 @@
+"""V* and its gradient as functions of the weights, region by region (Theorem 3).
+
+Within the region where one policy is optimal, V* is that policy's value: linear in the weights.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from cvxbirl.model.arrays import Array
+from cvxbirl.model.features import Features
+from cvxbirl.planning.factor import Factoriser
+from cvxbirl.planning.hard import optimise, q_values
+from cvxbirl.planning.linear import SMALL, Resolvent
+
+CACHE_SIZE = 4
+_BLOCK = 250_000  # numbers of ∇Q held at a time
+
+
+class Region:
+    """One policy, with the solves that give its gradients."""
+
+    def __init__(
+        self, features: Features, policy: Array, factoriser: Factoriser | None = None
+    ) -> None:
+        self.features, self.policy = features, policy
+        self.resolvent = Resolvent(features.mdp, policy, factoriser)
+
+    @cached_property
+    def jacobian(self) -> Array:
+        """∇V^π, (S, K)."""
+        return np.ascontiguousarray(self.resolvent.jacobian(self.features.matrix))
+
+    def q_change(self, pairs: Array, direction: Array | None = None) -> Array:
+        """∇Q^π at these pairs, (n, K), or its product with one direction, (n, 1)."""
+        features, mdp = self.features, self.features.mdp
+        if direction is None:
+            later = mdp.transitions[pairs] @ self.jacobian
+            later *= mdp.discount
+            return later + features.matrix[pairs]
+        reward = features.reward(direction)
+        return (reward + mdp.expected(self.resolvent.values(reward))).reshape(-1, 1)[pairs]
+
+    def advantage_gram(self, weights: Array, states: Array) -> Array:
+        """Σ weights·∇A∇Aᵀ over the pairs of these states, (K, K), for the advantage A = Q^π - V^π."""
+        size, n_actions = len(self.features), self.features.mdp.n_actions
+        total = np.zeros((size, size))
+        per_block = 1 + max(_BLOCK // size, 4 * size) // n_actions
+        for start in range(0, len(states), per_block):
+            block = states[start : start + per_block]
+            change = self.q_change((block[:, None] * n_actions + np.arange(n_actions)).ravel())
+            change -= np.repeat(self.jacobian[block], n_actions, axis=0)
+            total += change.T @ (weights[block].reshape(-1, 1) * change)
+        return total
+
+
+class Planner:
+    """Plans for one reward after another. It remembers the last few regions, and starts warm."""
+
+    def __init__(self, features: Features, cache: bool = True) -> None:
+        self.features, self.plans, self.cache_hits = features, 0, 0
+        # On a large model a region's test costs as much as a warm plan, and almost never passes.
+        self._capacity = CACHE_SIZE if cache and features.mdp.n_states <= SMALL else 0
+        self._regions: list[Region] = []
+        self._policy: Array | None = None
+        self._values: Array | None = None
+        self._factoriser = Factoriser()
+
+    def __call__(self, reward: Array, guess: Array | None = None) -> tuple[Array, Region]:
+        """V* and an optimal region, for an (S, A) reward."""
+        mdp = self.features.mdp
+        size = np.abs(reward).max()
+        for region in self._regions:
+            values = region.resolvent.values(reward)
+            gain = q_values(mdp, reward, values) - values[:, None]
+            if gain.max() <= 1e-14 * (size + np.abs(values).max()):  # Corollary 1
+                self.cache_hits += 1
+                self._regions.remove(region)
+                break
+        else:
+            self.plans += 1
+            tolerance = 1e-11 * size / max(1 - mdp.discount, 1e-9) ** 1.5
+            guess = self._values if guess is None else guess
+            values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)
+            region = Region(self.features, policy, self._factoriser)
+        self._regions = [region, *self._regions][: self._capacity]
+        self._policy, self._values = region.policy, values
+        return values, region

@@ -1,0 +1,1 @@
+"""Likelihoods and priors, whose product is an IRL method."""

@@ -1,0 +1,43 @@
+"""The paper's f_G = min_i (V_i^π - V_i^E): the likelihood of MWAL (Lemma 3)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvxbirl.convex.density import LogDensity
+from cvxbirl.convex.master import Link
+from cvxbirl.errors import InputError
+from cvxbirl.model.problem import Problem
+from cvxbirl.posterior.base import Likelihood
+from cvxbirl.posterior.likelihoods.value_gap import ValueGapObjective
+
+
+@dataclass(frozen=True)
+class WorstFeatureGap(Likelihood):
+    """The game max_π min_w w·(V^π - V^E), in which the prior's support is the opponent's choice.
+
+    f_G is piecewise constant in the weights, and its best policy may be mixed. By duality the
+    opponent's weights maximise f_V, and the multipliers of that program are the policy's occupancy.
+    """
+
+    def objective(self, problem: Problem, cache: bool = True) -> "_Game":
+        if problem.has_goals:
+            raise InputError(
+                "mwal answers with one mixed policy, but trajectories with goals need one for each "
+                "goal. Use max-margin or causal-maxent, or fit each goal apart."
+            )
+        return _Game(problem, Link(), 0, cache)
+
+
+class _Game(ValueGapObjective):
+    is_game = True
+
+    def check_prior(self, prior: LogDensity) -> None:
+        bounded = np.isfinite(prior.extent(np.full(len(prior.low), np.inf))) | (
+            prior.low == prior.high
+        )
+        if not prior.is_uniform or not (bounded.all() or prior.custom):
+            raise InputError(
+                "WorstFeatureGap is a game against the worst weights in a bounded set, so its prior "
+                "must be such a set, with no density. Use Simplex or Box."
+            )

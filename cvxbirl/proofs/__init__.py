@@ -1,0 +1,1 @@
+"""Exact certificates of optimality, and the set of rewards that fit a policy."""

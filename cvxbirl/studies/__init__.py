@@ -1,0 +1,1 @@
+"""Worlds, metrics, comparisons, sweeps, plots and the report."""

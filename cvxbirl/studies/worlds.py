@@ -1,0 +1,203 @@
+"""Seeded worlds with known rewards. Each is a `Problem` with a reward and no expert yet."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.spatial import Delaunay, KDTree
+
+from cvxbirl.errors import InputError
+from cvxbirl.model.arrays import Array, Seed, Sparse, positive, whole
+from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.goals import open_pairs
+from cvxbirl.model.labels import choice
+from cvxbirl.model.mdp import MDP, check_size
+from cvxbirl.model.policies import one_hot
+from cvxbirl.model.problem import Problem
+from cvxbirl.model.rewards import pair_reward
+from cvxbirl.planning.hard import plan
+from cvxbirl.planning.sampling import sample
+from cvxbirl.planning.soft import soft_plan
+
+
+def gridworld(size: int = 8, discount: float = 0.95, slip: float = 0.3, rng: Seed = 0) -> Problem:
+    """A grid with a feature for each of 16 macro-cells, and standard normal weights.
+
+    The intended move happens, except that with probability `slip` a uniform one does.
+    """
+    mdp = _grid(whole(size, "size", 4), discount, slip)
+    row, column = np.divmod(np.arange(size * size), size)
+    cell = row * 4 // size * 4 + column * 4 // size
+    features = sp.csr_array((np.ones(len(cell)), (np.arange(len(cell)), cell)))
+    names = [f"cell_{letter}{number}" for letter in "abcd" for number in range(1, 5)]
+    weights = np.random.default_rng(rng).standard_normal(16)
+    return Problem(mdp, None, features, names, features @ weights)
+
+
+def objectworld(size: int = 16, discount: float = 0.9, slip: float = 0.3, rng: Seed = 0) -> Problem:
+    """A grid with red and blue objects, after Levine, Popović and Koltun (2011).
+
+    A cell pays 1 within 3 of a red object and 2 of a blue one, and -1 within 3 of a red one
+    alone. The features give each colour's distance apart, so no weights fit the reward exactly.
+    """
+    mdp = _grid(whole(size, "size", 4), discount, slip)
+    cells = np.column_stack(np.divmod(np.arange(size * size), size))
+    objects = np.random.default_rng(rng).permutation(cells)[: 2 * max(1, size * size // 50)]
+    red, blue = (KDTree(objects[colour::2]).query(cells)[0] for colour in (0, 1))
+    reaches = range(1, 6)
+    features = np.column_stack([far <= reach for far in (red, blue) for reach in reaches])
+    names = [f"{colour}_within_{reach}" for colour in ("red", "blue") for reach in reaches]
+    return Problem(mdp, None, features, names, (red <= 3) * np.where(blue <= 2, 1.0, -1.0))
+
+
+def random_model(
+    states: int = 100,
+    actions: int = 4,
+    successors: int = 5,
+    features: int = 8,
+    discount: float = 0.95,
+    rng: Seed = 0,
+) -> Problem:
+    """A random sparse graph, with standard normal state-action features and unit-length weights."""
+    check_size(whole(states, "states", 1), whole(actions, "actions", 1))
+    generator = np.random.default_rng(rng)
+    shape = (states * actions, whole(successors, "successors", 1))
+    chances = generator.dirichlet(np.ones(successors), shape[0])
+    mdp = MDP(_rows(generator.integers(states, size=shape), chances, states), discount)
+    values = generator.standard_normal((states, actions, whole(features, "features", 1)))
+    weights = generator.standard_normal(features)
+    names = [f"feature_{number}" for number in range(features)]
+    return Problem(mdp, None, values, names, values @ weights / np.linalg.norm(weights))
+
+
+def machine_replacement(ages: int = 30, discount: float = 0.95, rng: Seed = 0) -> Problem:
+    """Keep a machine whose upkeep rises with wear, or pay to replace it, after Rust (1987)."""
+    age = np.arange(whole(ages, "ages", 3))
+    later = np.minimum(np.outer(age, [1, 0]).reshape(-1, 1) + np.arange(3), ages - 1)
+    transitions = _rows(later, np.array([0.35, 0.6, 0.05]), ages)
+    mdp = MDP(transitions, discount, actions=["keep", "replace"])
+    features = np.zeros((ages, 2, 2))
+    features[:, 1, 0], features[:, 0, 1] = -1, -age / ages
+    weights = np.array([6.0, 2.0]) * np.random.default_rng(rng).uniform(0.8, 1.2, 2)
+    return Problem(mdp, None, features, ["replacement_cost", "upkeep_cost"], features @ weights)
+
+
+def road_network(links: int = 300, goals: int = 5, rng: Seed = 0) -> Problem:
+    """Route choice at discount 1: a state is a directed link, and an action the next turn.
+
+    Each goal is a terminal state, entered by the action "arrive" from the links into a junction.
+    """
+    generator = np.random.default_rng(rng)
+    points, tail, head = _streets(whole(links, "links", 20), generator)
+    if whole(goals, "goals", 1) > len(points):
+        raise InputError(f"goals must be at most the number of junctions, {len(points)}.")
+    n_links, exits = len(tail), np.bincount(tail)
+    n_actions = exits.max() + 1
+    link, turn = np.nonzero(np.arange(n_actions) < exits[head][:, None])
+    onto = np.searchsorted(tail, head[link]) + turn
+    goal_at = np.full(len(points), -1)
+    goal_at[generator.choice(len(points), goals, replace=False)] = np.arange(goals)
+    last = np.flatnonzero(goal_at[head] >= 0)
+    pairs = np.append(link * n_actions + turn, last * n_actions + n_actions - 1)
+    successors = np.append(onto, n_links + goal_at[head[last]])
+    size = n_links + goals
+    mdp = MDP(
+        sp.csr_array((np.ones(len(pairs)), (pairs, successors)), shape=(size * n_actions, size)),
+        1.0,
+        terminal=np.arange(n_links, size),
+        states=[*(f"{a}>{b}" for a, b in zip(tail, head)), *(f"goal_{n}" for n in range(goals))],
+        actions=[*(f"exit_{n}" for n in range(n_actions - 1)), "arrive"],
+    )
+    heading = (points[head] - points[tail]) @ np.array([1, 1j])
+    back = head[onto] == tail[link]
+    left = (np.angle(heading[onto] / heading[link]) > np.pi / 4) & ~back
+    length = np.abs(heading[onto]) / np.abs(heading).mean()
+    features = np.zeros((size, n_actions, 4))
+    features[link, turn] = -np.column_stack([length, np.ones(len(link)), left, back])
+    names = ["length_cost", "junction_cost", "left_turn_cost", "u_turn_cost"]
+    return Problem(mdp, None, features, names, features @ np.array([1.5, 1.0, 0.7, 3.0]))
+
+
+WORLDS: dict[str, Callable[..., Problem]] = {
+    "gridworld": gridworld,
+    "objectworld": objectworld,
+    "random": random_model,
+    "machine-replacement": machine_replacement,
+    "road-network": road_network,
+}
+
+
+def demonstrate(
+    world: Problem,
+    count: int = 200,
+    horizon: int = 100,
+    expert: str = "optimal",
+    noise: float = 0.0,
+    rng: Seed = 0,
+) -> Problem:
+    """The world with `count` trajectories of an "optimal" or "soft" expert.
+
+    The expert acts at random with probability `noise`. At discount 1 with several terminal
+    states, each trajectory is bound for one of them, drawn uniformly.
+    """
+    soft = choice(expert, ("optimal", "soft"), "expert") == "soft"
+    if world.reward is None or positive(noise, "noise", or_zero=True) > 1:
+        raise InputError("Demonstrating needs a known reward, and a noise from 0 to 1.")
+    generator, reward = np.random.default_rng(rng), pair_reward(world.mdp, world.reward)
+
+    def run(mdp: MDP, number: int) -> Demonstrations:
+        best = soft_plan(mdp, reward).policy if soft else one_hot(mdp, plan(mdp, reward).policy)
+        policy = (1 - noise) * best + noise * mdp.uniform_policy
+        return sample(mdp, policy, number, horizon, generator)
+
+    mdp = world.mdp
+    if mdp.discount < 1 or len(mdp.terminal) == 1:
+        return world.replace(demos=run(mdp, count))
+    goals = np.sort(generator.choice(mdp.terminal, whole(count, "count", 1)))
+    trips = [
+        trip
+        for goal, number in zip(*np.unique(goals, return_counts=True))
+        for trip in run(mdp.restricted(open_pairs(mdp, goal)), number)
+    ]
+    return world.replace(demos=Demonstrations(trips, goals))
+
+
+def _rows(successors: Array, chances: Array, n_states: int) -> Sparse:
+    """A matrix with one row for each row of successors. Repeated ones are summed."""
+    starts = np.arange(0, successors.size + 1, successors.shape[1])
+    data = np.broadcast_to(chances, successors.shape).flatten()
+    return sp.csr_array((data, successors.ravel(), starts), shape=(len(successors), n_states))
+
+
+def _grid(size: int, discount: float, slip: float) -> MDP:
+    check_size(size * size, 4)
+    if positive(slip, "slip", or_zero=True) > 1:
+        raise InputError(f"slip must be a probability, not {slip}.")
+    row, column = np.divmod(np.arange(size * size, dtype=np.int32), size)
+    moves = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
+    to = np.column_stack(
+        [
+            (row + r).clip(0, size - 1) * size + (column + c).clip(0, size - 1)
+            for r, c in moves.values()
+        ]
+    )
+    chances = np.tile(slip / 4 + (1 - slip) * np.eye(4), (size * size, 1))
+    transitions = _rows(np.repeat(to, 4, axis=0), chances, size * size)
+    transitions.sum_duplicates()
+    transitions.data = transitions.data.round(14)  # short decimals keep exact ties exact
+    return MDP(transitions, discount, actions=moves)
+
+
+def _streets(links: int, generator: np.random.Generator) -> tuple[Array, Array, Array]:
+    """Junctions, and the tail and head of each link: two-way streets on a planar map."""
+    points = generator.random((links * 2 // 7, 2))
+    triangles = Delaunay(points).simplices
+    sides = np.sort(np.vstack([triangles[:, :2], triangles[:, 1:], triangles[:, ::2]]), axis=1)
+    streets = np.unique(sides, axis=0)
+    lengths = np.linalg.norm(points[streets[:, 0]] - points[streets[:, 1]], axis=1)
+    # A spanning tree keeps the map connected; the shortest other streets complete it.
+    tree = sp.csgraph.minimum_spanning_tree(sp.csr_array((lengths, streets.T), (len(points),) * 2))
+    spare = np.ravel(sp.csr_array(tree + tree.T)[streets[:, 0], streets[:, 1]]) == 0
+    streets = streets[np.lexsort((lengths, spare))[: links // 2]]
+    tail, head = np.unique(np.vstack([streets, streets[:, ::-1]]), axis=0).T
+    return points, tail, head
