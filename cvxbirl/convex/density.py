@@ -61,6 +61,16 @@ class LogDensity:
         return not (self.root.nnz or self.absolute.any())
 
     @property
+    def is_bounded(self) -> bool:
+        """Custom constraints aside."""
+        return self.sums_to_one or self.unit_ball or bool(np.isfinite([self.low, self.high]).all())
+
+    @property
+    def is_proper(self) -> bool:
+        """Whether it holds every weight back, whatever the likelihood."""
+        return self.is_bounded or bool(self.precision.diagonal().all())
+
+    @property
     def is_boxed_quadratic(self) -> bool:
         return not (self.absolute.any() or self.sums_to_one or self.unit_ball or self.custom)
 

@@ -17,9 +17,9 @@ from cvxbirl.model.arrays import Array, Sparse, with_data
 from cvxbirl.planning.factor import Factoriser
 
 MAX_ITERATIONS = 300
-# Far from the data nothing holds the values down, and the central path would send them towards
-# infinity. A price of DRAG·μ on each slack stops that, and vanishes with μ.
-DRAG = 0.3
+# Caps each row's weight in the normal equations, which would otherwise swamp the objective's own
+# curvature. It acts on steps only, so the solution stays the same.
+SOFTNESS = 1e-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,24 +36,27 @@ def iterates(program: BorderedProgram) -> Iterator[tuple[Array, Array, float]]:
     """Yield x, the multipliers of all rows and their complementarity, until the caller is content."""
     rows = sp.vstack([program.sparse_rows, sp.csr_array(program.dense_rows)], format="csr")
     columns, normal = rows.T.tocsr(), _NormalEquations(program)
-    x, slack, dual = np.zeros(rows.shape[1]), np.ones(rows.shape[0]), np.ones(rows.shape[0])
+    x, (slack, dual) = np.zeros(rows.shape[1]), np.full((2, rows.shape[0]), 10.0)
     for _ in range(MAX_ITERATIONS):
         mu = slack @ dual / len(slack)
-        solve = normal.factor(dual / slack)
+        solve = normal.factor(dual / (slack + SOFTNESS * dual))
         infeasible = rows @ x - program.floors - slack
         unbalanced = program.cost + program.quadratic @ x - columns @ dual
         state = _State(rows, columns, program.quadratic, solve, slack, dual)
         _, d_slack, d_dual = state.direction(-slack * dual, infeasible, unbalanced)
         primal, dual_length = _length(slack, d_slack), _length(dual, d_dual)
         reached = (slack + primal * d_slack) @ (dual + dual_length * d_dual) / len(slack)
-        aim = mu * max((reached / mu) ** 2, 1e-3)
-        unbalanced += columns @ np.full(len(slack), DRAG * aim)
+        aim = mu * np.clip((reached / mu) ** 2, 1e-3, 0.3)
         centring = aim - slack * dual - primal * dual_length * d_slack * d_dual
-        move = state.direction(centring, infeasible, unbalanced, refine=True)
-        d_x, d_slack, d_dual = state.recentred(move, aim)
+        move = state.direction(centring, infeasible, unbalanced)
+        d_x, d_slack, d_dual = state.refined(state.recentred(move, aim), unbalanced)
         if not np.isfinite(d_x).all():
             return
         primal, dual_length = 0.995 * _length(slack, d_slack), 0.995 * _length(dual, d_dual)
+        if (
+            min(primal, dual_length) > 0.5
+        ):  # only equal lengths shrink a quadratic's imbalance evenly
+            primal = dual_length = min(primal, dual_length)
         x, slack, dual = x + primal * d_x, slack + primal * d_slack, dual + dual_length * d_dual
         yield x, dual, float(slack @ dual)
         if not 1e-30 < slack @ dual < 1e30:
@@ -77,18 +80,27 @@ class _State:
         centring: Array,
         infeasible: Array | float,
         unbalanced: Array | float,
-        refine: bool = False,
     ) -> Move:
         """The Newton step that changes each slack·dual by `centring` and clears both residuals."""
-        d_x = self.solve(
-            self.columns @ ((centring - self.dual * infeasible) / self.slack) - unbalanced
-        )
-        d_slack = self.rows @ d_x + infeasible
-        move = d_x, d_slack, (centring - self.dual * d_slack) / self.slack
-        if not refine:
-            return move
-        left = unbalanced + self.quadratic @ d_x - self.columns @ move[2]
-        return _sum(move, self.direction(0 * centring, 0, left))
+        soft = self.slack + SOFTNESS * self.dual
+        d_x = self.solve(self.columns @ ((centring - self.dual * infeasible) / soft) - unbalanced)
+        d_rows = self.rows @ d_x + infeasible
+        d_dual = (centring - self.dual * d_rows) / soft
+        return d_x, d_rows + SOFTNESS * d_dual, d_dual
+
+    def refined(self, move: Move, unbalanced: Array) -> Move:
+        """Iterative refinement, against the imbalance that the step would really leave."""
+        best, least = move, np.inf
+        for _ in range(6):
+            left = unbalanced + self.quadratic @ move[0] - self.columns @ move[2]
+            size = np.abs(left).sum()
+            if not size < least:
+                break
+            best, least = move, size
+            if size < 1e-4 * (self.slack @ self.dual):
+                break
+            move = _sum(move, self.direction(0 * self.slack, 0, left))
+        return best
 
     def recentred(self, move: Move, aim: float) -> Move:
         """Lengthen the step by pulling outlying products towards the aim."""
@@ -125,12 +137,12 @@ class _NormalEquations:
         dense, border = program.dense_rows, program.border
         weighted = with_data(self.inner_t, self.inner_t.data * scaling[self.inner_t.indices])
         block = weighted @ self.inner + self.inner_quadratic
-        # The ridge keeps pivots positive once D spans thirty orders of magnitude.
-        solve = self.factoriser(block + sp.diags_array(1e-14 * block.diagonal() + 1e-30))
+        # The ridge gives a pivot to a weight that nothing constrains.
+        solve = self.factoriser(block + sp.diags_array(1e-16 * block.diagonal() + 1e-30))
         edge = np.hstack([(weighted @ self.outer).toarray(), dense[:, :split].T])
         weighted = with_data(self.outer_t, self.outer_t.data * scaling[self.outer_t.indices])
         corner = (weighted @ self.outer + program.quadratic[split:, split:]).toarray()
-        corner += np.diag(1e-14 * corner.diagonal() + 1e-30)
+        corner += np.diag(1e-16 * corner.diagonal() + 1e-30)
         corner = np.block(
             [[corner, dense[:, split:].T], [dense[:, split:], -np.diag(1 / scaling[-len(dense) :])]]
         )

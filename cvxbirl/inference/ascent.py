@@ -20,6 +20,7 @@ from cvxbirl.posterior.objectives import MAX_DENSE_FEATURES, Differentiable, Poi
 
 SMOOTH_TOLERANCE = 1e-10  # the promised gain, relative to the objective, at which to stop
 KINKED_TOLERANCE = 1e-8  # likewise, for each weight
+NOISELESS = 3e4  # a typical decision's stakes, in units of the likelihood's noise
 DEBUG = False
 
 
@@ -87,13 +88,17 @@ class Ascent:
 
     def _climb(self, weights: Array, point: Point) -> Solution:
         here, curvature = self._sample(weights, point, bent=True)
-        floor = 1e-13 * self.size
         damping, seen, patience = 1e-7 * self.size, [], 2
         self.search.path.append(weights)
         # At zero all regions meet, and a step that is not taken on trust may never leave it.
         trusting = self.objective.kinked and not weights.any()
         for _ in range(self.search.max_iterations):
-            tolerance = self._tolerance(here.value)
+            tolerance, floor = (
+                self._tolerance(here.value),
+                1e-13 * self.size / (1 + here.x @ here.x),
+            )
+            if self._is_noiseless(weights):
+                return Solution(weights, point.value, 0, point=point, scale_known=False)
             step, gain, seen = self._step(here, curvature, damping, seen)
             if gain <= tolerance and damping > floor and patience:
                 # Damping shrinks the promise, so only an undamped one ends the search.
@@ -160,6 +165,13 @@ class Ascent:
                 return replace(solution, scale_known=False)
         return solution
 
+    def _is_noiseless(self, weights: Array) -> bool:
+        """Whether the weights have outgrown the expert's noise. Ever closer ties would draw them on."""
+        if not (self.dense and self.prior.is_uniform):
+            return False
+        stakes = weights @ (self.first.curvature @ weights) / self.size
+        return stakes > NOISELESS**2 and self.prior.contains(1e3 * weights)
+
     def _step(
         self, here: _Sample, curvature: Any, damping: float, seen: list[_Sample]
     ) -> tuple[Array, float, list[_Sample]]:
@@ -170,20 +182,15 @@ class Ascent:
         free = self.prior.is_boxed_quadratic and self.prior.contains(centre + step / self.spread, 0)
         if not free or self.master.walls:
             root = curvature.root(damping) * self.spread
-            norm = np.sqrt(self._tolerance(here.value) * 1e7)
+            size = 1e6 * self._tolerance(here.value)
+            unit = np.sqrt(size) / np.linalg.norm(root, axis=0)
+            unit = np.minimum(unit, self.prior.extent(unit))
             planes = [
-                Plane((error - slope @ here.x) / norm**2, slope * self.spread / norm**2)
-                for slope, error in zip(slopes, errors)
+                Plane(e - slope @ here.x, slope * self.spread) for slope, e in zip(slopes, errors)
             ]
-            master = replace(
-                self.master,
-                prior=replace(self.master.prior, absolute=self.prior.absolute / norm**2),
-            )
-            lengths = np.linalg.norm(root, axis=0)
-            unit = np.minimum(norm / lengths, self.prior.extent(np.inf * lengths))
-            taken = master.step(planes, centre, unit, root / norm)
+            taken = self.master.step(planes, centre, unit, root, size)
             step, shares = taken.weights * self.spread - here.x, taken.shares
-            gain = (taken.value - master.prior.value(centre)) * norm**2
+            gain = taken.value - self.master.prior.value(centre)
         most = len(step) + 5 if self.dense else 4
         kept = [
             sample
@@ -207,12 +214,10 @@ class Ascent:
     def _sample(self, weights: Array, point: Point, bent: bool = False) -> tuple[_Sample, Any]:
         curvature: Any = None
         if bent and self.dense:
-            precision = self.precision.toarray()
+            exact, precision = self._scaled(point.information), self.precision.toarray()
             if self.prior.is_flat:  # nothing else holds the weights still along these directions
-                precision += self.size * self.null @ self.null.T
-            curvature = DenseCurvature(
-                self._scaled(point.information), lambda: self._scaled(point.curvature), precision
-            )
+                precision += np.abs(exact).max() * self.null @ self.null.T
+            curvature = DenseCurvature(exact, lambda: self._scaled(point.curvature), precision)
         elif bent:
             curvature = OperatorCurvature(
                 self._scaled(point.information),

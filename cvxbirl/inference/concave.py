@@ -6,6 +6,7 @@ the answer itself or the prior's bounds. By concavity it rises at most in propor
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -27,7 +28,7 @@ _UNBOUNDED = (
 def by_program(search: Search, objective: Concave, solver: str | None) -> Solution:
     """Hand the whole program to cvxpy, and try the next solver when an answer fails its audit."""
     prior, unit = search.prior, objective.unit(search.prior)
-    step = cp.Variable(len(unit))
+    origin, step = Master(prior).nearest(0 * unit, unit), cp.Variable(len(unit))
     program = objective.program(unit, step)
     size = objective.link.size(program.size)
     goal = objective.link.expression(program.expression, program.size)
@@ -45,10 +46,12 @@ def by_program(search: Search, objective: Concave, solver: str | None) -> Soluti
             )
             if best and best.converged:
                 return best
-    if best is None and "unbounded" in outcomes.values():
+    if best is None and "unbounded" in outcomes.values() and not prior.is_proper:
         raise InputError(_UNBOUNDED)
-    if best is None and "infeasible" in outcomes.values():
-        Master(prior).nearest(0 * unit, unit)  # an empty prior has its own message
+    infeasible = best is None and "infeasible" in outcomes.values()
+    if infeasible and isinstance(objective, Planned):  # only infinite values can make it so
+        search.first_finite(objective.plane, origin)
+    elif infeasible:
         raise UnexplainedError(
             "The features cannot explain the data with any weights that the prior allows"
             + (
@@ -67,11 +70,19 @@ def by_program(search: Search, objective: Concave, solver: str | None) -> Soluti
 
 
 def by_interior_point(search: Search, objective: Bordered) -> Solution | None:
-    best, tries = None, 0
-    for weights, audit in objective.iterates(search.prior, search.tick):
-        best = _better(best, _audited(search, objective, weights, audit))
-        if (best and best.converged) or (tries := tries + 1) > 15:
-            break
+    """Audit each late iterate. The best value and the best bound may come from different ones."""
+    best, value, bound = None, -np.inf, np.inf
+    for weights, audit in islice(objective.iterates(search.prior, search.tick), 25):
+        if solution := _audited(search, objective, weights, audit):
+            reached = solution.log_likelihood + search.prior.value(solution.weights)
+            bound = min(bound, reached + solution.gap)
+            best, value = (solution, reached) if best is None or reached > value else (best, value)
+            tolerance = _tolerance(objective, value, objective.unit(search.prior))
+            best = replace(
+                best, gap=max(bound - value, 0), converged=abs(bound - value) <= tolerance
+            )
+            if best.converged:
+                break
     return best
 
 
@@ -84,9 +95,10 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
     planes, best, value = [plane], centre, link(plane(centre)) + prior.value(centre)
     widenings, caution = 0, 0.5
     for _ in range(search.max_iterations):
-        bound, step = master.bound(planes, centre, radius)
+        size = _tolerance(objective, value, radius / 2) / RELATIVE_GAP
+        bound, step = master.bound(planes, centre, radius, size)
         search.tick(value, bound - value)
-        if bound - value <= 0.5 * _tolerance(objective, value, radius / 2):
+        if bound - value <= 0.5 * RELATIVE_GAP * size:
             outside = prior.extent(np.inf * radius) > radius - np.abs(centre)
             if not (outside & (np.abs(best - centre) > radius / 2)).any():
                 break
@@ -94,7 +106,7 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
                 objective, value, radius
             ):
                 break  # level along this ray: the edge of the box holds nothing back
-            if (widenings := widenings + 1) > 5:
+            if (widenings := widenings + 1) > 5 and not prior.is_proper:
                 raise InputError(_UNBOUNDED)
             radius = radius * 30
             continue
@@ -103,7 +115,8 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
         try:
             plane = objective.plane(weights)
         except UnboundedError as error:
-            master.walls.append(search.wall(error.loop))
+            master.walls.append(objective.wall(error.loop))
+            caution = max(caution, 0.1)
             continue
         reached = link(plane(weights)) + prior.value(weights)
         cuts = link(plane(step.weights)) + prior.value(step.weights) < bound - 0.01 * (
@@ -123,7 +136,12 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
     )  # last, so that the mixture follows this plan where it is silent
     ceiling = objective.mixture(planes, shares) if objective.is_game else None
     if ceiling is not None:
-        bound = Master(prior, link).bound([ceiling], centre, radius)[0]
+        bound = Master(prior, link).bound([ceiling], centre, radius, size)[0]
+        if master.walls and bound - value > RELATIVE_GAP * size:
+            raise SolverError(
+                "The game's best policy lingers in a loop, which no mixture of planned policies "
+                'does. Use optimiser="convex".'
+            )
     return _solution(search, objective, best, gap, bound, ceiling, radius / 2)
 
 
@@ -148,9 +166,11 @@ def _audited(
             return None
         unit = np.maximum(objective.unit(search.prior), np.abs(inside))
         master = Master(search.prior, objective.link)
-        bound, _ = master.bound([checked.ceiling], inside, 2 * unit)
+        value = objective.link(checked.gap) + search.prior.value(inside)
+        size = _tolerance(objective, value, unit) / RELATIVE_GAP
+        bound, _ = master.bound([checked.ceiling], inside, 2 * unit, size)
         solution = _solution(search, objective, inside, checked.gap, bound, checked.ceiling, unit)
-        search.tick(solution.log_likelihood + search.prior.value(inside), solution.gap)
+        search.tick(value, solution.gap)
         return solution
     return None
 

@@ -158,13 +158,15 @@ def _concave(search: Search, objective: Concave, optimiser: str, solver: str | N
         [],
         SolverError("No solver succeeded. Try another `solver`, or a simpler prior."),
     )
-    for route in routes[::-1] if large else routes:
+    # General solvers take minutes to fail on a program that its own route could not solve.
+    hopeless = problem.mdp.n_states > 5 * WHOLE_PROGRAM
+    for route in routes[-1:] if hopeless else routes[::-1] if large else routes:
         try:
             solution = route()
         except SolverError as error:
             solution, failure = None, error
         found += [solution] if solution else []
-        if solution and (solution.converged or (planned and large)):
+        if solution and solution.converged:
             return solution
     if not found:
         raise failure

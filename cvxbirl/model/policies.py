@@ -55,6 +55,11 @@ def one_hot(mdp: MDP, actions: Array) -> Array:
     return policy
 
 
+def visited(mdp: MDP, policy: Array) -> Array:
+    """The states that count towards the policy's value from the initial distribution."""
+    return graph.reached(mdp.transitions, policy * mdp.discount, mdp.start > 0)
+
+
 def never_ending(mdp: MDP, policy: Array) -> Array:
     """The states that have no value under a policy: at discount 1, those that cannot end."""
     if mdp.discount < 1:

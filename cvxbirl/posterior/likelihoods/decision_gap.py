@@ -72,6 +72,7 @@ class _Slack(Bordered):
         pairs = np.flatnonzero(mdp.available)
         self.slacks = sp.hstack([slack_matrix(mdp), -features.matrix], format="csr")[pairs]
         self.counts, self.loss = counts.ravel()[pairs], loss.ravel()[pairs]
+        self.firsts = np.flatnonzero(np.diff(pairs // mdp.n_actions, prepend=-1))
         self.n_values = self.slacks.shape[1] - len(features)
         # Summed over decisions, not averaged: solvers lose accuracy on small shares.
         rows = [np.append(np.zeros(self.n_values), self.lead) * counts.sum()]
@@ -137,8 +138,13 @@ class _Slack(Bordered):
 
     def _audit(self, values: Array, duals: Array, weights: Array) -> Audit | None:
         x = np.append(values, weights)
-        room = self.slacks @ x - self.loss
-        violation = max(0, -room.min())
+        # Solvers leave traces of violation. Raising V where they are removes them.
+        for _ in range(100):
+            room = self.slacks @ x - self.loss
+            violation = max(0, -room.min())
+            if violation <= 1e-13 * self.reward_size:
+                break
+            x[: self.n_values] -= np.minimum(np.minimum.reduceat(room, self.firsts), 0)
         shortfall = (1 - self.scale_rows @ x / self.scale_floors).max()
         if not max(violation / self.reward_size, shortfall) <= FEASIBLE:
             return None
@@ -150,7 +156,7 @@ class _Slack(Bordered):
         level = np.median(values)
         charge = abs(unbalanced.sum() * level) + np.abs(unbalanced) @ np.abs(values - level)
         height = (self.counts - on_slacks) @ self.loss - on_scale @ self.scale_floors + charge
-        # Raising V until no constraint is violated adds `violation` to each slack.
+        # Raising V everywhere clears what violation remains, and adds as much to each slack.
         return Audit(-float(self.counts @ (room + violation)), Plane(float(height), slope))
 
 

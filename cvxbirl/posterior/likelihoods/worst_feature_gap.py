@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from cvxbirl.convex.density import LogDensity
 from cvxbirl.convex.master import Link
 from cvxbirl.errors import InputError
@@ -33,10 +31,7 @@ class _Game(ValueGapObjective):
     is_game = True
 
     def check_prior(self, prior: LogDensity) -> None:
-        bounded = np.isfinite(prior.extent(np.full(len(prior.low), np.inf))) | (
-            prior.low == prior.high
-        )
-        if not prior.is_uniform or not (bounded.all() or prior.custom):
+        if not prior.is_uniform or not (prior.is_bounded or prior.custom):
             raise InputError(
                 "WorstFeatureGap is a game against the worst weights in a bounded set, so its prior "
                 "must be such a set, with no density. Use Simplex or Box."
