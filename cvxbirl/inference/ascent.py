@@ -88,7 +88,7 @@ class Ascent:
 
     def _climb(self, weights: Array, point: Point) -> Solution:
         here, curvature = self._sample(weights, point, bent=True)
-        damping, seen, patience = 1e-7 * self.size, [], 2
+        damping, seen, patience, drift = 1e-7 * self.size, [], 2, 0.0
         self.search.path.append(weights)
         # At zero all regions meet, and a step that is not taken on trust may never leave it.
         trusting = self.objective.kinked and not weights.any()
@@ -128,7 +128,13 @@ class Ascent:
                 if self.objective.kinked and not trusting:
                     seen.append(here)
                 weights, point, trusting = trial_weights, trial, False
-                here, curvature = self._sample(weights, point, bent=True)
+                drift += np.sqrt(max(step @ (curvature @ step), 0) / (abs(here.value) + 1e-300))
+                if self.objective.kinked and self.dense and drift < 0.02:
+                    # So close by, a region's own curvature is the same. Kinks blunt it, though.
+                    before, here = here, self._sample(weights, point)[0]
+                    curvature.soften(step, before.gradient - here.gradient)
+                else:
+                    (here, curvature), drift = self._sample(weights, point, bent=True), 0.0
                 self.search.path.append(weights)
                 damping = max(floor, damping / (10 if rise > 0.7 * gain else 1.5))
                 patience = 2 if rise > tolerance else patience

@@ -17,6 +17,7 @@ from cvxbirl.inference.search import Search, Solution, progress_line
 from cvxbirl.model.arrays import Array, Seed, whole
 from cvxbirl.model.labels import choice
 from cvxbirl.model.problem import Problem
+from cvxbirl.planning.linear import one_thread
 from cvxbirl.planning.factor import width
 from cvxbirl.posterior.base import Likelihood, Posterior
 from cvxbirl.posterior.objectives import Bordered, Concave, Differentiable, Planned
@@ -25,6 +26,7 @@ WHOLE_PROGRAM = 1000  # states; larger programs use their structure before cvxpy
 MAX_WIDTH = 6000  # states in a cut of the model; a convex program holds a dense block this wide
 
 
+@one_thread
 def fit(
     problem: Problem,
     method: str | Posterior | Likelihood,

@@ -29,6 +29,17 @@ class DenseCurvature:
     def solve(self, right: Array, damping: float) -> Array:
         return (self.axes / (self.bends + damping)) @ (self.axes.T @ right)
 
+    def soften(self, step: Array, fall: Array) -> None:
+        """A BFGS update, if the gradient fell less over this step than the curvature foretold."""
+        bend = self @ step
+        foretold, seen = step @ bend, step @ fall
+        if 0 < foretold > seen:
+            share = min(1, 0.7 * foretold / (foretold - seen))  # Powell's damping
+            fall = share * fall + (1 - share) * bend
+            change = np.outer(fall, fall) / (step @ fall) - np.outer(bend, bend) / foretold
+            bends, self.axes = np.linalg.eigh(self @ np.eye(len(step)) + change)
+            self.bends = np.abs(bends)
+
     def root(self, damping: float) -> Array:
         return (self.axes * np.sqrt(self.bends + damping)).T
 

@@ -30,23 +30,28 @@ def check_output(folder: Path, inputs: tuple[Path, ...] = ()) -> None:
 
 
 def save_fit(fit: Fit, path: PathLike) -> None:
-    tables = {name: getattr(fit, name).tolist() for name in _TABLES}
-    tables |= {"states": fit.states, "actions": fit.actions}
-    record = {"format": FORMAT, **fit.summary(), "behaviour": asdict(fit.behaviour)}
-    # The summary is indented for people; the tables stay on one line.
-    text = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
-    text += f',\n  "tables": {json.dumps(tables, allow_nan=False)}\n}}\n'
     path = Path(path)
-    if path.suffix == ".json":
-        return write_files({path: text})
-    check_output(path)
+    return write_files({path: _text(fit)}) if path.suffix == ".json" else save_folder(fit, path)
+
+
+def save_folder(fit: Fit, folder: Path) -> None:
+    check_output(folder)
     sheets = Sheets(fit.states, fit.actions)
     contents: list[Writer | str] = [
-        text,
+        _text(fit),
         sheets.reward(fit.reward, fit.available),
         sheets.policy(fit.policy),
     ]
-    return write_files({path / name: content for name, content in zip(FILES, contents)})
+    write_files({folder / name: content for name, content in zip(FILES, contents)})
+
+
+def _text(fit: Fit) -> str:
+    """The summary is indented for people; the tables stay on one line."""
+    tables = {name: getattr(fit, name).tolist() for name in _TABLES}
+    tables |= {"states": fit.states, "actions": fit.actions}
+    record = {"format": FORMAT, **fit.summary(), "behaviour": asdict(fit.behaviour)}
+    head = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
+    return f'{head},\n  "tables": {json.dumps(tables, allow_nan=False)}\n}}\n'
 
 
 def load_fit(path: PathLike) -> Fit:

@@ -1,6 +1,8 @@
 """Sparse LU factors of matrices that need no pivoting, and when they are affordable."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,6 +16,7 @@ from cvxbirl.model.arrays import Array, Sparse
 from cvxbirl.model.mdp import MDP
 
 Solve = Callable[..., Array]  # (right-hand sides, transpose=False) -> solutions
+_SHARED = 50_000  # numbers in a right-hand side from which threads pay
 _widths: WeakKeyDictionary[MDP, int] = WeakKeyDictionary()
 
 
@@ -50,9 +53,17 @@ class Factoriser:
             self._entries, self._place = matrix.nnz, factors.perm_c.copy()
             self._order = np.argsort(self._place)
 
-        def solve(right: Array, transpose: bool = False) -> Array:
+        def direct(right: Array, transpose: bool) -> Array:
             how = "T" if transpose else "N"
             return factors.solve(right[order], how)[place] if known else factors.solve(right, how)
+
+        def solve(right: Array, transpose: bool = False) -> Array:
+            if right.ndim == 2 and right.shape[1] > 1 and right.size >= _SHARED:
+                # SuperLU releases the interpreter's lock, so the columns can be shared out.
+                parts = np.array_split(right, min(right.shape[1], os.cpu_count() or 1, 4), axis=1)
+                with ThreadPoolExecutor(len(parts)) as pool:
+                    return np.hstack(list(pool.map(lambda part: direct(part, transpose), parts)))
+            return direct(right, transpose)
 
         return solve
 

@@ -19,7 +19,7 @@ from cvxbirl.model.arrays import Array, positive
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.planning.evaluation import UNDERFLOW, accurate_values
-from cvxbirl.planning.linear import EPSILON, SMALL, Resolvent
+from cvxbirl.planning.linear import EPSILON, SMALL, Resolvent, one_thread
 from cvxbirl.planning.loops import keep_ending, tied_model
 
 TIE = 1e-14  # gains below this share of a state's value are rounding; proofs allow ten times more
@@ -42,6 +42,7 @@ class Plan:
         return q_values(self.mdp, self.reward, self.values)
 
 
+@one_thread
 def plan(mdp: MDP, reward: Any, tolerance: float | None = None) -> Plan:
     """Solve the model for an (S,), (S, A) or (S, A, S) reward.
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, bicgstab
+from threadpoolctl import ThreadpoolController
 
 from cvxbirl.model import graph
 from cvxbirl.model.arrays import Array, Sparse
@@ -22,13 +23,17 @@ SMALL = 1500  # states; up to here a factorisation costs less than iterating
 EPSILON = float(np.finfo(float).eps)
 
 
+# The dense arrays here are thin, and a second BLAS thread doubles the time spent on them.
+one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
+
+
 class Resolvent:
     """(I - γT^π)⁻¹ for one policy, given as (S,) actions or (S, A) probabilities."""
 
     def __init__(self, mdp: MDP, policy: Array, factoriser: Factoriser | None = None) -> None:
         self.mdp, self.policy = mdp, policy
         self.chain = self.average(mdp.transitions)
-        self._factoriser = factoriser or Factoriser()
+        self.factoriser = factoriser or Factoriser()
         self._factors: Solve | None = None
         self._splits: dict[bool, Any] = {}
         self.mixes = not len(mdp.terminal)  # until extrapolated sweeps prove slow
@@ -68,7 +73,7 @@ class Resolvent:
         """Factor now; every later solve uses the factors."""
         if self._factors is None:
             identity = sp.eye_array(self.mdp.n_states, format="csr")
-            self._factors = self._factoriser(identity - self.mdp.discount * self.chain)
+            self._factors = self.factoriser(identity - self.mdp.discount * self.chain)
         return self._factors
 
     def solve(self, right: Array, transpose: bool = False, accuracy: float = 1e-13) -> Array:

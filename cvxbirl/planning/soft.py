@@ -34,20 +34,26 @@ def softmax(q: Array) -> tuple[Array, Array]:
 
 
 def soft_plan(
-    mdp: MDP, reward: Array, guess: Array | None = None, factoriser: Factoriser | None = None
+    mdp: MDP, reward: Array, guess: Array | None = None, near: Resolvent | None = None
 ) -> SoftPlan:
-    """Solve the soft Bellman equation at temperature 1, for an (S, A) reward."""
-    factoriser = factoriser or Factoriser()
+    """Solve the soft Bellman equation at temperature 1, for an (S, A) reward.
+
+    `near` belongs to a similar policy. Its factors serve for as long as they converge fast.
+    """
     if mdp.discount < 1:
-        return _newton(mdp, reward, np.zeros(mdp.n_states) if guess is None else guess, factoriser)
+        return _newton(mdp, reward, np.zeros(mdp.n_states) if guess is None else guess, near)
     if guess is not None:
         with suppress(UnboundedError):  # a poor guess can give a policy that all but never ends
-            return _newton(mdp, reward, guess, factoriser)
-    return _newton(mdp, reward, optimise(mdp, reward)[0], factoriser)
+            return _newton(mdp, reward, guess, near)
+    return _newton(mdp, reward, optimise(mdp, reward)[0], near)
 
 
-def _newton(mdp: MDP, reward: Array, values: Array, factoriser: Factoriser) -> SoftPlan:
-    undiscounted = mdp.discount == 1
+def _newton(mdp: MDP, reward: Array, values: Array, resolvent: Resolvent | None) -> SoftPlan:
+    undiscounted, factoriser = (
+        mdp.discount == 1,
+        resolvent.factoriser if resolvent else Factoriser(),
+    )
+    before, setbacks = np.inf, 0
     for _ in range(200 if undiscounted else 200 + mdp.n_states):
         q = q_values(mdp, reward, values)
         policy, backed_up = softmax(q)
@@ -55,15 +61,16 @@ def _newton(mdp: MDP, reward: Array, values: Array, factoriser: Factoriser) -> S
         residual = backed_up - values
         size = np.abs(residual).max()
         tolerance = 1e-11 + 2e-14 * np.abs(values).max()
-        if size <= tolerance and not undiscounted:
-            return SoftPlan(backed_up, q, policy)
-        resolvent = Resolvent(mdp, policy, factoriser)
+        setbacks += size > before
+        slow = size > tolerance and (size > min(0.1, before / 4) or setbacks > 2)
+        if resolvent is None or undiscounted or slow:
+            resolvent = Resolvent(mdp, policy, factoriser)
         if undiscounted:
             _require_finite(resolvent, values)
-            if size <= tolerance:
-                return SoftPlan(backed_up, q, policy)
-        accuracy = 1e-10 if undiscounted else max(min(0.03, size), 0.2 * tolerance / size)
-        values = values + resolvent.solve(residual, accuracy=accuracy)
+        if size <= tolerance:
+            return SoftPlan(backed_up, q, policy)
+        accuracy = 1e-10 if undiscounted else max(min(0.03, size), 0.2 * tolerance / size, 1e-3)
+        values, before = values + resolvent.solve(residual, accuracy=accuracy), size
     raise SolverError("The soft values did not settle. Rescale the reward, or lower the discount.")
 
 

@@ -11,6 +11,7 @@ from cvxbirl.model.arrays import Array, positive, whole
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy, require_ending, visited
 from cvxbirl.model.rewards import checked_reward
+from cvxbirl.planning.linear import one_thread
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.certificate import Certificate, Mistake, Proof, outward
 from cvxbirl.proofs.exact import ExactPolicy, Rows, decimals
@@ -23,6 +24,7 @@ ROUNDING, UNDERFLOW = 1e-13, 1e-290  # the checker has the same two
 TIE = 1e-50  # a gain still in doubt at this share of the values is handed to an exact solve
 
 
+@one_thread
 def certify(
     mdp: MDP,
     reward: Any,

@@ -17,6 +17,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.planning.behaviour import Behaviour
 from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.factor import Factoriser
+from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.regions import Region
 from cvxbirl.planning.soft import SoftPlan, soft_plan
 from cvxbirl.posterior.base import Likelihood
@@ -40,6 +41,7 @@ class _Soft(Differentiable):
         self.problem, self.loop_cost = problem, 1 + np.log(problem.mdp.n_actions)
         self.routes = Routes.of(problem)
         self.factoriser = Factoriser()
+        self.near: Resolvent | None = None
         self.anchor: tuple[Array, Array, Array | None] | None = None  # weights, V and ∇V there
 
     @cached_property
@@ -54,7 +56,7 @@ class _Soft(Differentiable):
         if self.anchor is not None:
             before, guess, jacobian = self.anchor
             guess = guess if jacobian is None else guess + jacobian @ (weights - before)
-        plan = soft_plan(task.mdp, task.features.reward(weights), guess, self.factoriser)
+        plan = soft_plan(task.mdp, task.features.reward(weights), guess, self.near)
         return _Point(self, weights, plan)
 
 
@@ -73,6 +75,7 @@ class _Point(Point):
     @cached_property
     def _region(self) -> Region:
         region = Region(self.task.features, self.plan.policy, self.owner.factoriser)
+        self.owner.near = region.resolvent
         if is_dense(self.task):  # first, so that its factors serve the other solves
             self.owner.anchor = self.weights, self.plan.values, region.jacobian
         else:

@@ -1,0 +1,3 @@
+from cvxbirl.cli.app import main
+
+main()

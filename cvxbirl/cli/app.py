@@ -1,0 +1,52 @@
+"""The `cvxbirl` command. Commands import what they need when they run, so that help is instant."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from cvxbirl import __version__
+from cvxbirl.cli import demo, fitting, proofs, studies
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    demo.demo,
+    fitting.fit,
+    proofs.certify,
+    proofs.verify,
+    proofs.explain,
+    studies.compare,
+    studies.sweep,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Inverse reinforcement learning on tabular MDPs, with exact proofs.
+
+    Exit status: 0 done; 1 suboptimal, or an invalid certificate; 2 bad input; 3 undecided, or no
+    solver succeeded.
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="cvxbirl")
