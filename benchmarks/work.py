@@ -39,7 +39,7 @@ def fitting(method, states, shape="grid", discount=0.95, expert="soft"):
     problem = problem.replace(features=None) if "per state" in method else problem
     seconds, fit = timed(
         lambda: cb.fit(problem, _method(method)),
-        3 if states < 5000 or method == "causal-maxent" and states < 50_000 else 1,
+        3 if states < 5000 or (method == "causal-maxent" and states < 50_000) else 1,
     )
     return _row(
         world, seconds, iterations=fit.iterations, **{"relative gap": fit.gap / abs(fit.objective)}

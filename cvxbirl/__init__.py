@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from cvxbirl.posterior import likelihoods as likelihoods
-    from cvxbirl.posterior import priors as priors
-    from cvxbirl.inference import methods as methods
-    from cvxbirl.studies import plots as plots
-    from cvxbirl.studies import worlds as worlds
+    from cvxbirl.convex.region import optimality_region as optimality_region
+    from cvxbirl.convex.region import value_upper_bound as value_upper_bound
     from cvxbirl.errors import ConvergenceError as ConvergenceError
     from cvxbirl.errors import CvxbirlError as CvxbirlError
     from cvxbirl.errors import InputError as InputError
@@ -18,6 +15,16 @@ if TYPE_CHECKING:
     from cvxbirl.errors import SolverError as SolverError
     from cvxbirl.errors import UnboundedError as UnboundedError
     from cvxbirl.errors import UnexplainedError as UnexplainedError
+    from cvxbirl.files.adapters import from_gymnasium as from_gymnasium
+    from cvxbirl.files.adapters import from_mdptoolbox as from_mdptoolbox
+    from cvxbirl.files.adapters import from_quantecon as from_quantecon
+    from cvxbirl.files.folder import load as load
+    from cvxbirl.files.folder import save as save
+    from cvxbirl.files.reading import from_tables as from_tables
+    from cvxbirl.inference import methods as methods
+    from cvxbirl.inference.fitting import fit as fit
+    from cvxbirl.inference.result import Fit as Fit
+    from cvxbirl.inference.storage import load_fit as load_fit
     from cvxbirl.model.demonstrations import Demonstrations as Demonstrations
     from cvxbirl.model.estimate import estimate as estimate
     from cvxbirl.model.mdp import MDP as MDP
@@ -27,23 +34,16 @@ if TYPE_CHECKING:
     from cvxbirl.planning.hard import Plan as Plan
     from cvxbirl.planning.hard import plan as plan
     from cvxbirl.planning.sampling import sample as sample
-    from cvxbirl.convex.region import optimality_region as optimality_region
-    from cvxbirl.convex.region import value_upper_bound as value_upper_bound
+    from cvxbirl.posterior import likelihoods as likelihoods
+    from cvxbirl.posterior import priors as priors
     from cvxbirl.posterior.base import Posterior as Posterior
-    from cvxbirl.files.adapters import from_gymnasium as from_gymnasium
-    from cvxbirl.files.adapters import from_mdptoolbox as from_mdptoolbox
-    from cvxbirl.files.adapters import from_quantecon as from_quantecon
-    from cvxbirl.files.reading import from_tables as from_tables
-    from cvxbirl.files.folder import load as load
-    from cvxbirl.files.folder import save as save
-    from cvxbirl.inference.fitting import fit as fit
-    from cvxbirl.inference.result import Fit as Fit
-    from cvxbirl.inference.storage import load_fit as load_fit
     from cvxbirl.proofs.certificate import Certificate as Certificate
     from cvxbirl.proofs.certification import assert_optimal as assert_optimal
     from cvxbirl.proofs.certification import certify as certify
-    from cvxbirl.proofs.verification import verify as verify
     from cvxbirl.proofs.reward_set import RewardSet as RewardSet
+    from cvxbirl.proofs.verification import verify as verify
+    from cvxbirl.studies import plots as plots
+    from cvxbirl.studies import worlds as worlds
     from cvxbirl.studies.comparison import compare as compare
     from cvxbirl.studies.sweeps import sweep as sweep
 

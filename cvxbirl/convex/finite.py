@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.sparse.linalg import lsqr
 
-from cvxbirl.convex.lazy import cp
 from cvxbirl.convex.density import LogDensity
+from cvxbirl.convex.lazy import cp
 from cvxbirl.convex.region import slack_matrix
 from cvxbirl.convex.solvers import INTERIOR_FIRST, attempts
 from cvxbirl.model import graph

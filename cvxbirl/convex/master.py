@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.convex.lazy import cp
 from cvxbirl.convex.density import LogDensity
+from cvxbirl.convex.lazy import cp
 from cvxbirl.convex.solvers import INTERIOR_FIRST, attempts
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.model.arrays import Array

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-
 from cvxbirl.convex.lazy import cp
 from cvxbirl.errors import InputError
 from cvxbirl.model.labels import suggestion

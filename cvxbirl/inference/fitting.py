@@ -9,7 +9,7 @@ from cvxbirl import __version__
 from cvxbirl.convex.solvers import checked_solver
 from cvxbirl.errors import ConvergenceError, InputError, SolverError
 from cvxbirl.inference import concave, uncertainty
-from cvxbirl.inference.ascent import Ascent
+from cvxbirl.inference.ascent import by_ascent
 from cvxbirl.inference.identification import identify, is_level
 from cvxbirl.inference.methods import resolve
 from cvxbirl.inference.result import Fit
@@ -17,8 +17,8 @@ from cvxbirl.inference.search import Search, Solution, progress_line
 from cvxbirl.model.arrays import Array, Seed, whole
 from cvxbirl.model.labels import choice
 from cvxbirl.model.problem import Problem
-from cvxbirl.planning.linear import one_thread
 from cvxbirl.planning.factor import width
+from cvxbirl.planning.linear import one_thread
 from cvxbirl.posterior.base import Likelihood, Posterior
 from cvxbirl.posterior.objectives import Bordered, Concave, Differentiable, Planned
 
@@ -74,12 +74,11 @@ def fit(
             solution = _concave(search, objective, optimiser, solver)
         elif isinstance(objective, Differentiable) and optimiser != "convex" and solver is None:
             if restarts is None:
-                work = (
-                    problem.mdp.available.size * len(problem.features) * (1 + 9 * problem.has_goals)
-                )
+                work = problem.mdp.available.size * len(problem.features) * problem.n_goals
                 restarts = 0 if objective.guarantee == "global" else min(4, 50_000 // work)
-            ascent = Ascent(search, objective)
-            solution = ascent.run(whole(restarts, "restarts"), np.random.default_rng(rng))
+            solution = by_ascent(
+                search, objective, whole(restarts, "restarts"), np.random.default_rng(rng)
+            )
         else:
             raise InputError(
                 f"{posterior.likelihood} is not fitted as a convex program, so it takes neither "

@@ -17,7 +17,7 @@ from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.regions import Region
 from cvxbirl.posterior.objectives import is_dense
 
-_MAX_STACKED = 2_000_000  # transitions; past this, goals are taken as all open
+_MAX_STACKED = 300_000  # transitions; past this, goals are taken as all open
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +70,11 @@ def is_level(problem: Problem, weights: Array) -> bool:
 
 
 def _task(problem: Problem) -> Problem:
-    goals = 1 if problem.demos is None else len(np.unique(problem.demos.goals))
-    return problem.stacked if goals * problem.mdp.transitions.nnz <= _MAX_STACKED else problem
+    return (
+        problem.stacked
+        if problem.n_goals * problem.mdp.transitions.nnz <= _MAX_STACKED
+        else problem
+    )
 
 
 def _constant(problem: Problem) -> Array:

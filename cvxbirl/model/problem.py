@@ -75,6 +75,11 @@ class Problem:
     def has_goals(self) -> bool:
         return self.demos is not None and bool((self.demos.goals != NONE).any())
 
+    @property
+    def n_goals(self) -> int:
+        """How many copies of the states `stacked` has."""
+        return 1 if self.demos is None else len(np.unique(self.demos.goals))
+
     @cached_property
     def counts(self) -> Array:
         """The expert's decisions, (S, A). A policy counts as one decision in each state."""
@@ -101,7 +106,7 @@ class Problem:
         if self.demos is None or not self.has_goals:
             return self
         mdp, demos = goals.stack(self.mdp, self.demos)
-        tiled = sp.vstack([self.features.matrix] * (mdp.n_states // self.mdp.n_states))
+        tiled = sp.vstack([self.features.matrix] * self.n_goals)
         return Problem(mdp, demos, tiled, self.feature_names, allow_impossible=True)
 
     def replace(self, **changes: Any) -> "Problem":

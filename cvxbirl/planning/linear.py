@@ -1,7 +1,7 @@
 """Solves with I - γT^π. No one method wins, so each system picks its own.
 
-Small and deterministic systems are factored, as are many right-hand sides on a narrow model.
-The rest try extrapolated sweeps (fast on random graphs), then BiCGSTAB with a Gauss-Seidel
+Small and deterministic systems are factored, as is a narrow model at discount 1 or with many
+right-hand sides. The rest try extrapolated sweeps (fast on random graphs), then BiCGSTAB with a Gauss-Seidel
 preconditioner (fast on grids), and are factored only if both stall. Every iterative answer is
 judged by its recomputed residual.
 """
@@ -79,13 +79,9 @@ class Resolvent:
     def solve(self, right: Array, transpose: bool = False, accuracy: float = 1e-13) -> Array:
         """Solve for (S,) or (S, m), to a residual of `accuracy` times the right side, or rounding."""
         size = self.mdp.n_states
-        many = right.ndim == 2 and right.shape[1] >= 4
-        if (
-            self._factors
-            or size <= SMALL
-            or self.chain.nnz <= size
-            or (many and is_narrow(self.mdp))
-        ):
+        costly = self.mdp.discount == 1 or (right.ndim == 2 and right.shape[1] >= 4)
+        cheap = self._factors or size <= SMALL or self.chain.nnz <= size
+        if cheap or (costly and is_narrow(self.mdp)):
             return self.factor()(right, transpose)
         if right.ndim == 2:
             return np.column_stack([self.solve(column, transpose, accuracy) for column in right.T])

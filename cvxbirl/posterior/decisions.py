@@ -1,12 +1,16 @@
 """The visited states of a problem, and the chain rule between their Q-values and the weights."""
 
+from typing import Any
+
 import numpy as np
+from scipy.sparse.linalg import LinearOperator
 
 from cvxbirl.model.arrays import Array
 from cvxbirl.model.problem import Problem
+from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.factor import is_narrow
 from cvxbirl.planning.regions import Region
-from cvxbirl.posterior.objectives import Scores
+from cvxbirl.posterior.objectives import Scores, is_dense
 
 
 class Decisions:
@@ -34,6 +38,19 @@ class Decisions:
     def pull_back(self, region: Region, slope: Array) -> Array:
         """A gradient in the visited Q-values as a gradient in the weights, by one solve."""
         return self.problem.features.totals(region.resolvent.pull_back(self.everywhere(slope)))
+
+    def covariance(self, region: Region, flow: Array) -> Any:
+        """Σ flow·∇A∇Aᵀ over the pairs, for the advantage A: (K, K), or an operator."""
+        features = region.features
+        if is_dense(self.problem):
+            weight = np.abs(flow) @ np.ones(flow.shape[1])
+            return region.advantage_gram(flow, np.flatnonzero(weight > 1e-12 * weight.max()))
+
+        def apply(direction: Array) -> Array:
+            slope = flow * advantages(region.resolvent, features.reward(direction))
+            return features.totals(region.resolvent.pull_back(slope))
+
+        return LinearOperator((len(features),) * 2, apply, dtype=float)
 
     def scores(self, table: Array) -> Scores | None:
         """From the (n, A, K) score of each action. A policy is no sample, and has none."""

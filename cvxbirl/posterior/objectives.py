@@ -27,9 +27,8 @@ MAX_DENSE_CELLS = 30_000_000  # states times features
 def is_dense(problem: Problem) -> bool:
     """Whether (S, K) and (K, K) arrays are affordable. If not, curvature is an operator."""
     size = len(problem.features)
-    return size <= 64 or (
-        size <= MAX_DENSE_FEATURES and size * problem.mdp.n_states <= MAX_DENSE_CELLS
-    )
+    cells = size * problem.mdp.n_states * problem.n_goals
+    return size <= 64 or (size <= MAX_DENSE_FEATURES and cells <= MAX_DENSE_CELLS)
 
 
 class Objective:
@@ -100,6 +99,10 @@ class Differentiable(Objective, ABC):
 
     @abstractmethod
     def at(self, weights: Array) -> Point: ...
+
+    def smoothings(self) -> Iterator["Differentiable"]:
+        """For a kinked likelihood, smooth ones that come ever closer to it."""
+        return iter(())
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from cvxbirl.planning.soft import divergence
 from cvxbirl.posterior.objectives import Point, Scores, is_dense
 
 MAX_CELLS = 100_000_000  # states times goals
+_LARGEST = 30.0  # reward
 
 
 class Routes:
@@ -28,7 +29,7 @@ class Routes:
         certain = mdp.transitions.nnz == mdp.available.sum()
         if demos is None or not (problem.has_goals and certain and mdp.discount == 1):
             return None
-        fits = is_dense(problem) and mdp.n_states * len(np.unique(demos.goals)) <= MAX_CELLS
+        fits = is_dense(problem) and mdp.n_states * problem.n_goals <= MAX_CELLS
         return cls(problem, demos) if fits else None
 
     def __init__(self, problem: Problem, demos: Demonstrations) -> None:
@@ -51,20 +52,18 @@ class Routes:
     def at(self, weights: Array) -> "_Point | None":
         """None where exp(V) leaves the range of a float, and the values must be found in logs."""
         reward = self.features @ weights
-        if reward.max() > 600:
-            return None
-        odds = np.exp(reward)
+        odds = np.exp(reward.clip(max=_LARGEST))  # if these diverge, so do the true ones
         try:
             solve = self.factoriser(sp.eye_array(self.mdp.n_states) - self.matrix(odds))
-        except SolverError:
-            return None
+        except SolverError:  # a zero pivot, which convergent values never give
+            raise divergence(self.mdp, int(self.source[odds.argmax()])) from None
         # I - M is an M-matrix, and the values finite, exactly when this solution is positive.
-        diverging = solve(np.ones(self.mdp.n_states)) <= 0
+        diverging = ~(solve(np.ones(self.mdp.n_states)) > 0)
         if diverging.any():
             raise divergence(self.mdp, first(diverging))
         z = solve(self.arrivals)
         needed = np.append(z[self.before], z[self.after])
-        if not (needed.min() > 1e-250 and z.max() < 1e50):
+        if not (needed.min() > 1e-250 and z.max() < 1e50 and reward.max() < _LARGEST):
             return None
         return _Point(self, reward, odds, solve, z)
 

@@ -94,7 +94,7 @@ class Polyhedron:
             short = best.margin * margins - self._leeway(margins) - self.slacks(best.point)
             short[self._active | ~rows] = 0
             worst = np.argsort(-short)[: 10 * len(self.unit)]
-            worst = worst[short[worst] > 0.01 * FEASIBLE * np.abs(best.point).max()]
+            worst = worst[short[worst] > 0.1 * FEASIBLE * max(1, np.abs(best.point).max())]
             if not len(worst):
                 return best
             self._active[worst] = True

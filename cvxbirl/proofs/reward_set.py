@@ -150,8 +150,10 @@ class RewardSet:
             return -np.inf
 
     def _is_inside(self, point: Array) -> bool:
-        noise, rival = self._set.noise * np.abs(point).max(), self._set.rival
-        return bool((self._set.slacks(point) >= np.where(rival, 30 * noise, -noise)).all())
+        """Clear of rounding. A row that is mostly rounding itself need only not be violated."""
+        noise = self._set.noise
+        floors = np.where(self._set.rival & (noise < 1e-9), 30 * noise, -noise)
+        return bool((self._set.slacks(point) >= floors * np.abs(point).max()).all())
 
     def _step_inside(self, point: Array) -> Array:
         if self._depth() <= FEASIBLE:

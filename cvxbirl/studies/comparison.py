@@ -172,7 +172,7 @@ class Judge:
         }
 
     def _per_goal(self, reward: Any) -> Array:
-        copies = self.mdp.n_states // self.problem.mdp.n_states
+        copies = self.problem.n_goals
         return np.tile(pair_reward(self.problem.mdp, reward), (copies, 1)) * self.mdp.available
 
 

@@ -151,9 +151,10 @@ def demonstrate(
         return sample(mdp, policy, number, horizon, generator)
 
     mdp = world.mdp
-    if mdp.discount < 1 or len(mdp.terminal) == 1:
+    reachable = [goal for goal in mdp.terminal if mdp.discount == 1 and open_pairs(mdp, goal).any()]
+    if len(reachable) < 2:
         return world.replace(demos=run(mdp, count))
-    goals = np.sort(generator.choice(mdp.terminal, whole(count, "count", 1)))
+    goals = np.sort(generator.choice(reachable, whole(count, "count", 1)))
     trips = [
         trip
         for goal, number in zip(*np.unique(goals, return_counts=True))

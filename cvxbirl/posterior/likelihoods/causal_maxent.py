@@ -10,12 +10,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
 
 from cvxbirl.model.arrays import Array
 from cvxbirl.model.problem import Problem
 from cvxbirl.planning.behaviour import Behaviour
-from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.factor import Factoriser
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.regions import Region
@@ -97,26 +95,13 @@ class _Point(Point):
     @cached_property
     def curvature(self) -> Any:
         visits = self.task.counts @ np.ones(self.task.mdp.n_actions)
-        return self._covariance(visits[:, None] * self.plan.policy, self.decisions.states)
+        return self.decisions.covariance(self._region, visits[:, None] * self.plan.policy)
 
     @cached_property
     def information(self) -> Any:
-        weight = np.abs(self._flow) @ np.ones(self.task.mdp.n_actions)
-        return self._covariance(self._flow, np.flatnonzero(weight > 1e-12 * weight.max()))
+        return self.decisions.covariance(self._region, self._flow)
 
     @property
     def scores(self) -> Scores | None:
         change = self.decisions.q_change(self._region)
         return self.decisions.scores(centred(self.plan.policy[self.decisions.states], change))
-
-    def _covariance(self, flow: Array, states: Array) -> Any:
-        region, size = self._region, len(self.weights)
-        if not is_dense(self.task):
-
-            def apply(direction: Array) -> Array:
-                reward = region.features.reward(direction)
-                slope = flow * advantages(region.resolvent, reward)
-                return region.features.totals(region.resolvent.pull_back(slope))
-
-            return LinearOperator((size, size), apply, dtype=float)
-        return region.advantage_gram(flow, states)

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.convex.lazy import cp
 from cvxbirl.convex import interior
 from cvxbirl.convex.density import LogDensity
+from cvxbirl.convex.lazy import cp
 from cvxbirl.convex.master import Plane
 from cvxbirl.convex.region import slack_matrix
 from cvxbirl.errors import InputError, UnexplainedError

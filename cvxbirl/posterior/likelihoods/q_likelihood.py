@@ -1,6 +1,7 @@
 """Likelihoods written in Q*. The subclass gives a value and its slope; Theorem 3 does the rest."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,9 @@ from cvxbirl.model.arrays import Array
 from cvxbirl.model.problem import Problem
 from cvxbirl.planning.behaviour import Behaviour, softmax_policy
 from cvxbirl.planning.hard import q_values
+from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.regions import Planner, Region
+from cvxbirl.planning.soft import soft_plan
 from cvxbirl.posterior.base import Likelihood
 from cvxbirl.posterior.decisions import Decisions
 from cvxbirl.posterior.objectives import Differentiable, Point, Scores, is_dense
@@ -83,6 +86,33 @@ class _Regionwise(Differentiable):
             )
         return _Point(self, weights, values, q_values(mdp, reward, values), region)
 
+    def smoothings(self) -> Iterator[Differentiable]:
+        if self.task.mdp.discount < 1:  # at 1, entropy can make soft values diverge
+            for power in range(1, 16):
+                yield _Softened(self, 3.0**-power / (self.behaviour.parameter or 1))
+
+
+class _Softened(Differentiable):
+    """The same likelihood of soft Q-values, which tend to Q* as their temperature falls."""
+
+    def __init__(self, owner: _Regionwise, temperature: float) -> None:
+        self.owner, self.temperature, self.problem = owner, temperature, owner.problem
+        self.near: Resolvent | None = None
+        self.values: Array | None = None
+
+    def at(self, weights: Array) -> "_SoftPoint":
+        task, heat = self.owner.task, self.temperature
+        reward = task.features.reward(weights)
+        if self.values is None:
+            self.values = self.owner.planner(reward)[0]
+        self.owner.planner.plans += 1
+        plan = soft_plan(task.mdp, reward / heat, self.values / heat, self.near)
+        region = Region(task.features, plan.policy, self.near and self.near.factoriser)
+        self.near, self.values = region.resolvent, heat * plan.values
+        point = _SoftPoint(self.owner, weights, self.values, heat * plan.q, region)
+        point.temperature = heat
+        return point
+
 
 class _Point(Point):
     def __init__(
@@ -109,6 +139,9 @@ class _Point(Point):
 
     @cached_property
     def curvature(self) -> Any:
+        return self._within_region()
+
+    def _within_region(self) -> Any:
         decisions, size = self.owner.decisions, len(self.weights)
         if is_dense(self.owner.task):
             bent = self.owner.likelihood.bend(self.q, decisions.counts, self._change)
@@ -132,3 +165,23 @@ class _Point(Point):
         if self.owner.behaviour.kind != "boltzmann":
             return None
         return softmax_policy(self.owner.task.mdp, self.owner.behaviour.parameter * self.all_q)
+
+
+class _SoftPoint(_Point):
+    """Each kink has become a bend, of size (the slope in V there) / temperature."""
+
+    temperature: float
+
+    @cached_property
+    def _parts(self) -> tuple[Any, Array]:
+        within = self._within_region()
+        slope = self.owner.decisions.everywhere(self.slope)
+        return within, (slope - self.region.resolvent.pull_back(slope)) / self.temperature
+
+    @cached_property
+    def curvature(self) -> Any:
+        return self._parts[0] + self.owner.decisions.covariance(self.region, self._parts[1].clip(0))
+
+    @property
+    def information(self) -> Any:
+        return self._parts[0] + self.owner.decisions.covariance(self.region, self._parts[1])

@@ -125,6 +125,7 @@ class _Point(Point):
             return self._moments[1]
 
         def apply(direction: Array) -> Array:
+            direction = direction.ravel()
             step = 1e-6 / (np.abs(direction * self.features.sizes).max() or 1)
             return (
                 self.gradient - _Point(self.owner, self.weights + step * direction).gradient

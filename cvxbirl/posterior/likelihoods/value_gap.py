@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.convex.lazy import cp
 from cvxbirl.convex.density import LogDensity
+from cvxbirl.convex.lazy import cp
 from cvxbirl.convex.master import Link, Plane
 from cvxbirl.convex.region import value_upper_bound
 from cvxbirl.errors import InputError

@@ -1,0 +1,15 @@
+"""Regret against the amount of data, on all cores. Run it again to resume. Needs the plot extra."""
+
+import cvxbirl as cb
+
+study = {
+    "worlds": ["gridworld"],
+    "methods": ["ng-russell", "max-margin", "causal-maxent"],
+    "trajectories": [3, 10, 30],
+    "horizon": 20,
+    "noise": 0.1,
+    "seeds": 4,
+}
+results = cb.sweep(study, "sweep")
+print(results.pivot_table("regret", "method", "trajectories").round(3))
+cb.plots.regret(results).savefig("sweep/regret.png")

@@ -1,0 +1,66 @@
+from types import SimpleNamespace
+
+import gymnasium
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from oracles import dense, random_mdp
+
+import cvxbirl as cb
+
+
+@pytest.mark.parametrize(
+    ("name", "discount", "value"),
+    [
+        ("FrozenLake-v1", 0.99, 0.542025932),
+        ("FrozenLake-v1", 1, 14 / 17),
+        ("FrozenLake8x8-v1", 0.99, 0.414640362),
+        ("FrozenLake8x8-v1", 1, 1),
+        ("CliffWalking-v1", 0.99, -12.247897700),
+        ("CliffWalking-v1", 1, -13),
+    ],
+)
+def test_gymnasium_start_values_are_right_achieved_and_proved(name, discount, value, tmp_path):
+    mdp, reward = cb.from_gymnasium(gymnasium.make(name), discount)
+    found = cb.plan(mdp, reward)
+    assert mdp.initial @ found.values == pytest.approx(value, abs=1e-9)
+    assert mdp.initial @ cb.evaluate(mdp, reward, found.policy) == pytest.approx(value, abs=1e-9)
+    assert found.error_bound < 1e-8
+    for policy, verdicts in (
+        (found.policy, ("optimal", "near-optimal")),
+        (mdp.uniform_policy, ("suboptimal",)),
+    ):
+        certificate = cb.certify(mdp, reward, policy)
+        certificate.save(tmp_path / "proof.json")
+        assert cb.verify(tmp_path / "proof.json").verdict in verdicts
+        loss = (found.values - cb.evaluate(mdp, reward, policy)).max()
+        assert certificate.regret_upper == pytest.approx(loss, rel=1e-6, abs=1e-9)
+
+
+def test_dynamics_that_the_table_omits_are_refused():
+    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    with pytest.raises(cb.InputError, match="fickle"):
+        cb.from_gymnasium(gymnasium.make(taxi, fickle_passenger=True), 0.9)
+    with pytest.raises(cb.InputError, match="no transition table"):
+        cb.from_gymnasium(gymnasium.make("CartPole-v1"), 0.9)
+
+
+@pytest.mark.parametrize("layout", [np.array, lambda matrices: list(map(sp.csr_matrix, matrices))])
+def test_pymdptoolbox_has_a_matrix_for_each_action(layout):
+    rng = np.random.default_rng(0)
+    moves, paid = dense(random_mdp(rng, gaps=False)), rng.random((5, 3, 5))
+    mdp, reward = cb.from_mdptoolbox(layout(moves.swapaxes(0, 1)), layout(paid.swapaxes(0, 1)), 0.9)
+    np.testing.assert_allclose(dense(mdp), moves)
+    np.testing.assert_allclose(reward, (moves * paid).sum(axis=2))
+
+
+def test_both_quantecon_forms_give_putermans_values():
+    product = SimpleNamespace(
+        R=[[5, 10], [-1, -np.inf]], Q=[[(0.5, 0.5), (0, 1)], [(0, 1), (0.5, 0.5)]], beta=0.95
+    )
+    rows = sp.csr_matrix([(0.5, 0.5), (0, 1), (0, 1)])
+    pairs = SimpleNamespace(
+        R=[5, 10, -1], Q=rows, beta=0.95, s_indices=[0, 0, 1], a_indices=[0, 1, 0]
+    )
+    for model in (product, pairs):
+        np.testing.assert_allclose(cb.plan(*cb.from_quantecon(model)).values, [-60 / 7, -20])
