@@ -53,8 +53,8 @@ def require(condition: object, message: str) -> None:
         raise Invalid(message)
 
 
-def typed(value: Any, kind: type, pattern: re.Pattern[str] | None = None) -> Any:
-    if type(value) is not kind or (pattern and not pattern.fullmatch(value)):
+def typed(value: Any, kind: Any, pattern: re.Pattern[str] | None = None) -> Any:
+    if (pattern and not pattern.fullmatch(value)) or type(value) is not kind:
         raise ValueError(f"a malformed or oversized entry where a {kind.__name__} belongs")
     return value
 
@@ -198,7 +198,7 @@ def check(file: dict[str, Any]) -> None:
         return top / (x.denominator * y.denominator)
 
     def require_gains(limit: Any, floor: Fraction) -> None:
-        """Each gain is at most `floor` or, failing that quick test, at most limit(state, row, taken)."""
+        """Each gain is at most `floor` or, failing that quick test, at most its `limit`."""
         exact = proof.get("exact") and model.bound(proof["exact"], chain, 0)
         for state, taken in enumerate(chain):
             for row in model.rows[state].values():

@@ -42,7 +42,8 @@ def demo(
             {"fits": summaries, "certified": certified.summary(), "refuted": refuted.summary()}
         )
     say(
-        f"A slippery {SIZE}x{SIZE} grid, and 200 walks by an expert. Each cell shows its reward, from 0"
+        f"A slippery {SIZE}x{SIZE} grid, and 200 walks by an expert. Each cell shows its reward, "
+        "from 0"
     )
     say("(the lowest) to 9 (the highest), and the best move under that reward.\n")
     panels = {"true reward": (world.reward, best)}
@@ -73,7 +74,7 @@ def _draw(panels: dict[str, Any]) -> None:
             levels = (reward - reward.min()) / (reward.max() - reward.min())
             for state in range(row * SIZE, (row + 1) * SIZE):
                 level = levels[state]
-                shade = f"rgb({round(20 + 200 * level)},{round(40 + 170 * level)},{round(110 - 50 * level)})"
+                shade = f"rgb({20 + 200 * level:.0f},{40 + 170 * level:.0f},{110 - 50 * level:.0f})"
                 ink = "black" if level > 0.55 else "bright_white"
                 line.append(f"{round(9 * level)}{arrows[policy[state]]} ", f"{ink} on {shade}")
             line.append("  ")

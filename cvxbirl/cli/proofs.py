@@ -149,7 +149,8 @@ def _say_explanation(record: dict[str, Any], prior: str) -> None:
     else:
         say(f"No weights within {prior} make the policy strictly optimal.")
         say(
-            "These decisions contradict each other, though the rest can be met without any one of them:"
+            "These decisions contradict each other, though the rest can be met without any one of "
+            "them:"
             if len(conflict) > 1
             else "Under all of them, another action is at least as good as this decision:"
         )
@@ -159,7 +160,8 @@ def _say_explanation(record: dict[str, Any], prior: str) -> None:
         say(f"The widest margin is {record['widest_margin']:.6g}.")
     if record["worst_regret"] is not None:
         say(
-            f"The other policy loses at most {record['worst_regret']:.6g} from the initial distribution."
+            f"The other policy loses at most {record['worst_regret']:.6g} from the initial "
+            "distribution."
         )
     ranges = record["ranges"] or {}
     columns = {

@@ -89,5 +89,6 @@ def sweep(
     ]
     say_table(display(summary[shown].dropna(axis=1, how="all")), left=2)
     say(
-        f"\nMeans over seeds. Wrote {len(results)} runs to results.csv, and intervals to summary.csv, in {out}."
+        f"\nMeans over seeds. Wrote {len(results)} runs to results.csv, and intervals to "
+        f"summary.csv, in {out}."
     )

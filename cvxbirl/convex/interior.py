@@ -33,7 +33,7 @@ class BorderedProgram:
 
 
 def iterates(program: BorderedProgram) -> Iterator[tuple[Array, Array, float]]:
-    """Yield x, the multipliers of all rows and their complementarity, until the caller is content."""
+    """Yield x, the multipliers and their complementarity, until the caller is content."""
     rows = sp.vstack([program.sparse_rows, sp.csr_array(program.dense_rows)], format="csr")
     columns, normal = rows.T.tocsr(), _NormalEquations(program)
     x, (slack, dual) = np.zeros(rows.shape[1]), np.full((2, rows.shape[0]), 10.0)

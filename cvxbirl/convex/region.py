@@ -73,7 +73,7 @@ def _on_pairs(mdp: MDP, reward: Any) -> Any:
 
 
 def _at_random(expression: Any, generator: np.random.Generator, drawn: dict[int, Any]) -> Any:
-    """A copy with a random constant for each variable and parameter; the originals keep their values."""
+    """A copy with a random constant for each variable and parameter, which keep their values."""
     if isinstance(expression, cp.Variable | cp.Parameter):
         if expression.id not in drawn:
             drawn[expression.id] = cp.Constant(generator.uniform(1, 2, expression.shape))

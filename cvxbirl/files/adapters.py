@@ -25,8 +25,8 @@ def from_gymnasium(env: Any, discount: float) -> tuple[MDP, Array]:
         )
     if getattr(core, "fickle_passenger", False):
         raise InputError(
-            "Taxi's fickle passenger changes destination outside the transition table, so the table "
-            "is not the model. Make the environment with fickle_passenger=False."
+            "Taxi's fickle passenger changes destination outside the transition table, so the "
+            "table is not the model. Make the environment with fickle_passenger=False."
         )
     end = len(table)
     by_state = [
@@ -69,7 +69,7 @@ def from_mdptoolbox(
 
 
 def from_quantecon(model: Any, **options: Any) -> tuple[MDP, Array]:
-    """From a `DiscreteDP` in either of its forms. A reward of minus infinity is an unavailable action."""
+    """From a `DiscreteDP` in either form. A reward of minus infinity is an unavailable action."""
     paid = floats(model.R, "R").ravel()
     if getattr(model, "s_indices", None) is None:
         n_states, n_actions = np.shape(model.R)

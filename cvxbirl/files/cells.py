@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 from fractions import Fraction
 
@@ -29,7 +30,15 @@ def unescape(cell: str) -> str:
 
 def loose(label: str) -> str:
     """A label without what saving tends to change: case, accents' encoding, and a float's ".0"."""
-    return re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", unicodedata.normalize("NFC", label).casefold())
+    return re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", unicodedata.normalize("NFKC", label).casefold())
+
+
+def lookalikes(labels: Iterable[str]) -> list[list[str]]:
+    """The groups of labels that differ only loosely."""
+    groups = defaultdict(list)
+    for label in labels:
+        groups[label if label.isascii() and label.isdigit() else loose(label)].append(label)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def in_order(labels: Iterable[str]) -> list[str]:
@@ -54,7 +63,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def number(cell: str, mark: str | None) -> Fraction | float:
-    """Read 0.25, 0,25, 25%, 1/4 or 1,000.5. A fraction stays exact. Raises ValueError with the cause."""
+    """Read 0.25, 0,25, 25%, 1/4 (exactly) or 1,000.5. Raises ValueError with the cause."""
     text = cell.replace("−", "-").removeprefix("'")
     if fraction := _FRACTION.fullmatch(text):
         if not int(fraction[2]):
@@ -63,7 +72,8 @@ def number(cell: str, mark: str | None) -> Fraction | float:
     text = re.sub(r"(?<=\d)[\s'’](?=\d{3}(\D|$))|\s+(?=%)", "", text)
     if mark is None and _GROUPED.fullmatch(text):
         raise ValueError(
-            "is ambiguous: the mark could be for decimals or for thousands. Add a 0, or drop the mark"
+            "is ambiguous: the mark could be for decimals or for thousands. Add a 0, or drop the "
+            "mark"
         )
     other = "." if mark == "," else ","
     if _GROUPS[other].fullmatch(text):

@@ -33,7 +33,8 @@ def load(
     files = own_files(folder)
     if not files["problem"]:
         raise InputError(
-            f"{folder} is not a folder with a problem.toml. `cvxbirl demo --save FOLDER` writes one to start from."
+            f"{folder} is not a folder with a problem.toml. `cvxbirl demo --save FOLDER` writes "
+            "one to start from."
         )
     for name, paths in files.items():
         if len(paths) > 1:
@@ -42,7 +43,7 @@ def load(
         if other and not paths:
             raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
     settings = _settings(files.pop("problem")[0])
-    sources = {name: paths[0] for name, paths in files.items() if paths} | tables
+    sources: dict[str, Any] = {name: paths[0] for name, paths in files.items() if paths} | tables
     return from_tables(**sources, **settings, estimate=estimate, allow_impossible=allow_impossible)
 
 
@@ -92,7 +93,8 @@ def _settings(path: Path) -> dict[str, Any]:
     version, discount = settings.pop("format", FORMAT), settings.get("discount")
     if version != FORMAT:
         raise InputError(
-            f"{path.name} has format {version!r}, but this cvxbirl reads format {FORMAT}. Upgrade cvxbirl."
+            f"{path.name} has format {version!r}, but this cvxbirl reads format {FORMAT}. Upgrade "
+            "cvxbirl."
         )
     if type(discount) not in (int, float) or not 0 <= settings["discount"] <= 1:
         given = "is missing" if discount is None else f"is {discount!r}"
@@ -119,7 +121,9 @@ def _settings_text(problem: Problem) -> str:
         ("states", mdp.states, in_table),
         ("actions", mdp.actions, mdp.available.any(axis=0)),
     ):
-        if not used.all() or cells.in_order(labels) != list(labels):  # else the table implies them
+        if (
+            not used.all() or cells.lookalikes(labels) or cells.in_order(labels) != list(labels)
+        ):  # else the table implies them
             lists[name] = list(labels)
     lines = [f"format = {FORMAT}", f"discount = {mdp.discount!r}"]
     lines += [

@@ -1,8 +1,10 @@
 """From tables to a problem."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
+from functools import partial
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -139,6 +141,14 @@ def _model(
         )
     state = table.indices("state", states)
     pair = state * n_actions + table.indices("action", actions)
+    _refuse_slips(table, states, state, listed, lambda one, other: one in successor)
+    _refuse_slips(
+        table,
+        actions,
+        pair % n_actions,
+        listed_actions,
+        partial(_both_whole, table, pair, n_actions),
+    )
     column = "probability" if "probability" in table or "count" not in table else "count"
     codes, exact = table.exact_numbers(column)
     chance = exact.astype(float)[codes]
@@ -160,6 +170,33 @@ def _model(
         _clear_denominators(chance, exact[codes], pair)
     matrix = sp.csr_array((chance, (pair, successor)), shape=(n_states * n_actions, n_states))
     return MDP(matrix, discount, None, terminal, states.labels, actions.labels, counts=True)
+
+
+def _refuse_slips(
+    table: Table,
+    known: Vocabulary,
+    column: Array,
+    listed: list[str],
+    apart: Callable[[int, int], bool],
+) -> None:
+    """Two labels that differ only in case are a slip, unless listed or plainly `apart`."""
+    for group in cells.lookalikes(known.labels)[:20]:
+        for one, other in permutations(known.find(group[:2])):
+            if not set(group) <= set(listed) and one in column and not apart(one, other):
+                raise table.error(
+                    first(column == one),
+                    f'the {known.kind} "{known.labels[one]}" is also spelt '
+                    f'"{known.labels[other]}". '
+                    f"Spell it one way or, if they differ, list both under `{known.kind}s` in "
+                    "problem.toml.",
+                )
+
+
+def _both_whole(table: Table, pair: Array, n_actions: int, one: int, other: int) -> bool:
+    """Whether some state offers both actions, each with all of its probability."""
+    weights = table.numbers("probability") if "probability" in table else None
+    whole = np.flatnonzero(np.bincount(pair, weights) >= 1 - SUM_TOLERANCE)
+    return bool(np.isin(whole[whole % n_actions == one] - one + other, whole).any())
 
 
 def _clear_denominators(chance: Array, exact: Array, pair: Array) -> None:
@@ -187,8 +224,10 @@ def _demonstrations(table: Table, states: Vocabulary, actions: Vocabulary) -> De
         earlier, row = order[first(repeated) :][:2]
         raise table.error(
             row,
-            f'step {step[row]:.0f} of trajectory "{names.labels[trajectory[row]]}" is repeated from '
-            f"{table.unit} {table.lines[earlier]}. Delete one row, or give each trajectory its own name.",
+            f'step {step[row]:.0f} of trajectory "{names.labels[trajectory[row]]}" is repeated '
+            "from "
+            f"{table.unit} {table.lines[earlier]}. Delete one row, or give each trajectory its own "
+            "name.",
         )
     goals = np.full(len(names.labels), NONE)
     if "goal" in table:

@@ -22,8 +22,8 @@ def read_settings(path: Path, keys: Iterable[str]) -> dict[str, Any]:
         raise
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(
-            f"{path.name} cannot be read as TOML: {error}. Write lines like discount = 0.95, with a "
-            "decimal point, and put text in straight quotes."
+            f"{path.name} cannot be read as TOML: {error}. Write lines like discount = 0.95, with "
+            "a decimal point, and put text in straight quotes."
         ) from None
     return known_keys(settings, keys, path.name)
 

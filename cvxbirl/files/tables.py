@@ -125,7 +125,8 @@ class Table:
             row = first(wrong[codes])
             raise self.error(
                 row,
-                f'"{self.headers[place]}" is {numbers[codes[row]]}. Give a finite number within 1e100, not an empty cell or NaN.',
+                f'"{self.headers[place]}" is {numbers[codes[row]]}. Give a finite number within '
+                "1e100, not an empty cell or NaN.",
             )
         return codes, numbers
 
@@ -238,8 +239,8 @@ class Table:
         extra = frame.pop(len(headers)).to_numpy() != ""
         if extra.any():
             raise InputError(
-                f"{self.name}, line {first(extra) + line + 1}: the row has more cells than the header. "
-                "Put quotes round a label or number that holds the separator."
+                f"{self.name}, line {first(extra) + line + 1}: the row has more cells than the "
+                "header. Put quotes round a label or number that holds the separator."
             )
         return frame.set_axis(headers, axis=1), line + 1
 
@@ -293,7 +294,8 @@ def _find_header(stream: Any, required: Sequence[str], name: str) -> tuple[str, 
     missing = [column for column in required if key(column) not in map(key, nearest)]
     seen = f" The nearest line has {listing(nearest, 12)}." if nearest else ""
     raise InputError(
-        f"{name} has no column {listing(missing or required)}. Its header must name {listing(required)} and the values.{seen}"
+        f"{name} has no column {listing(missing or required)}. Its header must name "
+        f"{listing(required)} and the values.{seen}"
     )
 
 

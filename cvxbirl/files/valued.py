@@ -42,9 +42,14 @@ class ValuedTables:
                 )
             elif not _is_index(table, place):
                 places.append(place)
+            elif key(header) == "index":
+                notes.append(
+                    f'{table.name}: the column "{header}" numbers the rows, so it is not a feature.'
+                )
         if not places:
             raise InputError(
-                f"{table.name} has no column of numbers. Add one for each feature, or remove the table."
+                f"{table.name} has no column of numbers. Add one for each feature, or remove the "
+                "table."
             )
         names = as_labels(
             [_feature_name(table.headers[place]) for place in places],
@@ -132,8 +137,8 @@ class _Layout:
         missing = needed & (np.bincount(self.slots, minlength=self.size) == 0)
         if missing.any():
             raise InputError(
-                f"{table.name} has no row for {self._name(first(missing))} ({missing.sum()} missing in "
-                "all). Give every one a row; write 0 for zero."
+                f"{table.name} has no row for {self._name(first(missing))} ({missing.sum()} "
+                "missing in all). Give every one a row; write 0 for zero."
             )
 
     def values(self, place: int) -> Array:
@@ -162,7 +167,8 @@ def _scatter(table: Table, rows: Array, slots: Array, values: Array, size: int, 
         codes, states = table.labels("state")
         raise table.error(
             other,
-            f'state "{states[codes[other]]}" has two different values of "{name}": {values[other]} here, '
+            f'state "{states[codes[other]]}" has two different values of "{name}": {values[other]} '
+            "here, "
             f"and {values[same[0]]} at {table.unit} {table.lines[same[0]]}. Keep one row.",
         )
     return result

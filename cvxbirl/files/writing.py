@@ -52,7 +52,8 @@ class Sheets:
             {"\n", "\r"} & set(name) for name in features.names
         ):
             raise InputError(
-                f"features.csv holds up to {MAX_COLUMNS - 2:,} features, with no line break in a name."
+                f"features.csv holds up to {MAX_COLUMNS - 2:,} features, with no line break in a "
+                "name."
             )
         size = features.given.shape[0]
         keys = {"state": self.states[:-1]} if features.per_state else self._pairs(np.arange(size))

@@ -139,7 +139,7 @@ class Climb:
         return step, gain
 
     def _planes(self, samples: list[Sample]) -> tuple[Array, Array]:
-        """Each sample's region, continued to here: its gradient, and how far it is from applying."""
+        """Each sample's region, continued to here: its gradient, and how far off it lies."""
         here, absolute = self.here, self.land.prior.absolute / self.land.spread
         slopes, errors = [here.gradient], [0.0]
         for sample in samples:

@@ -100,8 +100,8 @@ def fit(
     if not solution.converged:
         raise ConvergenceError(
             f"{name} did not converge: after {search.iterations} iterations the objective is "
-            f"{result.objective:.8g}, with a gap of {result.gap:.2g}. Raise `max_iterations`, or add "
-            "a Gaussian prior. The best point found is this error's `best`.",
+            f"{result.objective:.8g}, with a gap of {result.gap:.2g}. Raise `max_iterations`, or "
+            "add a Gaussian prior. The best point found is this error's `best`.",
             result,
         )
     return result
@@ -124,7 +124,7 @@ def fingerprint(problem: Problem) -> str:
         ]
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(np.ascontiguousarray(part) if part is not None else b"none")
+        digest.update(np.asarray(part).tobytes() if part is not None else b"none")
     return digest.hexdigest()
 
 
@@ -133,7 +133,8 @@ def _concave(search: Search, objective: Concave, optimiser: str, solver: str | N
     if optimiser == "regions":
         if not isinstance(objective, Planned) or solver:
             raise InputError(
-                'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or Q*; '
+                'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or '
+                "Q*; "
                 "in DecisionGap V is a free variable. Leave it out."
             )
         return concave.by_cutting_planes(search, objective)
@@ -146,9 +147,9 @@ def _concave(search: Search, objective: Concave, optimiser: str, solver: str | N
         and width(problem.mdp) > MAX_WIDTH
     ):
         raise InputError(
-            f"This model's states are so interlinked (a cut of it holds {width(problem.mdp):,}; the "
-            f"limit is {MAX_WIDTH:,}) that the convex program would be dense. Use causal-maxent, "
-            "boltzmann or mwal, which need no factorisation."
+            f"This model's states are so interlinked (a cut of it holds {width(problem.mdp):,}; "
+            f"the limit is {MAX_WIDTH:,}) that the convex program would be dense. Use "
+            "causal-maxent, boltzmann or mwal, which need no factorisation."
         )
     routes: list[Any] = [lambda: concave.by_program(search, objective, solver)]
     if planned:

@@ -103,7 +103,7 @@ class Landscape:
         return self.prior.is_uniform and self.prior.contains(1e3 * weights)
 
     def is_noiseless(self, weights: Array) -> bool:
-        """Whether the weights have outgrown the expert's noise. Ever closer ties would draw them on."""
+        """Whether the weights have outgrown the noise. Ever closer ties would draw them on."""
         large = self._stakes is not None and weights @ self._stakes @ weights > NOISELESS**2
         return large and self.is_open(weights)
 

@@ -41,7 +41,8 @@ def parse_prior(text: str) -> Prior:
         )
     except (SyntaxError, RecursionError, MemoryError):
         raise InputError(
-            f'Cannot read the prior "{text}". Write it like "gaussian(2)" or "laplace(1) * box(0, inf)".'
+            f'Cannot read the prior "{text}". Write it like "gaussian(2)" or "laplace(1) * box(0, '
+            'inf)".'
         ) from None
 
 

@@ -92,7 +92,7 @@ class Fit:
             return float(np.log(chances).mean())
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write fit.json, reward.csv and policy.csv to a folder, or the first alone to a .json path."""
+        """Write fit.json, reward.csv and policy.csv to a folder, or the first to a .json path."""
         from cvxbirl.inference.storage import save_fit
 
         save_fit(self, path)
@@ -156,7 +156,8 @@ class Fit:
             odd = sorted(set(weights) ^ set(model.feature_names))
             if odd:
                 raise InputError(
-                    f"The fit and the problem must have the same features, but only one has {listing(odd)}."
+                    "The fit and the problem must have the same features, but only one has "
+                    f"{listing(odd)}."
                 )
             return model.mdp, model.features.reward(
                 np.array([weights[n] for n in model.feature_names])

@@ -75,7 +75,7 @@ class Search:
         return next(self.starts(), None)
 
     def wall(self, loop: Array) -> Plane:
-        """A gaining loop's constraint, drawn a hair inside so that solvers' rounding stays finite."""
+        """A gaining loop's constraint, drawn a hair inside to leave room for rounding."""
         wall = self.objective.wall(loop)
         inside = 0 if self._refuge is None else min(wall(self._refuge), 0)
         return Plane(wall.height - 3e-8 * inside, wall.slope)

@@ -80,7 +80,7 @@ class _Indefinite(Exception):
 def free_step(
     curvature: Any, damping: float, slopes: Array, errors: Array
 ) -> tuple[Array, float, Array]:
-    """Maximise min_j(errors_j + slopes_j·d) - ½ dᵀ(H + damping)d. Gives d, the gain and the shares."""
+    """Maximise min_j(errors_j + slopes_j·d) - ½ dᵀ(H + damping)d: d, the gain and the shares."""
     moves = curvature.solve(slopes.T, damping)
     gram = slopes @ moves
     shares = _shares((gram + gram.T) / 2, errors)

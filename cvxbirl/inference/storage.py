@@ -66,7 +66,8 @@ def load_fit(path: PathLike) -> Fit:
             f"{path} is not a readable fit ({type(error).__name__}: {error}). Fit again."
         ) from None
     raise InputError(
-        f"{path} has format {record['format']!r}, but this cvxbirl reads format {FORMAT}. Upgrade cvxbirl."
+        f"{path} has format {record['format']!r}, but this cvxbirl reads format {FORMAT}. Upgrade "
+        "cvxbirl."
     )
 
 
@@ -96,4 +97,5 @@ def _rebuild(record: dict[str, Any]) -> Fit:
         "notes": tuple(record["notes"]),
         "behaviour": behaviour,
     }
-    return Fit(**record, **arrays, states=states, actions=actions)
+    record.update(arrays)
+    return Fit(**record, states=states, actions=actions)

@@ -21,11 +21,12 @@ _widths: WeakKeyDictionary[MDP, int] = WeakKeyDictionary()
 
 
 class Factoriser:
-    """Factors M-matrices and positive definite ones, reusing the ordering while the pattern holds."""
+    """Factors M-matrices and positive definite ones, reusing the ordering of a like pattern."""
 
     def __init__(self) -> None:
         self._entries = -1
-        self._order = self._place = np.empty(0, np.int32)
+        self._order: Array = np.empty(0, int)
+        self._place = self._order
 
     def __call__(self, matrix: Sparse) -> Solve:
         known = abs(matrix.nnz - self._entries) <= matrix.nnz // 100

@@ -1,9 +1,9 @@
 """Solves with I - γT^π. No one method wins, so each system picks its own.
 
 Small and deterministic systems are factored, as is a narrow model at discount 1 or with many
-right-hand sides. The rest try extrapolated sweeps (fast on random graphs), then BiCGSTAB with a Gauss-Seidel
-preconditioner (fast on grids), and are factored only if both stall. Every iterative answer is
-judged by its recomputed residual.
+right-hand sides. The rest try extrapolated sweeps (fast on random graphs), then BiCGSTAB with a
+Gauss-Seidel preconditioner (fast on grids), and are factored only if both stall. Every iterative
+answer is judged by its recomputed residual.
 """
 
 from functools import cached_property
@@ -77,7 +77,7 @@ class Resolvent:
         return self._factors
 
     def solve(self, right: Array, transpose: bool = False, accuracy: float = 1e-13) -> Array:
-        """Solve for (S,) or (S, m), to a residual of `accuracy` times the right side, or rounding."""
+        """For (S,) or (S, m), to a residual of `accuracy` times the right side, or rounding."""
         size = self.mdp.n_states
         costly = self.mdp.discount == 1 or (right.ndim == 2 and right.shape[1] >= 4)
         cheap = self._factors or size <= SMALL or self.chain.nnz <= size

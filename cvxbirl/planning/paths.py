@@ -73,7 +73,7 @@ def log_partitions(moves: Any, reward: Array, discount: float, horizon: int, dep
 def visits(
     moves: Any, reward: Array, discount: float, logs: Array, start: Array
 ) -> tuple[Array, Array, Array]:
-    """Expected presence at each (step, state), and the visits to each pair weighted by γ^h and γ^2h."""
+    """Expected presence at each (step, state), and visits to each pair times γ^h and γ^2h."""
     starts, successors, chances = moves
     n_states, n_actions = reward.shape
     presence, odds = np.zeros(logs.shape), np.empty(len(chances))

@@ -42,7 +42,7 @@ class Region:
         return (reward + mdp.expected(self.resolvent.values(reward))).reshape(-1, 1)[pairs]
 
     def advantage_gram(self, weights: Array, states: Array) -> Array:
-        """Σ weights·∇A∇Aᵀ over the pairs of these states, (K, K), for the advantage A = Q^π - V^π."""
+        """Σ weights·∇A∇Aᵀ over these states' pairs, (K, K), for the advantage A = Q^π - V^π."""
         size, n_actions = len(self.features), self.features.mdp.n_actions
         total = np.zeros((size, size))
         per_block = 1 + max(_BLOCK // size, 4 * size) // n_actions

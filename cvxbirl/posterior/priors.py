@@ -88,7 +88,7 @@ class Laplace(Prior):
 
 @dataclass(frozen=True)
 class RewardNorm(Prior):
-    """-weight·mean(R²) over the available pairs: a Gaussian on the reward, whatever the features' units."""
+    """-weight·mean(R²) over the available pairs: a Gaussian on the reward, in any features."""
 
     weight: float = 1
 

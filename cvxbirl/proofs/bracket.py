@@ -1,4 +1,4 @@
-"""Exact bounds on a policy's values. Floats propose each correction, and integers measure the error.
+"""Exact bounds on a policy's values. Floats propose corrections; integers measure the error.
 
 For any vector, the largest Bellman residual times the expected number of steps bounds its
 distance from the true values. Each refinement gains about a dozen digits.

@@ -84,12 +84,8 @@ class Certificate:
     def __repr__(self) -> str:
         summary = self.summary()
         lines = [statement(self, summary["from_initial"])]
-        lines += [
-            '  In state "{state}", "{better}" gains {gain:.6g} over the policy\'s "{action}".'.format(
-                **mistake
-            )
-            for mistake in summary["mistakes"]
-        ]
+        wording = '  In state "{state}", "{better}" gains {gain:.6g} over the policy\'s "{action}".'
+        lines += [wording.format(**mistake) for mistake in summary["mistakes"]]
         return "\n".join(lines)
 
     def _write(self, stream: TextIO) -> None:
@@ -153,7 +149,10 @@ def statement(claim: Any, from_initial: bool) -> str:
     if claim.verdict == "near-optimal":
         return f"near-optimal: the policy's regret is at most {claim.regret_upper:.3g} {scope}."
     scope = scope if from_initial else "in its worst state"
-    return f"{claim.verdict}: the policy's regret {scope} is between {claim.regret_lower:.9g} and {claim.regret_upper:.9g}."
+    return (
+        f"{claim.verdict}: the policy's regret {scope} is between {claim.regret_lower:.9g} and "
+        f"{claim.regret_upper:.9g}."
+    )
 
 
 def outward(bound: Fraction | None, side: int) -> float:
@@ -167,7 +166,7 @@ def outward(bound: Fraction | None, side: int) -> float:
 
 
 def pair_entries(model: Rows) -> Iterator[list[Any]]:
-    """For each state, [action, reward, total, successors, weights] of each pair, in lowest terms."""
+    """For each state, each pair's [action, reward, total, successors, weights] in lowest terms."""
     divisor = np.gcd.reduceat(model.weights, model.starts[:-1])
     bottom = model.total * (model.unit * model.discount.denominator)
     common = np.gcd(model.paid, bottom)

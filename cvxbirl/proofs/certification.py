@@ -93,7 +93,7 @@ def certify(
 def assert_optimal(
     mdp: MDP, reward: Any, policy: Any, tolerance: float | None = None, **options: Any
 ) -> Certificate:
-    """For test suites: fail, with the worst decisions, unless the policy is optimal or near-optimal."""
+    """For test suites: fail, with the worst decisions, unless optimal or near-optimal."""
     __tracebackhide__ = True
     certificate = certify(mdp, reward, policy, tolerance, **options)
     if certificate.verdict not in ("optimal", "near-optimal"):
@@ -187,7 +187,7 @@ def _prove_optimal(proof: Proof, size: _Size, budget: int) -> Proof:
 
 
 def _radius(proof: Proof) -> float | None:
-    """Moving each reward by ρ moves a gain by at most 2ρ/(1 - γ), or ρ(3 + 2·steps) at discount 1."""
+    """Moving rewards by ρ moves a gain by at most 2ρ/(1 - γ), or ρ(3 + 2·steps) at discount 1."""
     own = proof.own
     losses = -own.gains[1][own.gains[1] < 0]
     if not proof.strict or not len(losses):

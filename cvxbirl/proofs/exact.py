@@ -124,7 +124,7 @@ class ExactPolicy:
     def floats(self) -> Array:
         return shares(self.given)
 
-    def difference(self, row: int) -> tuple[int, dict[int, int]]:
+    def difference(self, row: Any) -> tuple[int, dict[int, int]]:
         """A pair's gain over the policy is a positive multiple of constant + Σ coefficient·V."""
         model, own = self.model, self.row_of[self.model.state[row]]
         mine, theirs = model.total[row], self.rows.total[own]

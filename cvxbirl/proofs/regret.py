@@ -85,7 +85,8 @@ def improved(bracket: Bracket, where: Array | None = None) -> Bracket | None:
     policy.ravel()[model.pairs[rows]] = 1
     if (lost := never_ending(model.mdp, policy)).any():
         raise UnboundedError(
-            f'With discount 1 the values are unbounded: from state "{model.mdp.states[first(lost)]}", '
+            "With discount 1 the values are unbounded: from state "
+            f'"{model.mdp.states[first(lost)]}", '
             "a loop gains a little for ever. Give every loop a cost, or use a discount below 1."
         )
     return Bracket(ExactPolicy(model, policy))

@@ -53,7 +53,8 @@ class RewardSet:
         size = len(self.features)
         if size > MAX_RANGES:
             raise InputError(
-                f"ranges is limited to {MAX_RANGES:,} weights. Ask `range_of` for those that matter."
+                f"ranges is limited to {MAX_RANGES:,} weights. Ask `range_of` for those that "
+                "matter."
             )
         return np.array([self.range_of(direction) for direction in np.eye(size)])
 
@@ -76,7 +77,7 @@ class RewardSet:
         return self._step_inside(self._set.maximise(radius, target=target).point)
 
     def widest_margin(self) -> tuple[Array, float]:
-        """The weights under which the policy's narrowest lead over another action is widest, and that lead.
+        """The weights that give the policy the widest lead over every other action, and that lead.
 
         This is Ng and Russell's finite-state program. Twins of a taken action are exempt.
         """
@@ -100,7 +101,7 @@ class RewardSet:
         return weights, float(slacks[polyhedron.rival].min()) + 0.0
 
     def worst_regret(self, other_policy: Any) -> float:
-        """The most that another policy can lose, from the initial distribution, over the whole set."""
+        """The most that another policy loses from the initial distribution, over the whole set."""
         mdp = self.mdp
         visits = [
             Resolvent(mdp, p).occupancy(mdp.start)
@@ -109,7 +110,7 @@ class RewardSet:
         return max(self._most(self.features.totals(visits[0] - visits[1])), 0.0)
 
     def conflict(self) -> list[tuple[int, int]]:
-        """Decisions of the policy that no weights make strictly best together; empty if there are none.
+        """Decisions that no weights make strictly best together; empty if there are none.
 
         The set is irreducible: without any one state's decisions, the rest can be met. Each is
         judged with the policy followed everywhere afterwards.

@@ -1,5 +1,6 @@
 """`verify`: check a certificate file, and that it is about a given problem."""
 
+import gc
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -49,6 +50,8 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
     With a problem or its folder, the certificate must also be about that model, and about its
     reward and policy if it has them.
     """
+    collecting = gc.isenabled()
+    gc.disable()  # the file is millions of small lists with no cycle, scanned again and again
     try:
         file = checker.check_file(Path(path))
     except checker.Invalid as error:
@@ -57,6 +60,9 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
         raise InputError(
             f"{path} is not a readable certificate ({error}). Certify again."
         ) from None
+    finally:
+        if collecting:
+            gc.enable()
     matches: list[str] = []
     if problem is not None:
         matches = _compare(file, problem if isinstance(problem, Problem) else load(problem), path)
@@ -76,7 +82,8 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
 
 
 def _float(text: str | None) -> float | None:
-    return None if text is None else float(max(min(Fraction(text), 10**308), -(10**308)))
+    limit = Fraction(10**308)
+    return None if text is None else float(max(min(Fraction(text), limit), -limit))
 
 
 def _compare(file: dict[str, Any], problem: Problem, path: PathLike) -> list[str]:

@@ -40,7 +40,7 @@ def compare(
     held_out: float = 0.2,
     rng: Seed = 0,
 ) -> pd.DataFrame:
-    """A table with a row for each method, and two for reference. docs/comparisons.md has its columns.
+    """A row for each method, and two for reference. docs/comparisons.md describes the columns.
 
     Args:
         methods: names, posteriors, or functions from a problem to a reward; or a dict that labels
@@ -58,7 +58,8 @@ def run_comparison(
     judge = Judge(
         problem, *split(problem, held_out, rng), problem.reward if truth is None else truth
     )
-    rows, fits = {}, {}
+    rows = {}
+    fits: dict[str, Fit] = {}
     with progress_line(None) as report:
         for number, (label, method) in enumerate(labelled.items(), 1):
             report(f"method {number} of {len(labelled)}")
@@ -101,7 +102,7 @@ def split(problem: Problem, held_out: float, rng: Seed) -> tuple[Array, Array]:
 
 
 class Judge:
-    """Runs methods on the training trajectories, and scores them. With goals, each goal counts apart."""
+    """Runs methods on the training trajectories and scores them. Each goal counts apart."""
 
     def __init__(self, problem: Problem, training: Array, testing: Array, truth: Any) -> None:
         self.problem, task = problem, problem.stacked

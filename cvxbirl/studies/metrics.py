@@ -83,7 +83,7 @@ def frequencies(mdp: MDP, counts: Array) -> Array:
 
 
 def held_out_scores(policy: Array, counts: Array) -> dict[str, float]:
-    """How often the likeliest action was taken (ties share the credit), and the mean log-probability."""
+    """How often the likeliest action was taken (ties share credit), and the log-probability."""
     likeliest = shares(
         1.0 * (policy >= policy.max(axis=1, keepdims=True) * (1 - 1e-9)) * (policy > 0)
     )

@@ -92,7 +92,7 @@ def weights(fit: Fit, ax: Any = None) -> Any:
 
 
 def frequencies(fit: Fit, problem: Problem, ax: Any = None) -> Any:
-    """Predicted against observed action frequencies. A dot is a pair; its area, the state's visits."""
+    """Predicted against observed frequencies. A dot is a pair; its area, the state's visits."""
     ax, mdp, demos = _axes(ax, (4.2, 3.6)), problem.mdp, problem.demos
     visits = problem.counts.sum(axis=1)
     expected = fit.policy * visits[:, None]

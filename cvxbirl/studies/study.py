@@ -64,7 +64,7 @@ class Study:
         return list(itertools.product(self.sources, self.methods, self.amounts, self.seeds))
 
     def identity(self) -> dict[str, Any]:
-        """What the results depend on. A folder counts by its contents, and a function by its source."""
+        """What the results depend on: a folder by its contents, and a function by its source."""
         return {
             field.name: _describe(getattr(self, field.name)) for field in dataclasses.fields(self)
         }
@@ -98,7 +98,9 @@ def _build(settings: dict[str, Any], home: Path) -> Study:
     if not isinstance(seeds, list | tuple | range):
         seeds = range(min(whole(seeds, "seeds", 1), MAX_RUNS + 1))
     seeds = [whole(seed, "a seed") for seed in seeds[: MAX_RUNS + 1]]
-    expert = {name: settings[name] for name in ("horizon", "expert", "noise") if name in settings}
+    expert: dict[str, Any] = {
+        name: settings[name] for name in ("horizon", "expert", "noise") if name in settings
+    }
     sources: list[tuple[str, World | Data]] = []
     for entry in _listed(settings.get("worlds", [])):
         label, name, parameters = _entry(entry, "world")
@@ -120,7 +122,7 @@ def _build(settings: dict[str, Any], home: Path) -> Study:
         method = build_method(method, **parameters) if isinstance(method, str) else method
         own = next(iter(label_methods([method])))
         methods.append((label if isinstance(entry, Mapping) else own, method))
-    axes = {
+    axes: dict[str, list[Any]] = {
         "worlds or folders": [label for label, _ in sources],
         "methods": [label for label, _ in methods],
         "trajectories": amounts,

@@ -63,7 +63,7 @@ def sweep(
 
 
 def summarise(results: pd.DataFrame) -> pd.DataFrame:
-    """For each world, method and amount of data: each score's mean over seeds, and its 95% t interval."""
+    """Each score's mean over seeds and 95% t interval, by world, method and amount of data."""
     groups = results.groupby(KEYS[:3], sort=False)
     summary = pd.DataFrame({"runs": groups.size(), "failed": groups["error"].count()})
     for score in (*SCORES, "seconds"):
@@ -83,7 +83,7 @@ def _claim(out: Path, plan: Study) -> None:
     if not path.exists():
         if any((out / name).exists() for name in ("runs", "results.csv", "summary.csv")):
             raise InputError(f"{out} holds results of an unknown study. Choose another folder.")
-        record = {"format": FORMAT, "cvxbirl": __version__, "study": identity}
+        record: dict[str, Any] = {"format": FORMAT, "cvxbirl": __version__, "study": identity}
         return write_files({path: json.dumps(record, indent=1)})
     record = _read(path)
     if record.get("format") != FORMAT:

@@ -14,9 +14,14 @@ from cvxbirl.files.atomic import write_files
 
 CLEAN = {
     "problem.toml": 'discount = 0.9\nterminal = ["NA"]\n',
-    "transitions.csv": "state,action,next_state,probability\n007,wait,007,0.25\n007,wait,café,0.75\n007,go,café,1\ncafé,go,NA,1\n",
+    "transitions.csv": (
+        "state,action,next_state,probability\n007,wait,007,0.25\n007,wait,café,0.75\n"
+        "007,go,café,1\ncafé,go,NA,1\n"
+    ),
     "features.csv": "state,Fuel\n007,1.5\ncafé,-2000\nNA,0\n",
-    "demonstrations.csv": "trajectory,step,state,action\na,0,007,wait\na,1,café,go\na,2,NA,\nb,0,007,go\n",
+    "demonstrations.csv": (
+        "trajectory,step,state,action\na,0,007,wait\na,1,café,go\na,2,NA,\nb,0,007,go\n"
+    ),
     "reward.csv": "state,action,reward\n007,wait,0.5\n007,go,1\ncafé,go,2\n",
     "policy.csv": "state,action\n007,go\ncafé,go\n",
     "initial.csv": "state,probability\n007,1\n",
@@ -131,6 +136,9 @@ def test_parquet_and_data_frames_work_as_csv_does(tmp_path):
             {"transitions": swap("0.75", "0.825")},
             'line 2.*"007", action "wait" sum to 1.075.*"count"',
         ),
+        ({"transitions": swap("007,go", "007,GO")}, 'line 4.*"GO" is also spelt "go"'),
+        ({"transitions": swap("wait,café", "Wait,café")}, 'line 3.*"Wait" is also spelt "wait"'),
+        ({"transitions": lambda text: text + "CAFÉ,wait,NA,1"}, 'line 6.*"CAFÉ" is also spelt'),
         ({"transitions": swap("0.75", "")}, "transitions.csv, line 3.*empty"),
         ({"transitions": swap("0.75", "0,75")}, "transitions.csv, line 3.*more cells"),
         ({"transitions": swap("next_state", "to")}, 'no column "next_state"'),
@@ -182,7 +190,10 @@ def test_fractions_stay_exact_through_saving_and_proofs(tmp_path):
 
 
 def test_a_reward_table_may_depend_on_the_next_state(tmp_path):
-    table = "state,action,next_state,reward\n007,wait,007,4\n007,wait,café,8\n007,go,café,1\ncafé,go,NA,2\n"
+    table = (
+        "state,action,next_state,reward\n007,wait,007,4\n007,wait,café,8\n007,go,café,1\n"
+        "café,go,NA,2\n"
+    )
     assert cb.load(folder(tmp_path, reward=lambda _: table)).reward[0].tolist() == [1, 7]
 
 

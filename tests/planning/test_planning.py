@@ -113,7 +113,7 @@ def test_at_discount_1_infinite_values_are_reported_by_name():
         cb.plan(corridor(), [-1, 1e-9, 0])
     with pytest.raises(cb.InputError, match=r'"hall".*never ends'):
         cb.evaluate(corridor(), [0, 0, 1], [0, 1, 0])
-    with pytest.raises(cb.UnboundedError, match='diverge at state "(door|hall)"'):
+    with pytest.raises(cb.UnboundedError, match=r'diverge at state "(door|hall)"'):
         soft_plan(corridor(), np.array([[-1.0, 0], [0, 0], [0, 0]]))
 
 

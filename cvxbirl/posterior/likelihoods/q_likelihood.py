@@ -107,7 +107,7 @@ class _Softened(Differentiable):
             self.values = self.owner.planner(reward)[0]
         self.owner.planner.plans += 1
         plan = soft_plan(task.mdp, reward / heat, self.values / heat, self.near)
-        region = Region(task.features, plan.policy, self.near and self.near.factoriser)
+        region = Region(task.features, plan.policy, self.near.factoriser if self.near else None)
         self.near, self.values = region.resolvent, heat * plan.values
         point = _SoftPoint(self.owner, weights, self.values, heat * plan.q, region)
         point.temperature = heat

@@ -33,6 +33,6 @@ class _Game(ValueGapObjective):
     def check_prior(self, prior: LogDensity) -> None:
         if not prior.is_uniform or not (prior.is_bounded or prior.custom):
             raise InputError(
-                "WorstFeatureGap is a game against the worst weights in a bounded set, so its prior "
-                "must be such a set, with no density. Use Simplex or Box."
+                "WorstFeatureGap is a game against the worst weights in a bounded set, so its "
+                "prior must be such a set, with no density. Use Simplex or Box."
             )
