@@ -30,7 +30,7 @@ def demo(
         mdp = world.mdp
         truth = Truth(mdp, pair_reward(mdp, world.reward))
         best = truth.best.policy
-        problem = cb.worlds.demonstrate(world, 200, 30).replace(policy=best)
+        problem = cb.worlds.demonstrate(world, 200, 100).replace(policy=best)
         if save:
             cb.save(problem, save)
         fits = {name: cb.fit(problem, name) for name in METHODS}

@@ -178,5 +178,10 @@ def _say_explanation(record: dict[str, Any], prior: str) -> None:
                 *([name, *(f"{c[name]:.6g}" for c in columns.values())] for name in names),
             ]
         )
+    if ranges:
+        say(
+            "\nRanges include weights under which actions tie, such as zero. Narrow --prior to "
+            "see more."
+        )
     for note in dict.fromkeys(record["notes"]):
         say(note)

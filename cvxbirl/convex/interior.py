@@ -9,12 +9,14 @@ It is Mehrotra's predictor-corrector with Gondzio's centrality correctors.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import LinAlgError, cho_factor, cho_solve, lu_factor, lu_solve
 
 from cvxbirl.model.arrays import Array, Sparse, with_data
-from cvxbirl.planning.factor import Factoriser
+from cvxbirl.planning.factor import Factoriser, Solve
 
 MAX_ITERATIONS = 300
 # Caps each row's weight in the normal equations, which would otherwise swamp the objective's own
@@ -30,6 +32,7 @@ class BorderedProgram:
     dense_rows: Array  # F
     floors: Array  # h, then f
     border: int
+    fills_in: bool  # the block's factors would be full, so LAPACK finds them far faster
 
 
 def iterates(program: BorderedProgram) -> Iterator[tuple[Array, Array, float]]:
@@ -76,10 +79,7 @@ class _State:
     dual: Array
 
     def direction(
-        self,
-        centring: Array,
-        infeasible: Array | float,
-        unbalanced: Array | float,
+        self, centring: Array, infeasible: Array | float, unbalanced: Array | float
     ) -> Move:
         """The Newton step that changes each slack·dual by `centring` and clears both residuals."""
         soft = self.slack + SOFTNESS * self.dual
@@ -126,7 +126,8 @@ class _NormalEquations:
     """Solves with P + GᵀDG + FᵀDF, for a new diagonal D at each iteration."""
 
     def __init__(self, program: BorderedProgram) -> None:
-        self.program, self.factoriser = program, Factoriser()
+        self.program = program
+        self.factoriser = _full_factors if program.fills_in else Factoriser()
         self.split = split = len(program.cost) - program.border
         self.inner, self.outer = program.sparse_rows[:, :split], program.sparse_rows[:, split:]
         self.inner_t, self.outer_t = self.inner.T.tocsr(), self.outer.T.tocsr()
@@ -157,6 +158,15 @@ class _NormalEquations:
             return np.append(inner - through @ outer, outer[:border])
 
         return solve_all
+
+
+def _full_factors(matrix: Sparse) -> Solve:
+    try:
+        factors = cho_factor(matrix.toarray(order="F"), overwrite_a=True, check_finite=False)
+    except LinAlgError:  # rounding has made a pivot negative
+        lu = lu_factor(matrix.toarray(order="F"), overwrite_a=True, check_finite=False)
+        return partial(lu_solve, lu, check_finite=False)
+    return partial(cho_solve, factors, check_finite=False)
 
 
 def _length(point: Array, direction: Array) -> float:

@@ -71,12 +71,7 @@ class Master:
     walls: list[Plane] = field(default_factory=list)
 
     def step(
-        self,
-        planes: list[Plane],
-        centre: Array,
-        unit: Array,
-        root: Any = None,
-        size: float = 1,
+        self, planes: list[Plane], centre: Array, unit: Array, root: Any = None, size: float = 1
     ) -> Step:
         """`unit` is each weight's natural step, and `size` the objective's natural size.
 

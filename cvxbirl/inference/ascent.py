@@ -24,10 +24,9 @@ def by_ascent(
 
     best = _ascend(land, objective, land.origin, land.take_first())
     for _ in range(restarts):
-        if not best.scale_known:
-            break
         x = land.visible(generator.standard_normal(len(spread)))
-        x *= max(np.linalg.norm(best.weights * spread), 1) / (np.linalg.norm(x) + 1e-8)
+        # As large as the best weights so far, short of where the likelihood saturates.
+        x *= np.clip(np.linalg.norm(best.weights * spread), 1, 5) / (np.linalg.norm(x) + 1e-8)
         weights = land.master.nearest(land.origin + x / spread, 1 / spread)
         if (point := land.visit(objective, weights)) is None:
             continue

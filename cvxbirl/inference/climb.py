@@ -43,7 +43,7 @@ class Climb:
                 self.damping, patience = self._least_damping, patience - 1
                 step, gain = self._step()
             # Far from here the likelihood saturates, and the model of it says nothing.
-            reach = 3 * (np.sqrt(len(step)) + np.linalg.norm(self.here.x))
+            reach = np.sqrt(len(step)) + np.linalg.norm(self.here.x)
             while np.linalg.norm(step) > reach and gain > tolerance:
                 self.damping = max(2 * self.damping, gain / reach / np.linalg.norm(step))
                 step, gain = self._step()

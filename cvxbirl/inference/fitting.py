@@ -1,6 +1,8 @@
 """`fit`: find the mode of a posterior, by the optimiser that its structure calls for."""
 
 import hashlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,13 @@ from cvxbirl.inference.search import Search, Solution, progress_line
 from cvxbirl.model.arrays import Array, Seed, whole
 from cvxbirl.model.labels import choice
 from cvxbirl.model.problem import Problem
-from cvxbirl.planning.factor import width
+from cvxbirl.planning.factor import is_narrow
 from cvxbirl.planning.linear import one_thread
 from cvxbirl.posterior.base import Likelihood, Posterior
 from cvxbirl.posterior.objectives import Bordered, Concave, Differentiable, Planned
 
 WHOLE_PROGRAM = 1000  # states; larger programs use their structure before cvxpy
-MAX_WIDTH = 6000  # states in a cut of the model; a convex program holds a dense block this wide
+MAX_INTERLINKED = 15_000  # states, where no small cut keeps a factorisation sparse
 
 
 @one_thread
@@ -129,58 +131,48 @@ def fingerprint(problem: Problem) -> str:
 
 
 def _concave(search: Search, objective: Concave, optimiser: str, solver: str | None) -> Solution:
-    problem = objective.problem.stacked
+    """Small programs go to cvxpy first, and large ones to the route that uses their structure."""
+    problem, free = objective.problem.stacked, optimiser == "auto" and solver is None
+    n_states = problem.mdp.n_states
+    routes: list[Callable[[], Solution | None]] = [
+        partial(concave.by_program, search, objective, solver)
+    ]
     if optimiser == "regions":
         if not isinstance(objective, Planned) or solver:
             raise InputError(
                 'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or '
-                "Q*; "
-                "in DecisionGap V is a free variable. Leave it out."
+                "Q*; in DecisionGap V is a free variable. Leave it out."
             )
         return concave.by_cutting_planes(search, objective)
-    free = optimiser == "auto" and solver is None
-    large = problem.mdp.n_states > WHOLE_PROGRAM
-    planned = free and isinstance(objective, Planned) and len(problem.features) <= 64
-    if (
-        not (planned and large)
-        and problem.mdp.n_states > MAX_WIDTH
-        and width(problem.mdp) > MAX_WIDTH
-    ):
+    if free and isinstance(objective, Planned) and len(problem.features) <= 64:
+        routes.append(partial(concave.by_cutting_planes, search, objective))
+    elif n_states > MAX_INTERLINKED and not is_narrow(problem.mdp):
         raise InputError(
-            f"This model's states are so interlinked (a cut of it holds {width(problem.mdp):,}; "
-            f"the limit is {MAX_WIDTH:,}) that the convex program would be dense. Use "
-            "causal-maxent, boltzmann or mwal, which need no factorisation."
+            "This model's states are as interlinked as a random graph's, so the convex program's "
+            f"factors are full, and it is limited to {MAX_INTERLINKED:,} states. Use causal-maxent "
+            "or boltzmann, which need no factors."
         )
-    routes: list[Any] = [lambda: concave.by_program(search, objective, solver)]
-    if planned:
-        routes.append(lambda: concave.by_cutting_planes(search, objective))  # type: ignore[arg-type]
     elif free and isinstance(objective, Bordered) and search.prior.is_boxed_quadratic:
-        routes.append(lambda: concave.by_interior_point(search, objective))
-    found, failure = (
-        [],
-        SolverError("No solver succeeded. Try another `solver`, or a simpler prior."),
-    )
-    # General solvers take minutes to fail on a program that its own route could not solve.
-    hopeless = problem.mdp.n_states > 5 * WHOLE_PROGRAM
-    for route in routes[-1:] if hopeless else routes[::-1] if large else routes:
+        routes.append(partial(concave.by_interior_point, search, objective))
+    if n_states > WHOLE_PROGRAM:
+        # General solvers take minutes to fail on a program that its own route could not solve.
+        routes = routes[-1:] if n_states > 5 * WHOLE_PROGRAM else routes[::-1]
+    found, failure = [], SolverError("No solver succeeded. Try a `solver`, or a simpler prior.")
+    for route in routes:
         try:
             solution = route()
         except SolverError as error:
             solution, failure = None, error
-        found += [solution] if solution else []
         if solution and solution.converged:
             return solution
+        found += [solution] if solution else []
     if not found:
         raise failure
     return min(found, key=lambda solution: solution.gap)
 
 
 def _assemble(
-    name: str,
-    search: Search,
-    solution: Solution,
-    errors: str | None,
-    provenance: dict[str, Any],
+    name: str, search: Search, solution: Solution, errors: str | None, provenance: dict[str, Any]
 ) -> Fit:
     objective, known, weights = search.objective, search.known, solution.weights
     problem, planner = objective.problem, objective.planner

@@ -62,8 +62,12 @@ class Demonstrations:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Array]:
+        return iter(self.trajectories)
+
+    @property
+    def trajectories(self) -> list[Array]:
         """Each trajectory's decisions, as rows of (state, action)."""
-        return iter(np.split(np.column_stack([self.state, self.action]), self.firsts[1:]))
+        return np.split(np.column_stack([self.state, self.action]), self.firsts[1:])
 
     def __repr__(self) -> str:
         return f"Demonstrations({len(self)} trajectories, {len(self.state)} decisions)"

@@ -75,7 +75,7 @@ def hubs(matrix: Sparse) -> Array:
     return degree > 100 + 10 * np.sqrt(matrix.shape[0])
 
 
-def width(mdp: MDP) -> int:
+def _width(mdp: MDP) -> int:
     """About how many states it takes to cut the model in two: √S for a grid, S/2 at random.
 
     A factor holds a dense block of this size. The estimate is the widest level of a
@@ -98,4 +98,4 @@ def width(mdp: MDP) -> int:
 
 def is_narrow(mdp: MDP) -> bool:
     """Whether factors stay sparse."""
-    return width(mdp) <= 200 + 6 * np.sqrt(mdp.n_states)
+    return _width(mdp) <= 200 + 6 * np.sqrt(mdp.n_states)

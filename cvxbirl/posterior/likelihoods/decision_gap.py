@@ -25,6 +25,7 @@ from cvxbirl.errors import InputError, UnexplainedError
 from cvxbirl.model.arrays import Array
 from cvxbirl.model.policies import pooled
 from cvxbirl.model.problem import Problem
+from cvxbirl.planning.factor import is_narrow
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.posterior.base import Likelihood
@@ -118,6 +119,7 @@ class _Slack(Bordered):
                 [bounds[np.isfinite(bounds)], self.loss, self.scale_floors * per_decision]
             ),
             len(unit) if len(unit) <= 200 else 0,
+            not is_narrow(self.task.mdp),
         )
         for x, duals, complementarity in interior.iterates(program):
             values, weights = np.split(scale * x, [self.n_values])
