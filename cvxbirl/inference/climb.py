@@ -98,7 +98,7 @@ class Climb:
         if self.damping > LIGHT * self.land.size:  # no step has helped, but is none promised?
             self.damping = LIGHT * self.land.size
             gain = self._step()[1]
-        elif not self.objective.kinked:  # a last Newton step doubles the digits
+        elif not self.objective.kinked and gain > tolerance / 100:  # a last step doubles the digits
             last = self.land.visit(self.objective, weights := self._after(step))
             if last is not None and self.land.height(weights, last) > self.here.value - tolerance:
                 self.weights, self.point = weights, last

@@ -16,6 +16,7 @@ from cvxbirl.convex.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts
 from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError
 from cvxbirl.inference.search import Search, Solution
 from cvxbirl.model.arrays import Array
+from cvxbirl.planning.linear import SMALL
 from cvxbirl.posterior.objectives import Audit, Bordered, Concave, Planned
 
 RELATIVE_GAP = 1e-6
@@ -94,6 +95,7 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
     radius = np.maximum(radius, 2 * np.abs(centre))
     planes, best, value = [plane], centre, link(plane(centre)) + prior.value(centre)
     widenings, caution = 0, 0.5
+    rough = link.power == 1 and objective.problem.mdp.n_states > SMALL
     for _ in range(search.max_iterations):
         size = _tolerance(objective, value, radius / 2) / RELATIVE_GAP
         bound, step = master.bound(planes, centre, radius, size)
@@ -112,13 +114,15 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
             continue
         # The master's own answer leaps between corners, so plan part of the way towards it.
         weights = best + (1 - caution) * (step.weights - best)
+        # While the gap is wide, a rough plan will do.
+        slack = 0.002 * (bound - value) / link.beta if rough else 0
         try:
-            plane = objective.plane(weights)
+            plane = objective.plane(weights, slack)
         except UnboundedError as error:
             master.walls.append(objective.wall(error.loop))
             caution = max(caution, 0.1)
             continue
-        reached = link(plane(weights)) + prior.value(weights)
+        reached = link(plane(weights) - slack) + prior.value(weights)
         cuts = link(plane(step.weights)) + prior.value(step.weights) < bound - 0.01 * (
             bound - value
         )

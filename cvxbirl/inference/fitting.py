@@ -12,7 +12,7 @@ from cvxbirl.convex.solvers import checked_solver
 from cvxbirl.errors import ConvergenceError, InputError, SolverError
 from cvxbirl.inference import concave, uncertainty
 from cvxbirl.inference.ascent import by_ascent
-from cvxbirl.inference.identification import identify, is_level
+from cvxbirl.inference.identification import identify
 from cvxbirl.inference.methods import resolve
 from cvxbirl.inference.result import Fit
 from cvxbirl.inference.search import Search, Solution, progress_line
@@ -177,7 +177,7 @@ def _assemble(
     objective, known, weights = search.objective, search.known, solution.weights
     problem, planner = objective.problem, objective.planner
     reward, notes = problem.features.reward(weights), list(problem.notes)
-    degenerate = not solution.beats_zero or is_level(problem, weights)
+    degenerate = not solution.beats_zero or known.is_level(problem, weights)
     if degenerate:
         notes.append(
             "Degenerate: this reward explains nothing, since all actions tie under it or zero "

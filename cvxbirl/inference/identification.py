@@ -24,7 +24,18 @@ _MAX_STACKED = 300_000  # transitions; past this, goals are taken as all open
 class Identification:
     spread: Array  # (K,): how far a unit of each weight moves the advantages
     null: Array  # (K, D), orthonormal, in the coordinates spread·w
-    complete: bool  # with very many features, only a constant shift is looked for
+    gram: Array | None = None  # of the advantages, in those coordinates
+
+    @property
+    def complete(self) -> bool:
+        """With very many features, only a constant shift is looked for."""
+        return self.gram is not None
+
+    def is_level(self, problem: Problem, weights: Array) -> bool:
+        """Whether all actions tie under these weights, to within what a solver leaves."""
+        x, size = self.spread * weights, np.abs(weights) @ problem.features.sizes
+        plainly_not = self.gram is not None and x @ self.gram @ x > 1e-10 * (x @ x + size**2)
+        return not plainly_not and _is_level(problem, weights)
 
     @property
     def directions(self) -> Array:
@@ -48,9 +59,9 @@ def identify(problem: Problem) -> Identification:
         shift = lsqr(
             features.matrix.multiply(1 / sizes), _constant(problem), atol=1e-14, btol=1e-14
         )[0]
-        hidden = shift.any() and is_level(problem, shift / sizes)
+        hidden = shift.any() and _is_level(problem, shift / sizes)
         return Identification(
-            sizes, (shift / (np.linalg.norm(shift) or 1))[:, None][:, : int(hidden)], False
+            sizes, (shift / (np.linalg.norm(shift) or 1))[:, None][:, : int(hidden)]
         )
     gram = region.advantage_gram(mdp.available / mdp.available.sum(), np.arange(mdp.n_states))
     spread = np.sqrt(gram.diagonal())
@@ -58,11 +69,10 @@ def identify(problem: Problem) -> Identification:
     spread = np.where(silent, sizes, spread)
     scaled = gram * np.outer(~silent / spread, ~silent / spread)
     variances, axes = np.linalg.eigh(scaled)
-    return Identification(spread, axes[:, variances <= 1e-13 * max(1, variances[-1])], True)
+    return Identification(spread, axes[:, variances <= 1e-13 * max(1, variances[-1])], scaled)
 
 
-def is_level(problem: Problem, weights: Array) -> bool:
-    """Whether all actions tie under these weights, to within what a solver leaves."""
+def _is_level(problem: Problem, weights: Array) -> bool:
     features = _task(problem).features
     reward = features.reward(weights)
     gains = advantages(Region(features, features.mdp.uniform_policy).resolvent, reward)

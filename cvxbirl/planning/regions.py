@@ -31,25 +31,34 @@ class Region:
         """∇V^π, (S, K)."""
         return np.ascontiguousarray(self.resolvent.jacobian(self.features.matrix))
 
-    def q_change(self, pairs: Array, direction: Array | None = None) -> Array:
-        """∇Q^π at these pairs, (n, K), or its product with one direction, (n, 1)."""
+    def q_change(self, states: Array, direction: Array | None = None) -> Array:
+        """∇Q^π at these states, (n, A, K), or its product with one direction, (n, A, 1)."""
         features, mdp = self.features, self.features.mdp
-        if direction is None:
-            later = mdp.transitions[pairs] @ self.jacobian
-            later *= mdp.discount
-            return later + features.matrix[pairs]
-        reward = features.reward(direction)
-        return (reward + mdp.expected(self.resolvent.values(reward))).reshape(-1, 1)[pairs]
+        if direction is not None:
+            reward = features.reward(direction)
+            return (reward + mdp.expected(self.resolvent.values(reward)))[states, :, None]
+        whole = mdp.available.size * len(features) <= _BLOCK  # cheaper than picking rows out
+        pairs = (states[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
+        change = (mdp.transitions if whole else mdp.transitions[pairs]) @ self.jacobian
+        change *= mdp.discount
+        change += (features.matrix if whole else features.matrix[pairs]).toarray()
+        change = change.reshape(-1, mdp.n_actions, len(features))
+        return change[states] if whole else change
+
+    def advantage_change(self, states: Array) -> Array:
+        """∇(Q^π - V^π) at these states, (n*A, K)."""
+        change = self.q_change(states)
+        change -= self.jacobian[states, None]
+        return change.reshape(-1, len(self.features))
 
     def advantage_gram(self, weights: Array, states: Array) -> Array:
         """Σ weights·∇A∇Aᵀ over these states' pairs, (K, K), for the advantage A = Q^π - V^π."""
-        size, n_actions = len(self.features), self.features.mdp.n_actions
+        size = len(self.features)
         total = np.zeros((size, size))
-        per_block = 1 + max(_BLOCK // size, 4 * size) // n_actions
+        per_block = 1 + max(_BLOCK // size, 4 * size) // self.features.mdp.n_actions
         for start in range(0, len(states), per_block):
             block = states[start : start + per_block]
-            change = self.q_change((block[:, None] * n_actions + np.arange(n_actions)).ravel())
-            change -= np.repeat(self.jacobian[block], n_actions, axis=0)
+            change = self.advantage_change(block)
             total += change.T @ (weights[block].reshape(-1, 1) * change)
         return total
 
@@ -66,8 +75,10 @@ class Planner:
         self._values: Array | None = None
         self._factoriser = Factoriser()
 
-    def __call__(self, reward: Array, guess: Array | None = None) -> tuple[Array, Region]:
-        """V* and an optimal region, for an (S, A) reward."""
+    def __call__(
+        self, reward: Array, guess: Array | None = None, slack: float = 0
+    ) -> tuple[Array, Region]:
+        """V* and an optimal region, for an (S, A) reward. Its policy may lose up to `slack`."""
         mdp = self.features.mdp
         size = np.abs(reward).max()
         for region in self._regions:
@@ -79,7 +90,7 @@ class Planner:
                 break
         else:
             self.plans += 1
-            tolerance = 1e-11 * size / max(1 - mdp.discount, 1e-9) ** 1.5
+            tolerance = max(slack / 2, 1e-11 * size / max(1 - mdp.discount, 1e-9) ** 1.5)
             guess = self._values if guess is None else guess
             values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)
             region = Region(self.features, policy, self._factoriser)

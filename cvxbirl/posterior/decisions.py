@@ -18,7 +18,6 @@ class Decisions:
         self.problem, n_actions = problem, problem.mdp.n_actions
         self.states = np.flatnonzero(problem.counts @ np.ones(n_actions))
         self.counts = problem.counts[self.states]  # (n, A)
-        self._pairs = (self.states[:, None] * n_actions + np.arange(n_actions)).ravel()
 
     def prepare(self, region: Region) -> None:
         """Before the many solves of a curvature operator."""
@@ -27,7 +26,7 @@ class Decisions:
 
     def q_change(self, region: Region, direction: Array | None = None) -> Array:
         """∇Q at the visited states, (n, A, K), or along one direction, (n, A, 1)."""
-        return region.q_change(self._pairs, direction).reshape(*self.counts.shape, -1)
+        return region.q_change(self.states, direction)
 
     def everywhere(self, slope: Array) -> Array:
         """An (n, A) array as (S, A)."""

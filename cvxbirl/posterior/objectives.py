@@ -140,8 +140,8 @@ class Concave(Objective, ABC):
 
 class Planned(Concave, ABC):
     @abstractmethod
-    def plane(self, weights: Array) -> Plane:
-        """A plane above the gap that touches it here."""
+    def plane(self, weights: Array, slack: float = 0) -> Plane:
+        """A plane above the gap that comes within `slack` of it here."""
 
     @abstractmethod
     def mixture(self, planes: list[Plane], shares: Array) -> Plane:

@@ -49,9 +49,7 @@ class Polyhedron:
         size = (size + mdp.expected(worth) + worth[:, None]).ravel()[pairs]
         self._matrix: Array | None = None
         if len(features) <= 64 or len(pairs) * len(features) <= 2_000_000:
-            self._matrix = self.region.jacobian[pairs // mdp.n_actions] - self.region.q_change(
-                pairs
-            )
+            self._matrix = -self.region.advantage_change(np.arange(mdp.n_states))[pairs]
             self._matrix *= self.unit
             lengths = np.linalg.norm(self._matrix, axis=1)
         else:

@@ -67,8 +67,8 @@ class ValueGapObjective(Planned):
             return np.minimum(unit, prior.extent(unit))
         return prior.extent(unit)
 
-    def plane(self, weights: Array) -> Plane:
-        _, region = self.planner(self.features.reward(weights) + self.loss)
+    def plane(self, weights: Array, slack: float = 0) -> Plane:
+        _, region = self.planner(self.features.reward(weights) + self.loss, slack=slack)
         self._greedy = region.policy
         return self._plane(
             region.resolvent, region.policy.astype(np.min_scalar_type(self.mdp.n_actions))
