@@ -18,7 +18,6 @@ from scipy.linalg import LinAlgError, cho_factor, cho_solve, lu_factor, lu_solve
 from cvxbirl.model.arrays import Array, Sparse, with_data
 from cvxbirl.planning.factor import Factoriser, Solve
 
-MAX_ITERATIONS = 300
 # Caps each row's weight in the normal equations, which would otherwise swamp the objective's own
 # curvature. It acts on steps only, so the solution stays the same.
 SOFTNESS = 1e-11
@@ -35,12 +34,12 @@ class BorderedProgram:
     fills_in: bool  # the block's factors would be full, so LAPACK finds them far faster
 
 
-def iterates(program: BorderedProgram) -> Iterator[tuple[Array, Array, float]]:
+def iterates(program: BorderedProgram, limit: int) -> Iterator[tuple[Array, Array, float]]:
     """Yield x, the multipliers and their complementarity, until the caller is content."""
     rows = sp.vstack([program.sparse_rows, sp.csr_array(program.dense_rows)], format="csr")
     columns, normal = rows.T.tocsr(), _NormalEquations(program)
     x, (slack, dual) = np.zeros(rows.shape[1]), np.full((2, rows.shape[0]), 10.0)
-    for _ in range(MAX_ITERATIONS):
+    for _ in range(limit):
         mu = slack @ dual / len(slack)
         solve = normal.factor(dual / (slack + SOFTNESS * dual))
         infeasible = rows @ x - program.floors - slack

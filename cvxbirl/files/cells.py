@@ -11,6 +11,7 @@ _RISKY_START = re.compile(r"'*[=+\-@\s]")
 _RISKY_END = re.compile(r"\s'*\Z")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
+_DECIMAL = {mark: re.compile(rf"[+-]?\d*\{mark}\d+([eE][+-]?\d+)?\s?%?") for mark in ".,"}
 _FRACTION = re.compile(r"([+-]?\d{1,100})\s*/\s*(\d{1,100})")
 
 
@@ -53,13 +54,15 @@ def in_order(labels: Iterable[str]) -> list[str]:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that the first unambiguous number uses. 1,234 and 1.234 could be either."""
-    for cell in cells:
-        marks = [mark for mark in cell if mark in ".,"]
-        if marks and cell[-1].isdigit() and not _GROUPED.fullmatch(cell) and not cell[0].isalpha():
-            repeated = len(marks) > 1 and len(set(marks)) == 1
-            return {".": ",", ",": "."}[marks[0]] if repeated else marks[-1]
-    return None
+    """The mark that these numbers show, if they agree. 1,234 and 1.234 show none."""
+    shown = set()
+    for cell in map(str.strip, cells):
+        for mark, other in (".,", ",."):
+            if not _GROUPED.fullmatch(cell) and (
+                _GROUPS[other].fullmatch(cell) or _DECIMAL[mark].fullmatch(cell)
+            ):
+                shown.add(mark)
+    return shown.pop() if len(shown) == 1 else None
 
 
 def number(cell: str, mark: str | None) -> Fraction | float:

@@ -2,6 +2,7 @@
 
 import csv
 import glob
+import itertools
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from cvxbirl.model.labels import listing, suggestion
 MAX_BYTES = 8 * 2**30
 MAX_COLUMNS = 20_000
 HEADER_LINES = 50  # the header may follow this many lines of title
+SAMPLE = 2000  # distinct cells of a column that are searched for its decimal mark
 SEPARATORS = (",", ";", "\t", "|", " ")
 
 
@@ -44,7 +46,10 @@ class Table:
         else:
             frame, start = self._read(source, role, required)
         self.headers = [str(name).strip() for name in frame.columns]
-        self._columns = [_encode(frame.iloc[:, place]) for place in range(frame.shape[1])]
+        self._columns = [
+            _encode(frame.iloc[:, place], self.separator is not None and key(header) not in _ROLES)
+            for place, header in enumerate(self.headers)
+        ]
         self._keep_data_rows(np.arange(len(frame)) + start)
         for name in required:
             self.require(name)
@@ -114,7 +119,7 @@ class Table:
         codes, values = self._columns[place]
         numbers = None
         with suppress(ValueError, TypeError):
-            if values.dtype != object or (self._mark == "." and "_" not in "".join(values)):
+            if values.dtype != object or (self._has_points(place) and "_" not in "".join(values)):
                 numbers = values.astype(float)
         if numbers is None:
             numbers = np.array(
@@ -141,18 +146,22 @@ class Table:
             for cell in values
         )
 
-    @cached_property
-    def _mark(self) -> str | None:
-        """The decimal mark: a point in a comma-separated file, else what the numbers show."""
-        if self.separator in (",", None):
-            return "."
-        numeric = (
-            values
-            for header, (_, values) in zip(self.headers, self._columns)
-            if key(header) not in _LABELS
-        )
-        shown = cells.decimal_mark(cell.strip() for values in numeric for cell in values)
-        return shown or (None if self.separator == ";" else ".")
+    def _mark(self, place: int) -> str | None:
+        """The decimal mark that this column's numbers show, or else the other columns'."""
+        if place not in self._marks:
+            samples = [
+                values[:SAMPLE] if values.dtype == object and key(header) not in _LABELS else ()
+                for header, (_, values) in zip(self.headers, self._columns)
+            ]
+            shown = cells.decimal_mark(samples[place])
+            if shown is None and any("," in cell or "." in cell for cell in samples[place]):
+                shown = cells.decimal_mark(itertools.chain(*samples))
+            self._marks[place] = shown
+        return self._marks[place]
+
+    def _has_points(self, place: int) -> bool:
+        """With no sign either way, a point is a decimal point, except beside semicolons."""
+        return self._mark(place) == "." or (self._mark(place) is None and self.separator != ";")
 
     def _number(self, place: int, code: int, cell: Any) -> Any:
         cell = cell.strip()
@@ -161,21 +170,12 @@ class Table:
                 raise ValueError("is empty. Fill in a number; write 0 for zero")
             if cell.lower() in ("true", "false"):
                 return float(cell.lower() == "true")
-            # A comma is a mark for thousands only where the column also shows decimal points.
-            mark = self._mark if self._mark != "." or "," not in cell else self._column_mark(place)
-            return cells.number(cell, mark)
+            plain = "," not in cell and self._has_points(place)
+            return cells.number(cell, "." if plain else self._mark(place))
         except ValueError as cause:
             shown = f'"{cell[:40]}" in ' if cell else ""
-            raise self.error(
-                first(self._columns[place][0] == code), f'{shown}"{self.headers[place]}" {cause}.'
-            ) from None
-
-    def _column_mark(self, place: int) -> str | None:
-        if place not in self._marks:
-            self._marks[place] = cells.decimal_mark(
-                cell.strip() for cell in self._columns[place][1]
-            )
-        return self._marks[place]
+            row = first(self._columns[place][0] == code)
+            raise self.error(row, f'{shown}"{self.headers[place]}" {cause}.') from None
 
     def _keep_data_rows(self, lines: Array) -> None:
         """Drop blank rows, and repeats of the header such as joining two files leaves."""
@@ -311,8 +311,10 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise InputError(f"{path.name} cannot be read as Parquet: {error}") from None
 
 
-def _encode(column: pd.Series) -> tuple[Array, Array]:
-    """Codes, and distinct values that are either all text or a numeric array."""
+def _encode(column: pd.Series, numeric_text: bool) -> tuple[Array, Array]:
+    """Codes, and the values that they stand for: either all text, or a numeric array."""
+    if numeric_text and len(column) > SAMPLE and column[:SAMPLE].nunique() > SAMPLE / 2:
+        return np.arange(len(column)), column.to_numpy()  # too few repeats to be worth finding
     try:
         codes, distinct = pd.factorize(column, use_na_sentinel=False)
     except TypeError:  # lists and the like, in a column that is not needed

@@ -184,7 +184,9 @@ def _is_index(table: Table, place: int) -> bool:
     ):
         return False
     codes, labels = table.labels(place, optional=True)
-    return key(header) != "index" or (len(labels) == len(codes) and all(map(str.isdigit, labels)))
+    return key(header) != "index" or (
+        len(set(labels)) == len(codes) and all(map(str.isdigit, labels))
+    )
 
 
 def feature_header(name: str) -> str:

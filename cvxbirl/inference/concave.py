@@ -73,7 +73,8 @@ def by_program(search: Search, objective: Concave, solver: str | None) -> Soluti
 def by_interior_point(search: Search, objective: Bordered) -> Solution | None:
     """Audit each late iterate. The best value and the best bound may come from different ones."""
     best, value, bound = None, -np.inf, np.inf
-    for weights, audit in islice(objective.iterates(search.prior, search.tick), 25):
+    iterates = objective.iterates(search.prior, search.max_iterations, search.tick)
+    for weights, audit in islice(iterates, 25):
         if solution := _audited(search, objective, weights, audit):
             reached = solution.log_likelihood + search.prior.value(solution.weights)
             bound = min(bound, reached + solution.gap)

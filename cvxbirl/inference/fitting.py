@@ -126,7 +126,7 @@ def fingerprint(problem: Problem) -> str:
         ]
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(np.asarray(part).tobytes() if part is not None else b"none")
+        digest.update(np.asarray(part, "<f8").tobytes() if part is not None else b"none")
     return digest.hexdigest()
 
 
@@ -157,7 +157,7 @@ def _concave(search: Search, objective: Concave, optimiser: str, solver: str | N
     if n_states > WHOLE_PROGRAM:
         # General solvers take minutes to fail on a program that its own route could not solve.
         routes = routes[-1:] if n_states > 5 * WHOLE_PROGRAM else routes[::-1]
-    found, failure = [], SolverError("No solver succeeded. Try a `solver`, or a simpler prior.")
+    found, failure = [], SolverError("No answer passed its check. Raise `max_iterations`.")
     for route in routes:
         try:
             solution = route()

@@ -1,4 +1,4 @@
-"""How an agent turns a reward into a policy: each likelihood assumes one of four ways."""
+"""How an agent turns a reward into a policy: each likelihood assumes one of a few ways."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,8 @@ from cvxbirl.model.policies import one_hot
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.soft import soft_plan, softmax
 
-KINDS = ("optimal", "boltzmann", "soft", "paths")
+# A game's fitted policy is mixed. In any other model its agent is optimal.
+KINDS = ("optimal", "game", "boltzmann", "soft", "paths")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Behaviour:
 
             return softmax_policy(mdp, first_step_q(mdp, reward, int(self.parameter)))
         values, policy, _ = optimise(mdp, reward)
-        if self.kind == "optimal":
+        if self.kind in ("optimal", "game"):
             return one_hot(mdp, policy)
         return softmax_policy(mdp, self.parameter * q_values(mdp, reward, values))
 

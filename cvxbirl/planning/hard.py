@@ -58,7 +58,7 @@ def plan(mdp: MDP, reward: Any, tolerance: float | None = None) -> Plan:
         warnings.warn(
             f"Double precision limits the error bound to {bound:.2g}, above the tolerance of "
             f"{tolerance:.2g}. `certify` gives exact bounds.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return Plan(values, policy, float(bound), mdp, reward)
 

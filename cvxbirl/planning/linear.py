@@ -65,9 +65,10 @@ class Resolvent:
         occupancy.ravel()[self._picker] = visits
         return occupancy
 
-    def pull_back(self, slope: Array) -> Array:
+    def pull_back(self, slope: Array, accuracy: float = 1e-13) -> Array:
         """A gradient in Q^π, (S, A), as a gradient in the reward: slopeᵀ(I - γTE^π)⁻¹."""
-        return slope + self.occupancy(self.mdp.discount * (slope.ravel() @ self.mdp.transitions))
+        arrivals = self.mdp.discount * (slope.ravel() @ self.mdp.transitions)
+        return slope + self.occupancy(arrivals, accuracy)
 
     def factor(self) -> Solve:
         """Factor now; every later solve uses the factors."""

@@ -90,7 +90,7 @@ class Planner:
                 break
         else:
             self.plans += 1
-            tolerance = max(slack / 2, 1e-11 * size / max(1 - mdp.discount, 1e-9) ** 1.5)
+            tolerance = max(slack / 2, 1e-10 * size / max(1 - mdp.discount, 1e-9) ** 1.5)
             guess = self._values if guess is None else guess
             values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)
             region = Region(self.features, policy, self._factoriser)

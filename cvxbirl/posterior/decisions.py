@@ -36,7 +36,8 @@ class Decisions:
 
     def pull_back(self, region: Region, slope: Array) -> Array:
         """A gradient in the visited Q-values as a gradient in the weights, by one solve."""
-        return self.problem.features.totals(region.resolvent.pull_back(self.everywhere(slope)))
+        pulled = region.resolvent.pull_back(self.everywhere(slope), accuracy=1e-7)
+        return self.problem.features.totals(pulled)
 
     def covariance(self, region: Region, flow: Array) -> Any:
         """Σ flow·∇A∇Aᵀ over the pairs, for the advantage A: (K, K), or an operator."""

@@ -127,7 +127,11 @@ class Concave(Objective, ABC):
     """The log-likelihood is link(gap), for a gap that is concave in the weights."""
 
     link = Link()
-    is_game = False  # the answer is the mixed policy of the dual, and its value the objective
+
+    @property
+    def is_game(self) -> bool:
+        """Then the answer is the mixed policy of the dual, and its value the objective."""
+        return self.behaviour.kind == "game"
 
     @abstractmethod
     def unit(self, prior: LogDensity) -> Array:
@@ -151,6 +155,6 @@ class Planned(Concave, ABC):
 class Bordered(Concave, ABC):
     @abstractmethod
     def iterates(
-        self, prior: LogDensity, tick: Callable[[float, float], None]
+        self, prior: LogDensity, limit: int, tick: Callable[[float, float], None]
     ) -> Iterator[tuple[Array, Callable[[Array], Audit | None]]]:
         """Ever better weights, each with its audit, for a prior that is quadratic on a box."""

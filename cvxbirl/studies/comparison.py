@@ -137,14 +137,7 @@ class Judge:
                     metrics.calibrated_policy(self.mdp, reward, self.counts), self.test_counts
                 )
             if self.truth:
-                # A game's answer is its mixed policy, which no plan for its reward recovers.
-                own = result and result.behaviour.kind == "optimal" and not self.problem.has_goals
-                policy = (
-                    result.policy
-                    if result and own
-                    else one_hot(self.mdp, plan(self.mdp, reward).policy)
-                )
-                row |= self._against_truth(policy)
+                row |= self._against_truth(self._policy(reward, result))
                 row["reward_distance"] = metrics.reward_distance(
                     self.mdp, reward, self.truth.reward
                 )
@@ -163,6 +156,13 @@ class Judge:
             {} if self.test_counts is None else metrics.held_out_scores(policy, self.test_counts)
         )
         return scores | self._against_truth(policy)
+
+    def _policy(self, reward: Array, result: Fit | None) -> Array:
+        if result and result.behaviour.kind == "game":  # no plan recovers its mixed policy
+            return result.policy
+        if not metrics.canonical(self.mdp, reward)[1]:  # a plan would follow the rounding
+            return self.mdp.uniform_policy
+        return one_hot(self.mdp, plan(self.mdp, reward).policy)
 
     def _against_truth(self, policy: Array) -> dict[str, float]:
         if self.truth is None:

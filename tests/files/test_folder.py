@@ -163,6 +163,25 @@ def test_a_fault_is_named_with_its_file_and_row(changes, message, tmp_path):
         cb.load(folder(tmp_path, **changes))
 
 
+@pytest.mark.parametrize(
+    ("rows", "values"),
+    [
+        ("007;1.125;01.02.2024\ncafé;0.5;", [1.125, 0.5]),
+        ("007;1.125;x\ncafé;0,5;", [1125, 0.5]),
+        ("007;1,125;0.5\ncafé;2;", [1125, 2]),
+        ("007;1.000.000;\ncafé;2 500,5;", [1e6, 2500.5]),
+        ("007;1.125;01.02.2024\ncafé;2;", None),
+    ],
+)
+def test_a_decimal_mark_is_taken_from_evidence_and_never_guessed(rows, values, tmp_path):
+    folder(tmp_path, reward=lambda _: "state;reward;note\n" + rows)
+    if values is None:
+        with pytest.raises(cb.InputError, match="ambiguous"):
+            cb.load(tmp_path)
+    else:
+        assert cb.load(tmp_path).reward[[0, 2]].tolist() == values
+
+
 def test_a_gap_in_the_steps_is_no_transition(tmp_path):
     log = "trajectory,step,state,action\na,0,café,go\na,5,007,go\n"
     assert cb.load(folder(tmp_path, demonstrations=lambda _: log)).demos.next_state.tolist() == [

@@ -37,6 +37,7 @@ def test_scores_ignore_scale_and_shaping_and_a_failure_gets_a_row():
     assert table.loc["opposite", "reward_distance"] == pytest.approx(2)
     assert table.loc["constant", "degenerate"] and "oops" in table.loc["broken", "error"]
     assert scores.loc["random"].tolist()[:3] == pytest.approx([0.25, -np.log(4), 1])
+    assert scores.loc["constant", "regret"] == pytest.approx(1)
     assert len(seen[0].demos) == 32 and seen[0].reward is None
 
 

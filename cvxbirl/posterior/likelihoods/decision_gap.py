@@ -99,7 +99,7 @@ class _Slack(Bordered):
         return Program(self.counts @ self.loss - self.cost @ x, 1, constraints, audit)
 
     def iterates(
-        self, prior: LogDensity, tick: Callable[[float, float], None]
+        self, prior: LogDensity, limit: int, tick: Callable[[float, float], None]
     ) -> Iterator[tuple[Array, Callable[[Array], Audit | None]]]:
         unit = self.unit(prior)
         scale = np.append(np.full(self.n_values, self.reward_size), unit)
@@ -121,7 +121,7 @@ class _Slack(Bordered):
             len(unit) if len(unit) <= 200 else 0,
             not is_narrow(self.task.mdp),
         )
-        for x, duals, complementarity in interior.iterates(program):
+        for x, duals, complementarity in interior.iterates(program, limit):
             values, weights = np.split(scale * x, [self.n_values])
             value = self.counts @ self.loss - self.cost @ (scale * x) + prior.value(weights)
             tick(value, complementarity)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
 from cvxbirl.convex.density import LogDensity
 from cvxbirl.convex.lazy import cp
@@ -75,10 +76,15 @@ class ValueGapObjective(Planned):
         )
 
     def mixture(self, planes: list[Plane], shares: Array) -> Plane:
+        # Each policy costs a solve, and K + 2 of them make the same plane (Carathéodory).
+        table = np.array(
+            [[*plane.slope / self.features.sizes, plane.height, 1] for plane in planes]
+        ).T
+        shares = nnls(table, table @ shares, maxiter=100 * len(planes))[0]
         visits = sum(
             share * Resolvent(self.mdp, plane.source).occupancy(self.start)
             for plane, share in zip(planes, shares)
-            if share > 1e-10
+            if share > 0
         )
         return self._plane_of_visits(visits)
 

@@ -6,6 +6,7 @@ from cvxbirl.convex.density import LogDensity
 from cvxbirl.convex.master import Link
 from cvxbirl.errors import InputError
 from cvxbirl.model.problem import Problem
+from cvxbirl.planning.behaviour import Behaviour
 from cvxbirl.posterior.base import Likelihood
 from cvxbirl.posterior.likelihoods.value_gap import ValueGapObjective
 
@@ -28,7 +29,7 @@ class WorstFeatureGap(Likelihood):
 
 
 class _Game(ValueGapObjective):
-    is_game = True
+    behaviour = Behaviour("game")
 
     def check_prior(self, prior: LogDensity) -> None:
         if not prior.is_uniform or not (prior.is_bounded or prior.custom):
