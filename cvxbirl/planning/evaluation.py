@@ -14,6 +14,7 @@ from cvxbirl.planning.factor import is_narrow
 from cvxbirl.planning.linear import EPSILON, SMALL, Resolvent
 
 UNDERFLOW = 1e-295
+MAX_STEPS = 1e13
 
 
 def evaluate(mdp: MDP, reward: Any, policy: Any) -> Array:
@@ -42,6 +43,10 @@ def accurate_values(
     Each value is accurate relative to its own size, however small beside the others.
     """
     mdp = resolvent.mdp
+    if mdp.discount == 1:  # a small residual means little once episodes are astronomically long
+        steps = resolvent.solve(np.ones(mdp.n_states), accuracy=1e-3)
+        if not 0 < steps.min() <= steps.max() < MAX_STEPS:
+            raise _too_long(mdp, int(np.abs(steps).argmax()))
     paid = reward != 0
     earning = np.ones(len(paid), bool)
     if mdp.n_states > SMALL and not paid.all():  # iterations never reach an exact zero
@@ -71,7 +76,11 @@ def _refine(
         # Leaving out residuals that are already rounding lets the next solve see smaller ones.
         step = resolvent.solve(residual * wrong if attempt % 4 else residual, accuracy=1e-6)
         values = (values + step) * earning * ~mdp.ends
-    raise SolverError(
-        f'The value of state "{mdp.states[int(wrong.argmax())]}" cannot be found in double '
-        "precision: episodes last too long. Use a discount further below 1."
+    raise _too_long(mdp, int(wrong.argmax()))
+
+
+def _too_long(mdp: MDP, state: int) -> SolverError:
+    return SolverError(
+        f'The value of state "{mdp.states[state]}" cannot be found in double precision: '
+        "episodes last too long. Use a discount further below 1."
     )

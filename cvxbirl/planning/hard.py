@@ -187,7 +187,10 @@ def _undiscounted_bound(mdp: MDP, reward: Array, values: Array) -> float:
     threshold = 1e3 * residual
     while True:
         tied, cost, free = tied_model(mdp, gain >= -threshold)
-        steps = optimise(tied, cost)[0].max() + (mdp.n_states if free.any() else 0)
+        try:
+            steps = optimise(tied, cost)[0].max() + (mdp.n_states if free.any() else 0)
+        except SolverError:  # tied actions can put the end off all but for ever
+            return np.inf
         if residual * steps <= threshold:  # so no other action can gain either
             return 1.01 * residual * steps
         threshold = 4 * residual * steps

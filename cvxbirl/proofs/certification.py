@@ -66,9 +66,15 @@ def certify(
         return Certificate("optimal", 0.0, 0.0, None, _radius(proof), (), proof)
     rounding = limit is None and size.all_rounding()
 
+    small = limit or -1
+    if rounding:  # the verdict is known, and only needs a bound worth stating
+        small = Fraction(np.abs(own.values).max(), own.scale * 10**9) + Fraction(1, 10**280)
+
     def settled(regret: Regret) -> bool:
-        if rounding or (limit and regret.upper is not None and regret.upper <= limit):
-            return regret.upper is not None
+        if regret.upper is not None and regret.upper <= small:
+            return True
+        if rounding:
+            return regret.is_tight
         least, most = (bound[scope[model.state]].max() for bound in own.gains)
         return regret.is_tight and regret.lower > (limit or 0) and (most - least) * 10**10 < least
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from cvxbirl.errors import UnboundedError
+from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model import graph
 from cvxbirl.model.arrays import Array, first
 from cvxbirl.model.policies import never_ending, one_hot
@@ -113,9 +113,11 @@ def _ceiling(bracket: Bracket) -> Array | None:
         tied = np.zeros(mdp.shape, bool)
         tied.ravel()[model.pairs] = bracket.excess[1] >= -bonus * 10**6
         tied |= bracket.policy.given > 0
-        ceiling = bracket.values + bonus * whole_numbers(
-            np.ceil(4 * optimise(*tied_model(mdp, tied)[:2])[0])
-        )
+        try:
+            steps = optimise(*tied_model(mdp, tied)[:2])[0]
+        except SolverError:  # tied actions can put the end off all but for ever
+            return None
+        ceiling = bracket.values + bonus * whole_numbers(np.ceil(4 * steps))
         tied.ravel()[model.pairs[model.paid != 0]] = False
         component = graph.end_components(mdp.transitions, tied)[1]
         level = np.full(component.max() + 1, ceiling.min(), object)

@@ -108,6 +108,16 @@ def test_at_discount_1_a_tie_goes_to_the_action_that_ends():
     assert cb.plan(corridor(), [0, 0, -5]).values.tolist() == [-5, -5, 0]
 
 
+def test_at_discount_1_ties_that_can_delay_the_end_for_aeons_cause_no_hang():
+    mdp = cb.worlds.gridworld(20).mdp.replace(discount=1, terminal=[399])
+    reward = np.eye(400)[399]
+    found = cb.plan(mdp, reward)
+    np.testing.assert_allclose(found.values[:399], 1, atol=1e-12)
+    assert cb.certify(mdp, reward, found.policy).verdict == "optimal"
+    with pytest.raises(cb.SolverError, match="too long"):
+        cb.evaluate(mdp, reward, np.zeros(400))
+
+
 def test_at_discount_1_infinite_values_are_reported_by_name():
     with pytest.raises(cb.UnboundedError, match='"door"'):
         cb.plan(corridor(), [-1, 1e-9, 0])
