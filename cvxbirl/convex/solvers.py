@@ -45,7 +45,7 @@ def attempts(
             continue
         # A problem keeps its previous values after an error, so each attempt gets a new one.
         problem = cp.Problem(cp.Maximize(goal), constraints)
-        if name == "HIGHS" and len(solvers) > 1 and not problem.is_lp():
+        if name == "HIGHS" and len(solvers) > 1 and not goal.is_pwl():
             continue  # its quadratic solver can cycle
         try:
             with warnings.catch_warnings(action="ignore"):

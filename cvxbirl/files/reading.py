@@ -225,9 +225,8 @@ def _demonstrations(table: Table, states: Vocabulary, actions: Vocabulary) -> De
         raise table.error(
             row,
             f'step {step[row]:.0f} of trajectory "{names.labels[trajectory[row]]}" is repeated '
-            "from "
-            f"{table.unit} {table.lines[earlier]}. Delete one row, or give each trajectory its own "
-            "name.",
+            f"from {table.unit} {table.lines[earlier]}. Delete one row, or give each "
+            "trajectory its own name.",
         )
     goals = np.full(len(names.labels), NONE)
     if "goal" in table:

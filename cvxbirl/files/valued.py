@@ -168,8 +168,7 @@ def _scatter(table: Table, rows: Array, slots: Array, values: Array, size: int, 
         raise table.error(
             other,
             f'state "{states[codes[other]]}" has two different values of "{name}": {values[other]} '
-            "here, "
-            f"and {values[same[0]]} at {table.unit} {table.lines[same[0]]}. Keep one row.",
+            f"here, and {values[same[0]]} at {table.unit} {table.lines[same[0]]}. Keep one row.",
         )
     return result
 

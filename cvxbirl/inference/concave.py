@@ -53,14 +53,10 @@ def by_program(search: Search, objective: Concave, solver: str | None) -> Soluti
     if infeasible and isinstance(objective, Planned):  # only infinite values can make it so
         search.first_finite(objective.plane, origin)
     elif infeasible:
+        finite = " and that keep values finite" if objective.problem.mdp.discount == 1 else ""
         raise UnexplainedError(
-            "The features cannot explain the data with any weights that the prior allows"
-            + (
-                " and that keep every loop from gaining"
-                if objective.problem.mdp.discount == 1
-                else ""
-            )
-            + ". Widen the prior, or add features."
+            f"The features cannot explain the data with any weights that the prior allows{finite}. "
+            "Widen the prior, or add features."
         )
     if best is None:
         report = ", ".join(f"{name} {outcome}" for name, outcome in outcomes.items())
@@ -105,9 +101,8 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
             outside = prior.extent(np.inf * radius) > radius - np.abs(centre)
             if not (outside & (np.abs(best - centre) > radius / 2)).any():
                 break
-            if value - _value(search, objective, (centre + best) / 2) <= _tolerance(
-                objective, value, radius
-            ):
+            halfway = _value(search, objective, (centre + best) / 2)
+            if value - halfway <= _tolerance(objective, value, radius):
                 break  # level along this ray: the edge of the box holds nothing back
             if (widenings := widenings + 1) > 5 and not prior.is_proper:
                 raise InputError(_UNBOUNDED)
@@ -124,21 +119,18 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
             caution = max(caution, 0.1)
             continue
         reached = link(plane(weights) - slack) + prior.value(weights)
-        cuts = link(plane(step.weights)) + prior.value(step.weights) < bound - 0.01 * (
-            bound - value
-        )
-        caution = (
-            min(0.95, caution + 0.1 * (1 - caution)) if reached <= value else max(0, caution - 0.1)
-        )
-        caution = caution if cuts or reached > value else caution / 2
         planes.append(plane)
         if reached > value:
-            best, value = weights, reached
+            best, value, caution = weights, reached, max(0, caution - 0.1)
             search.path.append(best)
+        else:  # go more carefully, unless the plane was too near to teach the master anything
+            lowered = bound - link(plane(step.weights)) - prior.value(step.weights)
+            caution = min(0.95, 0.1 + 0.9 * caution) / (
+                1 if lowered > 0.01 * (bound - value) else 2
+            )
     shares = np.append(step.shares, np.zeros(len(planes) - len(step.shares)))
-    gap = objective.plane(best)(
-        best
-    )  # last, so that the mixture follows this plan where it is silent
+    # Last, so that the mixture follows this plan in the states where it is silent.
+    gap = objective.plane(best)(best)
     ceiling = objective.mixture(planes, shares) if objective.is_game else None
     if ceiling is not None:
         bound = Master(prior, link).bound([ceiling], centre, radius, size)[0]

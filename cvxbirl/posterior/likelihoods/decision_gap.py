@@ -83,6 +83,14 @@ class _Slack(Bordered):
         self.cost = self.counts @ self.slacks
         self.reward_size = max(1, floor / np.abs(self.lead / features.sizes).sum())
 
+    def check_prior(self, prior: LogDensity) -> None:
+        ends = np.where(self.lead > 0, prior.high, np.where(self.lead < 0, prior.low, 0))
+        if self.lead @ ends < self.scale_floors[0] / self.counts.sum():
+            raise UnexplainedError(
+                "The features cannot explain the data with any weights that the prior allows: the "
+                "demonstrated actions do not beat random ones by enough. Widen its bounds."
+            )
+
     def unit(self, prior: LogDensity) -> Array:
         unit = self.reward_size / self.task.features.sizes
         return np.maximum(unit, np.abs(np.clip(0, prior.low, prior.high)))
