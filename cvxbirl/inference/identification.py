@@ -13,7 +13,7 @@ from scipy.sparse.linalg import lsqr
 
 from cvxbirl.model.arrays import Array
 from cvxbirl.model.problem import Problem
-from cvxbirl.planning.evaluation import advantages
+from cvxbirl.planning.evaluation import stakes
 from cvxbirl.planning.regions import Region
 from cvxbirl.posterior.objectives import is_dense
 
@@ -74,9 +74,7 @@ def identify(problem: Problem) -> Identification:
 
 def _is_level(problem: Problem, weights: Array) -> bool:
     features = _task(problem).features
-    reward = features.reward(weights)
-    gains = advantages(Region(features, features.mdp.uniform_policy).resolvent, reward)
-    return bool(np.abs(gains).max() <= 1e-7 * np.abs(reward).max())
+    return not stakes(features.mdp, features.reward(weights)).any()
 
 
 def _task(problem: Problem) -> Problem:

@@ -35,6 +35,12 @@ def advantages(resolvent: Resolvent, reward: Array) -> Array:
     return (reward + mdp.expected(values) - values[:, None]) * mdp.available
 
 
+def stakes(mdp: MDP, reward: Array) -> Array:
+    """Advantages under the uniform policy; all zero if actions tie within a solver's error."""
+    gains = advantages(Resolvent(mdp, mdp.uniform_policy), reward)
+    return 0 * gains if np.abs(gains).max() <= 1e-7 * np.abs(reward).max() else gains
+
+
 def accurate_values(
     resolvent: Resolvent, reward: Array, guess: Array | None = None
 ) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from cvxbirl.model.rewards import checked_reward
 from cvxbirl.planning.linear import one_thread
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.certificate import Certificate, Mistake, Proof, outward
-from cvxbirl.proofs.exact import ExactPolicy, Rows, decimals
+from cvxbirl.proofs.exact import ExactPolicy, Rows, exact_start
 from cvxbirl.proofs.rational import exact_values
 from cvxbirl.proofs.regret import Regret, best_in_each_state, best_policy, improved, narrow_regret
 
@@ -117,7 +117,7 @@ def _bracket(model: Rows, given: Array, from_initial: bool) -> tuple[Bracket, Ar
     if not from_initial:
         require_ending(mdp, given)
         return Bracket(ExactPolicy(model, given)), None, ~mdp.ends
-    start = decimals(1.0 * ~mdp.ends if mdp.initial is None else mdp.initial)[0]
+    start = exact_start(mdp)
     scope = visited(mdp, given)
     completed = np.where(scope[:, None], given, best_policy(model))
     require_ending(mdp, completed)

@@ -31,6 +31,11 @@ def decimals(numbers: Array) -> tuple[Array, int]:
     return tops[np.searchsorted(distinct, numbers)], scale
 
 
+def exact_start(mdp: MDP) -> Array:
+    """Whole numbers in proportion to `mdp.start`."""
+    return decimals(1.0 * ~mdp.ends if mdp.initial is None else mdp.initial)[0]
+
+
 def divide_up(top: Any, bottom: Any) -> Any:
     return -(-top // bottom)
 

@@ -16,7 +16,7 @@ from cvxbirl.files.atomic import PathLike
 from cvxbirl.files.folder import load
 from cvxbirl.model.problem import Problem
 from cvxbirl.proofs.certificate import pair_entries, policy_entries, statement
-from cvxbirl.proofs.exact import Rows, decimals
+from cvxbirl.proofs.exact import Rows, exact_start
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,7 +116,7 @@ def _compare(file: dict[str, Any], problem: Problem, path: PathLike) -> list[str
         for part in parts:
             require(ours[part] == theirs[part], f'the {part} at state "{label}"')
     if file["initial"] is not None:
-        start = decimals(1.0 * ~mdp.ends if mdp.initial is None else mdp.initial)[0]
+        start = exact_start(mdp)
         require(
             _lowest(mdp.states, start) == _lowest(file["states"], file["initial"]),
             "the initial distribution",

@@ -9,19 +9,16 @@ from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.arrays import Array, shares
 from cvxbirl.model.mdp import MDP
 from cvxbirl.planning.behaviour import softmax_policy
-from cvxbirl.planning.evaluation import advantages, evaluate
+from cvxbirl.planning.evaluation import evaluate, stakes
 from cvxbirl.planning.hard import plan
-from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.soft import soft_plan
 
 
 def canonical(mdp: MDP, reward: Array) -> tuple[Array, float]:
     """The reward's advantages under the uniform policy, of unit length, and their true length."""
-    gains = advantages(Resolvent(mdp, mdp.uniform_policy), reward)
-    if np.abs(gains).max() <= 1e-7 * np.abs(reward).max():
-        return 0 * gains, 0.0
+    gains = stakes(mdp, reward)
     length = float(np.linalg.norm(gains))
-    return gains / length, length
+    return gains / (length or 1), length
 
 
 def reward_distance(mdp: MDP, one: Array, other: Array) -> float:
