@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from cvxbirl.cli.app import app
 
 EXPECTED = {
-    "audit_q_learning": r"Checked again from the file: \w*optimal",
+    "audit_q_learning": r"(?s)^suboptimal: .*Checked again from the file: suboptimal",
     "certify_a_policy": r'(?s)^optimal.*suboptimal.*"worn", "repair"',
     "constrain_the_region": r"\noptimal",
     "machine_replacement": r"(?s)±.*now: .*subsidised: ",

@@ -7,6 +7,7 @@ import cvxbirl as cb
 from cvxbirl.convex import solvers
 from cvxbirl.inference import fitting
 from cvxbirl.model.rewards import pair_reward
+from cvxbirl.planning.factor import is_narrow
 from cvxbirl.studies.metrics import Truth
 
 L, P = cb.likelihoods, cb.priors
@@ -62,10 +63,9 @@ def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, mo
         ("max-margin", 0, 200, 10, 0.001),
         ("ng-russell", 0.2, 10, 10, 0.063),
         ("max-margin", 0.2, 10, 100, 0.080),
-        ("ng-russell-paper", 0, 200, 10, 0.568),
     ],
 )
-def test_mean_regret_on_the_gridworld_matches_the_prototype(
+def test_mean_regret_on_the_gridworld_is_near_the_prototypes(
     method, noise, count, horizon, published
 ):
     regrets = []
@@ -75,8 +75,61 @@ def test_mean_regret_on_the_gridworld_matches_the_prototype(
         )
         truth = Truth(problem.mdp, pair_reward(problem.mdp, problem.reward))
         regrets.append(truth.regret(cb.fit(problem, method).policy))
-    # Both means are of 8 seeds, so their difference has the spread of one regret over 2.
-    assert abs(np.mean(regrets) - published) <= 3 * max(np.std(regrets, ddof=1), published) / 2
+    # Acting at random has regret 1. The band does not widen with the spread of these fits.
+    assert np.mean(regrets) <= 2 * published + 0.005
+
+
+def test_ng_russell_as_printed_is_flagged_on_short_trajectories():
+    """Its regret there depends on how ties break, so the flag is what can be tested."""
+    for seed in range(4):
+        world = cb.worlds.gridworld(rng=seed)
+        problem = cb.worlds.demonstrate(world, 200, 3, noise=0.3, rng=seed)
+        assert cb.fit(problem, "ng-russell-paper").degenerate
+
+
+def value_gap_written_directly(problem, constrain):
+    """max V^E - α·V over V >= R + γTV, in dense cvxpy. Returns the optimum."""
+    mdp, demos, features = problem.mdp, problem.demos, feature_array(problem)
+    weights, values, moves = cp.Variable(features.shape[2]), cp.Variable(mdp.n_states), dense(mdp)
+    expert = mdp.discount**demos.step @ features[demos.state, demos.action] / len(demos)
+    constraints = [values[state] == 0 for state in mdp.terminal] + constrain(weights)
+    constraints += [
+        values[s] >= features[s, a] @ weights + mdp.discount * moves[s, a] @ values
+        for s, a in np.argwhere(mdp.available)
+    ]
+    goal = cp.Maximize(expert @ weights - problem.start @ values)
+    return cp.Problem(goal, constraints).solve(solver="CLARABEL")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_feasibility_cuts_at_discount_1_reach_the_optimum_of_the_whole_program(seed):
+    problem = random_problem(seed, discount=1, terminal=1, count=5, horizon=3)
+    low, high = np.array([-1, -2, -2]), np.array([3, 2, 2])  # many of these let a loop gain
+    expected = value_gap_written_directly(problem, lambda w: [w >= low, w <= high])
+    fit = cb.fit(problem, L.ValueGap() * P.Box(low, high), optimiser="regions")
+    assert fit.objective == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("optimiser", ["convex", "regions"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_dual_bound_respects_a_constrained_prior(seed, optimiser):
+    def constrain(w):
+        return [cp.norm(w) <= 1, w[0] >= w[1] + 0.5]
+
+    problem = random_problem(seed)
+    expected = value_gap_written_directly(problem, constrain)
+    fit = cb.fit(problem, L.ValueGap() * P.Constrained(constrain), optimiser=optimiser)
+    assert fit.objective == pytest.approx(expected, abs=1e-5)
+    assert expected - 1e-6 <= fit.objective + fit.gap <= expected + 1e-5
+
+
+@named
+def test_dense_factors_of_an_interlinked_model_agree_with_cvxpy(method):
+    problem = cb.worlds.demonstrate(cb.worlds.random_model(1100, 2, 4), 30, 20, noise=0.1)
+    assert not is_narrow(problem.mdp)
+    fast, whole = cb.fit(problem, method), cb.fit(problem, method, optimiser="convex")
+    assert fast.iterations > 5
+    assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
 
 
 def corridor(feature):
