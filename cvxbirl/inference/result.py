@@ -100,8 +100,6 @@ class Fit:
     def summary(self) -> dict[str, Any]:
         """Everything but the tables over states, ready for JSON: what is not finite is None."""
         names = self.feature_names
-        plain = ("objective", "log_likelihood", "gap")
-        kept = ("guarantee", "degenerate", "scale_known", "iterations", "plans", "cache_hits")
         errors = self.standard_errors
         return {
             "method": self.method,
@@ -110,8 +108,15 @@ class Fit:
             "unidentified": [
                 {names[k]: float(row[k]) for k in np.flatnonzero(row)} for row in self.unidentified
             ],
-            **{name: finite(getattr(self, name)) for name in plain},
-            **{name: getattr(self, name) for name in kept},
+            "objective": finite(self.objective),
+            "log_likelihood": finite(self.log_likelihood),
+            "gap": finite(self.gap),
+            "guarantee": self.guarantee,
+            "degenerate": self.degenerate,
+            "scale_known": self.scale_known,
+            "iterations": self.iterations,
+            "plans": self.plans,
+            "cache_hits": self.cache_hits,
             "details": dict(self.details),
             "notes": list(self.notes),
             "provenance": dict(self.provenance),

@@ -1,7 +1,6 @@
 """fit.json: a fit's summary and tables in one versioned file, with two CSV files beside it."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from cvxbirl.planning.behaviour import KINDS, Behaviour
 
 FORMAT = 1
 FILES = ("fit.json", "reward.csv", "policy.csv")
-_TABLES = ("reward", "policy", "unfolded_reward", "available", "path")
 
 
 def check_output(folder: Path, inputs: tuple[Path, ...] = ()) -> None:
@@ -47,9 +45,17 @@ def save_folder(fit: Fit, folder: Path) -> None:
 
 def _text(fit: Fit) -> str:
     """The summary is indented for people; the tables stay on one line."""
-    tables = {name: getattr(fit, name).tolist() for name in _TABLES}
-    tables |= {"states": fit.states, "actions": fit.actions}
-    record = {"format": FORMAT, **fit.summary(), "behaviour": asdict(fit.behaviour)}
+    tables = {
+        "reward": fit.reward.tolist(),
+        "policy": fit.policy.tolist(),
+        "unfolded_reward": fit.unfolded_reward.tolist(),
+        "available": fit.available.tolist(),
+        "path": fit.path.tolist(),
+        "states": fit.states,
+        "actions": fit.actions,
+    }
+    behaviour = {"kind": fit.behaviour.kind, "parameter": fit.behaviour.parameter}
+    record = {"format": FORMAT, **fit.summary(), "behaviour": behaviour}
     head = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
     return f'{head},\n  "tables": {json.dumps(tables, allow_nan=False)}\n}}\n'
 
@@ -72,30 +78,38 @@ def load_fit(path: PathLike) -> Fit:
 
 
 def _rebuild(record: dict[str, Any]) -> Fit:
-    del record["format"]
-    tables, names, errors = (
-        record.pop("tables"),
-        tuple(record["weights"]),
-        record["standard_errors"],
-    )
+    tables, names = record["tables"], tuple(record["weights"])
     states, actions = tuple(tables["states"]), tuple(tables["actions"])
-    arrays = {
-        name: np.array(tables[name], bool if name == "available" else float) for name in _TABLES
-    }
-    behaviour = Behaviour(**record["behaviour"])
-    shapes = {arrays[name].shape for name in ("reward", "policy", "available")}
+    behaviour = Behaviour(record["behaviour"]["kind"], record["behaviour"]["parameter"])
+    shapes = {np.shape(tables[name]) for name in ("reward", "policy", "available")}
     if behaviour.kind not in KINDS or shapes != {(len(states), len(actions))}:
         raise ValueError("its tables or behaviour do not match its labels")
+    errors = record["standard_errors"]
     rows = [[row.get(name, 0) for name in names] for row in record["unidentified"]]
-    record |= {
-        "feature_names": names,
-        "weights": np.array(list(record["weights"].values()), float),
-        "standard_errors": None
-        if errors is None
-        else np.array([errors[name] for name in names], float),
-        "unidentified": np.array(rows, float).reshape(-1, len(names)),
-        "notes": tuple(record["notes"]),
-        "behaviour": behaviour,
-    }
-    record.update(arrays)
-    return Fit(**record, states=states, actions=actions)
+    return Fit(
+        method=record["method"],
+        feature_names=names,
+        weights=np.array(list(record["weights"].values()), float),
+        reward=np.array(tables["reward"], float),
+        policy=np.array(tables["policy"], float),
+        objective=record["objective"],
+        log_likelihood=record["log_likelihood"],
+        guarantee=record["guarantee"],
+        gap=record["gap"],
+        degenerate=record["degenerate"],
+        scale_known=record["scale_known"],
+        standard_errors=None if errors is None else np.array([errors[n] for n in names], float),
+        unidentified=np.array(rows, float).reshape(-1, len(names)),
+        iterations=record["iterations"],
+        plans=record["plans"],
+        cache_hits=record["cache_hits"],
+        details=record["details"],
+        notes=tuple(record["notes"]),
+        provenance=record["provenance"],
+        behaviour=behaviour,
+        states=states,
+        actions=actions,
+        available=np.array(tables["available"], bool),
+        unfolded_reward=np.array(tables["unfolded_reward"], float),
+        path=np.array(tables["path"], float),
+    )

@@ -1,9 +1,5 @@
 """A study's description: worlds or folders x methods x amounts of data x seeds."""
 
-import dataclasses
-import functools
-import hashlib
-import inspect
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +12,6 @@ from threadpoolctl import threadpool_limits
 from cvxbirl.errors import InputError
 from cvxbirl.files.folder import load
 from cvxbirl.files.settings import known_keys, read_settings
-from cvxbirl.inference.fitting import fingerprint
 from cvxbirl.inference.parsing import build_method, call
 from cvxbirl.model.arrays import whole
 from cvxbirl.model.labels import choice
@@ -62,12 +57,6 @@ class Study:
     @property
     def runs(self) -> list[tuple[str, str, int, int]]:
         return list(itertools.product(self.sources, self.methods, self.amounts, self.seeds))
-
-    def identity(self) -> dict[str, Any]:
-        """What the results depend on: a folder by its contents, and a function by its source."""
-        return {
-            field.name: _describe(getattr(self, field.name)) for field in dataclasses.fields(self)
-        }
 
 
 def run_one(source: World | Data, method: Any, amount: int, seed: int) -> dict[str, Any]:
@@ -156,32 +145,3 @@ def _entry(entry: Any, kind: str) -> tuple[str, Any, dict[str, Any]]:
         shown = ", ".join(f"{key}={value}" for key, value in parameters.items())
         label = f"{getattr(name, '__name__', name)}" + f" ({shown})" * bool(shown)
     return str(label), name, parameters
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, Problem):
-        reward = (
-            None if value.reward is None else hashlib.sha256(value.reward.tobytes()).hexdigest()
-        )
-        return [fingerprint(value), reward]
-    if isinstance(value, Mapping):
-        return [[str(key), _describe(item)] for key, item in value.items()]
-    if isinstance(value, list | tuple | np.ndarray):
-        return [_describe(item) for item in value]
-    if isinstance(value, functools.partial):
-        return _describe([value.func, value.args, value.keywords])
-    if inspect.isroutine(value):
-        captured = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-        plain = [item for item in captured if not callable(item)]
-        return [_source(value), _describe([getattr(value, "__defaults__", None), plain])]
-    if hasattr(value, "__dict__") and not inspect.ismodule(value):
-        ours = type(value).__module__.startswith("cvxbirl.")
-        return [type(value).__name__ if ours else _source(type(value)), _describe(vars(value))]
-    return str(value)
-
-
-def _source(code: Any) -> str:
-    try:
-        return inspect.getsource(code)
-    except (OSError, TypeError):
-        return code.__qualname__

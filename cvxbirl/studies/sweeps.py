@@ -18,6 +18,7 @@ from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.files.writing import frame_writer
 from cvxbirl.model.arrays import whole
 from cvxbirl.studies.comparison import COLUMNS, SCORES
+from cvxbirl.studies.identity import identity
 from cvxbirl.studies.study import Study, read_study, run_one
 
 FORMAT = 1
@@ -79,11 +80,11 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
 
 def _claim(out: Path, plan: Study) -> None:
     """Mark the folder as this study's, or refuse it."""
-    path, identity = out / "study.json", plan.identity()
+    path, described = out / "study.json", identity(plan)
     if not path.exists():
         if any((out / name).exists() for name in ("runs", "results.csv", "summary.csv")):
             raise InputError(f"{out} holds results of an unknown study. Choose another folder.")
-        record: dict[str, Any] = {"format": FORMAT, "cvxbirl": __version__, "study": identity}
+        record: dict[str, Any] = {"format": FORMAT, "cvxbirl": __version__, "study": described}
         return write_files({path: json.dumps(record, indent=1)})
     record = _read(path)
     if record.get("format") != FORMAT:
@@ -91,7 +92,7 @@ def _claim(out: Path, plan: Study) -> None:
             f"{path} is not format {FORMAT}. Upgrade cvxbirl, or choose another folder."
         )
     if changed := [
-        name for name in identity if record.get("study", {}).get(name) != identity[name]
+        name for name in described if record.get("study", {}).get(name) != described[name]
     ]:
         raise InputError(
             f"{out} holds the results of a different study: its {' and '.join(changed)} changed. "
