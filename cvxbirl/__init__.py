@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from cvxbirl.convex.region import optimality_region as optimality_region
-    from cvxbirl.convex.region import value_upper_bound as value_upper_bound
+    from cvxbirl import likelihoods as likelihoods
+    from cvxbirl import priors as priors
     from cvxbirl.errors import ConvergenceError as ConvergenceError
     from cvxbirl.errors import CvxbirlError as CvxbirlError
     from cvxbirl.errors import InputError as InputError
@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from cvxbirl.files.adapters import from_mdptoolbox as from_mdptoolbox
     from cvxbirl.files.adapters import from_quantecon as from_quantecon
     from cvxbirl.files.folder import load as load
-    from cvxbirl.files.folder import save as save
     from cvxbirl.files.reading import from_tables as from_tables
-    from cvxbirl.inference import methods as methods
-    from cvxbirl.inference.fitting import fit as fit
-    from cvxbirl.inference.result import Fit as Fit
-    from cvxbirl.inference.storage import load_fit as load_fit
+    from cvxbirl.files.saving import save as save
+    from cvxbirl.fitting import methods as methods
+    from cvxbirl.fitting.fit import fit as fit
+    from cvxbirl.fitting.result import Fit as Fit
+    from cvxbirl.fitting.storage import load_fit as load_fit
+    from cvxbirl.likelihoods.base import Posterior as Posterior
     from cvxbirl.model.demonstrations import Demonstrations as Demonstrations
     from cvxbirl.model.estimate import estimate as estimate
     from cvxbirl.model.mdp import MDP as MDP
@@ -34,14 +35,13 @@ if TYPE_CHECKING:
     from cvxbirl.planning.hard import Plan as Plan
     from cvxbirl.planning.hard import plan as plan
     from cvxbirl.planning.sampling import sample as sample
-    from cvxbirl.posterior import likelihoods as likelihoods
-    from cvxbirl.posterior import priors as priors
-    from cvxbirl.posterior.base import Posterior as Posterior
     from cvxbirl.proofs.certificate import Certificate as Certificate
     from cvxbirl.proofs.certification import assert_optimal as assert_optimal
     from cvxbirl.proofs.certification import certify as certify
-    from cvxbirl.proofs.reward_set import RewardSet as RewardSet
     from cvxbirl.proofs.verification import verify as verify
+    from cvxbirl.regions.optimality import optimality_region as optimality_region
+    from cvxbirl.regions.optimality import value_upper_bound as value_upper_bound
+    from cvxbirl.regions.reward_set import RewardSet as RewardSet
     from cvxbirl.studies import plots as plots
     from cvxbirl.studies import worlds as worlds
     from cvxbirl.studies.comparison import compare as compare
@@ -49,11 +49,11 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that the command line starts at once.
 _MODULES = {
-    "likelihoods": "posterior",
-    "priors": "posterior",
-    "methods": "inference",
-    "plots": "studies",
-    "worlds": "studies",
+    "likelihoods": "",
+    "priors": "",
+    "methods": "fitting.",
+    "plots": "studies.",
+    "worlds": "studies.",
 }
 _NAMES = {
     "ConvergenceError": "errors",
@@ -72,23 +72,23 @@ _NAMES = {
     "Plan": "planning.hard",
     "plan": "planning.hard",
     "sample": "planning.sampling",
-    "optimality_region": "convex.region",
-    "value_upper_bound": "convex.region",
-    "Posterior": "posterior.base",
+    "optimality_region": "regions.optimality",
+    "value_upper_bound": "regions.optimality",
+    "Posterior": "likelihoods.base",
     "from_gymnasium": "files.adapters",
     "from_mdptoolbox": "files.adapters",
     "from_quantecon": "files.adapters",
     "from_tables": "files.reading",
     "load": "files.folder",
-    "save": "files.folder",
-    "fit": "inference.fitting",
-    "Fit": "inference.result",
-    "load_fit": "inference.storage",
+    "save": "files.saving",
+    "fit": "fitting.fit",
+    "Fit": "fitting.result",
+    "load_fit": "fitting.storage",
     "Certificate": "proofs.certificate",
     "assert_optimal": "proofs.certification",
     "certify": "proofs.certification",
     "verify": "proofs.verification",
-    "RewardSet": "proofs.reward_set",
+    "RewardSet": "regions.reward_set",
     "compare": "studies.comparison",
     "sweep": "studies.sweeps",
 }
@@ -97,7 +97,7 @@ __all__ = [*_NAMES, *(name for name in _MODULES if name != "plots")]  # plots ne
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return import_module(f"{__name__}.{_MODULES[name]}.{name}")
+        return import_module(f"{__name__}.{_MODULES[name]}{name}")
     if name in _NAMES:
         return getattr(import_module(f"{__name__}.{_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

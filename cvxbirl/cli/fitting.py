@@ -46,8 +46,8 @@ def fit(
     json: Json = False,
 ) -> None:
     """Recover a reward from demonstrations, or from a policy."""
-    from cvxbirl.inference.parsing import build_method
-    from cvxbirl.inference.storage import check_output, save_folder
+    from cvxbirl.fitting.parsing import build_method
+    from cvxbirl.fitting.storage import check_output, save_folder
 
     with reporting_errors(json):
         posterior = build_method(

@@ -96,7 +96,7 @@ def explain(
 ) -> None:
     """Describe all the rewards that make a policy optimal."""
     from cvxbirl.files.valued import ValuedTables
-    from cvxbirl.inference.parsing import parse_prior
+    from cvxbirl.fitting.parsing import parse_prior
 
     with reporting_errors(json):
         support = parse_prior(prior)

@@ -6,9 +6,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import Array, entry_rows, floats
+from cvxbirl.model.checks import floats
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.rewards import checked_reward, mean_over_successors
+from cvxbirl.numerics.arrays import Array, entry_rows
 
 
 def from_gymnasium(env: Any, discount: float) -> tuple[MDP, Array]:

@@ -15,12 +15,13 @@ from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.valued import ValuedTables
-from cvxbirl.model.arrays import SUM_TOLERANCE, Array, first
+from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.model.estimate import estimate as estimate_problem
 from cvxbirl.model.labels import suggestion
 from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, first
 
 
 def from_tables(

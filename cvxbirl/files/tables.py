@@ -16,8 +16,9 @@ import pandas as pd
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
-from cvxbirl.model.arrays import Array, first, unusable
+from cvxbirl.model.checks import unusable
 from cvxbirl.model.labels import listing, suggestion
+from cvxbirl.numerics.arrays import Array, first
 
 MAX_BYTES = 8 * 2**30
 MAX_COLUMNS = 20_000

@@ -9,11 +9,12 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.tables import Table, Vocabulary, key
-from cvxbirl.model.arrays import SUM_TOLERANCE, Array, entry_rows, first
+from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.rewards import mean_over_successors
+from cvxbirl.numerics.arrays import Array, entry_rows, first
 
 KEYS = ("state", "action", "next_state")
 # What pandas, Polars, R and Parquet call an index that has no name.

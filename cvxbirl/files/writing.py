@@ -12,10 +12,11 @@ from cvxbirl.files.atomic import Writer
 from cvxbirl.files.cells import escape
 from cvxbirl.files.tables import MAX_COLUMNS
 from cvxbirl.files.valued import feature_header
-from cvxbirl.model.arrays import SUM_TOLERANCE, Array, entry_rows
+from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, entry_rows
 
 _BLOCK = 1_000_000  # cells turned into text at a time
 

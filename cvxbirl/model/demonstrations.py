@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import Array, first, frozen, indices
+from cvxbirl.model.checks import indices
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, first, frozen
 
 NONE = -1  # no action, no goal, or a state that was not seen
 _ANY_INDEX = 2**31

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import indices
+from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.labels import as_labels, listing
 from cvxbirl.model.mdp import MDP, check_size

@@ -9,20 +9,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import (
-    Array,
-    Sparse,
-    compressed,
-    entry_rows,
-    first,
-    floats,
-    frozen,
-    unusable,
-)
+from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import twin_groups
 from cvxbirl.model.rewards import state_to_pairs
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, first, frozen
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array, first
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, first
 
 MAX_STACKED_TRANSITIONS = 100_000_000
 

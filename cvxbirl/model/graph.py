@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse import csgraph
 
-from cvxbirl.model.arrays import Array, Sparse, entry_rows
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 
 
 def mixture(policy: Array) -> Sparse:

@@ -11,21 +11,18 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import (
-    SUM_TOLERANCE,
+from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
+from cvxbirl.model.labels import as_labels, listing
+from cvxbirl.numerics.arrays import (
     Array,
     Sparse,
     compressed,
     entry_rows,
     first,
-    floats,
     frozen,
-    indices,
     shares,
-    unusable,
     with_data,
 )
-from cvxbirl.model.labels import as_labels, listing
 
 MAX_PAIRS = 200_000_000
 

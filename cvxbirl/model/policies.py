@@ -6,8 +6,9 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import SUM_TOLERANCE, Array, first, floats, indices, shares, unusable
+from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, first, shares
 
 
 def checked_policy(mdp: MDP, policy: Any) -> Array:

@@ -10,12 +10,12 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import goals
-from cvxbirl.model.arrays import Array, frozen, shares
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.rewards import checked_reward
+from cvxbirl.numerics.arrays import Array, frozen, shares
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)

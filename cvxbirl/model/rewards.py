@@ -6,8 +6,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import Array, Sparse, entry_rows, first, floats, unusable, with_data
+from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, with_data
 
 
 def checked_reward(mdp: MDP, reward: Any) -> Array:

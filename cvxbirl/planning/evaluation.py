@@ -6,12 +6,13 @@ import numpy as np
 
 from cvxbirl.errors import SolverError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array, entry_rows, floats
+from cvxbirl.model.checks import floats
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.planning.factor import is_narrow
-from cvxbirl.planning.linear import EPSILON, SMALL, Resolvent
+from cvxbirl.numerics.arrays import EPSILON, Array, entry_rows
+from cvxbirl.planning.linear import SMALL, Resolvent
+from cvxbirl.planning.width import is_narrow
 
 UNDERFLOW = 1e-295
 MAX_STEPS = 1e13

@@ -15,11 +15,13 @@ import numpy as np
 
 from cvxbirl.errors import SolverError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array, positive
+from cvxbirl.model.checks import positive
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.rewards import pair_reward
+from cvxbirl.numerics.arrays import EPSILON, Array
+from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.evaluation import UNDERFLOW, accurate_values
-from cvxbirl.planning.linear import EPSILON, SMALL, Resolvent, one_thread
+from cvxbirl.planning.linear import SMALL, Resolvent
 from cvxbirl.planning.loops import keep_ending, tied_model
 
 TIE = 1e-14  # gains below this share of a state's value are rounding; proofs allow ten times more

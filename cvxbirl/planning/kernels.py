@@ -5,7 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from cvxbirl.model.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import Array, Sparse
 
 # Sums may be reordered, but infinities and NaN keep their meaning.
 compiled = numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})

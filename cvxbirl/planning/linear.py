@@ -12,19 +12,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, bicgstab
-from threadpoolctl import ThreadpoolController
 
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array, Sparse
 from cvxbirl.model.mdp import MDP
-from cvxbirl.planning.factor import Factoriser, Solve, is_narrow
+from cvxbirl.numerics.arrays import EPSILON, Array, Sparse
+from cvxbirl.numerics.factor import Factoriser, Solve
+from cvxbirl.planning.width import is_narrow
 
 SMALL = 1500  # states; up to here a factorisation costs less than iterating
-EPSILON = float(np.finfo(float).eps)
-
-
-# The dense arrays here are thin, and a second BLAS thread doubles the time spent on them.
-one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
 
 
 class Resolvent:

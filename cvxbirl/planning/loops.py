@@ -6,10 +6,10 @@ from scipy.sparse import csgraph
 
 from cvxbirl.errors import UnboundedError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array, first
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import never_ending, one_hot
-from cvxbirl.planning.factor import Factoriser
+from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.factor import Factoriser
 
 
 def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:

@@ -6,10 +6,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import Array, Seed, Sparse, shares, whole
+from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
+from cvxbirl.numerics.arrays import Array, Seed, Sparse, shares
 
 MAX_DECISIONS = 50_000_000
 

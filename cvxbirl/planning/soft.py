@@ -7,9 +7,9 @@ from functools import reduce
 import numpy as np
 
 from cvxbirl.errors import SolverError, UnboundedError
-from cvxbirl.model.arrays import Array
 from cvxbirl.model.mdp import MDP
-from cvxbirl.planning.factor import Factoriser
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 

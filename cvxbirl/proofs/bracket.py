@@ -11,7 +11,7 @@ import numpy as np
 
 from cvxbirl.errors import SolverError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.proofs.exact import ExactPolicy, Rows, divide_up, whole_numbers
 from cvxbirl.proofs.rational import exact_values

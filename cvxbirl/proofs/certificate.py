@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from cvxbirl.files.atomic import PathLike, write_files
-from cvxbirl.model.arrays import Array
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.exact import Rows, decimals
 from cvxbirl.proofs.regret import Regret

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import Array, positive, whole
+from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy, require_ending, visited
 from cvxbirl.model.rewards import checked_reward
-from cvxbirl.planning.linear import one_thread
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.threads import one_thread
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.certificate import Certificate, Mistake, Proof, outward
 from cvxbirl.proofs.exact import ExactPolicy, Rows, exact_start

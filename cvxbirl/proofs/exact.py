@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.model.arrays import Array, shares
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, shares
 
 _BLOCK = 200_000  # rows multiplied at a time, to bound the memory held in big integers
 whole_numbers = np.frompyfunc(int, 1, 1)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csgraph
 
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.proofs.exact import ExactPolicy
 
 MAX_BITS = 380_000  # in one number; the checker reads up to 400,000

@@ -9,8 +9,8 @@ import numpy as np
 
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model import graph
-from cvxbirl.model.arrays import Array, first
 from cvxbirl.model.policies import never_ending, one_hot
+from cvxbirl.numerics.arrays import Array, first
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.loops import tied_model
 from cvxbirl.proofs.bracket import Bracket

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from cvxbirl.errors import CvxbirlError, InputError
-from cvxbirl.inference.fitting import fit
-from cvxbirl.inference.methods import DEFAULT, resolve
-from cvxbirl.inference.result import Fit
-from cvxbirl.inference.search import progress_line
-from cvxbirl.model.arrays import Array, Seed, positive
+from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.methods import DEFAULT, resolve
+from cvxbirl.fitting.progress import progress_line
+from cvxbirl.fitting.result import Fit
+from cvxbirl.model.checks import positive
 from cvxbirl.model.policies import one_hot
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
+from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.planning.hard import plan
 from cvxbirl.studies import metrics
 

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.inference.fitting import fingerprint
+from cvxbirl import likelihoods, priors
+from cvxbirl.likelihoods.base import Posterior
+from cvxbirl.model.fingerprint import fingerprint
 from cvxbirl.model.problem import Problem
-from cvxbirl.posterior import likelihoods, priors
-from cvxbirl.posterior.base import Posterior, Product
+from cvxbirl.priors import Product
 from cvxbirl.studies.study import Data, Study, World
 
 # For each class: the name that is stored, and the attributes, each stored under its own name.

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import minimize_scalar
 
+from cvxbirl.agents.behaviour import softmax_policy
 from cvxbirl.errors import SolverError, UnboundedError
-from cvxbirl.model.arrays import Array, shares
 from cvxbirl.model.mdp import MDP
-from cvxbirl.planning.behaviour import softmax_policy
+from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.evaluation import evaluate, stakes
 from cvxbirl.planning.hard import plan
 from cvxbirl.planning.soft import soft_plan

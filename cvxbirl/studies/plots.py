@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from cvxbirl.errors import InputError, UnboundedError
-from cvxbirl.inference.result import Fit
-from cvxbirl.model.arrays import Array, floats, shares
+from cvxbirl.fitting.result import Fit
+from cvxbirl.model.checks import floats
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import checked_reward
-from cvxbirl.planning.regions import Planner
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.regions.gradients import Planner
 from cvxbirl.studies.sweeps import summarise
 
 try:

@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 
 from cvxbirl.files.atomic import PathLike, write_files
-from cvxbirl.inference.result import Fit
+from cvxbirl.fitting.result import Fit
 from cvxbirl.studies import plots
 from cvxbirl.studies.comparison import Comparison, display
 

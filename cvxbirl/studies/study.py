@@ -12,8 +12,8 @@ from threadpoolctl import threadpool_limits
 from cvxbirl.errors import InputError
 from cvxbirl.files.folder import load
 from cvxbirl.files.settings import known_keys, read_settings
-from cvxbirl.inference.parsing import build_method, call
-from cvxbirl.model.arrays import whole
+from cvxbirl.fitting.parsing import build_method, call
+from cvxbirl.model.checks import whole
 from cvxbirl.model.labels import choice
 from cvxbirl.model.problem import Problem
 from cvxbirl.studies import worlds

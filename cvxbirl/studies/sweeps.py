@@ -16,7 +16,7 @@ from cvxbirl import __version__
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.files.writing import frame_writer
-from cvxbirl.model.arrays import whole
+from cvxbirl.model.checks import whole
 from cvxbirl.studies.comparison import COLUMNS, SCORES
 from cvxbirl.studies.identity import identity
 from cvxbirl.studies.study import Study, read_study, run_one

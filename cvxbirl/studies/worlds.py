@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from scipy.spatial import Delaunay, KDTree
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.arrays import Array, Seed, Sparse, positive, whole
+from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.labels import choice
@@ -15,6 +15,7 @@ from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.policies import one_hot
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
+from cvxbirl.numerics.arrays import Array, Seed, Sparse
 from cvxbirl.planning.hard import plan
 from cvxbirl.planning.sampling import sample
 from cvxbirl.planning.soft import soft_plan

@@ -1,0 +1,1 @@
+"""How a reward becomes behaviour, with derivatives."""

@@ -1,0 +1,1 @@
+"""`fit`, the named methods, and what a fit can tell."""

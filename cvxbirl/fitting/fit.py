@@ -1,0 +1,233 @@
+"""`fit`: find the mode of a posterior, by the optimiser that its structure calls for."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cvxbirl import __version__
+from cvxbirl.errors import ConvergenceError, InputError, SolverError
+from cvxbirl.fitting import convex as concave
+from cvxbirl.fitting import uncertainty
+from cvxbirl.fitting.ascent import by_ascent
+from cvxbirl.fitting.identification import identify
+from cvxbirl.fitting.methods import resolve
+from cvxbirl.fitting.progress import progress_line
+from cvxbirl.fitting.result import Fit
+from cvxbirl.fitting.search import Search, Solution
+from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.objectives import Bordered, Concave, Differentiable, Planned
+from cvxbirl.model.checks import whole
+from cvxbirl.model.fingerprint import fingerprint
+from cvxbirl.model.labels import choice, suggestion
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, Seed
+from cvxbirl.numerics.threads import one_thread
+from cvxbirl.optimise.solvers import installed
+from cvxbirl.planning.width import is_narrow
+
+
+def checked_solver(solver: str) -> str:
+    name = str(solver).upper()
+    if name not in installed():
+        raise InputError(f'The solver "{solver}" is not installed. {suggestion(name, installed())}')
+    return name
+
+
+WHOLE_PROGRAM = 1000  # states; larger programs use their structure before cvxpy
+MAX_INTERLINKED = 15_000  # states, where no small cut keeps a factorisation sparse
+
+
+@one_thread
+def fit(
+    problem: Problem,
+    method: str | Posterior | Likelihood,
+    *,
+    optimiser: str = "auto",
+    solver: str | None = None,
+    errors: str | None = "scores",
+    restarts: int | None = None,
+    max_iterations: int = 1000,
+    cache: bool = True,
+    rng: Seed = 0,
+    progress: bool | None = None,
+) -> Fit:
+    """The weights that maximise a named method's posterior, or any `likelihood * prior`.
+
+    Args:
+        optimiser: "auto", "convex" (the whole program, in cvxpy) or "regions" (subgradients of
+            V* and Q* from the planner).
+        solver: the cvxpy solver for a convex program. By default several are tried.
+        errors: standard errors from "scores", the "hessian", "clustered" by trajectory, or None.
+        restarts: further random starts, where the posterior is not concave. By default up to 4,
+            fewer on large problems.
+        max_iterations: for each start. Reaching it raises `ConvergenceError`.
+        cache: keep the last few optimality regions, to plan less often.
+        progress: show a status line on standard error. By default, for long fits on a terminal.
+    """
+    if not isinstance(problem, Problem):
+        raise InputError(
+            f"fit takes a Problem, not {type(problem).__name__}. See Problem and load."
+        )
+    name, posterior = resolve(method)
+    optimiser = choice(optimiser, ("auto", "convex", "regions"), "optimiser")
+    errors = None if errors is None else choice(errors, uncertainty.KINDS, "kind of standard error")
+    solver = None if solver is None else checked_solver(solver)
+    limit = whole(max_iterations, "max_iterations", 1)
+    prior = posterior.prior.density(problem.features)
+    if (prior.low > prior.high).any():
+        raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
+    decisions = problem.counts.sum()
+    objective = posterior.likelihood.objective(problem, cache)
+    objective.check_prior(prior)
+    with progress_line(progress) as report:
+        search = Search(objective, prior, identify(problem), limit, report)
+        if isinstance(objective, Concave):
+            solution = _concave(search, objective, optimiser, solver)
+        elif isinstance(objective, Differentiable) and optimiser != "convex" and solver is None:
+            if restarts is None:
+                work = problem.mdp.available.size * len(problem.features) * problem.n_goals
+                restarts = 0 if objective.guarantee == "global" else min(4, 50_000 // work)
+            solution = by_ascent(
+                search, objective, whole(restarts, "restarts"), np.random.default_rng(rng)
+            )
+        else:
+            raise InputError(
+                f"{posterior.likelihood} is not fitted as a convex program, so it takes neither "
+                '`solver` nor optimiser="convex". Leave them out.'
+            )
+    provenance = {
+        "cvxbirl": __version__,
+        "posterior": repr(posterior),
+        "optimiser": optimiser,
+        "solver": solver,
+        "errors": errors,
+        "restarts": restarts,
+        "rng": rng if isinstance(rng, int) else None,
+        "discount": problem.mdp.discount,
+        "decisions": round(decisions),
+        "problem_sha256": fingerprint(problem),
+    }
+    result = _assemble(name, search, solution, errors, provenance)
+    if not solution.converged:
+        raise ConvergenceError(
+            f"{name} did not converge: after {search.iterations} iterations the objective is "
+            f"{result.objective:.8g}, with a gap of {result.gap:.2g}. Raise `max_iterations`, or "
+            "add a Gaussian prior. The best point found is this error's `best`.",
+            result,
+        )
+    return result
+
+
+def _concave(search: Search, objective: Concave, optimiser: str, solver: str | None) -> Solution:
+    """Small programs go to cvxpy first, and large ones to the route that uses their structure."""
+    problem, free = objective.problem.stacked, optimiser == "auto" and solver is None
+    n_states = problem.mdp.n_states
+    routes: list[Callable[[], Solution | None]] = [
+        partial(concave.by_program, search, objective, solver)
+    ]
+    if optimiser == "regions":
+        if not isinstance(objective, Planned) or solver:
+            raise InputError(
+                'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or '
+                "Q*; in DecisionGap V is a free variable. Leave it out."
+            )
+        return concave.by_cutting_planes(search, objective)
+    if free and isinstance(objective, Planned) and len(problem.features) <= 64:
+        routes.append(partial(concave.by_cutting_planes, search, objective))
+    elif n_states > MAX_INTERLINKED and not is_narrow(problem.mdp):
+        raise InputError(
+            "This model's states are as interlinked as a random graph's, so the convex program's "
+            f"factors are full, and it is limited to {MAX_INTERLINKED:,} states. Use causal-maxent "
+            "or boltzmann, which need no factors."
+        )
+    elif free and isinstance(objective, Bordered) and search.prior.is_boxed_quadratic:
+        routes.append(partial(concave.by_interior_point, search, objective))
+    if n_states > WHOLE_PROGRAM:
+        # General solvers take minutes to fail on a program that its own route could not solve.
+        routes = routes[-1:] if n_states > 5 * WHOLE_PROGRAM else routes[::-1]
+    found, failure = [], SolverError("No answer passed its check. Raise `max_iterations`.")
+    for route in routes:
+        try:
+            solution = route()
+        except SolverError as error:
+            solution, failure = None, error
+        if solution and solution.converged:
+            return solution
+        found += [solution] if solution else []
+    if not found:
+        raise failure
+    return min(found, key=lambda solution: solution.gap)
+
+
+def _assemble(
+    name: str, search: Search, solution: Solution, errors: str | None, provenance: dict[str, Any]
+) -> Fit:
+    objective, known, weights = search.objective, search.known, solution.weights
+    problem, planner = objective.problem, objective.planner
+    reward, notes = problem.features.reward(weights), list(problem.notes)
+    degenerate = not solution.beats_zero or known.is_level(problem, weights)
+    if degenerate:
+        notes.append(
+            "Degenerate: this reward explains nothing, since all actions tie under it or zero "
+            "weights do as well. Try other features, another prior or another method."
+        )
+    if not solution.scale_known:
+        notes.append(
+            "The scale of the weights is unknown: the expert makes no mistakes that the model can "
+            "see, so larger weights always fit better. A Gaussian prior gives a finite answer."
+        )
+    if not known.complete:
+        notes.append(
+            "With this many weights there are no standard errors, and a constant shift is the only "
+            "unidentified direction looked for."
+        )
+    return Fit(
+        method=name,
+        feature_names=problem.feature_names,
+        weights=weights,
+        reward=reward,
+        policy=_policy(search, solution, reward),
+        objective=float(solution.log_likelihood + search.prior.value(weights)),
+        log_likelihood=float(solution.log_likelihood),
+        guarantee=objective.guarantee,
+        gap=float(solution.gap),
+        degenerate=bool(degenerate),
+        scale_known=solution.scale_known,
+        standard_errors=_errors(errors, search, solution),
+        unidentified=known.directions,
+        iterations=search.iterations,
+        plans=planner.plans if planner else getattr(objective, "evaluations", 0),
+        cache_hits=planner.cache_hits if planner else 0,
+        details=objective.details(weights),
+        notes=tuple(notes),
+        provenance=provenance,
+        behaviour=objective.behaviour,
+        states=problem.mdp.states,
+        actions=problem.mdp.actions,
+        available=problem.mdp.available,
+        unfolded_reward=problem.features.unfolded_reward(weights),
+        path=np.array([*search.path, weights] if known.complete else [weights]),
+        mdp=problem.mdp,
+    )
+
+
+def _policy(search: Search, solution: Solution, reward: Array) -> Array:
+    objective = search.objective
+    if isinstance(objective, Concave) and objective.is_game and solution.ceiling:
+        return solution.ceiling.source
+    at_hand = solution.point.policy if solution.point and not objective.problem.has_goals else None
+    return objective.behaviour.policy(objective.problem.mdp, reward) if at_hand is None else at_hand
+
+
+def _errors(kind: str | None, search: Search, solution: Solution) -> Array | None:
+    known = search.known
+    scores = solution.point.scores if kind and solution.point and known.complete else None
+    if kind is None or solution.point is None or scores is None:
+        return None
+    if not (solution.scale_known and solution.converged):
+        return np.full(len(solution.weights), np.nan)
+    return uncertainty.standard_errors(
+        kind, solution.point, scores, solution.weights, search.prior, known
+    )

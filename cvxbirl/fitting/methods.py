@@ -1,0 +1,88 @@
+"""The named methods. Each is one row of a table: a likelihood times a prior."""
+
+from collections.abc import Callable
+
+from cvxbirl.errors import InputError
+from cvxbirl.likelihoods import (
+    Boltzmann,
+    CausalMaxEnt,
+    DecisionGap,
+    PolicyMismatch,
+    TrajectoryMaxEnt,
+    ValueGap,
+    WorstFeatureGap,
+)
+from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.model.labels import choice
+from cvxbirl.priors import Flat, RewardNorm, Simplex
+
+
+def ng_russell() -> Posterior:
+    """Ng and Russell (2000), on decisions: make the demonstrated actions lose least."""
+    return DecisionGap(scale="pin") * RewardNorm()
+
+
+def max_margin() -> Posterior:
+    """Ratliff, Bagnell and Zinkevich (2006), on decisions: make them win by a margin."""
+    return DecisionGap(scale="margin") * RewardNorm()
+
+
+def mwal(signed: bool = False) -> Posterior:
+    """Syed and Schapire (2008): beat the expert on the worst feature. `signed` frees the signs."""
+    return WorstFeatureGap() * Simplex(signed)
+
+
+def policy_matching(beta: float = 1) -> Posterior:
+    """Neu and Szepesvári (2007): match the expert's action frequencies."""
+    return PolicyMismatch(beta) * Flat()
+
+
+def maxent() -> Posterior:
+    """Ziebart, Maas, Bagnell and Dey (2008): better trajectories are exponentially likelier."""
+    return TrajectoryMaxEnt() * Flat()
+
+
+def causal_maxent() -> Posterior:
+    """Ziebart (2010) and Rust (1987): the expert is soft-optimal."""
+    return CausalMaxEnt() * Flat()
+
+
+def boltzmann(beta: float = 1) -> Posterior:
+    """Ramachandran and Amir (2007): the expert takes a softmax of Q*."""
+    return Boltzmann(beta) * Flat()
+
+
+def ng_russell_paper() -> Posterior:
+    """Lemma 1 as printed, on the simplex."""
+    return ValueGap() * Simplex()
+
+
+def mmp_paper(power: int = 1, margin: float = 0, beta: float = 1) -> Posterior:
+    """Lemma 2 as printed. A `margin` restores MMP's loss."""
+    return ValueGap(power, margin, beta) * RewardNorm()
+
+
+DEFAULT: dict[str, Callable[..., Posterior]] = {
+    "ng-russell": ng_russell,
+    "max-margin": max_margin,
+    "mwal": mwal,
+    "policy-matching": policy_matching,
+    "maxent": maxent,
+    "causal-maxent": causal_maxent,
+    "boltzmann": boltzmann,
+}
+METHODS = DEFAULT | {"ng-russell-paper": ng_russell_paper, "mmp-paper": mmp_paper}
+
+
+def resolve(method: str | Posterior | Likelihood) -> tuple[str, Posterior]:
+    """A method's name and posterior. A likelihood alone gets a flat prior."""
+    if isinstance(method, str):
+        name = choice(method, METHODS, "method")
+        return name, METHODS[name]()
+    posterior = method * Flat() if isinstance(method, Likelihood) else method
+    if not isinstance(posterior, Posterior):
+        raise InputError(
+            f'{method!r} is not a method. Give a name such as "causal-maxent", or a likelihood '
+            "times a prior."
+        )
+    return repr(posterior), posterior

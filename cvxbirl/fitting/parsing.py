@@ -1,0 +1,84 @@
+"""Methods and priors written as text, for the command line and study files. Nothing is executed."""
+
+import ast
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cvxbirl import priors
+from cvxbirl.errors import InputError
+from cvxbirl.fitting.methods import METHODS
+from cvxbirl.likelihoods.base import Posterior
+from cvxbirl.model.labels import choice
+from cvxbirl.priors import Prior
+
+PRIORS: dict[str, Callable[..., Prior]] = {
+    "flat": priors.Flat,
+    "box": priors.Box,
+    "simplex": priors.Simplex,
+    "gaussian": priors.Gaussian,
+    "laplace": priors.Laplace,
+    "rewardnorm": priors.RewardNorm,
+}
+_WORDS = {"inf": float("inf"), "true": True, "false": False}
+
+
+def build_method(name: str, prior: str | None = None, **parameters: Any) -> str | Posterior:
+    """A named method, with other parameters or another prior if any are given."""
+    name = choice(name, METHODS, "method")
+    if prior is None and not parameters:
+        return name
+    posterior = call(METHODS[name], name, (), parameters)
+    return posterior if prior is None else posterior.likelihood * parse_prior(prior)
+
+
+def parse_prior(text: str) -> Prior:
+    """Read text such as "gaussian(2) * box(0, inf)"."""
+    try:
+        return _prior(
+            ast.parse(
+                str(text).strip().lower().replace("reward-norm", "rewardnorm"), mode="eval"
+            ).body
+        )
+    except (SyntaxError, RecursionError, MemoryError):
+        raise InputError(
+            f'Cannot read the prior "{text}". Write it like "gaussian(2)" or "laplace(1) * box(0, '
+            'inf)".'
+        ) from None
+
+
+def call(function: Callable[..., Any], name: str, values: Any, keywords: Mapping[str, Any]) -> Any:
+    """Call a function with a user's arguments, or say which ones it takes."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*values, **keywords)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "no parameters"
+        raise InputError(f"{name}: {error}. It takes {takes}.") from None
+    return function(*values, **keywords)
+
+
+def _prior(node: ast.expr) -> Prior:
+    match node:
+        case ast.BinOp(left, ast.Mult(), right):
+            return _prior(left) * _prior(right)
+        case ast.Name():
+            return _prior(ast.Call(node, [], []))
+        case ast.Call(ast.Name(word), values, keywords):
+            name = choice(word, PRIORS, "prior")
+            named = {str(keyword.arg): _value(keyword.value) for keyword in keywords}
+            return call(PRIORS[name], name, [_value(value) for value in values], named)
+    raise SyntaxError
+
+
+def _value(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(int() | float() as number):
+            return number
+        case ast.Name(word) if word in _WORDS:
+            return _WORDS[word]
+        case ast.UnaryOp(ast.USub(), ast.Constant() | ast.Name() as operand):
+            return -_value(operand)
+        case ast.List(items) | ast.Tuple(items):
+            return [_value(item) for item in items]
+    raise SyntaxError

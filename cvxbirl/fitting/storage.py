@@ -1,0 +1,115 @@
+"""fit.json: a fit's summary and tables in one versioned file, with two CSV files beside it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.agents.behaviour import KINDS, Behaviour
+from cvxbirl.errors import InputError
+from cvxbirl.files.atomic import PathLike, Writer, check_target, write_files
+from cvxbirl.files.folder import own_files
+from cvxbirl.files.writing import Sheets
+from cvxbirl.fitting.result import Fit
+
+FORMAT = 1
+FILES = ("fit.json", "reward.csv", "policy.csv")
+
+
+def check_output(folder: Path, inputs: tuple[Path, ...] = ()) -> None:
+    if own_files(folder)["problem"]:
+        raise InputError(
+            f"{folder} is a problem folder, where reward.csv and policy.csv are the input's own "
+            "files. Write the fit to another folder."
+        )
+    for name in FILES:
+        check_target(folder / name, inputs)
+
+
+def save_fit(fit: Fit, path: PathLike) -> None:
+    path = Path(path)
+    return write_files({path: _text(fit)}) if path.suffix == ".json" else save_folder(fit, path)
+
+
+def save_folder(fit: Fit, folder: Path) -> None:
+    check_output(folder)
+    sheets = Sheets(fit.states, fit.actions)
+    contents: list[Writer | str] = [
+        _text(fit),
+        sheets.reward(fit.reward, fit.available),
+        sheets.policy(fit.policy),
+    ]
+    write_files({folder / name: content for name, content in zip(FILES, contents)})
+
+
+def _text(fit: Fit) -> str:
+    """The summary is indented for people; the tables stay on one line."""
+    tables = {
+        "reward": fit.reward.tolist(),
+        "policy": fit.policy.tolist(),
+        "unfolded_reward": fit.unfolded_reward.tolist(),
+        "available": fit.available.tolist(),
+        "path": fit.path.tolist(),
+        "states": fit.states,
+        "actions": fit.actions,
+    }
+    behaviour = {"kind": fit.behaviour.kind, "parameter": fit.behaviour.parameter}
+    record = {"format": FORMAT, **fit.summary(), "behaviour": behaviour}
+    head = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
+    return f'{head},\n  "tables": {json.dumps(tables, allow_nan=False)}\n}}\n'
+
+
+def load_fit(path: PathLike) -> Fit:
+    """Read a fit.json, or the folder that holds it."""
+    path = Path(path) / FILES[0] if Path(path).is_dir() else Path(path)
+    try:
+        record = json.loads(path.read_text(encoding="utf-8-sig"))
+        if record["format"] == FORMAT:
+            return _rebuild(record)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not a readable fit ({type(error).__name__}: {error}). Fit again."
+        ) from None
+    raise InputError(
+        f"{path} has format {record['format']!r}, but this cvxbirl reads format {FORMAT}. Upgrade "
+        "cvxbirl."
+    )
+
+
+def _rebuild(record: dict[str, Any]) -> Fit:
+    tables, names = record["tables"], tuple(record["weights"])
+    states, actions = tuple(tables["states"]), tuple(tables["actions"])
+    behaviour = Behaviour(record["behaviour"]["kind"], record["behaviour"]["parameter"])
+    shapes = {np.shape(tables[name]) for name in ("reward", "policy", "available")}
+    if behaviour.kind not in KINDS or shapes != {(len(states), len(actions))}:
+        raise ValueError("its tables or behaviour do not match its labels")
+    errors = record["standard_errors"]
+    rows = [[row.get(name, 0) for name in names] for row in record["unidentified"]]
+    return Fit(
+        method=record["method"],
+        feature_names=names,
+        weights=np.array(list(record["weights"].values()), float),
+        reward=np.array(tables["reward"], float),
+        policy=np.array(tables["policy"], float),
+        objective=record["objective"],
+        log_likelihood=record["log_likelihood"],
+        guarantee=record["guarantee"],
+        gap=record["gap"],
+        degenerate=record["degenerate"],
+        scale_known=record["scale_known"],
+        standard_errors=None if errors is None else np.array([errors[n] for n in names], float),
+        unidentified=np.array(rows, float).reshape(-1, len(names)),
+        iterations=record["iterations"],
+        plans=record["plans"],
+        cache_hits=record["cache_hits"],
+        details=record["details"],
+        notes=tuple(record["notes"]),
+        provenance=record["provenance"],
+        behaviour=behaviour,
+        states=states,
+        actions=actions,
+        available=np.array(tables["available"], bool),
+        unfolded_reward=np.array(tables["unfolded_reward"], float),
+        path=np.array(tables["path"], float),
+    )

@@ -1,1 +1,0 @@
-"""Fitting: the named methods, the optimisers and their result."""

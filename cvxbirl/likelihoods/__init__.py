@@ -1,0 +1,23 @@
+"""The likelihoods, one to a file. Multiply one by a prior to get a method."""
+
+from cvxbirl.likelihoods.base import Likelihood
+from cvxbirl.likelihoods.boltzmann import Boltzmann
+from cvxbirl.likelihoods.causal_maxent import CausalMaxEnt
+from cvxbirl.likelihoods.decision_gap import DecisionGap
+from cvxbirl.likelihoods.policy_mismatch import PolicyMismatch
+from cvxbirl.likelihoods.q_likelihood import QLikelihood
+from cvxbirl.likelihoods.trajectory_maxent import TrajectoryMaxEnt
+from cvxbirl.likelihoods.value_gap import ValueGap
+from cvxbirl.likelihoods.worst_feature_gap import WorstFeatureGap
+
+__all__ = [
+    "Boltzmann",
+    "CausalMaxEnt",
+    "DecisionGap",
+    "Likelihood",
+    "PolicyMismatch",
+    "QLikelihood",
+    "TrajectoryMaxEnt",
+    "ValueGap",
+    "WorstFeatureGap",
+]

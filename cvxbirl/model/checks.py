@@ -1,0 +1,60 @@
+"""The checks that turn a user's value into a number or an array."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.numerics.arrays import (
+    Array,
+    first,
+)
+
+SUM_TOLERANCE = 1e-6  # rows saved in single precision
+
+
+MAX_MAGNITUDE = 1e100  # squares and discounted sums stay finite
+
+
+def floats(value: Any, name: str) -> Array:
+    """A dense float64 copy."""
+    try:
+        array = value.toarray() if sp.issparse(value) else np.asarray(value)
+        if np.iscomplexobj(array):
+            raise TypeError("they are complex")
+        return array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def unusable(array: Array) -> Array:
+    """Where the entries are NaN, infinite or past MAX_MAGNITUDE."""
+    return ~(np.abs(array) <= MAX_MAGNITUDE)
+
+
+def positive(value: Any, name: str, *, or_zero: bool = False) -> float:
+    usable = isinstance(value, Real) and math.isfinite(value)
+    if not usable or float(value) < 0 or (value == 0 and not or_zero):
+        kind = "zero or a positive" if or_zero else "a positive"
+        raise InputError(f"{name} must be {kind} number, not {value!r}.")
+    return float(value)
+
+
+def whole(value: Any, name: str, least: int = 0) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def indices(values: Any, size: int, name: str) -> Array:
+    """Whole numbers in range(size)."""
+    array = floats(values, f"{name} (Python takes indices, not labels)")
+    wrong = ~((array >= 0) & (array < size) & (array == np.floor(array)))
+    if wrong.any():
+        raise InputError(
+            f"{name}: {array.flat[first(wrong)]:g} is not an index from 0 to {size - 1}."
+        )
+    return array.astype(np.int64)

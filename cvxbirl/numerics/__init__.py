@@ -1,0 +1,1 @@
+"""Array types, sparse factors and thread limits."""

@@ -1,0 +1,48 @@
+"""Array types, and small operations on dense and sparse arrays."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Sparse: TypeAlias = Any  # a scipy csr_array; scipy ships no types
+Seed: TypeAlias = int | np.random.Generator | None
+
+EPSILON = float(np.finfo(float).eps)
+
+
+def compressed(matrix: Any) -> Sparse:
+    """A canonical float64 CSR copy, with 32-bit indices and no stored zeros."""
+    matrix = sp.csr_array(matrix, dtype=float, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    matrix.indices, matrix.indptr = sp.safely_cast_index_arrays(matrix, np.int32)
+    return matrix
+
+
+def with_data(matrix: Sparse, data: Array) -> Sparse:
+    """A matrix with the same pattern and other entries."""
+    return sp.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def entry_rows(matrix: Sparse) -> Array:
+    """The row of each stored entry."""
+    return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
+
+
+def frozen(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def first(mask: Array) -> int:
+    """The flat index of the first true entry."""
+    return int(np.argmax(mask))
+
+
+def shares(weights: Array) -> Array:
+    """Each row divided by its sum. Rows of zeros stay zero."""
+    totals = weights.sum(axis=-1, keepdims=True)
+    return weights / np.where(totals > 0, totals, 1)

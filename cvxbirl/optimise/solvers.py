@@ -1,0 +1,51 @@
+"""The one place that calls a cvxpy solver. Every solver can be wrong, so callers check."""
+
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from cvxbirl.optimise.lazy import cp
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "CLARABEL": {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11},
+    "ECOS": {"abstol": 1e-10, "reltol": 1e-10, "feastol": 1e-10, "max_iters": 300},
+    "HIGHS": {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10},
+    "OSQP": {"eps_abs": 1e-10, "eps_rel": 1e-10, "max_iter": 200_000},
+    "SCS": {"eps_abs": 1e-10, "eps_rel": 1e-10},
+}
+INTERIOR_FIRST = ("CLARABEL", "ECOS", "HIGHS")
+SIMPLEX_FIRST = ("HIGHS", "CLARABEL", "ECOS")  # the most accurate on small linear programs
+
+
+@cache
+def installed() -> list[str]:
+    return cp.installed_solvers()
+
+
+def attempts(
+    goal: Any, constraints: list[Any], solvers: tuple[str, ...]
+) -> Iterator[tuple[str, str]]:
+    """Maximise with each solver in turn, and yield its name and outcome.
+
+    The outcome is "solved" (the variables hold a candidate), "infeasible", "unbounded" or
+    "failed". The caller stops iterating once an answer passes its own check.
+    """
+    for name in solvers:
+        if name not in installed():
+            continue
+        # A problem keeps its previous values after an error, so each attempt gets a new one.
+        problem = cp.Problem(cp.Maximize(goal), constraints)
+        if name == "HIGHS" and len(solvers) > 1 and not goal.is_pwl():
+            continue  # its quadratic solver can cycle
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                problem.solve(solver=name, **_OPTIONS.get(name, {}))
+        except (cp.SolverError, ValueError):  # cvxpy's ValueError: a status it cannot unpack
+            yield name, "failed"
+            continue
+        status = problem.status.removesuffix("_inaccurate")
+        if status in ("optimal", "user_limit"):
+            yield name, "solved"
+        else:
+            yield name, status if status in ("infeasible", "unbounded") else "failed"

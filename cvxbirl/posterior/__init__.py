@@ -1,1 +1,0 @@
-"""Likelihoods and priors, whose product is an IRL method."""

@@ -1,0 +1,214 @@
+import cvxpy as cp
+import numpy as np
+import pytest
+from oracles import DATA, dense, feature_array, needs_data, random_problem
+
+import cvxbirl as cb
+from cvxbirl.fitting import fit as fitting
+from cvxbirl.model.rewards import pair_reward
+from cvxbirl.optimise import solvers
+from cvxbirl.planning.width import is_narrow
+from cvxbirl.studies.metrics import Truth
+
+L, P = cb.likelihoods, cb.priors
+named = pytest.mark.parametrize("method", ["ng-russell", "max-margin"])
+
+
+@named
+@pytest.mark.parametrize("seed", range(3))
+def test_a_named_method_equals_its_program_written_directly(method, seed):
+    problem = random_problem(seed, gaps=False, count=4)
+    mdp, counts, features = problem.mdp, problem.counts, feature_array(problem)
+    weights, values, moves = cp.Variable(3), cp.Variable(5), dense(mdp)
+    reward = cp.vstack([features[s] @ weights for s in range(5)])
+    slack = cp.vstack([values[s] - 0.9 * moves[s] @ values for s in range(5)]) - reward
+    random_values = np.linalg.solve(np.eye(5) - 0.9 * moves.mean(axis=1), features.mean(axis=1))
+    lead = (
+        np.tensordot(counts, features + 0.9 * moves @ random_values - random_values[:, None], 2)
+        @ weights
+    )
+    chance, most = np.tile(counts.mean(axis=1, keepdims=True), 3), counts.max(axis=1, keepdims=True)
+    loss = (most - counts) / np.maximum(most, 1) * (method == "max-margin")
+    scale = [lead >= np.vdot(chance - counts, loss)]
+    if method == "ng-russell":
+        scale = [lead >= counts.sum() / 2, cp.sum(cp.multiply(chance, slack)) >= counts.sum()]
+    cost = cp.sum(cp.multiply(counts, slack - loss)) + cp.sum_squares(reward) / 15
+    value = cp.Problem(cp.Minimize(cost), [slack >= loss, *scale]).solve(solver="CLARABEL")
+    fit = cb.fit(problem, method)
+    assert fit.objective == pytest.approx(-value, rel=1e-6)
+    np.testing.assert_allclose(fit.weights, weights.value, atol=1e-4)
+
+
+@named
+@pytest.mark.parametrize("prior", [P.Flat(), P.Box(-0.5, np.inf)], ids=repr)
+@pytest.mark.parametrize("per_state", [False, True])
+def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, monkeypatch):
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(16), 50, 30, noise=0.1)
+    problem = problem.replace(features=None) if per_state else problem
+    posterior = cb.methods.METHODS[method]() * prior
+    whole = cb.fit(problem, posterior, optimiser="convex")
+    monkeypatch.setattr(fitting, "WHOLE_PROGRAM", 0)
+    fast = cb.fit(problem, posterior)
+    assert fast.iterations > 5
+    assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
+    assert fast.gap <= 1e-6 * abs(fast.objective)
+
+
+@pytest.mark.parametrize(
+    ("method", "noise", "count", "horizon", "published"),
+    [
+        ("ng-russell", 0, 10, 10, 0.016),
+        ("ng-russell", 0, 200, 100, 0.003),
+        ("max-margin", 0, 10, 10, 0.011),
+        ("max-margin", 0, 200, 10, 0.001),
+        ("ng-russell", 0.2, 10, 10, 0.063),
+        ("max-margin", 0.2, 10, 100, 0.080),
+    ],
+)
+def test_mean_regret_on_the_gridworld_is_near_the_prototypes(
+    method, noise, count, horizon, published
+):
+    regrets = []
+    for seed in range(8):
+        problem = cb.worlds.demonstrate(
+            cb.worlds.gridworld(rng=seed), count, horizon, noise=noise, rng=seed
+        )
+        truth = Truth(problem.mdp, pair_reward(problem.mdp, problem.reward))
+        regrets.append(truth.regret(cb.fit(problem, method).policy))
+    # Acting at random has regret 1. The band does not widen with the spread of these fits.
+    assert np.mean(regrets) <= 2 * published + 0.005
+
+
+def test_ng_russell_as_printed_is_flagged_on_short_trajectories():
+    """Its regret there depends on how ties break, so the flag is what can be tested."""
+    for seed in range(4):
+        world = cb.worlds.gridworld(rng=seed)
+        problem = cb.worlds.demonstrate(world, 200, 3, noise=0.3, rng=seed)
+        assert cb.fit(problem, "ng-russell-paper").degenerate
+
+
+def value_gap_written_directly(problem, constrain):
+    """max V^E - α·V over V >= R + γTV, in dense cvxpy. Returns the optimum."""
+    mdp, demos, features = problem.mdp, problem.demos, feature_array(problem)
+    weights, values, moves = cp.Variable(features.shape[2]), cp.Variable(mdp.n_states), dense(mdp)
+    expert = mdp.discount**demos.step @ features[demos.state, demos.action] / len(demos)
+    constraints = [values[state] == 0 for state in mdp.terminal] + constrain(weights)
+    constraints += [
+        values[s] >= features[s, a] @ weights + mdp.discount * moves[s, a] @ values
+        for s, a in np.argwhere(mdp.available)
+    ]
+    goal = cp.Maximize(expert @ weights - problem.start @ values)
+    return cp.Problem(goal, constraints).solve(solver="CLARABEL")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_feasibility_cuts_at_discount_1_reach_the_optimum_of_the_whole_program(seed):
+    problem = random_problem(seed, discount=1, terminal=1, count=5, horizon=3)
+    low, high = np.array([-1, -2, -2]), np.array([3, 2, 2])  # many of these let a loop gain
+    expected = value_gap_written_directly(problem, lambda w: [w >= low, w <= high])
+    fit = cb.fit(problem, L.ValueGap() * P.Box(low, high), optimiser="regions")
+    assert fit.objective == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("optimiser", ["convex", "regions"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_dual_bound_respects_a_constrained_prior(seed, optimiser):
+    def constrain(w):
+        return [cp.norm(w) <= 1, w[0] >= w[1] + 0.5]
+
+    problem = random_problem(seed)
+    expected = value_gap_written_directly(problem, constrain)
+    fit = cb.fit(problem, L.ValueGap() * P.Constrained(constrain), optimiser=optimiser)
+    assert fit.objective == pytest.approx(expected, abs=1e-5)
+    assert expected - 1e-6 <= fit.objective + fit.gap <= expected + 1e-5
+
+
+@named
+def test_dense_factors_of_an_interlinked_model_agree_with_cvxpy(method):
+    problem = cb.worlds.demonstrate(cb.worlds.random_model(1100, 2, 4), 30, 20, noise=0.1)
+    assert not is_narrow(problem.mdp)
+    fast, whole = cb.fit(problem, method), cb.fit(problem, method, optimiser="convex")
+    assert fast.iterations > 5
+    assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
+
+
+def corridor(feature):
+    moves = np.zeros((10, 2, 10))
+    for state in range(10):
+        moves[state, 0, max(state - 1, 0)] = moves[state, 1, min(state + 1, 9)] = 1
+    return cb.Problem(cb.MDP(moves, 0.95), [[(state, 1) for state in range(6)]], feature[:, None])
+
+
+@named
+def test_the_corridor_gets_a_positive_weight(method):
+    fit = cb.fit(corridor(np.arange(10) / 9), method)
+    assert fit.weights[0] > 0.1 and not fit.degenerate
+
+
+@named
+def test_features_that_cannot_explain_the_data_are_refused(method):
+    with pytest.raises(cb.UnexplainedError, match="cannot explain"):
+        cb.fit(corridor(np.ones(10)), method)
+    with pytest.raises(cb.UnexplainedError, match="prior allows"):
+        cb.fit(corridor(np.arange(10) / 9), cb.methods.METHODS[method]() * P.Box(-1, 0))
+
+
+@pytest.mark.parametrize("optimiser", ["convex", "regions"])
+def test_the_printed_programs_say_when_they_explain_nothing(optimiser):
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(), 50, 5)
+    assert cb.fit(problem, L.ValueGap() * P.Box(-1, 1), optimiser=optimiser).degenerate
+    with pytest.raises(cb.InputError, match="Box or Simplex"):
+        cb.fit(problem, L.ValueGap() * P.Flat(), optimiser=optimiser)
+
+
+@named
+def test_units_and_numbering_do_not_change_the_reward(method):
+    problem = random_problem(5, states=8)
+    mdp, features, rng = problem.mdp, feature_array(problem), np.random.default_rng(0)
+    reward = cb.fit(problem, method).reward
+    for scale in (1e-8, 1e8, [1e-8, 1, 1e8]):
+        np.testing.assert_allclose(
+            cb.fit(problem.replace(features=features * scale), method).reward, reward, atol=1e-6
+        )
+    states, actions = rng.permutation(8), rng.permutation(3)
+    renumbered = cb.Problem(
+        cb.MDP(dense(mdp)[np.ix_(states, actions, states)], 0.9),
+        [
+            [(states.argsort()[s], actions.argsort()[a]) for s, a in steps]
+            for steps in problem.demos
+        ],
+        features[np.ix_(states, actions)],
+    )
+    np.testing.assert_allclose(
+        cb.fit(renumbered, method).reward, reward[np.ix_(states, actions)], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("method", ["ng-russell", "mmp-paper"])
+def test_a_solver_that_claims_optimality_too_soon_is_caught(method, monkeypatch):
+    problem = random_problem(0)
+    right = cb.fit(problem, method, solver="clarabel")
+    monkeypatch.setitem(solvers._OPTIONS, "SCS", {"eps_abs": 0.1, "eps_rel": 0.1, "max_iters": 5})
+    with pytest.raises(cb.SolverError):
+        cb.fit(problem, method, solver="SCS")
+    monkeypatch.setattr("cvxbirl.fitting.convex.SIMPLEX_FIRST", ("SCS", "CLARABEL"))
+    assert cb.fit(problem, method).objective == pytest.approx(right.objective)
+    with pytest.raises(cb.InputError, match="not installed"):
+        cb.fit(problem, method, solver="abacus")
+
+
+@needs_data
+def test_the_bus_data_gives_the_prototypes_weights():
+    problem = cb.load(DATA / "bus_engines" / "group_4")
+    fit = cb.fit(problem, "ng-russell")
+    np.testing.assert_allclose(fit.weights, [4.759, 1.732], atol=1e-3)
+    assert fit.policy[:, 1].argmax() == 58
+    assert cb.certify(problem.mdp, fit.reward, fit.policy).verdict == "optimal"
+    assert not cb.fit(problem, "max-margin").policy[:, 1].any()
+
+
+@needs_data
+@named
+def test_the_mouse_labyrinth_fits(method):
+    fit = cb.fit(cb.load(DATA / "mouse_labyrinth"), method)
+    assert fit.weights.shape == (127,) and not fit.degenerate
