@@ -1,0 +1,43 @@
+# The public names. __init__.py reads this file, and loads each on first use.
+from . import likelihoods as likelihoods
+from . import methods as methods
+from . import plots as plots
+from . import priors as priors
+from . import worlds as worlds
+from .errors import ConvergenceError as ConvergenceError
+from .errors import CvxbirlError as CvxbirlError
+from .errors import InputError as InputError
+from .errors import InvalidCertificateError as InvalidCertificateError
+from .errors import SolverError as SolverError
+from .errors import UnboundedError as UnboundedError
+from .errors import UnexplainedError as UnexplainedError
+from .files.adapters import from_gymnasium as from_gymnasium
+from .files.adapters import from_mdptoolbox as from_mdptoolbox
+from .files.adapters import from_quantecon as from_quantecon
+from .files.folder import load as load
+from .files.reading import from_tables as from_tables
+from .files.saving import save as save
+from .fitting.fit import fit as fit
+from .fitting.result import Fit as Fit
+from .fitting.storage import load_fit as load_fit
+from .likelihoods.base import Posterior as Posterior
+from .model.demonstrations import Demonstrations as Demonstrations
+from .model.estimate import estimate as estimate
+from .model.mdp import MDP as MDP
+from .model.problem import Problem as Problem
+from .planning.evaluation import evaluate as evaluate
+from .planning.evaluation import occupancy as occupancy
+from .planning.hard import Plan as Plan
+from .planning.hard import plan as plan
+from .planning.sampling import sample as sample
+from .proofs.certificate import Certificate as Certificate
+from .proofs.certification import assert_optimal as assert_optimal
+from .proofs.certification import certify as certify
+from .proofs.verification import verify as verify
+from .regions.optimality import optimality_region as optimality_region
+from .regions.optimality import value_upper_bound as value_upper_bound
+from .regions.reward_set import RewardSet as RewardSet
+from .studies.comparison import compare as compare
+from .studies.sweeps import sweep as sweep
+
+__version__: str

@@ -1,0 +1,29 @@
+"""The named methods, each a likelihood times a prior."""
+
+from cvxbirl.fitting.methods import (
+    DEFAULT,
+    METHODS,
+    boltzmann,
+    causal_maxent,
+    max_margin,
+    maxent,
+    mmp_paper,
+    mwal,
+    ng_russell,
+    ng_russell_paper,
+    policy_matching,
+)
+
+__all__ = [
+    "DEFAULT",
+    "METHODS",
+    "boltzmann",
+    "causal_maxent",
+    "max_margin",
+    "maxent",
+    "mmp_paper",
+    "mwal",
+    "ng_russell",
+    "ng_russell_paper",
+    "policy_matching",
+]
