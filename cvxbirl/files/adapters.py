@@ -9,7 +9,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.rewards import checked_reward, mean_over_successors
-from cvxbirl.numerics.arrays import Array, entry_rows
+from cvxbirl.numerics.arrays import Array, entry_rows, is_sparse
 
 
 def from_gymnasium(env: Any, discount: float) -> tuple[MDP, Array]:
@@ -58,7 +58,7 @@ def from_mdptoolbox(
     The reward is (S,), (S, A), or an (S, S) matrix for each action. Options go to `MDP`.
     """
     mdp = MDP(_interleave(transitions, "transitions"), discount, **options)
-    if not sp.issparse(reward) and np.ndim(reward[0]) == 2:
+    if not is_sparse(reward) and np.ndim(reward[0]) == 2:
         table = _interleave(reward, "reward")
         if table.shape != mdp.transitions.shape:
             raise InputError(
@@ -88,7 +88,7 @@ def from_quantecon(model: Any, **options: Any) -> tuple[MDP, Array]:
 
 def _interleave(matrices: Any, name: str) -> Any:
     """A matrix for each action, as one with row s*A + a."""
-    blocks = [matrix if sp.issparse(matrix) else floats(matrix, name) for matrix in matrices]
+    blocks = [matrix if is_sparse(matrix) else floats(matrix, name) for matrix in matrices]
     shapes = {block.shape for block in blocks}
     if len(shapes) != 1 or blocks[0].ndim != 2 or blocks[0].shape[0] != blocks[0].shape[1]:
         raise InputError(

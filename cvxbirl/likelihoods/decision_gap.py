@@ -26,6 +26,7 @@ from cvxbirl.optimise import interior
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.master import Plane
+from cvxbirl.optimise.solvers import solved
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
@@ -102,7 +103,7 @@ class _Slack(Bordered):
 
         def audit(weights: Array) -> Audit | None:
             duals = np.concatenate([np.ravel(rows.dual_value) for rows in constraints])
-            return self._audit(self.reward_size * values.value, duals, weights)
+            return self._audit(self.reward_size * solved(values), duals, weights)
 
         return Program(self.counts @ self.loss - self.cost @ x, 1, constraints, audit)
 

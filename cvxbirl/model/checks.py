@@ -5,12 +5,12 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.numerics.arrays import (
     Array,
     first,
+    is_sparse,
 )
 
 SUM_TOLERANCE = 1e-6  # rows saved in single precision
@@ -22,7 +22,7 @@ MAX_MAGNITUDE = 1e100  # squares and discounted sums stay finite
 def floats(value: Any, name: str) -> Array:
     """A dense float64 copy."""
     try:
-        array = value.toarray() if sp.issparse(value) else np.asarray(value)
+        array = value.toarray() if is_sparse(value) else np.asarray(value)
         if np.iscomplexobj(array):
             raise TypeError("they are complex")
         return array.astype(float)

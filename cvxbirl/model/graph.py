@@ -23,7 +23,7 @@ def moves(transitions: Sparse, pairs: Array) -> Sparse:
     return mixture(pairs > 0) @ transitions
 
 
-def distances(graph: Sparse, sources: Array) -> Array:
+def distances(graph: Sparse | sp.csc_array, sources: Array) -> Array:
     """Fewest steps from the masked states to each state; infinite where there is no path."""
     if not sources.any():
         return np.full(len(sources), np.inf)

@@ -8,19 +8,19 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, with_data
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, is_sparse, with_data
 
 
 def checked_reward(mdp: MDP, reward: Any) -> Array:
     """A finite (S,) or (S, A) reward. One that depends on the next state becomes its mean."""
     n_states, n_actions = mdp.shape
-    if not (sp.issparse(reward) and reward.shape == mdp.transitions.shape):
+    if not (is_sparse(reward) and reward.shape == mdp.transitions.shape):
         reward = floats(reward, "reward")
     if reward.shape != mdp.shape and reward.shape in (
         (n_states, n_actions, n_states),
         mdp.transitions.shape,
     ):
-        table = reward.tocsr() if sp.issparse(reward) else reward.reshape(mdp.transitions.shape)
+        table = reward.tocsr() if is_sparse(reward) else reward.reshape(mdp.transitions.shape)
         on_moves = np.ravel(table[entry_rows(mdp.transitions), mdp.transitions.indices])
         reward = mean_over_successors(mdp, on_moves).reshape(mdp.shape)
     if reward.shape not in ((n_states,), mdp.shape):

@@ -7,10 +7,15 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-Sparse: TypeAlias = Any  # a scipy csr_array; scipy ships no types
+Sparse: TypeAlias = sp.csr_array
 Seed: TypeAlias = int | np.random.Generator | None
 
 EPSILON = float(np.finfo(float).eps)
+
+
+def is_sparse(value: Any) -> bool:
+    """Of any scipy format. Unlike scipy's own test, it leaves the value's static type alone."""
+    return sp.issparse(value)
 
 
 def compressed(matrix: Any) -> Sparse:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,6 +13,7 @@ from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
 
 Solve = Callable[..., Array]  # (right-hand sides, transpose=False) -> solutions
+Ordering = Literal["NATURAL", "COLAMD", "MMD_AT_PLUS_A"]
 _SHARED = 50_000  # numbers in a right-hand side from which threads pay
 
 
@@ -30,7 +32,9 @@ class Factoriser:
             rows = matrix.tocsr()[order]
             matrix = sp.csr_array((rows.data, place[rows.indices], rows.indptr), shape=rows.shape)
         # Minimum degree halves the fill, but takes quadratic time on a dense row or column.
-        ordering = "NATURAL" if known else "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
+        ordering: Ordering = (
+            "NATURAL" if known else "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
+        )
         try:
             factors = splu(
                 matrix.tocsc(),

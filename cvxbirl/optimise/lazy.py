@@ -1,7 +1,12 @@
-"""cvxpy, loaded on first use: it takes longer to import than many fits take without it."""
+"""cvxpy, loaded on first use: it takes longer to import than many fits take without it.
+
+Annotations that name its types need `from __future__ import annotations`.
+"""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["cp"]
 
 
 class _Cvxpy:
@@ -9,4 +14,7 @@ class _Cvxpy:
         return getattr(import_module("cvxpy"), name)
 
 
-cp: Any = _Cvxpy()
+if TYPE_CHECKING:
+    import cvxpy as cp
+else:
+    cp = _Cvxpy()

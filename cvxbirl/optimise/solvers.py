@@ -1,10 +1,15 @@
 """The one place that calls a cvxpy solver. Every solver can be wrong, so callers check."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -21,6 +26,11 @@ SIMPLEX_FIRST = ("HIGHS", "CLARABEL", "ECOS")  # the most accurate on small line
 @cache
 def installed() -> list[str]:
     return cp.installed_solvers()
+
+
+def solved(expression: cp.Expression) -> Array:
+    """The value that the last solve left in a variable or expression."""
+    return np.asarray(expression.value, dtype=float)
 
 
 def attempts(

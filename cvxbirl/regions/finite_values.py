@@ -10,7 +10,7 @@ from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts
+from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
 from cvxbirl.regions.optimality import slack_matrix
 
 
@@ -35,4 +35,4 @@ def costly_loops(features: Features, prior: LogDensity, cost: float) -> Iterator
     constraints = [slack >= 0, *prior.constraints(0 * unit, unit, step)]
     for _, outcome in attempts(goal, constraints, INTERIOR_FIRST):
         if outcome == "solved":
-            yield prior.project(unit * step.value)
+            yield prior.project(unit * solved(step))

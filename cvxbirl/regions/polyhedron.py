@@ -18,7 +18,7 @@ from cvxbirl.model.policies import pooled
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts
+from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
 from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.gradients import Region
@@ -136,10 +136,10 @@ class Polyhedron:
             outcomes.add(outcome)
             if outcome != "solved":
                 continue
-            found = self.support.project(self.unit * point.value) / self.unit
+            found = self.support.project(self.unit * solved(point)) / self.unit
             duals = np.zeros(len(self.pairs))
             duals[rows] = np.maximum(constraints[-1].dual_value, 0) if len(rows) else 0
-            room = self.slacks(found)[rows] - margin.value * margins[rows] - floors
+            room = self.slacks(found)[rows] - solved(margin) * margins[rows] - floors
             rise = (
                 metric * (target - found)
                 if target is not None
@@ -151,13 +151,13 @@ class Polyhedron:
             feasible = room.min(initial=0) >= -10 * FEASIBLE * size and self.support.contains(
                 self.unit * found
             )
-            spare = (radius - margin.value) * max(0, 1 - duals @ margins) if goal is margin else 0
+            spare = (radius - solved(margin)) * max(0, 1 - duals @ margins) if goal is margin else 0
             if (
                 feasible
                 and self._gap(found, rise, duals, radius) + duals[rows] @ room + spare
                 <= 1e-7 * radius * size
             ):
-                return Optimum(found, float(margin.value), duals)
+                return Optimum(found, float(solved(margin)), duals)
         if "infeasible" in outcomes and "solved" not in outcomes:
             raise UnexplainedError(
                 "No weights that the prior allows make the policy optimal. `conflict` names the "
