@@ -131,4 +131,4 @@ def _expert_occupancy(problem: Problem) -> Array:
         require_ending(mdp, problem.counts)
         return Resolvent(mdp, problem.counts).occupancy(problem.start)
     elapsed = demos.step - demos.step[demos.firsts][demos.trajectory]
-    return demos.counts(mdp, mdp.discount**elapsed / len(demos))
+    return demos.counts(mdp, mdp.discount**elapsed / demos.weights.sum())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.checks import indices
+from cvxbirl.model.checks import floats, indices, unusable
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, first, frozen
@@ -26,6 +26,7 @@ class Demonstrations:
             where the trajectory stopped.
         goals: for each trajectory, the terminal state it is bound for, or None.
         names: a label for each trajectory.
+        weights: for each trajectory, how many copies of it there are. 1 by default.
     """
 
     trajectory: Array
@@ -35,12 +36,14 @@ class Demonstrations:
     next_state: Array  # NONE after a gap in `step`, and where the record stops
     goals: Array  # one for each trajectory
     names: tuple[str, ...]
+    weights: Array  # one for each trajectory, and positive
 
     def __init__(
         self,
         trajectories: Iterable[Any],
         goals: Iterable[int | None] | None = None,
         names: Iterable[Any] | None = None,
+        weights: Any = None,
     ) -> None:
         if not isinstance(trajectories, Iterable):
             raise InputError("trajectories must be a list of sequences of (state, action).")
@@ -57,7 +60,8 @@ class Demonstrations:
         if bound_for.shape != (len(tables),):
             raise InputError(f"goals must have one entry for each of {len(tables)} trajectories.")
         labels = as_labels(names, len(tables), "names")
-        vars(self).update(vars(from_log(trajectory, step, state, action, bound_for, labels)))
+        log = from_log(trajectory, step, state, action, bound_for, labels, weights)
+        vars(self).update(vars(log))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -86,9 +90,19 @@ class Demonstrations:
     def pairs(self, mdp: MDP) -> Array:
         return self.state * mdp.n_actions + self.action
 
-    def counts(self, mdp: MDP, weights: Array | None = None) -> Array:
-        """How often each pair was demonstrated, (S, A)."""
-        return 1.0 * np.bincount(self.pairs(mdp), weights, mdp.available.size).reshape(mdp.shape)
+    @property
+    def copies(self) -> Array:
+        """For each row, how many decisions it stands for: its trajectory's weight."""
+        return self.weights[self.trajectory]
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool((self.weights != 1).any())
+
+    def counts(self, mdp: MDP, amounts: Array | float = 1.0) -> Array:
+        """How often each pair was demonstrated, (S, A). Each decision counts for its amount."""
+        totals = np.bincount(self.pairs(mdp), amounts * self.copies, mdp.available.size)
+        return totals.reshape(mdp.shape)
 
     def chances(self, mdp: MDP) -> Array:
         """The model's probability of each observed step; 1 where its outcome was not seen."""
@@ -106,7 +120,13 @@ class Demonstrations:
         kept, trajectory = np.unique(self.trajectory[rows], return_inverse=True)
         columns = {name: getattr(self, name)[rows] for name in _COLUMNS}
         names = tuple(self.names[number] for number in kept)
-        return self.replace(trajectory=trajectory, goals=self.goals[kept], names=names, **columns)
+        return self.replace(
+            trajectory=trajectory,
+            goals=self.goals[kept],
+            names=names,
+            weights=self.weights[kept],
+            **columns,
+        )
 
     def replace(self, **columns: Any) -> "Demonstrations":
         """A copy with other columns, which are not checked."""
@@ -159,10 +179,16 @@ _COLUMNS = ("step", "state", "action", "next_state")
 
 
 def from_log(
-    trajectory: Array, step: Array, state: Array, action: Array, goals: Array, names: Iterable[str]
+    trajectory: Array,
+    step: Array,
+    state: Array,
+    action: Array,
+    goals: Array,
+    names: Iterable[str],
+    weights: Any = None,
 ) -> Demonstrations:
     """Demonstrations from rows sorted by trajectory and step. A row with no action is a stop."""
-    continues = _continues(trajectory, step)
+    continues, names = _continues(trajectory, step), tuple(names)
     log = object.__new__(Demonstrations).replace(
         trajectory=trajectory,
         step=step,
@@ -170,14 +196,30 @@ def from_log(
         action=action,
         next_state=np.where(continues, np.roll(state, -1), NONE),
         goals=goals,
-        names=tuple(names),
+        names=names,
+        weights=_checked_weights(weights, names),
     )
     if (continues & (action == NONE)).any():
         raise InputError(
             f"demonstrations, {log.place(first(continues & (action == NONE)))}: the action is "
             "empty. Only a trajectory's last row may have none; delete the row to leave a gap."
         )
-    return log.where(action != NONE)
+    return log.where((action != NONE) & (log.copies > 0))
+
+
+def _checked_weights(weights: Any, names: tuple[str, ...]) -> Array:
+    if weights is None:
+        return np.ones(len(names))
+    weights = floats(weights, "weights")
+    if weights.shape != (len(names),):
+        raise InputError(f"weights must have one entry for each of {len(names)} trajectories.")
+    wrong = unusable(weights) | (weights < 0)
+    if wrong.any():
+        raise InputError(
+            f'demonstrations: trajectory "{names[first(wrong)]}" has a weight of '
+            f"{weights[first(wrong)]:g}. Give its number of copies, which is zero or more."
+        )
+    return weights
 
 
 def _continues(trajectory: Array, step: Array) -> Array:

@@ -23,6 +23,8 @@ def fingerprint(problem: Problem) -> str:
             demos.next_state,
             demos.goals,
         ]
+    if demos is not None and demos.is_weighted:
+        parts.append(demos.weights)
     digest = hashlib.sha256()
     for part in parts:
         digest.update(np.asarray(part, "<f8").tobytes() if part is not None else b"none")

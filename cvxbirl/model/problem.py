@@ -98,7 +98,7 @@ class Problem:
         if self.demos is None or self.mdp.initial is not None:
             return self.mdp.start
         firsts = self.demos.state[self.demos.firsts]
-        return shares(1.0 * np.bincount(firsts, minlength=self.mdp.n_states))
+        return shares(np.bincount(firsts, self.demos.weights, self.mdp.n_states))
 
     @cached_property
     def stacked(self) -> "Problem":
