@@ -6,7 +6,7 @@ import numpy as np
 
 from cvxbirl.fitting.climb import Climb
 from cvxbirl.fitting.landscape import Landscape
-from cvxbirl.fitting.search import Search, Solution
+from cvxbirl.fitting.task import Search, Solution
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
 

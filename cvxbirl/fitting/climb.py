@@ -8,7 +8,7 @@ keeps the gradients of the regions that it has just seen, and steps by the best 
 import numpy as np
 
 from cvxbirl.fitting.landscape import Landscape, Sample
-from cvxbirl.fitting.search import Solution
+from cvxbirl.fitting.task import Solution
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.curvature import free_step

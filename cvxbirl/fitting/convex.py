@@ -11,8 +11,8 @@ from itertools import islice
 import numpy as np
 
 from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError
-from cvxbirl.fitting.search import Search, Solution
-from cvxbirl.likelihoods.objectives import Audit, Bordered, Concave, Planned
+from cvxbirl.fitting.task import Search, Solution
+from cvxbirl.likelihoods.convex_form import Audit, Bordered, Concave, Planned
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.master import Master, Plane

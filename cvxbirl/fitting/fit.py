@@ -1,23 +1,22 @@
 """`fit`: find the mode of a posterior, by the optimiser that its structure calls for."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cvxbirl import __version__
-from cvxbirl.errors import ConvergenceError, InputError, SolverError
-from cvxbirl.fitting import convex as concave
+from cvxbirl.errors import ConvergenceError, InputError
 from cvxbirl.fitting import uncertainty
 from cvxbirl.fitting.ascent import by_ascent
 from cvxbirl.fitting.identification import identify
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
-from cvxbirl.fitting.search import Search, Solution
+from cvxbirl.fitting.routes import _concave
+from cvxbirl.fitting.task import Search, Solution
 from cvxbirl.likelihoods.base import Likelihood, Posterior
-from cvxbirl.likelihoods.objectives import Bordered, Concave, Differentiable, Planned
+from cvxbirl.likelihoods.convex_form import Concave
+from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.model.checks import whole
 from cvxbirl.model.fingerprint import fingerprint
 from cvxbirl.model.labels import choice, suggestion
@@ -25,7 +24,6 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.solvers import installed
-from cvxbirl.planning.width import is_narrow
 
 
 def checked_solver(solver: str) -> str:
@@ -33,10 +31,6 @@ def checked_solver(solver: str) -> str:
     if name not in installed():
         raise InputError(f'The solver "{solver}" is not installed. {suggestion(name, installed())}')
     return name
-
-
-WHOLE_PROGRAM = 1000  # states; larger programs use their structure before cvxpy
-MAX_INTERLINKED = 15_000  # states, where no small cut keeps a factorisation sparse
 
 
 @one_thread
@@ -118,47 +112,6 @@ def fit(
             result,
         )
     return result
-
-
-def _concave(search: Search, objective: Concave, optimiser: str, solver: str | None) -> Solution:
-    """Small programs go to cvxpy first, and large ones to the route that uses their structure."""
-    problem, free = objective.problem.stacked, optimiser == "auto" and solver is None
-    n_states = problem.mdp.n_states
-    routes: list[Callable[[], Solution | None]] = [
-        partial(concave.by_program, search, objective, solver)
-    ]
-    if optimiser == "regions":
-        if not isinstance(objective, Planned) or solver:
-            raise InputError(
-                'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or '
-                "Q*; in DecisionGap V is a free variable. Leave it out."
-            )
-        return concave.by_cutting_planes(search, objective)
-    if free and isinstance(objective, Planned) and len(problem.features) <= 64:
-        routes.append(partial(concave.by_cutting_planes, search, objective))
-    elif n_states > MAX_INTERLINKED and not is_narrow(problem.mdp):
-        raise InputError(
-            "This model's states are as interlinked as a random graph's, so the convex program's "
-            f"factors are full, and it is limited to {MAX_INTERLINKED:,} states. Use causal-maxent "
-            "or boltzmann, which need no factors."
-        )
-    elif free and isinstance(objective, Bordered) and search.prior.is_boxed_quadratic:
-        routes.append(partial(concave.by_interior_point, search, objective))
-    if n_states > WHOLE_PROGRAM:
-        # General solvers take minutes to fail on a program that its own route could not solve.
-        routes = routes[-1:] if n_states > 5 * WHOLE_PROGRAM else routes[::-1]
-    found, failure = [], SolverError("No answer passed its check. Raise `max_iterations`.")
-    for route in routes:
-        try:
-            solution = route()
-        except SolverError as error:
-            solution, failure = None, error
-        if solution and solution.converged:
-            return solution
-        found += [solution] if solution else []
-    if not found:
-        raise failure
-    return min(found, key=lambda solution: solution.gap)
 
 
 def _assemble(

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import aslinearoperator
 
 from cvxbirl.errors import InputError, SolverError, UnboundedError
-from cvxbirl.fitting.search import Search
+from cvxbirl.fitting.task import Search
 from cvxbirl.likelihoods.objectives import MAX_DENSE_FEATURES, Differentiable, Point, is_dense
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.curvature import DenseCurvature, OperatorCurvature

@@ -18,7 +18,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, UnexplainedError
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.objectives import Audit, Bordered, Program
+from cvxbirl.likelihoods.convex_form import Audit, Bordered, Program
 from cvxbirl.model.policies import pooled
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array

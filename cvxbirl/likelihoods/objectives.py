@@ -9,7 +9,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from cvxbirl.agents.behaviour import Behaviour
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.optimise.master import Link, Plane
+from cvxbirl.optimise.master import Plane
 from cvxbirl.regions.gradients import Planner
 
 MAX_DENSE_FEATURES = 1500
@@ -103,58 +103,3 @@ class Differentiable(Objective, ABC):
     def smoothings(self) -> Iterator["Differentiable"]:
         """For a kinked likelihood, smooth ones that come ever closer to it."""
         return iter(())
-
-
-@dataclass(frozen=True, eq=False)
-class Audit:
-    """A solver's answer, checked: the gap at its weights, and a plane above the gap everywhere."""
-
-    gap: float
-    ceiling: Plane
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    """The gap, divided by `size`, as a cvxpy expression; `audit` reads the solved variables."""
-
-    expression: Any
-    size: float
-    constraints: list[Any]
-    audit: Callable[[Array], Audit | None]
-
-
-class Concave(Objective, ABC):
-    """The log-likelihood is link(gap), for a gap that is concave in the weights."""
-
-    link = Link()
-
-    @property
-    def is_game(self) -> bool:
-        """Then the answer is the mixed policy of the dual, and its value the objective."""
-        return self.behaviour.kind == "game"
-
-    @abstractmethod
-    def unit(self, prior: LogDensity) -> Array:
-        """The size that each weight is likely to have."""
-
-    @abstractmethod
-    def program(self, unit: Array, step: Any) -> Program:
-        """For the weights unit·step."""
-
-
-class Planned(Concave, ABC):
-    @abstractmethod
-    def plane(self, weights: Array, slack: float = 0) -> Plane:
-        """A plane above the gap that comes within `slack` of it here."""
-
-    @abstractmethod
-    def mixture(self, planes: list[Plane], shares: Array) -> Plane:
-        """The plane of one policy that mixes theirs."""
-
-
-class Bordered(Concave, ABC):
-    @abstractmethod
-    def iterates(
-        self, prior: LogDensity, limit: int, tick: Callable[[float, float], None]
-    ) -> Iterator[tuple[Array, Callable[[Array], Audit | None]]]:
-        """Ever better weights, each with its audit, for a prior that is quadratic on a box."""

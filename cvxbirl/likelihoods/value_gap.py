@@ -8,7 +8,7 @@ from scipy.optimize import nnls
 
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.objectives import Audit, Planned, Program
+from cvxbirl.likelihoods.convex_form import Audit, Planned, Program
 from cvxbirl.model.checks import positive
 from cvxbirl.model.policies import never_ending, one_hot, require_ending
 from cvxbirl.model.problem import Problem

@@ -4,7 +4,7 @@ import pytest
 from oracles import DATA, dense, feature_array, needs_data, random_problem
 
 import cvxbirl as cb
-from cvxbirl.fitting import fit as fitting
+from cvxbirl.fitting import routes
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.optimise import solvers
 from cvxbirl.planning.width import is_narrow
@@ -47,7 +47,7 @@ def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, mo
     problem = problem.replace(features=None) if per_state else problem
     posterior = cb.methods.METHODS[method]() * prior
     whole = cb.fit(problem, posterior, optimiser="convex")
-    monkeypatch.setattr(fitting, "WHOLE_PROGRAM", 0)
+    monkeypatch.setattr(routes, "WHOLE_PROGRAM", 0)
     fast = cb.fit(problem, posterior)
     assert fast.iterations > 5
     assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
