@@ -6,17 +6,20 @@ import numpy as np
 
 from cvxbirl.fitting.climb import Climb
 from cvxbirl.fitting.landscape import Landscape
-from cvxbirl.fitting.task import Search, Solution
+from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
 
 MANY = 100  # weights; past this a maximum has too many boundaries to collect one by one
 
 
-def by_ascent(
-    search: Search, objective: Differentiable, restarts: int, generator: np.random.Generator
-) -> Solution:
-    land = Landscape(search, objective)
+def by_ascent(task: Task[Differentiable]) -> Solution:
+    objective, generator, restarts = task.objective, task.generator, task.restarts
+    if restarts is None:
+        problem = objective.problem
+        work = problem.mdp.available.size * len(problem.features) * problem.n_goals
+        restarts = 0 if objective.guarantee == "global" else min(4, 50_000 // work)
+    land = Landscape(task, objective)
     spread, zero = land.spread, 0 * land.spread
 
     def height(solution: Solution) -> float:
@@ -30,18 +33,18 @@ def by_ascent(
         weights = land.master.nearest(land.origin + x / spread, 1 / spread)
         if (point := land.visit(objective, weights)) is None:
             continue
-        path, search.path = search.path, []
+        path, task.trace.path = task.trace.path, []
         other, margin = _ascend(land, objective, weights, point), 10 * land.tolerance(height(best))
         if other.converged and height(other) - height(best) > (
             margin if best.converged else -margin
         ):
             best = other
         else:
-            search.path = path
+            task.trace.path = path
     at_zero = land.baseline
     if land.origin.any():
         at_zero = land.height(
-            zero, land.visit(objective, zero) if search.prior.contains(zero) else None
+            zero, land.visit(objective, zero) if task.prior.contains(zero) else None
         )
     return replace(best, beats_zero=height(best) > at_zero + best.gap + land.tolerance(land.size))
 

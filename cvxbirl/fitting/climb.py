@@ -28,10 +28,10 @@ class Climb:
 
     def run(self) -> Solution:
         land, kinked, patience = self.land, self.objective.kinked, 2
-        land.search.path.append(self.weights)
+        land.task.trace.path.append(self.weights)
         # At zero all regions meet, and a step that is not taken on trust may never leave it.
         trusting = kinked and not self.weights.any()
-        for _ in range(land.search.max_iterations):
+        for _ in range(land.task.trace.max_iterations):
             if land.is_noiseless(self.weights):
                 return Solution(
                     self.weights, self.point.value, 0, point=self.point, scale_known=False
@@ -39,7 +39,7 @@ class Climb:
             tolerance = land.tolerance(self.here.value)
             step, gain = self._step()
             if gain <= tolerance and self.damping > self._least_damping and patience:
-                # Damping shrinks the promise, so only an undamped one ends the search.
+                # Damping shrinks the promise, so only an undamped one ends the task.
                 self.damping, patience = self._least_damping, patience - 1
                 step, gain = self._step()
             # Far from here the likelihood saturates, and the model of it says nothing.
@@ -47,7 +47,7 @@ class Climb:
             while np.linalg.norm(step) > reach and gain > tolerance:
                 self.damping = max(2 * self.damping, gain / reach / np.linalg.norm(step))
                 step, gain = self._step()
-            land.search.tick(self.here.value, gain)
+            land.task.trace.tick(self.here.value, gain)
             if gain <= tolerance:
                 return self._stop(step, gain, tolerance)
             walls, weights = len(land.master.walls), self._after(step)
@@ -81,7 +81,7 @@ class Climb:
         self.here = land.sample(weights, point)
         if close:  # a region's own curvature is the same here, but kinks blunt it
             self.curvature.soften(step, before.gradient - self.here.gradient)
-        land.search.path.append(weights)
+        land.task.trace.path.append(weights)
 
     def _stay(self, sample: Sample | None, step: Array, gain: float) -> None:
         """After a failed step: damp a little if a new region explains the failure, else a lot."""

@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError
-from cvxbirl.fitting.task import Search, Solution
+from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import Audit, Bordered, Concave, Planned
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
@@ -26,9 +26,9 @@ _UNBOUNDED = (
 )
 
 
-def by_program(search: Search, objective: Concave, solver: str | None) -> Solution:
+def by_program(task: Task, objective: Concave, solver: str | None) -> Solution:
     """Hand the whole program to cvxpy, and try the next solver when an answer fails its audit."""
-    prior, unit = search.prior, objective.unit(search.prior)
+    prior, unit = task.prior, objective.unit(task.prior)
     origin, step = Master(prior).nearest(0 * unit, unit), cp.Variable(len(unit))
     program = objective.program(unit, step)
     size = objective.link.size(program.size)
@@ -43,7 +43,7 @@ def by_program(search: Search, objective: Concave, solver: str | None) -> Soluti
         if outcome == "solved":
             outcomes[name] = "failed its check"
             best = _better(
-                best, _audited(search, objective, prior.project(unit * step.value), program.audit)
+                best, _audited(task, objective, prior.project(unit * step.value), program.audit)
             )
             if best and best.converged:
                 return best
@@ -51,7 +51,7 @@ def by_program(search: Search, objective: Concave, solver: str | None) -> Soluti
         raise InputError(_UNBOUNDED)
     infeasible = best is None and "infeasible" in outcomes.values()
     if infeasible and isinstance(objective, Planned):  # only infinite values can make it so
-        search.first_finite(objective.plane, origin)
+        task.finite.first_finite(objective.plane, origin)
     elif infeasible:
         finite = " and that keep values finite" if objective.problem.mdp.discount == 1 else ""
         raise UnexplainedError(
@@ -66,16 +66,16 @@ def by_program(search: Search, objective: Concave, solver: str | None) -> Soluti
     return best
 
 
-def by_interior_point(search: Search, objective: Bordered) -> Solution | None:
+def by_interior_point(task: Task, objective: Bordered) -> Solution | None:
     """Audit each late iterate. The best value and the best bound may come from different ones."""
     best, value, bound = None, -np.inf, np.inf
-    iterates = objective.iterates(search.prior, search.max_iterations, search.tick)
+    iterates = objective.iterates(task.prior, task.trace.max_iterations, task.trace.tick)
     for weights, audit in islice(iterates, 25):
-        if solution := _audited(search, objective, weights, audit):
-            reached = solution.log_likelihood + search.prior.value(solution.weights)
+        if solution := _audited(task, objective, weights, audit):
+            reached = solution.log_likelihood + task.prior.value(solution.weights)
             bound = min(bound, reached + solution.gap)
             best, value = (solution, reached) if best is None or reached > value else (best, value)
-            tolerance = _tolerance(objective, value, objective.unit(search.prior))
+            tolerance = _tolerance(objective, value, objective.unit(task.prior))
             best = replace(
                 best, gap=max(bound - value, 0), converged=abs(bound - value) <= tolerance
             )
@@ -84,24 +84,24 @@ def by_interior_point(search: Search, objective: Bordered) -> Solution | None:
     return best
 
 
-def by_cutting_planes(search: Search, objective: Planned) -> Solution:
+def by_cutting_planes(task: Task, objective: Planned) -> Solution:
     """Each plan gives a plane above the gap, and a small master problem says where to plan next."""
-    prior, link, radius = search.prior, objective.link, 2 * objective.unit(search.prior)
+    prior, link, radius = task.prior, objective.link, 2 * objective.unit(task.prior)
     master = Master(prior, link)
-    centre, plane = search.first_finite(objective.plane, master.nearest(0 * radius, radius))
+    centre, plane = task.finite.first_finite(objective.plane, master.nearest(0 * radius, radius))
     radius = np.maximum(radius, 2 * np.abs(centre))
     planes, best, value = [plane], centre, link(plane(centre)) + prior.value(centre)
     widenings, caution = 0, 0.5
     rough = link.power == 1 and objective.problem.mdp.n_states > SMALL
-    for _ in range(search.max_iterations):
+    for _ in range(task.trace.max_iterations):
         size = _tolerance(objective, value, radius / 2) / RELATIVE_GAP
         bound, step = master.bound(planes, centre, radius, size)
-        search.tick(value, bound - value)
+        task.trace.tick(value, bound - value)
         if bound - value <= 0.5 * RELATIVE_GAP * size:
             outside = prior.extent(np.inf * radius) > radius - np.abs(centre)
             if not (outside & (np.abs(best - centre) > radius / 2)).any():
                 break
-            halfway = _value(search, objective, (centre + best) / 2)
+            halfway = _value(task, objective, (centre + best) / 2)
             if value - halfway <= _tolerance(objective, value, radius):
                 break  # level along this ray: the edge of the box holds nothing back
             if (widenings := widenings + 1) > 5 and not prior.is_proper:
@@ -122,7 +122,7 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
         planes.append(plane)
         if reached > value:
             best, value, caution = weights, reached, max(0, caution - 0.1)
-            search.path.append(best)
+            task.trace.path.append(best)
         else:  # go more carefully, unless the plane was too near to teach the master anything
             lowered = bound - link(plane(step.weights)) - prior.value(step.weights)
             caution = min(0.95, 0.1 + 0.9 * caution) / (
@@ -139,41 +139,41 @@ def by_cutting_planes(search: Search, objective: Planned) -> Solution:
                 "The game's best policy lingers in a loop, which no mixture of planned policies "
                 'does. Use optimiser="convex".'
             )
-    return _solution(search, objective, best, gap, bound, ceiling, radius / 2)
+    return _solution(task, objective, best, gap, bound, ceiling, radius / 2)
 
 
-def _value(search: Search, objective: Planned, weights: Array) -> float:
+def _value(task: Task, objective: Planned, weights: Array) -> float:
     try:
-        return objective.link(objective.plane(weights)(weights)) + search.prior.value(weights)
+        return objective.link(objective.plane(weights)(weights)) + task.prior.value(weights)
     except UnboundedError:
         return -np.inf
 
 
 def _audited(
-    search: Search, objective: Concave, weights: Array, audit: Callable[[Array], Audit | None]
+    task: Task, objective: Concave, weights: Array, audit: Callable[[Array], Audit | None]
 ) -> Solution | None:
-    if not search.prior.contains(weights):
+    if not task.prior.contains(weights):
         return None
-    for inside in search.retreats(weights):
+    for inside in task.finite.retreats(weights):
         try:
             checked = audit(inside)
         except UnboundedError:
             continue
         if checked is None:
             return None
-        unit = np.maximum(objective.unit(search.prior), np.abs(inside))
-        master = Master(search.prior, objective.link)
-        value = objective.link(checked.gap) + search.prior.value(inside)
+        unit = np.maximum(objective.unit(task.prior), np.abs(inside))
+        master = Master(task.prior, objective.link)
+        value = objective.link(checked.gap) + task.prior.value(inside)
         size = _tolerance(objective, value, unit) / RELATIVE_GAP
         bound, _ = master.bound([checked.ceiling], inside, 2 * unit, size)
-        solution = _solution(search, objective, inside, checked.gap, bound, checked.ceiling, unit)
-        search.tick(value, solution.gap)
+        solution = _solution(task, objective, inside, checked.gap, bound, checked.ceiling, unit)
+        task.trace.tick(value, solution.gap)
         return solution
     return None
 
 
 def _solution(
-    search: Search,
+    task: Task,
     objective: Concave,
     weights: Array,
     gap: float,
@@ -181,7 +181,7 @@ def _solution(
     ceiling: Plane | None,
     unit: Array,
 ) -> Solution:
-    prior = search.prior
+    prior = task.prior
     value = objective.link(gap) + prior.value(weights)
     tolerance = _tolerance(objective, value, unit)
     solution = Solution(
@@ -189,13 +189,13 @@ def _solution(
         objective.link(gap),
         max(bound - value, 0),
         abs(bound - value) <= tolerance,
-        ceiling=ceiling,
+        policy=ceiling.source if ceiling and objective.is_game else None,
     )
     if isinstance(objective, Planned):  # the others rule out zero weights by their constraints
-        spread, null = search.known.spread, search.known.null
+        spread, null = task.identification.spread, task.identification.null
         level = null @ (null.T @ (weights * spread)) / spread
         level = level / level.sum() if prior.sums_to_one and level.sum() > 0 else level
-        idle = [_value(search, objective, w) for w in (0 * weights, level) if prior.contains(w)]
+        idle = [_value(task, objective, w) for w in (0 * weights, level) if prior.contains(w)]
         solution = replace(
             solution, beats_zero=value > max(idle, default=-np.inf) + solution.gap + tolerance / 100
         )

@@ -7,16 +7,13 @@ import numpy as np
 from cvxbirl import __version__
 from cvxbirl.errors import ConvergenceError, InputError
 from cvxbirl.fitting import uncertainty
-from cvxbirl.fitting.ascent import by_ascent
 from cvxbirl.fitting.identification import identify
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
-from cvxbirl.fitting.routes import _concave
-from cvxbirl.fitting.task import Search, Solution
+from cvxbirl.fitting.routes import solve
+from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.base import Likelihood, Posterior
-from cvxbirl.likelihoods.convex_form import Concave
-from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.model.checks import whole
 from cvxbirl.model.fingerprint import fingerprint
 from cvxbirl.model.labels import choice, suggestion
@@ -24,6 +21,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.solvers import installed
+from cvxbirl.optimise.trace import Trace
 
 
 def checked_solver(solver: str) -> str:
@@ -69,6 +67,7 @@ def fit(
     errors = None if errors is None else choice(errors, uncertainty.KINDS, "kind of standard error")
     solver = None if solver is None else checked_solver(solver)
     limit = whole(max_iterations, "max_iterations", 1)
+    restarts = None if restarts is None else whole(restarts, "restarts")
     prior = posterior.prior.density(problem.features)
     if (prior.low > prior.high).any():
         raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
@@ -76,21 +75,16 @@ def fit(
     objective = posterior.likelihood.objective(problem, cache)
     objective.check_prior(prior)
     with progress_line(progress) as report:
-        search = Search(objective, prior, identify(problem), limit, report)
-        if isinstance(objective, Concave):
-            solution = _concave(search, objective, optimiser, solver)
-        elif isinstance(objective, Differentiable) and optimiser != "convex" and solver is None:
-            if restarts is None:
-                work = problem.mdp.available.size * len(problem.features) * problem.n_goals
-                restarts = 0 if objective.guarantee == "global" else min(4, 50_000 // work)
-            solution = by_ascent(
-                search, objective, whole(restarts, "restarts"), np.random.default_rng(rng)
-            )
-        else:
-            raise InputError(
-                f"{posterior.likelihood} is not fitted as a convex program, so it takes neither "
-                '`solver` nor optimiser="convex". Leave them out.'
-            )
+        task = Task(
+            objective,
+            prior,
+            identify(problem),
+            Trace(limit, report),
+            np.random.default_rng(rng),
+            solver,
+            restarts,
+        )
+        route, solution = solve(task, optimiser)
     provenance = {
         "cvxbirl": __version__,
         "posterior": repr(posterior),
@@ -103,10 +97,10 @@ def fit(
         "decisions": round(decisions),
         "problem_sha256": fingerprint(problem),
     }
-    result = _assemble(name, search, solution, errors, provenance)
+    result = _assemble(name, route, task, solution, errors, provenance)
     if not solution.converged:
         raise ConvergenceError(
-            f"{name} did not converge: after {search.iterations} iterations the objective is "
+            f"{name} did not converge: after {task.trace.iterations} iterations the objective is "
             f"{result.objective:.8g}, with a gap of {result.gap:.2g}. Raise `max_iterations`, or "
             "add a Gaussian prior. The best point found is this error's `best`.",
             result,
@@ -115,9 +109,14 @@ def fit(
 
 
 def _assemble(
-    name: str, search: Search, solution: Solution, errors: str | None, provenance: dict[str, Any]
+    name: str,
+    route: str,
+    task: Task,
+    solution: Solution,
+    errors: str | None,
+    provenance: dict[str, Any],
 ) -> Fit:
-    objective, known, weights = search.objective, search.known, solution.weights
+    objective, known, weights = task.objective, task.identification, solution.weights
     problem, planner = objective.problem, objective.planner
     reward, notes = problem.features.reward(weights), list(problem.notes)
     degenerate = not solution.beats_zero or known.is_level(problem, weights)
@@ -138,19 +137,20 @@ def _assemble(
         )
     return Fit(
         method=name,
+        route=route,
         feature_names=problem.feature_names,
         weights=weights,
         reward=reward,
-        policy=_policy(search, solution, reward),
-        objective=float(solution.log_likelihood + search.prior.value(weights)),
+        policy=_policy(task, solution, reward),
+        objective=float(solution.log_likelihood + task.prior.value(weights)),
         log_likelihood=float(solution.log_likelihood),
         guarantee=objective.guarantee,
         gap=float(solution.gap),
         degenerate=bool(degenerate),
         scale_known=solution.scale_known,
-        standard_errors=_errors(errors, search, solution),
+        standard_errors=_errors(errors, task, solution),
         unidentified=known.directions,
-        iterations=search.iterations,
+        iterations=task.trace.iterations,
         plans=planner.plans if planner else getattr(objective, "evaluations", 0),
         cache_hits=planner.cache_hits if planner else 0,
         details=objective.details(weights),
@@ -161,26 +161,26 @@ def _assemble(
         actions=problem.mdp.actions,
         available=problem.mdp.available,
         unfolded_reward=problem.features.unfolded_reward(weights),
-        path=np.array([*search.path, weights] if known.complete else [weights]),
+        path=np.array([*task.trace.path, weights] if known.complete else [weights]),
         mdp=problem.mdp,
     )
 
 
-def _policy(search: Search, solution: Solution, reward: Array) -> Array:
-    objective = search.objective
-    if isinstance(objective, Concave) and objective.is_game and solution.ceiling:
-        return solution.ceiling.source
+def _policy(task: Task, solution: Solution, reward: Array) -> Array:
+    objective = task.objective
+    if solution.policy is not None:
+        return solution.policy
     at_hand = solution.point.policy if solution.point and not objective.problem.has_goals else None
     return objective.behaviour.policy(objective.problem.mdp, reward) if at_hand is None else at_hand
 
 
-def _errors(kind: str | None, search: Search, solution: Solution) -> Array | None:
-    known = search.known
+def _errors(kind: str | None, task: Task, solution: Solution) -> Array | None:
+    known = task.identification
     scores = solution.point.scores if kind and solution.point and known.complete else None
     if kind is None or solution.point is None or scores is None:
         return None
     if not (solution.scale_known and solution.converged):
         return np.full(len(solution.weights), np.nan)
     return uncertainty.standard_errors(
-        kind, solution.point, scores, solution.weights, search.prior, known
+        kind, solution.point, scores, solution.weights, task.prior, known
     )

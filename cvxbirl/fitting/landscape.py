@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import aslinearoperator
 
 from cvxbirl.errors import InputError, SolverError, UnboundedError
-from cvxbirl.fitting.task import Search
+from cvxbirl.fitting.task import Task
 from cvxbirl.likelihoods.objectives import MAX_DENSE_FEATURES, Differentiable, Point, is_dense
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.curvature import DenseCurvature, OperatorCurvature
@@ -32,8 +32,8 @@ class Sample:
 
 
 class Landscape:
-    def __init__(self, search: Search, objective: Differentiable) -> None:
-        self.search, self.prior, self.spread = search, search.prior, search.known.spread
+    def __init__(self, task: Task, objective: Differentiable) -> None:
+        self.task, self.prior, self.spread = task, task.prior, task.identification.spread
         self.dense = is_dense(objective.problem)
         if not self.dense and not self.prior.is_quadratic:
             raise InputError(
@@ -49,7 +49,7 @@ class Landscape:
         # The prior's quadratic part travels with the curvature, so the master sees only the rest.
         self.master = Master(replace(self.prior.support, absolute=self.prior.absolute))
         origin = self.master.nearest(0 * self.spread, 1 / self.spread)
-        self.origin, first = search.first_finite(objective.at, origin)
+        self.origin, first = task.finite.first_finite(objective.at, origin)
         self.baseline = self.height(self.origin, first)
         self.size = abs(first.value) or 1.0
         self._null = self._ignored(first)
@@ -74,7 +74,7 @@ class Landscape:
             return objective.at(weights)
         except UnboundedError as error:
             if objective.kinked and self.dense and error.loop is not None:
-                self.master.walls.append(self.search.wall(error.loop))
+                self.master.walls.append(self.task.finite.cut(error.loop))
         except SolverError:
             pass
         return None
@@ -114,7 +114,7 @@ class Landscape:
 
     def _ignored(self, point: Point) -> Array:
         """The unidentified directions that this likelihood ignores too; not all ignore shaping."""
-        null = self.search.known.null
+        null = self.task.identification.null
         if not null.size:
             return null
         directions = null / self.spread[:, None]

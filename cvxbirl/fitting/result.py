@@ -24,6 +24,7 @@ class Fit:
     """The mode of a posterior, with what is known about it."""
 
     method: str
+    route: str | None  # the optimiser that gave the answer; None if a stored fit does not say
     feature_names: tuple[str, ...]
     weights: Array  # (K,)
     reward: Array  # (S, A)
@@ -104,6 +105,7 @@ class Fit:
         errors = self.standard_errors
         return {
             "method": self.method,
+            "route": self.route,
             "weights": dict(zip(names, self.weights.tolist())),
             "standard_errors": None if errors is None else dict(zip(names, map(finite, errors))),
             "unidentified": [

@@ -88,6 +88,7 @@ def _rebuild(record: dict[str, Any]) -> Fit:
     rows = [[row.get(name, 0) for name in names] for row in record["unidentified"]]
     return Fit(
         method=record["method"],
+        route=record.get("route"),
         feature_names=names,
         weights=np.array(list(record["weights"].values()), float),
         reward=np.array(tables["reward"], float),

@@ -1,17 +1,79 @@
 """At discount 1, weights under which every loop costs something, so that values are finite."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from scipy.sparse.linalg import lsqr
 
+from cvxbirl.errors import UnboundedError
 from cvxbirl.model import graph
 from cvxbirl.model.features import Features
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.master import Plane
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
+from cvxbirl.planning.hard import optimise
 from cvxbirl.regions.optimality import slack_matrix
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class FiniteValues:
+    """Values are finite if every step of every loop costs `loop_cost`."""
+
+    problem: Problem
+    prior: LogDensity
+    loop_cost: float
+
+    def starts(self) -> Iterator[Array]:
+        """At discount 1, candidates for weights with finite values."""
+        if self.loop_cost:
+            yield from costly_loops(self.problem.features, self.prior, self.loop_cost)
+
+    def first_finite(self, evaluate: Callable[[Array], T], fallback: Array) -> tuple[Array, T]:
+        """A point of the prior to start from, and the result of evaluating it."""
+        for weights in self.starts():
+            try:
+                return weights, evaluate(weights)
+            except UnboundedError:
+                continue
+        try:
+            return fallback, evaluate(fallback)
+        except UnboundedError as error:
+            raise UnboundedError(
+                f"No weights that the prior allows give finite values. {error} A feature that is "
+                "-1 at every step can carry that cost."
+            ) from None
+
+    @cached_property
+    def _refuge(self) -> Array | None:
+        return next(self.starts(), None)
+
+    def cut(self, loop: Array) -> Plane:
+        """A gaining loop's constraint, drawn a hair inside to leave room for rounding."""
+        wall = Plane(0, self.problem.stacked.features.totals(loop))
+        inside = 0 if self._refuge is None else min(wall(self._refuge), 0)
+        return Plane(wall.height - 3e-8 * inside, wall.slope)
+
+    def retreats(self, weights: Array) -> Iterator[Array]:
+        """The weights, then points a hair further inside: an optimum often leaves a loop free."""
+        problem = self.problem
+        if problem.mdp.discount < 1 or self._refuge is None:
+            yield weights
+            return
+        for share in (1e-12, 1e-10, 1e-9, 1e-8, 1e-7):
+            inside = weights + share * (self._refuge - weights)
+            try:
+                optimise(problem.stacked.mdp, problem.stacked.features.reward(inside))
+            except UnboundedError:
+                continue
+            yield inside
 
 
 def costly_loops(features: Features, prior: LogDensity, cost: float) -> Iterator[Array]:
