@@ -54,7 +54,7 @@ class Factoriser:
             self._order = np.argsort(self._place)
 
         def direct(right: Array, transpose: bool) -> Array:
-            how = "T" if transpose else "N"
+            how: Literal["T", "N"] = "T" if transpose else "N"
             return factors.solve(right[order], how)[place] if known else factors.solve(right, how)
 
         def solve(right: Array, transpose: bool = False) -> Array:

@@ -151,7 +151,11 @@ class Polyhedron:
             feasible = room.min(initial=0) >= -10 * FEASIBLE * size and self.support.contains(
                 self.unit * found
             )
-            spare = (radius - solved(margin)) * max(0, 1 - duals @ margins) if goal is margin else 0
+            spare = (
+                (radius - float(solved(margin))) * max(0, 1 - duals @ margins)
+                if goal is margin
+                else 0
+            )
             if (
                 feasible
                 and self._gap(found, rise, duals, radius) + duals[rows] @ room + spare
