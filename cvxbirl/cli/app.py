@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cvxbirl import __version__
-from cvxbirl.cli import demo, fitting, proofs, studies
+from cvxbirl.cli import demo, explain, fitting, proofs, studies
 
 app = typer.Typer(
     add_completion=False,
@@ -20,7 +20,7 @@ for command in (
     fitting.fit,
     proofs.certify,
     proofs.verify,
-    proofs.explain,
+    explain.explain,
     studies.compare,
     studies.sweep,
 ):
