@@ -4,55 +4,91 @@ Both are statements about the slack δ(s,a) = V(s) - R(s,a) - γ T(s,a)·V, with
 is 0 at terminal states. The paper eliminates V, which makes its matrix dense.
 """
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
 import scipy.sparse as sp
+from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.checks import positive
+from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy, pooled, twin_groups
 from cvxbirl.model.rewards import checked_reward, state_to_pairs
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.solvers import solved
 
 
-def optimality_region(mdp: MDP, policy: Any, reward: Any, margin: Any = 0) -> list[Any]:
-    """Constraints that hold exactly when the policy is optimal for the reward in every state.
+def bellman_slack(
+    mdp: MDP, reward: cp.Expression | ArrayLike
+) -> tuple[cp.Expression, cp.Expression]:
+    """New values V, and the slack δ(s,a) = V(s) - R(s,a) - γ T(s,a)·V under them.
+
+    Args:
+        reward: an affine (S, A) or (S,) expression, or an array.
+
+    Returns:
+        V, (S,), which is free except that it is 0 at terminal states; and δ, with an entry for
+        each available pair, in the order of `array[mdp.available]`.
+    """
+    free, pairs = cp.Variable(int((~mdp.ends).sum())), np.flatnonzero(mdp.available)
+    values = sp.eye_array(mdp.n_states, format="csr")[:, ~mdp.ends] @ free
+    return values, slack_matrix(mdp)[pairs] @ free - _on_pairs(mdp, reward)[pairs]
+
+
+def optimality_region(
+    mdp: MDP,
+    policy: ArrayLike,
+    reward: cp.Expression | ArrayLike,
+    margin: cp.Expression | float = 0,
+) -> list[cp.Constraint]:
+    """Corollary 1: constraints that hold exactly when the policy is optimal in every state.
+
+    They say that δ = 0 on the actions that the policy takes, and δ >= 0 on the rest.
 
     Args:
         policy: (S,) actions or (S, A) probabilities.
         reward: an affine (S, A) or (S,) expression.
-        margin: a number or scalar expression, by which each action not taken must lose. Twins of
-            a taken action, with the same transitions and reward, are exempt.
+        margin: by how much each action not taken must lose: a number, a scalar expression, or an
+            (S,) expression with one for each state. Twins of a taken action, with the same
+            transitions and reward, are exempt.
     """
     taken = ending_policy(mdp, policy) > 0
-    reward = _on_pairs(mdp, reward)
+    probe = solved(_at_random(_on_pairs(mdp, reward), np.random.default_rng(0), {}))
+    rivals = rival_pairs(mdp, taken, twin_groups(mdp, probe.reshape(mdp.shape)))
     if not isinstance(margin, cp.Expression):
         margin = positive(margin, "margin", or_zero=True)
-    probe = _at_random(reward, np.random.default_rng(0), {}).value
-    twin = pooled(1.0 * taken, twin_groups(mdp, np.reshape(probe, mdp.shape))) > 0
-    values, matrix = cp.Variable(int((~mdp.ends).sum())), slack_matrix(mdp)
-
-    def slack(pairs: Array) -> Any:
-        rows = np.flatnonzero(pairs)
-        return matrix[rows] @ values - reward[rows]
-
-    floors = ((mdp.available & ~twin, margin), (mdp.available & twin & ~taken, 0))
-    return [slack(taken) == 0, *(slack(pairs) >= floor for pairs, floor in floors if pairs.any())]
+    elif margin.shape == (mdp.n_states,):
+        margin = margin[np.nonzero(rivals)[0]] if rivals.any() else 0
+    _, slack = bellman_slack(mdp, reward)
+    taken, rivals = taken[mdp.available], rivals[mdp.available]
+    floors = ((rivals, margin), (~taken & ~rivals, 0))
+    return [slack[taken] == 0, *(slack[pairs] >= floor for pairs, floor in floors if pairs.any())]
 
 
-def value_upper_bound(mdp: MDP, reward: Any) -> tuple[Any, list[Any]]:
-    """An (S,) expression and constraints under which it is at least V* of an affine reward.
+def value_upper_bound(
+    mdp: MDP, reward: cp.Expression | ArrayLike
+) -> tuple[cp.Expression, list[cp.Constraint]]:
+    """Theorem 2: an (S,) expression, and constraints under which it is at least V*.
 
-    It equals V* only where a program pushes it down. Maximising it passes cvxpy's checks, but
-    is wrong.
+    V* is the least V with δ >= 0, so the expression equals V* only where a program pushes it
+    down. Maximising it passes cvxpy's checks, but is wrong.
     """
-    values, rows = cp.Variable(int((~mdp.ends).sum())), np.flatnonzero(mdp.available)
-    everywhere = sp.eye_array(mdp.n_states, format="csr")[:, ~mdp.ends]
-    return everywhere @ values, [slack_matrix(mdp)[rows] @ values >= _on_pairs(mdp, reward)[rows]]
+    values, slack = bellman_slack(mdp, reward)
+    return values, [slack >= 0]
+
+
+def linear_reward(features: Features, weights: cp.Expression) -> cp.Expression:
+    """R = Φw, (S, A)."""
+    return cp.reshape(features.matrix @ weights, features.mdp.shape, "C")
+
+
+def rival_pairs(mdp: MDP, taken: Array, twins: Array) -> Array:
+    """The available pairs that are neither taken nor twins of one that is, (S, A)."""
+    return mdp.available & (pooled(1.0 * taken, twins) == 0)
 
 
 def slack_matrix(mdp: MDP) -> Sparse:
@@ -61,7 +97,7 @@ def slack_matrix(mdp: MDP) -> Sparse:
     return matrix[:, ~mdp.ends] if len(mdp.terminal) else matrix
 
 
-def _on_pairs(mdp: MDP, reward: Any) -> Any:
+def _on_pairs(mdp: MDP, reward: cp.Expression | ArrayLike) -> cp.Expression:
     if not isinstance(reward, cp.Expression):
         reward = cp.Constant(checked_reward(mdp, reward))
     if reward.shape not in ((mdp.n_states,), mdp.shape):
@@ -73,12 +109,13 @@ def _on_pairs(mdp: MDP, reward: Any) -> Any:
     return state_to_pairs(mdp) @ reward if reward.ndim == 1 else cp.vec(reward, order="C")
 
 
-def _at_random(expression: Any, generator: np.random.Generator, drawn: dict[int, Any]) -> Any:
+def _at_random(
+    expression: cp.Expression, generator: np.random.Generator, drawn: dict[int, cp.Constant]
+) -> cp.Expression:
     """A copy with a random constant for each variable and parameter, which keep their values."""
     if isinstance(expression, cp.Variable | cp.Parameter):
         if expression.id not in drawn:
             drawn[expression.id] = cp.Constant(generator.uniform(1, 2, expression.shape))
         return drawn[expression.id]
-    if not expression.args:
-        return expression
-    return expression.copy([_at_random(part, generator, drawn) for part in expression.args])
+    parts = [_at_random(part, generator, drawn) for part in getattr(expression, "args", ())]
+    return expression.copy(parts) if parts else expression
