@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "HIGHS": {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10},
     "OSQP": {"eps_abs": 1e-10, "eps_rel": 1e-10, "max_iter": 200_000},
     "SCS": {"eps_abs": 1e-10, "eps_rel": 1e-10},
+}
+# These solvers catch Ctrl-C themselves, and cvxpy would report it as their failure.
+_INTERRUPTED: dict[str, Callable[[Any], bool]] = {
+    "ECOS": lambda answer: answer["info"]["exitFlag"] == -4,
+    "OSQP": lambda answer: answer.info.status == "interrupted",
+    "SCS": lambda answer: answer["info"]["status_val"] == -5,
 }
 INTERIOR_FIRST = ("CLARABEL", "ECOS", "HIGHS")
 SIMPLEX_FIRST = ("HIGHS", "CLARABEL", "ECOS")  # the most accurate on small linear programs
@@ -50,7 +56,7 @@ def attempts(
             continue  # its quadratic solver can cycle
         try:
             with warnings.catch_warnings(action="ignore"):
-                problem.solve(solver=name, **_OPTIONS.get(name, {}))
+                _solve(problem, name)
         except (cp.SolverError, ValueError):  # cvxpy's ValueError: a status it cannot unpack
             yield name, "failed"
             continue
@@ -59,3 +65,13 @@ def attempts(
             yield name, "solved"
         else:
             yield name, status if status in ("infeasible", "unbounded") else "failed"
+
+
+def _solve(problem: cp.Problem, name: str) -> None:
+    """`problem.solve` in its three steps, since only the solver's raw answer shows a Ctrl-C."""
+    options = dict(_OPTIONS.get(name, {}))
+    data, chain, inverse = problem.get_problem_data(name, solver_opts=options)
+    answer = chain.solve_via_data(problem, data, solver_opts=options)
+    if name in _INTERRUPTED and _INTERRUPTED[name](answer):
+        raise KeyboardInterrupt
+    problem.unpack_results(answer, chain, inverse)
