@@ -1,8 +1,9 @@
 """Sparse LU factors of matrices that need no pivoting."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
@@ -35,7 +36,7 @@ class Factoriser:
         ordering: Ordering = (
             "NATURAL" if known else "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
         )
-        try:
+        with _plain_failures(matrix.shape[0]):
             factors = splu(
                 matrix.tocsc(),
                 permc_spec=ordering,
@@ -44,11 +45,6 @@ class Factoriser:
                 panel_size=2 if matrix.shape[0] < 200_000 else 8,
                 options={"SymmetricMode": True},
             )
-        except RuntimeError:
-            raise SolverError(
-                "A linear system is singular in double precision: episodes last too long. "
-                "Use a discount further below 1."
-            ) from None
         if not known:
             self._entries, self._place = matrix.nnz, factors.perm_c.copy()
             self._order = np.argsort(self._place)
@@ -57,6 +53,7 @@ class Factoriser:
             how: Literal["T", "N"] = "T" if transpose else "N"
             return factors.solve(right[order], how)[place] if known else factors.solve(right, how)
 
+        @_plain_failures(matrix.shape[0])
         def solve(right: Array, transpose: bool = False) -> Array:
             if right.ndim == 2 and right.shape[1] > 1 and right.size >= _SHARED:
                 # SuperLU releases the interpreter's lock, so the columns can be shared out.
@@ -66,6 +63,22 @@ class Factoriser:
             return direct(right, transpose)
 
         return solve
+
+
+@contextmanager
+def _plain_failures(size: int) -> Iterator[None]:
+    """SuperLU fails on a zero pivot or for lack of memory, which it reports in three ways."""
+    try:
+        yield
+    except (RuntimeError, SystemError, MemoryError) as error:
+        if "singular" in str(error):
+            raise SolverError(
+                "A linear system is singular in double precision: episodes last too long. "
+                "Use a discount further below 1."
+            ) from None
+        raise MemoryError(
+            f"The sparse factors of a system of {size:,} equations do not fit in memory."
+        ) from error
 
 
 def hubs(matrix: Sparse) -> Array:

@@ -1,5 +1,6 @@
 """Compiled loops over the states, for the sweeps that cannot be written as array operations."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -7,9 +8,17 @@ import numpy as np
 
 from cvxbirl.numerics.arrays import Array, Sparse
 
-# Sums may be reordered, but infinities and NaN keep their meaning.
-compiled = numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
 Index = np.uint32  # unsigned, so that the loops need no test for negative indices
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile at the first call, and keep the machine code on disk if there is a place for it."""
+    # Sums may be reordered, but infinities and NaN keep their meaning.
+    options = {"nogil": True, "fastmath": {"contract", "reassoc"}}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # neither the install nor the home folder can be written to
+        return numba.njit(function, **options)
 
 
 def raw(matrix: Sparse) -> tuple[Array, Array, Array]:

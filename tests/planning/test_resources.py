@@ -1,0 +1,47 @@
+"""Planning where memory or a writable folder is lacking."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import scipy.sparse as sp
+
+import cvxbirl as cb
+from cvxbirl.numerics import factor
+
+
+def test_compiled_code_runs_where_no_cache_can_be_written(tmp_path):
+    # Root ignores permissions, so plain files stand where numba would make its folders.
+    (tmp_path / "__pycache__").touch()
+    (tmp_path / "home").touch()
+    script = tmp_path / "script.py"
+    script.write_text(
+        "from cvxbirl.planning.kernels import compiled\nprint(compiled(lambda x: x + 1)(2))"
+    )
+    folders = ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR")
+    environment = os.environ | dict.fromkeys(folders, str(tmp_path / "home"))
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.stdout == "3\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        RuntimeError("SUPERLU_MALLOC fails for buf in intCalloc() at line 173"),
+        SystemError("gstrf was called with invalid arguments"),
+        MemoryError(),
+    ],
+)
+def test_superlu_out_of_memory_is_not_called_singular(failure, monkeypatch):
+    def splu(*_, **__):
+        raise failure
+
+    monkeypatch.setattr(factor, "splu", splu)
+    with pytest.raises(MemoryError, match="5,000 equations"):
+        factor.Factoriser()(sp.eye_array(5000, format="csr"))
+
+
+def test_a_singular_matrix_is_called_singular():
+    with pytest.raises(cb.SolverError, match="singular"):
+        factor.Factoriser()(sp.csr_array([[1.0, -1], [-1, 1]]))
