@@ -12,7 +12,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.numerics.arrays import Array, Seed, Sparse, shares
 
-MAX_DECISIONS = 50_000_000
+MAX_DECISIONS = 50_000_000  # the log of so many takes 1.6 GB, and sorting it as much again
 
 
 def sample(mdp: MDP, policy: Any, count: int, horizon: int, rng: Seed = 0) -> Demonstrations:
@@ -21,27 +21,46 @@ def sample(mdp: MDP, policy: Any, count: int, horizon: int, rng: Seed = 0) -> De
     They start from the model's `initial`, or uniformly, among the states that are not terminal.
     """
     count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
-    _check_size(count if len(mdp.terminal) else count * horizon)
+    check_sample_size(mdp, count, horizon)
     start = mdp.start * ~mdp.ends
     if not start.any():
         raise InputError("initial: every episode starts in a terminal state, so none has a step.")
     generator = np.random.default_rng(rng)
-    choose = _Sampler(sp.csr_array(shares(checked_policy(mdp, policy))), generator)
-    move = _Sampler(mdp.transitions, generator)
-    alive, state = np.arange(count), generator.choice(mdp.n_states, count, p=shares(start))
-    rows, total = [], 0
+    policy = shares(checked_policy(mdp, policy))
+    starts = generator.choice(mdp.n_states, count, p=shares(start))
+    return simulate(mdp, policy, starts, horizon, generator)
+
+
+def simulate(
+    mdp: MDP, policy: Array, starts: Array, horizon: int, generator: np.random.Generator
+) -> Demonstrations:
+    """One trajectory from each of `starts`, in their order, under (S, A) action probabilities.
+
+    The caller has checked the policy, and that no start is a terminal state.
+    """
+    count = len(starts)
+    check_sample_size(mdp, count, horizon)
+    choose, move = _Sampler(sp.csr_array(policy), generator), _Sampler(mdp.transitions, generator)
+    running, state = np.arange(count), starts
+    log, decisions = [], 0
     for step in range(horizon + 1):
         acting = ~mdp.ends[state] & (step < horizon)
         action = np.full(len(state), NONE)
         action[acting] = choose(state[acting])
-        rows.append(np.stack([alive, np.full(len(alive), step), state, action]))
+        log.append(np.stack([running, np.full(len(running), step), state, action]))
         if not acting.any():
             break
-        _check_size(total := total + acting.sum())
-        alive, state = alive[acting], move((state * mdp.n_actions + action)[acting])
-    log = np.hstack(rows)
-    trajectory, steps, state, action = log[:, np.argsort(log[0], kind="stable")]
+        decisions += acting.sum()
+        _check_decisions(decisions)
+        running, state = running[acting], move((state * mdp.n_actions + action)[acting])
+    rows = np.hstack(log)
+    trajectory, steps, state, action = rows[:, np.argsort(rows[0], kind="stable")]
     return from_log(trajectory, steps, state, action, np.full(count, NONE), map(str, range(count)))
+
+
+def check_sample_size(mdp: MDP, count: int, horizon: int) -> None:
+    """Refuse a sample that is sure to pass the limit, before its starts are drawn."""
+    _check_decisions(count if len(mdp.terminal) else count * horizon)
 
 
 class _Sampler:
@@ -58,7 +77,7 @@ class _Sampler:
         return self.matrix.indices[np.minimum(entries, high - 1)].astype(np.int64)
 
 
-def _check_size(decisions: int) -> None:
+def _check_decisions(decisions: int) -> None:
     if decisions > MAX_DECISIONS:
         raise InputError(
             f"A sample is limited to {MAX_DECISIONS:,} decisions. Lower `count` or `horizon`."

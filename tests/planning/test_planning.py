@@ -10,6 +10,7 @@ from scipy.sparse.linalg import spsolve
 
 import cvxbirl as cb
 from cvxbirl.planning.linear import Resolvent
+from cvxbirl.planning.sampling import simulate
 from cvxbirl.planning.soft import soft_plan
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -147,3 +148,9 @@ def test_samples_follow_the_policy_and_the_model():
     np.testing.assert_allclose(dense(cb.estimate(demos, 0.9, [0]).mdp), dense(mdp), atol=0.03)
     assert len({len(steps) for steps in demos}) > 5
     np.testing.assert_array_equal(demos.state, cb.sample(mdp, policy, 20_000, 60, rng=1).state)
+
+
+def test_a_simulation_starts_where_it_is_told_to():
+    go = np.array([[0.0, 1], [0, 1], [0, 0]])
+    trips = simulate(corridor(), go, np.array([1, 0, 1]), 5, np.random.default_rng(0))
+    assert trips.state.tolist() == [1, 0, 1, 1] and trips.next_state.tolist() == [2, 1, 2, 2]
