@@ -13,6 +13,13 @@ Estimate = Annotated[
         "--estimate", help="With no transitions file, estimate the model from the demonstrations."
     ),
 ]
+Unseen = Annotated[
+    str | None,
+    Option(
+        metavar="open|closed",
+        help="With --estimate: is an action available in a state where it was never chosen?",
+    ),
+]
 AllowImpossible = Annotated[
     bool, Option("--allow-impossible", help="Accept demonstrated steps that the model rules out.")
 ]

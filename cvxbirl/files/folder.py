@@ -10,18 +10,25 @@ from cvxbirl.files.settings import read_settings
 from cvxbirl.model.problem import Problem
 
 FORMAT = 1
+WEIGHTED_FORMAT = 2  # the folder holds trajectory weights or preferences
 TABLES = ("transitions", "features", "demonstrations", "initial", "reward", "policy")
 _SUFFIXES = (".csv", ".tsv", ".parquet")
 _LISTS = ("terminal", "states", "actions")
 
 
 def load(
-    folder: PathLike, *, estimate: bool = False, allow_impossible: bool = False, **tables: Any
+    folder: PathLike,
+    *,
+    estimate: bool = False,
+    unseen: str | None = None,
+    allow_impossible: bool = False,
+    **tables: Any,
 ) -> Problem:
     """Read a problem folder.
 
     Args:
         estimate: with no transitions file, take the model from the demonstrations.
+        unseen: with `estimate`, whether an action never chosen in a state is "open" or "closed".
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
         tables: a data frame, a path or None to use in place of the folder's, as `policy=frame`.
     """
@@ -40,7 +47,9 @@ def load(
             raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
     settings = _settings(files.pop("problem")[0])
     sources: dict[str, Any] = {name: paths[0] for name, paths in files.items() if paths} | tables
-    return from_tables(**sources, **settings, estimate=estimate, allow_impossible=allow_impossible)
+    return from_tables(
+        **sources, **settings, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
+    )
 
 
 def own_files(folder: Path) -> dict[str, list[Path]]:
@@ -61,10 +70,10 @@ def own_files(folder: Path) -> dict[str, list[Path]]:
 def _settings(path: Path) -> dict[str, Any]:
     settings = read_settings(path, ("discount", "format", *_LISTS))
     version, discount = settings.pop("format", FORMAT), settings.get("discount")
-    if version != FORMAT:
+    if version not in (FORMAT, WEIGHTED_FORMAT):
         raise InputError(
-            f"{path.name} has format {version!r}, but this cvxbirl reads format {FORMAT}. Upgrade "
-            "cvxbirl."
+            f"{path.name} has format {version!r}, but this cvxbirl reads formats {FORMAT} and "
+            f"{WEIGHTED_FORMAT}. Upgrade cvxbirl."
         )
     if type(discount) not in (int, float) or not 0 <= settings["discount"] <= 1:
         given = "is missing" if discount is None else f"is {discount!r}"

@@ -17,7 +17,7 @@ from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.valued import ValuedTables
 from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
-from cvxbirl.model.estimate import estimate as estimate_problem
+from cvxbirl.model.estimate import estimate_problem, ranks
 from cvxbirl.model.labels import suggestion
 from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.problem import Problem
@@ -37,6 +37,7 @@ def from_tables(
     states: Iterable[Any] = (),
     actions: Iterable[Any] = (),
     estimate: bool = False,
+    unseen: str | None = None,
     allow_impossible: bool = False,
 ) -> Problem:
     """A problem from data frames or files, with the columns of a problem folder's tables.
@@ -51,6 +52,7 @@ def from_tables(
         else Table(demonstrations, "demonstrations", ["trajectory", "step", "state", "action"])
     )
     demos, notes = None, []
+    features = None if features is None else Table(features, "features", ["state"])
     estimated = transitions is None
     if not estimated:
         mdp = _model(
@@ -60,17 +62,7 @@ def from_tables(
             *listed,
         )
     elif estimate and log is not None:
-        known = (
-            _vocabulary("state", listed[0], log.labels("state")[1]),
-            _vocabulary("action", listed[1], log.labels("action", True)[1]),
-        )
-        guessed = estimate_problem(
-            _demonstrations(log, *known),
-            discount,
-            _terminal(ends, known[0]),
-            known[0].labels,
-            known[1].labels,
-        )
+        guessed = _estimated(log, features, discount, ends, listed, unseen)
         mdp, demos, notes = guessed.mdp, guessed.demos, list(guessed.notes)
     else:
         raise InputError(
@@ -100,6 +92,38 @@ def from_tables(
         raise InputError(
             str(error).replace("demonstrations", log.name if log else "demonstrations", 1)
         ) from None
+
+
+def _estimated(
+    log: Table,
+    features: Table | None,
+    discount: float,
+    ends: list[str],
+    listed: tuple[list[str], list[str]],
+    unseen: str | None,
+) -> Problem:
+    known, available = [], None
+    for kind, first_ones in zip(("state", "action"), listed):
+        seen = log.labels(kind, True)[1]
+        if features is not None and kind in features:
+            extra = features.labels(kind, True)[1]
+            new = _vocabulary(kind, first_ones, seen).find(extra) < 0
+            seen += [label for label, is_new in zip(extra, new) if is_new]
+        known.append(_vocabulary(kind, first_ones, seen))
+    states, actions = known
+    if features is not None and "action" in features and not features.is_empty("action"):
+        available = np.zeros((len(states.labels), len(actions.labels)), bool)
+        available[features.indices("state", states), features.indices("action", actions)] = True
+    return estimate_problem(
+        _demonstrations(log, states, actions),
+        discount,
+        states.labels,
+        actions.labels,
+        terminal=_terminal(ends, states),
+        unseen=unseen,
+        available=available,
+        coordinates=ranks(states.labels),
+    )
 
 
 def _texts(labels: Iterable[Any]) -> list[str]:

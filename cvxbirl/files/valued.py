@@ -31,8 +31,7 @@ class ValuedTables:
             Vocabulary(mdp.actions, "action"),
         )
 
-    def features(self, source: Any, notes: list[str]) -> tuple[Any, tuple[str, ...]]:
-        table = Table(source, "features", ["state"])
+    def features(self, table: Table, notes: list[str]) -> tuple[Any, tuple[str, ...]]:
         keys, places = {table.place(name) for name in KEYS}, []
         for place, header in enumerate(table.headers):
             if place in keys or table.is_empty(place):

@@ -1,19 +1,28 @@
-"""A model estimated from a log of trajectories alone."""
+"""A model estimated from a log of trajectories alone.
+
+An action that was never chosen in a state is evidence against it, and closing it there throws that
+evidence away. So which pairs are available is never guessed, and `pools` estimates the outcomes.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.labels import as_labels, listing
+from cvxbirl.model.labels import as_labels, choice, listing
 from cvxbirl.model.mdp import MDP, check_size
+from cvxbirl.model.pools import OFF_GRID, shrink
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, Sparse, first
 
+UNSEEN = ("open", "closed")
 THIN = 5  # observations of one pair
+NOTED_ACTIONS = 12  # the most whose pools the notes list
 
 
 def estimate(
@@ -22,49 +31,188 @@ def estimate(
     terminal: Any = (),
     states: Sequence[Any] | None = None,
     actions: Sequence[Any] | None = None,
+    unseen: str | None = None,
 ) -> Problem:
-    """A problem whose transitions are the observed frequencies; its `notes` weigh the evidence.
+    """Estimate the transitions from the demonstrations.
 
-    Nothing is made up. An action whose outcome was never seen is unavailable, and decisions
-    that took it are left out. A state left with no action is closed: nothing leads to it.
+    Each pair's observed outcomes are shrunk toward a distribution pooled over similar pairs, as
+    far as that predicts left-out steps better.
+
+    Args:
+        demos: the log.
+        discount: from 0 to 1.
+        terminal: indices of the states where an episode ends.
+        states: labels, in the states' natural order if they have one.
+        actions: labels.
+        unseen: whether an action that was never chosen in a state is "open" (available) or
+            "closed" there. Needed if some visited state lacks some action.
+
+    Returns:
+        A problem with a weight for each state. Its `notes` weigh the evidence, and name the pools.
     """
-    last_state = max(demos.state.max(), demos.next_state.max())
-    n_states = int(last_state) + 1 if states is None else len(states)
+    demos = demos if isinstance(demos, Demonstrations) else Demonstrations(demos)
+    last_state = int(max(demos.state.max(), demos.next_state.max()))
+    n_states = last_state + 1 if states is None else len(states)
     n_actions = int(demos.action.max()) + 1 if actions is None else len(actions)
     check_size(n_states, n_actions)
-    labels = as_labels(states, n_states, "states")
     indices([last_state], n_states, "demonstrations, state")
-    pairs = demos.state * n_actions + indices(demos.action, n_actions, "demonstrations, action")
-    ends = np.isin(np.arange(n_states), indices(list(terminal), n_states, "terminal"))
-    seen = demos.next_state != NONE
-    stops = np.setdiff1d(demos.next_state[seen & ~ends[demos.next_state]], demos.state)
-    if len(stops):
-        raise InputError(
-            f"demonstrations: trajectories stop in state {listing([labels[s] for s in stops])}, "
-            "where no action is ever taken. If episodes end there, list it in `terminal`; if the "
-            "record was only cut short, delete that last row."
-        )
-    while True:
-        live = ends | np.isin(np.arange(n_states), demos.state[seen])
-        if live[demos.next_state[seen]].all():
-            break
-        seen &= live[demos.next_state]
-    if not seen.any():
-        raise InputError(
-            "demonstrations: too few consecutive steps to estimate a model. Number the steps of "
-            "a trajectory 0, 1, 2, ... and list the states where episodes end in `terminal`."
-        )
-    moves = (np.ones(seen.sum()), (pairs[seen], demos.next_state[seen]))
-    counts = sp.csr_array(moves, shape=(n_states * n_actions, n_states))
-    mdp = MDP(counts, discount, None, ends | ~live, labels, actions, counts=True)
-    kept = mdp.available.ravel()[pairs] | ends[demos.state]  # the second kind is refused below
-    support = counts.sum(axis=1)[mdp.available.ravel()]
-    note = (
-        f"The model is estimated from {seen.sum()} observed steps. Of its {len(support)} "
-        f"state-action pairs, {(support < THIN).sum()} rest on fewer than {THIN} observations and "
-        f"{(support == 1).sum()} on one. {(~mdp.available[~mdp.ends]).sum()} pairs with no "
-        f"observed outcome are unavailable; decisions left out for that reason: {(~kept).sum()}. "
-        "Standard errors and proofs take these probabilities as exact."
+    indices(demos.action, n_actions, "demonstrations, action")
+    labels = as_labels(states, n_states, "states")
+    return estimate_problem(
+        demos,
+        discount,
+        labels,
+        as_labels(actions, n_actions, "actions"),
+        terminal=indices(list(terminal), n_states, "terminal"),
+        unseen=unseen,
+        coordinates=ranks(labels),
     )
-    usable = demos.replace(next_state=np.where(seen, demos.next_state, NONE)).where(kept)
-    return Problem(mdp, usable, notes=[note])
+
+
+def estimate_problem(
+    demos: Demonstrations,
+    discount: float,
+    states: Sequence[str],
+    actions: Sequence[str],
+    *,
+    terminal: Array | Sequence[int] = (),
+    unseen: str | None = None,
+    available: Array | None = None,
+    coordinates: Array | None = None,
+    stops_are_cuts: bool = False,
+) -> Problem:
+    """`estimate`, for a builder that has checked its indices and knows more about the states.
+
+    Args:
+        available: (S, A) mask of the pairs known to be on offer, beside those that were chosen.
+            It settles `unseen`, unless that is "closed".
+        coordinates: (S, D) whole numbers from 0, which place each state on a grid; increments
+            are taken in each coordinate. A state with no place has OFF_GRID in all of them.
+        stops_are_cuts: `terminal` is known to be complete, so a trajectory that stops elsewhere
+            was only cut short.
+    """
+    log = _Log(demos, states, actions, np.isin(np.arange(len(states)), terminal))
+    unseen = None if unseen is None else choice(unseen, UNSEEN, "value of unseen")
+    offered = log.available(unseen, available, stops_are_cuts)
+    live = log.ends | offered.any(axis=1)
+    outcomes, pools = _outcomes(log.moves, offered, live, _grids(coordinates, log.ends))
+    mdp = MDP(outcomes, discount, None, log.ends | ~live, states, actions, counts=True)
+    return Problem(mdp, demos, notes=log.notes(offered, pools))
+
+
+def ranks(states: Sequence[str]) -> Array:
+    """One coordinate, (S, 1): each state's rank by value if all are numbers, else as listed."""
+    values = pd.to_numeric(pd.Series(states), errors="coerce").to_numpy(float)
+    order = np.arange(len(states)) if np.isnan(values).any() else np.argsort(values, kind="stable")
+    return np.argsort(order)[:, None]
+
+
+class _Log:
+    """What the demonstrations show of each pair."""
+
+    def __init__(
+        self, demos: Demonstrations, states: Sequence[str], actions: Sequence[str], ends: Array
+    ) -> None:
+        self.states, self.actions, self.ends = states, actions, ends
+        n_pairs = len(states) * len(actions)
+        pairs, seen = demos.state * len(actions) + demos.action, demos.next_state != NONE
+        if not seen.any():
+            raise InputError(
+                "demonstrations: too few consecutive steps to estimate a model. Number the steps "
+                "of a trajectory 0, 1, 2, ... and end it with the state where it stopped."
+            )
+        steps = demos.copies[seen], (pairs[seen], demos.next_state[seen])
+        self.moves = sp.csr_array(steps, shape=(n_pairs, len(states)))
+        self.chosen = np.bincount(pairs, minlength=n_pairs).reshape(len(states), -1) > 0
+        self.acted = self.chosen.any(axis=1)
+        self.stops = (self.moves.sum(axis=0) > 0) & ~self.acted & ~ends
+
+    def available(self, unseen: str | None, known: Array | None, stops_are_cuts: bool) -> Array:
+        """The (S, A) mask of available pairs. Refuses a log that leaves it in doubt."""
+        possible = np.ones_like(self.chosen) if known is None else known | self.chosen
+        if known is None and unseen != "open" and not stops_are_cuts:
+            self._refuse_stops(self.stops, 'pass unseen="open" (--unseen open)')
+        self._refuse_stops(self.stops & ~possible.any(axis=1), "give its actions their features")
+        if known is None and unseen is None:
+            self._refuse_doubt(~self.chosen & ((self.acted | self.stops) & ~self.ends)[:, None])
+        if unseen == "closed":
+            possible = self.chosen | (possible & self.stops[:, None])
+        return possible & ~self.ends[:, None]
+
+    def notes(self, offered: Array, pools: dict[int, str]) -> list[str]:
+        support = self.moves.sum(axis=1)[offered.ravel()]
+        described = [f'"{self.actions[action]}": {pool}' for action, pool in pools.items()]
+        if len(described) > NOTED_ACTIONS:
+            described[NOTED_ACTIONS:] = [f"and so on for {len(pools) - NOTED_ACTIONS} more"]
+        notes = [
+            f"The model is estimated from {support.sum():.12g} observed steps. Of its "
+            f"{len(support)} state-action pairs, {(support < THIN).sum()} rest on fewer than "
+            f"{THIN} observations and {(support == 0).sum()} on none. "
+            f"{(~offered[~self.ends]).sum()} other pairs are unavailable. Standard errors and "
+            "proofs take these probabilities as exact.",
+            f"Each action's outcomes are shrunk toward a pool. {'; '.join(described)}.",
+        ]
+        if self.stops.any():
+            notes.append(
+                f"Trajectories stop in state {self._listing(self.stops)}, where no action is ever "
+                "taken. They are read as cut short. If episodes end there, list it in `terminal`."
+            )
+        return notes
+
+    def _refuse_stops(self, stops: Array, remedy: str) -> None:
+        if stops.any():
+            raise InputError(
+                f"demonstrations: trajectories stop in state {self._listing(stops)}, where no "
+                "action is ever taken. If episodes end there, list it in `terminal`; if the "
+                f"record was only cut short, {remedy} or delete that last row."
+            )
+
+    def _refuse_doubt(self, lacking: Array) -> None:
+        if lacking.any():
+            state, action = divmod(first(lacking), len(self.actions))
+            raise InputError(
+                f'demonstrations: action "{self.actions[action]}" is never chosen in state '
+                f'"{self.states[state]}" ({lacking.sum()} such pairs in all), and a log cannot '
+                'show whether it was on offer. Pass unseen="open" (--unseen open) if every '
+                'action is always available, or unseen="closed" (--unseen closed) if only those '
+                "seen are. Or give a features table with a row for each available pair."
+            )
+
+    def _listing(self, states: Array) -> str:
+        return listing([self.states[state] for state in np.flatnonzero(states).tolist()])
+
+
+def _grids(coordinates: Array | None, ends: Array) -> list[Array]:
+    """A terminal state may lie outside the order (a breakdown) or in it (a corridor's end)."""
+    if coordinates is None:
+        return []
+    grids = [np.where(ends[:, None], OFF_GRID, coordinates)]
+    if (grids[0] != coordinates).any():
+        grids.append(coordinates)
+    return [grid for grid in grids if (grid != OFF_GRID).any()]
+
+
+def _outcomes(
+    moves: Sparse, offered: Array, live: Array, grids: list[Array]
+) -> tuple[Sparse, dict[int, str]]:
+    """The (S*A, S) outcomes, in proportion to their probabilities, and each action's pool."""
+    n_states, n_actions = offered.shape
+    steps = moves.tocoo()
+    state, action = np.divmod(steps.row, n_actions)
+
+    def counts(mask: Array) -> Sparse:
+        entries = steps.data[mask], (state[mask], steps.col[mask])
+        return sp.csr_array(entries, shape=(n_states, n_states))
+
+    all_counts, entries, pools = counts(np.ones(steps.nnz, bool)), [], {}
+    for own in np.flatnonzero(offered.any(axis=0)).tolist():
+        observed = counts((action == own) & offered[state, own])
+        shrunk = shrink(observed, all_counts, offered[:, own], live, grids)
+        block = shrunk.outcomes.tocoo()
+        entries.append((block.data, block.row.astype(np.int64) * n_actions + own, block.col))
+        evidence = f"strength {shrunk.strength:.7g}" if observed.nnz else "no outcome was seen"
+        pools[own] = f"{shrunk.pool} ({evidence})"
+    if not entries:
+        raise InputError("demonstrations: every decision is in a terminal state. Check `terminal`.")
+    data, rows, columns = map(np.concatenate, zip(*entries))
+    return sp.csr_array((data, (rows, columns)), shape=moves.shape), pools

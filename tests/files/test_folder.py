@@ -155,7 +155,7 @@ def test_parquet_and_data_frames_work_as_csv_does(tmp_path):
             'policy.csv.*"café", action "wait" is unavailable',
         ),
         ({"problem": swap("discount", "discont")}, 'problem.toml.*"discont".*"discount"'),
-        ({"problem": lambda text: text + "format = 2"}, "Upgrade"),
+        ({"problem": lambda text: text + "format = 3"}, "Upgrade"),
     ],
 )
 def test_a_fault_is_named_with_its_file_and_row(changes, message, tmp_path):
@@ -220,8 +220,8 @@ def test_a_model_is_estimated_only_when_asked(tmp_path):
     (folder(tmp_path) / "transitions.csv").unlink()
     with pytest.raises(cb.InputError, match="--estimate"):
         cb.load(tmp_path)
-    problem = cb.load(tmp_path, estimate=True, policy=None)
-    assert problem.mdp.available.sum() == 2 and "2 observed steps" in problem.notes[0]
+    problem = cb.load(tmp_path, estimate=True, unseen="closed", policy=None)
+    assert problem.mdp.available.sum() == 3 and "2 observed steps" in problem.notes[0]
 
 
 AWKWARD = [

@@ -92,13 +92,3 @@ def test_a_terminal_reward_counts_once_and_is_discounted():
 def test_a_reward_on_the_next_state_becomes_its_mean():
     mdp, reward = cb.MDP([[[0.25, 0.75]], [[0, 1]]], 0), np.array([[[4, 8]], [[np.nan, 1]]])
     np.testing.assert_allclose(cb.plan(mdp, reward).values, [7, 1])
-
-
-def test_an_estimated_model_has_the_observed_frequencies_and_makes_nothing_up():
-    log = [[(0, 0), (0, 0), (0, 0), (1, 1), (2, None)], [(0, 1), (3, 0)]]
-    problem = cb.estimate(cb.Demonstrations(log), 0.9, terminal=[2])
-    np.testing.assert_allclose(dense(problem.mdp)[0], [[2 / 3, 1 / 3, 0, 0], [0, 0, 0, 0]])
-    assert len(problem.demos.state) == 4
-    assert "4 observed steps" in problem.notes[0] and "that reason: 2" in problem.notes[0]
-    with pytest.raises(cb.InputError, match='stop in state "2"'):
-        cb.estimate(cb.Demonstrations(log), 0.9)

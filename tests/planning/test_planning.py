@@ -145,7 +145,9 @@ def test_samples_follow_the_policy_and_the_model():
     demos = cb.sample(mdp, policy, 20_000, 60, rng=1)
     visits = demos.counts(mdp, mdp.discount**demos.step) / len(demos)
     np.testing.assert_allclose(visits, cb.occupancy(mdp, policy), atol=0.02)
-    np.testing.assert_allclose(dense(cb.estimate(demos, 0.9, [0]).mdp), dense(mdp), atol=0.03)
+    np.testing.assert_allclose(
+        dense(cb.estimate(demos, 0.9, [0], unseen="closed").mdp), dense(mdp), atol=0.03
+    )
     assert len({len(steps) for steps in demos}) > 5
     np.testing.assert_array_equal(demos.state, cb.sample(mdp, policy, 20_000, 60, rng=1).state)
 

@@ -1,0 +1,144 @@
+"""Outcomes of an action, estimated by shrinking each state's counts toward a pooled distribution.
+
+    P(s' | s, a) = (n(s, a, s') + κ pool(s' | s, a)) / (n(s, a) + κ)
+
+The pool is the action's next states, the state's next states, or the action's increments. For each
+action, the pool and the strength κ are those with the best leave-one-out likelihood. A pair with
+no observation takes the pool. Counts and pools are sparse (S, S) matrices throughout.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
+
+OFF_GRID = -1  # the coordinates of a state that has no place in the order
+STRENGTHS = (0.0, *2.0 ** np.arange(-4, 21))  # from the pair's own counts alone to the pool alone
+TIE = 1e-9  # of log-likelihood per step: within it, the earlier pool and the weaker strength win
+# A pool keeps its commonest outcomes: as many as fit in POOL_ENTRIES, and at least POOL_WIDTH.
+POOL_ENTRIES = 250_000
+POOL_WIDTH = 16
+EDGE_ROUNDS = 20  # of expectation-maximisation, for increments that the grid's edge cut short
+
+ACTION_POOL = "the action's next states"
+STATE_POOL = "the state's next states"
+INCREMENT_POOL = "the action's increments"
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """One action's outcomes, as rows that are yet to be divided by their sums."""
+
+    outcomes: Sparse
+    pool: str
+    strength: float
+
+
+def shrink(
+    counts: Sparse, all_counts: Sparse, offered: Array, live: Array, grids: Sequence[Array]
+) -> Shrunk:
+    """Estimate one action's outcomes in the states that offer it.
+
+    Args:
+        counts: (S, S) observed moves under this action.
+        all_counts: the same under all actions together.
+        offered: (S,) mask of the states where the action is available.
+        live: (S,) mask of the states that can be entered.
+        grids: (S, D) coordinates, one array for each way to order the states.
+    """
+    sources = np.flatnonzero(offered)
+    candidates = [
+        (*_best_strength(counts, pool), name, pool)
+        for name, pool in _pools(counts, all_counts, sources, live, grids)
+    ]
+    best = max(score for score, *_ in candidates)
+    candidates.sort(key=lambda candidate: -min(candidate[0], best - TIE))
+    _, strength, name, pool = candidates[0]
+    for *_, runner_up in candidates[1:]:  # a state that was never left has no pool of its own
+        pool = pool + _scaled(runner_up, pool.sum(axis=1) == 0)
+    totals, seen = pool.sum(axis=1), counts.sum(axis=1) > 0
+    pooled = _scaled(pool, np.where(seen, strength / np.where(totals > 0, totals, 1), 1))
+    return Shrunk(counts + pooled, name, strength)
+
+
+def _pools(
+    counts: Sparse, all_counts: Sparse, sources: Array, live: Array, grids: Sequence[Array]
+) -> Iterator[tuple[str, Sparse]]:
+    """Each pool, as counts in the rows of `sources`."""
+    size, width = len(live), max(POOL_WIDTH, POOL_ENTRIES // len(sources))
+    yield STATE_POOL, _scaled(all_counts, np.isin(np.arange(size), sources))
+    arrivals = (counts if counts.nnz else all_counts).sum(axis=0)
+    common = _commonest(arrivals, width)
+    yield ACTION_POOL, _spread(sources, np.tile(common, (len(sources), 1)), arrivals[common], live)
+    for grid in grids if counts.nnz else ():
+        yield INCREMENT_POOL, _increment_pool(counts, sources, live, grid, width)
+
+
+def _increment_pool(counts: Sparse, sources: Array, live: Array, grid: Array, width: int) -> Sparse:
+    """Each source moves by the observed increments. A move off the grid keeps its destination."""
+    origin, destination = entry_rows(counts), counts.indices
+    jumps = (grid[destination, 0] == OFF_GRID) | (grid[origin, 0] == OFF_GRID)
+    increments = np.where(jumps[:, None], 0, grid[destination] - grid[origin])
+    moves = np.column_stack([np.where(jumps, destination, OFF_GRID), increments])
+    moves, kind = np.unique(moves, axis=0, return_inverse=True)
+    frequency = np.bincount(kind.ravel(), counts.data)
+    common = _commonest(frequency, width)
+    landing, frequency = _landings(grid, sources, moves[common]), frequency[common]
+    # At the edge several increments end in one state, so they share such an observation.
+    explains = sp.csr_array(landing[np.searchsorted(sources, origin)] == destination[:, None])
+    for _ in range(EDGE_ROUNDS):
+        expected = explains @ frequency
+        frequency = frequency * ((counts.data / np.where(expected > 0, expected, 1)) @ explains)
+    return _spread(sources, landing, frequency, live)
+
+
+def _landings(grid: Array, sources: Array, moves: Array) -> Array:
+    """The state that each move leads to from each source; OFF_GRID where there is none."""
+    placed = np.flatnonzero(grid[:, 0] != OFF_GRID)
+    shape = grid.max(axis=0) + 1
+    cells = pd.Index(np.ravel_multi_index(tuple(grid[placed].T), shape))
+    moved = np.moveaxis(grid[sources, None] + moves[:, 1:], -1, 0)
+    found = cells.get_indexer(np.ravel_multi_index(tuple(moved), shape, mode="clip").ravel())
+    found = found.reshape(len(sources), len(moves))
+    landing = np.where((found >= 0) & (grid[sources, :1] != OFF_GRID), placed[found], OFF_GRID)
+    return np.where(moves[:, 0] == OFF_GRID, landing, moves[:, 0])
+
+
+def _best_strength(counts: Sparse, pool: Sparse) -> tuple[float, float]:
+    """The best mean log-probability of a step that is left out of the counts and pool; and κ."""
+    if not counts.nnz:
+        return 0.0, 0.0
+    origin, observed = entry_rows(counts), counts.data
+    one = np.minimum(observed, 1)
+    own, own_total = observed - one, counts.sum(axis=1)[origin] - one
+    pooled = _ratio((pool[origin, counts.indices] - one).clip(0), pool.sum(axis=1)[origin] - one, 0)
+    # An outcome that nothing else predicts costs as much as a blind guess, made once in the log.
+    surprise = 1 / (counts.shape[0] * (observed.sum() + 1))
+    chances = (_ratio(own + k * pooled, own_total + k, pooled) for k in STRENGTHS)
+    scores = np.array([np.average(np.log(p + surprise), weights=observed) for p in chances])
+    return scores.max(), float(STRENGTHS[np.argmax(scores >= scores.max() - TIE)])
+
+
+def _ratio(part: Array, total: Array, otherwise: Array | float) -> Array:
+    return np.where(total > TIE, part / np.maximum(total, TIE), otherwise)
+
+
+def _commonest(frequency: Array, width: int) -> Array:
+    return np.argsort(-frequency, kind="stable")[: min(width, np.count_nonzero(frequency))]
+
+
+def _spread(sources: Array, landing: Array, frequency: Array, live: Array) -> Sparse:
+    """Counts: source i reaches `landing[i, k]`, if it can be entered, `frequency[k]` times."""
+    row, move = np.nonzero((landing != OFF_GRID) & live[landing])
+    entries = frequency[move], (sources[row], landing[row, move])
+    return sp.csr_array(entries, shape=(len(live), len(live)))
+
+
+def _scaled(matrix: Sparse, factors: Array) -> Sparse:
+    scaled = with_data(matrix, matrix.data * factors[entry_rows(matrix)]).copy()
+    scaled.eliminate_zeros()
+    return scaled
