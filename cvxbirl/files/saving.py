@@ -4,17 +4,56 @@ from pathlib import Path
 
 import numpy as np
 
+from cvxbirl.errors import InputError
 from cvxbirl.files import cells
-from cvxbirl.files.atomic import PathLike, Writer, write_files
-from cvxbirl.files.folder import FORMAT, own_files
+from cvxbirl.files.atomic import PathLike, Writer, was_interrupted, write_files
+from cvxbirl.files.folder import own_files
+from cvxbirl.files.notes import note_lines
 from cvxbirl.files.settings import toml_text
 from cvxbirl.files.writing import Sheets
+from cvxbirl.model.labels import listing
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
+
+SETTINGS = "problem.toml"
 
 
 def save(problem: Problem, folder: PathLike) -> None:
-    """Write a problem folder, in place of any problem that it held. Other files stay."""
-    folder, mdp = Path(folder), problem.mdp
+    """Write a problem folder, in place of any problem that it held. Other files stay.
+
+    If the save fails or is killed, the folder loads as the earlier problem or the new one.
+
+    Raises:
+        InputError: the folder holds no problem, but has files with the names of a problem's; or
+            a file cannot be written.
+    """
+    folder = Path(folder)
+    if folder.suffix.lower() == ".xlsx":
+        raise InputError(f"{folder} names a workbook, but save writes a folder. Name a folder.")
+    earlier = [path for paths in own_files(folder).values() for path in paths]
+    # A file keeps the letter case of its name, and with it its mode and any link.
+    places = {path.name.lower(): path for path in earlier}
+    if earlier and not _holds_problem(places.get(SETTINGS, folder / SETTINGS)):
+        raise InputError(
+            f"{folder} holds no problem, so saving there would replace or remove your own "
+            f"{listing([path.name for path in earlier])}. Choose another folder, or move them."
+        )
+    contents: dict[str, Writer | str] = {SETTINGS: _settings_text(problem)}
+    contents |= {f"{name}.csv": writer for name, writer in _tables(problem).items()}
+    files = {places.get(name, folder / name): content for name, content in contents.items()}
+    write_files(files, obsolete=[path for path in earlier if path not in files])
+
+
+def _holds_problem(settings: Path) -> bool:
+    """Other programs have a problem.toml too. Ours gives a discount, even if it has a typo."""
+    try:
+        return was_interrupted(settings) or b"discount" in settings.read_bytes().lower()
+    except OSError:
+        return False
+
+
+def _tables(problem: Problem) -> dict[str, Writer]:
+    mdp = problem.mdp
     sheets = Sheets(mdp.states, mdp.actions)
     tables = {"transitions": sheets.transitions(mdp)}
     if not problem.features.implicit:
@@ -27,33 +66,33 @@ def save(problem: Problem, folder: PathLike) -> None:
         tables["reward"] = sheets.reward(problem.reward, mdp.available)
     if problem.policy is not None:
         tables["policy"] = sheets.policy(problem.policy)
-    files: dict[Path, Writer | str] = {
-        folder / f"{name}.csv": writer for name, writer in tables.items()
-    }
-    files[folder / "problem.toml"] = _settings_text(problem)
-    earlier = [path for paths in own_files(folder).values() for path in paths]
-    write_files(files)
-    for path in earlier:
-        if not any(map(path.samefile, files)):
-            path.unlink()
+    return tables
+
+
+def _format(problem: Problem) -> int:
+    """The oldest format that holds the problem. A reader of format 1 would ignore the counts."""
+    return 2 if problem.demos is not None and problem.demos.is_weighted else 1
 
 
 def _settings_text(problem: Problem) -> str:
-    mdp = problem.mdp
-    lists = {"terminal": [mdp.states[state] for state in mdp.terminal]}
-    in_table = ~mdp.ends | np.isin(np.arange(mdp.n_states), mdp.given.indices)
-    for name, labels, used in (
-        ("states", mdp.states, in_table),
-        ("actions", mdp.actions, mdp.available.any(axis=0)),
-    ):
-        if (
-            not used.all() or cells.lookalikes(labels) or cells.in_order(labels) != list(labels)
-        ):  # else the table implies them
-            lists[name] = list(labels)
-    lines = [f"format = {FORMAT}", f"discount = {mdp.discount!r}"]
+    lines = [f"format = {_format(problem)}", f"discount = {problem.mdp.discount!r}"]
     lines += [
         f"{name} = [{', '.join(map(toml_text, labels))}]"
-        for name, labels in lists.items()
+        for name, labels in _label_lists(problem.mdp).items()
         if labels
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *note_lines(problem.notes)]) + "\n"
+
+
+def _label_lists(mdp: MDP) -> dict[str, list[str]]:
+    """The terminal states, and the states or actions where the transitions do not imply them."""
+    lists = {"terminal": [mdp.states[state] for state in mdp.terminal]}
+    entered = np.isin(np.arange(mdp.n_states), mdp.given.indices)
+    for name, labels, in_table in (
+        ("states", list(mdp.states), ~mdp.ends | entered),
+        ("actions", list(mdp.actions), mdp.available.any(axis=0)),
+    ):
+        implied = in_table.all() and cells.in_order(labels) == labels
+        if not implied or cells.lookalikes(labels):
+            lists[name] = labels
+    return lists

@@ -77,6 +77,8 @@ class Sheets:
         }
         if (demos.goals != NONE).any():
             columns["goal"] = self.states[demos.goals[trajectory]]
+        if demos.is_weighted:
+            columns["count"] = _plain_numbers(demos.weights)[trajectory]
         order = np.lexsort((step, trajectory))
         return _columns({name: column[order] for name, column in columns.items()})
 
@@ -90,6 +92,11 @@ def frame_writer(frame: pd.DataFrame) -> Writer:
     cells = frame.astype(object).where(frame.notna(), "")
     safe = cells.map(lambda cell: escape(cell) if isinstance(cell, str) else cell)
     return _columns({escape(str(name)): safe[name].to_numpy() for name in safe})
+
+
+def _plain_numbers(numbers: Array) -> Array:
+    """Whole numbers without their ".0"."""
+    return np.array([repr(number).removesuffix(".0") for number in numbers.tolist()], object)
 
 
 def _columns(columns: dict[str, Array]) -> Writer:
