@@ -1,22 +1,45 @@
 """Priors on the weights. A parameter is one number, or one for each feature."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.linalg import lsqr
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, positive
 from cvxbirl.model.features import Features
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.model.labels import suggestion
+from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.optimise.density import LogDensity
+
+__all__ = [
+    "Auto",
+    "Box",
+    "Constrained",
+    "Fixed",
+    "Flat",
+    "Gaussian",
+    "Laplace",
+    "Prior",
+    "RewardNorm",
+    "Simplex",
+]
+
+MAX_SHOWN = 6  # entries of a vector parameter in a prior's name
+MAX_DENSE_ROOT = 200  # features; past this a sparse root is smaller than a triangular one
 
 
 class Prior(ABC):
     """A density on the weights. Priors multiply with one another and with a likelihood."""
+
+    is_constraint: ClassVar[bool] = False  # it only says which weights are allowed
 
     @abstractmethod
     def density(self, features: Features) -> LogDensity:
@@ -24,6 +47,15 @@ class Prior(ABC):
 
     def __mul__(self, other: Any) -> Any:
         return Product(self, other) if isinstance(other, Prior) else NotImplemented
+
+    @property
+    def factors(self) -> tuple["Prior", ...]:
+        """The priors of which this one is the product."""
+        return (self,)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={_brief(value)}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({shown})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,11 +66,12 @@ class Product(Prior):
     def density(self, features: Features) -> LogDensity:
         return self.left.density(features) + self.right.density(features)
 
+    @property
+    def factors(self) -> tuple[Prior, ...]:
+        return self.left.factors + self.right.factors
+
     def __repr__(self) -> str:
         return f"{self.left} * {self.right}"
-
-
-__all__ = ["Box", "Constrained", "Flat", "Gaussian", "Laplace", "Prior", "RewardNorm", "Simplex"]
 
 
 @dataclass(frozen=True)
@@ -50,11 +83,53 @@ class Flat(Prior):
 
 
 @dataclass(frozen=True)
+class Auto(Prior):
+    """Flat if the data determine the weights, and otherwise a `RewardNorm` tuned to the data.
+
+    So plentiful data give the maximum-likelihood estimate, and thin data no enormous weights.
+    `fit` makes the choice, and reports it as `Fit.prior`. With a likelihood that is not a
+    probability and cannot borrow one, it is flat.
+    """
+
+    def density(self, features: Features) -> LogDensity:
+        return LogDensity.flat(len(features))
+
+
+@dataclass(frozen=True, repr=False)
+class Fixed(Prior):
+    """Holds the named weights at given values, as in `Fixed({"u_turn": -20})`."""
+
+    weights: Mapping[str, float]
+    is_constraint = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Mapping):
+            raise InputError('Fixed takes values by feature name, such as {"u_turn": -20}.')
+        for name, value in self.weights.items():
+            if not isinstance(value, Real) or not math.isfinite(value):
+                raise InputError(f'Fixed: "{name}" must be a finite number, not {value!r}.')
+        vars(self)["weights"] = {str(name): float(value) for name, value in self.weights.items()}
+
+    def density(self, features: Features) -> LogDensity:
+        low, high = np.full(len(features), -np.inf), np.full(len(features), np.inf)
+        column = {name: k for k, name in enumerate(features.names)}
+        for name, value in self.weights.items():
+            if name not in column:
+                raise InputError(f'Fixed: there is no feature "{name}". {suggestion(name, column)}')
+            low[column[name]] = high[column[name]] = value
+        return LogDensity.flat(len(features), low=low, high=high)
+
+    def __repr__(self) -> str:
+        return f"Fixed({self.weights})"
+
+
+@dataclass(frozen=True, repr=False)
 class Box(Prior):
     """Uniform on low <= w <= high. Either may be infinite."""
 
     low: Any
     high: Any
+    is_constraint = True
 
     def __post_init__(self) -> None:
         low, high = floats(self.low, "Box: low"), floats(self.high, "Box: high")
@@ -72,6 +147,7 @@ class Simplex(Prior):
     """Uniform on w >= 0 with Σw = 1. With `signed`, on Σ|w| <= 1: each feature in both signs."""
 
     signed: bool = False
+    is_constraint = True
 
     def density(self, features: Features) -> LogDensity:
         if self.signed:
@@ -79,7 +155,7 @@ class Simplex(Prior):
         return LogDensity.flat(len(features), low=np.zeros(len(features)), sums_to_one=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Gaussian(Prior):
     """-Σ (w - mean)² / 2σ²."""
 
@@ -97,7 +173,7 @@ class Gaussian(Prior):
         return LogDensity.flat(len(features), root=sp.diags_array(root).tocsr(), target=target)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Laplace(Prior):
     """-Σ |w| / scale, which favours few nonzero weights."""
 
@@ -111,27 +187,31 @@ class Laplace(Prior):
         return LogDensity.flat(len(features), absolute=absolute)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class RewardNorm(Prior):
-    """-weight·mean(R²) over the available pairs: a Gaussian on the reward, in any features."""
+    """-weight·mean(R²) over the available pairs: a Gaussian on the reward, in any features.
+
+    Args:
+        centred: in a model where nothing ends, use the reward's variance, so that a constant
+            added to a feature changes nothing. If the features can express a constant, the plain
+            norm does the same, and picks the reward of mean zero.
+    """
 
     weight: float = 1
+    centred: bool = False
 
     def __post_init__(self) -> None:
         positive(self.weight, "RewardNorm: weight", or_zero=True)
 
     def density(self, features: Features) -> LogDensity:
-        root = features.matrix * np.sqrt(self.weight / features.mdp.available.sum())
-        gram = root.T @ root
-        # A shorter matrix with the same Gram matrix keeps the solvers' programs small.
-        if gram.nnz == np.count_nonzero(gram.diagonal()):
-            root = sp.diags_array(np.sqrt(gram.diagonal()))
-        elif len(features) <= 200:
-            sizes = features.sizes
-            spread, axes = np.linalg.eigh(gram.toarray() / sizes / sizes[:, None])
-            root = np.sqrt(spread.clip(0))[:, None] * axes.T * sizes
-        root = sp.csr_array(root)
+        rows = features.matrix[np.flatnonzero(features.mdp.available)]
+        centred = self.centred and not features.mdp.ends.any()
+        centred = centred and not _spans_a_constant(rows, features.sizes)
+        root = _short_root(rows, centred) * np.sqrt(self.weight / rows.shape[0])
         return LogDensity.flat(len(features), root=root, target=np.zeros(root.shape[0]))
+
+    def __repr__(self) -> str:
+        return f"RewardNorm(weight={self.weight:.10g}{', centred=True' * self.centred})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -139,6 +219,7 @@ class Constrained(Prior):
     """Uniform on the weights that meet `function(w)`, a list of convex cvxpy constraints."""
 
     function: Callable[[Any], Any]
+    is_constraint = True
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -164,3 +245,32 @@ def _each(value: Any, features: Features, name: str) -> Array:
             f"{len(features)} features."
         )
     return np.broadcast_to(array, len(features)).copy()
+
+
+def _brief(value: Any) -> str:
+    """A parameter on one short line."""
+    if np.ndim(value) == 0:
+        return str(value)
+    numbers = [f"{number:.10g}" for number in np.ravel(value)[:MAX_SHOWN]]
+    rest = [f"... {np.size(value)} in all"] if np.size(value) > MAX_SHOWN else []
+    return f"[{', '.join(numbers + rest)}]"
+
+
+def _spans_a_constant(rows: Sparse, sizes: Array) -> bool:
+    scaled, ones = rows @ sp.diags_array(1 / sizes), np.ones(rows.shape[0])
+    weights = lsqr(scaled, ones, atol=1e-15, btol=1e-15, iter_lim=100)[0]
+    return bool(np.abs(scaled @ weights - 1).max() < 1e-12)
+
+
+def _short_root(rows: Sparse, centred: bool) -> Sparse:
+    """A matrix with the Gram matrix of these rows, centred or not, and few entries."""
+    height, width = rows.shape
+    if not centred and np.diff(rows.indptr).max() <= 1:
+        return sp.diags_array(np.sqrt(np.bincount(rows.indices, rows.data**2, width))).tocsr()
+    mean = rows.mean(axis=0) * centred
+    if width <= MAX_DENSE_ROOT:
+        blocks = (rows[block].toarray() - mean for block in row_blocks(height, width))
+        return sp.csr_array(triangular_root(blocks, width))
+    # Centring would fill in a sparse feature, whose mean is small beside its spread anyway.
+    mean[np.bincount(rows.indices, minlength=width) < height / 2] = 0
+    return rows - sp.csr_array(np.ones((height, 1))) @ sp.csr_array(mean[None])

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from cvxbirl.model.labels import choice
 from cvxbirl.priors import Prior
 
 PRIORS: dict[str, Callable[..., Prior]] = {
+    "auto": priors.Auto,
+    "fixed": priors.Fixed,
     "flat": priors.Flat,
     "box": priors.Box,
     "simplex": priors.Simplex,
@@ -35,11 +38,8 @@ def build_method(name: str, prior: str | None = None, **parameters: Any) -> str 
 def parse_prior(text: str) -> Prior:
     """Read text such as "gaussian(2) * box(0, inf)"."""
     try:
-        return _prior(
-            ast.parse(
-                str(text).strip().lower().replace("reward-norm", "rewardnorm"), mode="eval"
-            ).body
-        )
+        source = re.sub("(?i)reward-norm", "rewardnorm", str(text).strip())
+        return _prior(ast.parse(source, mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise InputError(
             f'Cannot read the prior "{text}". Write it like "gaussian(2)" or "laplace(1) * box(0, '
@@ -67,6 +67,9 @@ def _prior(node: ast.expr) -> Prior:
         case ast.Call(ast.Name(word), values, keywords):
             name = choice(word, PRIORS, "prior")
             named = {str(keyword.arg): _value(keyword.value) for keyword in keywords}
+            if name == "fixed" and named and not values:  # fixed(u_turn=-20)
+                return priors.Fixed(named)
+            named = {key.lower(): value for key, value in named.items()}
             return call(PRIORS[name], name, [_value(value) for value in values], named)
     raise SyntaxError
 
@@ -75,10 +78,19 @@ def _value(node: ast.expr) -> Any:
     match node:
         case ast.Constant(int() | float() as number):
             return number
-        case ast.Name(word) if word in _WORDS:
-            return _WORDS[word]
+        case ast.Name(word) if word.lower() in _WORDS:
+            return _WORDS[word.lower()]
         case ast.UnaryOp(ast.USub(), ast.Constant() | ast.Name() as operand):
             return -_value(operand)
         case ast.List(items) | ast.Tuple(items):
             return [_value(item) for item in items]
+        case ast.Dict(keys, items):
+            return {_name(key): _value(item) for key, item in zip(keys, items)}
+    raise SyntaxError
+
+
+def _name(node: ast.expr | None) -> str:
+    match node:
+        case ast.Constant(str() | int() as name):
+            return str(name)
     raise SyntaxError

@@ -33,14 +33,17 @@ SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     likelihoods.TrajectoryMaxEnt: ("TrajectoryMaxEnt", ()),
     likelihoods.ValueGap: ("ValueGap", ("power", "margin", "beta")),
     likelihoods.WorstFeatureGap: ("WorstFeatureGap", ()),
+    priors.Auto: ("Auto", ()),
+    priors.Fixed: ("Fixed", ("weights",)),
     priors.Box: ("Box", ("low", "high")),
     priors.Constrained: ("Constrained", ("function",)),
     priors.Flat: ("Flat", ()),
     priors.Gaussian: ("Gaussian", ("sigma", "mean")),
     priors.Laplace: ("Laplace", ("scale",)),
-    priors.RewardNorm: ("RewardNorm", ("weight",)),
+    priors.RewardNorm: ("RewardNorm", ("weight", "centred")),
     priors.Simplex: ("Simplex", ("signed",)),
 }
+_ONLY_IF_SET = ("centred",)  # format 1 has no such keys
 
 
 def identity(study: Study) -> dict[str, Any]:
@@ -56,7 +59,8 @@ def identity(study: Study) -> dict[str, Any]:
 def _describe(value: Any) -> Any:
     if type(value) in SCHEMA:
         name, keys = SCHEMA[type(value)]
-        return [name, _describe({key: attrgetter(key)(value) for key in keys})]
+        stored = {key: attrgetter(key)(value) for key in keys}
+        return [name, _describe({k: v for k, v in stored.items() if k not in _ONLY_IF_SET or v})]
     if isinstance(value, Problem):
         reward = (
             None if value.reward is None else hashlib.sha256(value.reward.tobytes()).hexdigest()
