@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -152,3 +153,24 @@ def test_a_copy_runs_alone_without_site_packages(tmp_path):
     assert status() == 1
     path.unlink()
     assert status() == 2
+
+
+@pytest.mark.parametrize("failure", [MemoryError, ZeroDivisionError, AttributeError])
+def test_a_check_that_cannot_finish_does_not_call_the_proof_invalid(failure, tmp_path, monkeypatch):
+    def fail(_):
+        raise failure
+
+    certificate(2, tmp_path / "proof.json")
+    monkeypatch.setattr(checker, "check", fail)
+    assert checker.main([str(tmp_path / "proof.json")]) == 2
+
+
+@pytest.mark.parametrize("buffering", [[], ["-u"]])
+def test_a_closed_pipe_does_not_call_the_proof_invalid(buffering, tmp_path):
+    certificate(2, tmp_path / "proof.json")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-IS", *buffering, checker.__file__, tmp_path / "proof.json"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.returncode > 1 and b"unchecked: BrokenPipeError" in done.stderr
