@@ -35,6 +35,11 @@ def reached(transitions: Sparse, pairs: Array, sources: Array) -> Array:
     return np.isfinite(distances(moves(transitions, pairs), sources))
 
 
+def reaching(graph: Sparse, targets: Array) -> Array:
+    """The states from which an (S, S) graph has a path to the masked ones, themselves included."""
+    return targets if targets.all() else np.isfinite(distances(graph.T, targets))
+
+
 def steps_to(transitions: Sparse, pairs: Array, targets: Array) -> Array:
     """Fewest steps from each state to the masked ones."""
     return distances(moves(transitions, pairs).T, targets)

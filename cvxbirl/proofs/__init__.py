@@ -1,1 +1,1 @@
-"""Exact certificates of optimality, and the set of rewards that fit a policy."""
+"""Exact certificates of a policy's regret: `certify` makes them, and `verify` checks them."""

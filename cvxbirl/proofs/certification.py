@@ -1,7 +1,6 @@
 """`certify`: prove whether a policy is optimal, in exact arithmetic."""
 
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,20 @@ from cvxbirl.model.rewards import checked_reward
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.certificate import Certificate, Mistake, Proof, outward
+from cvxbirl.proofs.certificate import Certificate, Mistake, outward
 from cvxbirl.proofs.exact import ExactPolicy, Rows, exact_start
-from cvxbirl.proofs.rational import exact_values
+from cvxbirl.proofs.optimality import Rounding, prove_optimal
 from cvxbirl.proofs.regret import Regret, best_in_each_state, best_policy, improved, narrow_regret
+from cvxbirl.proofs.writing import Proof
 
-BUDGET = 1100  # states in one dense rational solve
-MAX_BUDGET = 10_000
-ROUNDING, UNDERFLOW = 1e-13, 1e-290  # the checker has the same two
-TIE = 1e-50  # a gain still in doubt at this share of the values is handed to an exact solve
+BUDGET = 1100  # states in one dense rational solve: a 33 x 33 grid, in a few seconds
+MAX_BUDGET = 10_000  # the dense matrix of fractions then takes gigabytes
+MAX_MISTAKES = 10  # as many as are worth printing
+WITNESS_DIGITS = 10  # to which the largest gain is known before its pair is named
+MAX_IMPROVEMENTS = 30  # of a policy that is optimal to within rounding; one or two are usual
+# Where every gain is rounding, a bound on the regret is worth stating once it is this share of
+# the values. The second number serves where the values are all 0.
+NEGLIGIBLE_SHARE, NEGLIGIBLE = Fraction(1, 10**9), Fraction(1, 10**280)
 
 
 @one_thread
@@ -37,64 +41,48 @@ def certify(
 ) -> Certificate:
     """Prove that a policy is "optimal", "near-optimal" or "suboptimal", or say "undecided".
 
+    The claim is about the policy's regret, max_s V*(s) - V^π(s), and the arithmetic is exact.
+
     Args:
-        tolerance: the regret that counts as near-optimal, in place of gains that are only
-            rounding. Zero rules that verdict out.
+        mdp: the model. Each float stands for its shortest decimal.
+        reward: (S,), (S, A) or (S, A, S).
+        policy: (S,) action indices, or (S, A) probabilities.
+        tolerance: the regret that counts as near-optimal. By default no action may do better by
+            more than rounding error. Zero rules that verdict out.
         from_initial: measure regret from the model's initial distribution, so that states which
             the policy never reaches do not matter. By default it is the largest over all states.
         budget: ties need an exact solve. This is the most states in one strongly connected
             block of it; the time grows as its cube.
+
+    Returns:
+        The verdict, with bounds on the regret and a proof that can be saved.
     """
     if not isinstance(mdp, MDP):
         raise InputError(
             f"certify takes an MDP, not {type(mdp).__name__}. A problem's is `problem.mdp`."
         )
-    limit = (
-        None
-        if tolerance is None
-        else Fraction(repr(positive(tolerance, "tolerance", or_zero=True)))
-    )
+    limit = None
+    if tolerance is not None:
+        limit = Fraction(repr(positive(tolerance, "tolerance", or_zero=True)))
     if whole(budget, "budget") > MAX_BUDGET:
         raise InputError(
             f"budget is limited to {MAX_BUDGET:,} states, since an exact solve is dense."
         )
     given = checked_policy(mdp, policy)
     model = Rows(mdp, checked_reward(mdp, reward))
-    own, start, scope = _bracket(model, given, from_initial)
-    size = _Size(own)
-    proof = _prove_optimal(Proof(own, given, start, limit), size, budget)
-    if proof.optimal:
-        return Certificate("optimal", 0.0, 0.0, None, _radius(proof), (), proof)
-    rounding = limit is None and size.all_rounding()
-
-    small = limit or -1
-    if rounding:  # the verdict is known, and only needs a bound worth stating
-        small = Fraction(np.abs(own.values).max(), own.scale * 10**9) + Fraction(1, 10**280)
-
-    def settled(regret: Regret) -> bool:
-        if regret.upper is not None and regret.upper <= small:
-            return True
-        if rounding:
-            return regret.is_tight
-        least, most = (bound[scope[model.state]].max() for bound in own.gains)
-        return regret.is_tight and regret.lower > (limit or 0) and (most - least) * 10**10 < least
-
-    regret = Regret.between(own, own, start) if rounding or not (own.gains[0] > 0).any() else None
-    if regret is None or not settled(regret):
-        regret = narrow_regret(own, start, budget, settled)
-    proof.regret, proof.size = regret, size.bracket if rounding else None
-    lower, upper = outward(regret.lower, -1), outward(regret.upper, 1)
-    if regret.upper is not None and (rounding or (limit and regret.upper <= limit)):
-        return Certificate(
-            "near-optimal", lower, min(upper, float(limit or upper)), None, None, (), proof
-        )
-    mistakes = _mistakes(own, scope)
-    # With a tolerance between the bounds, the first verdict that applies is not known.
-    if not (mistakes and lower > 0 and regret.lower > (limit or 0)):
-        return Certificate("undecided", lower, upper, None, None, (), proof)
-    return Certificate(
-        "suboptimal", lower, upper, (mistakes[0].state, mistakes[0].better), None, mistakes, proof
-    )
+    scope = visited(mdp, given) if from_initial else ~mdp.ends
+    own = _completed(model, given, scope) if from_initial else _bracket(model, given)
+    proof = Proof(own, given, exact_start(mdp) if from_initial else None, limit)
+    rounding = Rounding(own)
+    if optimal := prove_optimal(own, rounding, budget):
+        proof.exact = optimal.exact
+        radius = outward(optimal.radius or Fraction(0), -1) or None
+        return Certificate("optimal", 0.0, 0.0, None, radius, (), proof)
+    if limit is None and rounding.explains_every_gain():
+        proof.size, proof.regret = rounding.size, _negligible_regret(proof, budget)
+    else:
+        proof.regret = _decisive_regret(proof, scope, budget)
+    return _judge(proof, proof.regret, scope)
 
 
 def assert_optimal(
@@ -108,111 +96,78 @@ def assert_optimal(
     return certificate
 
 
-def _bracket(model: Rows, given: Array, from_initial: bool) -> tuple[Bracket, Array | None, Array]:
-    """The policy's values, the exact start, and the states that matter.
+def _bracket(model: Rows, policy: Array) -> Bracket:
+    require_ending(model.mdp, policy)
+    return Bracket(ExactPolicy(model, policy))
 
-    From the start alone, the policy is replaced by an optimal one wherever it never goes. That
-    leaves its regret as it was, and makes it optimal everywhere exactly when that regret is 0.
+
+def _completed(model: Rows, given: Array, scope: Array) -> Bracket:
+    """The policy, replaced by an optimal one wherever it never goes.
+
+    That leaves its regret from the start as it was, and makes it optimal everywhere exactly when
+    that regret is 0.
     """
-    mdp = model.mdp
-    if not from_initial:
-        require_ending(mdp, given)
-        return Bracket(ExactPolicy(model, given)), None, ~mdp.ends
-    start = exact_start(mdp)
-    scope = visited(mdp, given)
-    completed = np.where(scope[:, None], given, best_policy(model))
-    require_ending(mdp, completed)
-    own = Bracket(ExactPolicy(model, completed))
-    for _ in range(30):
-        if (own.gains[0][scope[model.state]] > 0).any() or not (better := improved(own, ~scope)):
+    own = _bracket(model, np.where(scope[:, None], given, best_policy(model)))
+    for _ in range(MAX_IMPROVEMENTS):
+        refuted = (own.gains[0][scope[model.state]] > 0).any()
+        if refuted or not (better := improved(own, ~scope)):
             break
         own = better
-    return own, start, scope
+    return own
 
 
-class _Size:
-    """What a gain is measured against: |R| and the values of |R^π|, at the state and after it."""
-
-    def __init__(self, own: Bracket) -> None:
-        self.own = own
-
-    @cached_property
-    def bracket(self) -> Bracket:
-        return Bracket(self.own.policy, like=self.own)
-
-    def around(self, rows: Array, side: str) -> Array:
-        model, mdp = self.own.policy.model, self.own.mdp
-        size = self.bracket.floats(getattr(self.bracket, side))
-        later = mdp.expected(size).ravel()[model.pairs[rows]]
-        return np.abs(model.select(rows).rewards()) + later + size[model.state[rows]]
-
-    def all_rounding(self) -> bool:
-        """Whether every gain on offer is rounding. The two tests overlap, so one soon passes."""
-        own = self.own
-        while len(rows := np.flatnonzero(own.gains[1] > 0)):
-            least, most = (own.floats(bound[rows]) for bound in own.gains)
-            if (most <= 0.999 * (ROUNDING * self.around(rows, "low") + UNDERFLOW)).all():
-                break
-            if (least > 0.99 * (ROUNDING * self.around(rows, "high") + UNDERFLOW)).any():
-                return False
-            if not any([own.refine(), self.bracket.refine()]):
-                return False
-        return True
-
-
-def _prove_optimal(proof: Proof, size: _Size, budget: int) -> Proof:
-    """Refine until each gain's sign is known or it looks like a tie, then decide ties exactly."""
-    own, policy = proof.own, proof.own.policy
-    while True:
-        least, most = own.gains
-        if (least > 0).any():
-            return proof
-        rows = np.flatnonzero((most >= 0) & ~policy.sole)
-        # A twin of the action taken needs no values: its gain is identically zero.
-        rows = rows[[any(policy.difference(row)) for row in rows]] if len(rows) <= 1000 else rows
-        doubts = rows[most[rows] > 0]
-        if not len(doubts):
-            proof.optimal, proof.strict = True, not any(any(policy.difference(row)) for row in rows)
-            return proof
-        if (
-            own.floats(most[doubts]) <= TIE * size.around(doubts, "high")
-        ).all() and size.all_rounding():
-            break
-        if not own.refine():
-            break
-    ties = [tie for tie in map(policy.difference, rows) if any(tie)]
-    needed = np.zeros(own.mdp.n_states, bool)
-    needed[[state for _, change in ties for state in change]] = True
-    if solved := exact_values(policy, needed, budget):
-        values, scale = proof.exact = solved
-        gains = (
-            constant * scale + sum(c * values[s] for s, c in change.items())
-            for constant, change in ties
-        )
-        proof.optimal, proof.strict = all(gain <= 0 for gain in gains), not ties
-    return proof
-
-
-def _radius(proof: Proof) -> float | None:
-    """Moving rewards by ρ moves a gain by at most 2ρ/(1 - γ), or ρ(3 + 2·steps) at discount 1."""
+def _negligible_regret(proof: Proof, budget: int) -> Regret:
+    """Bounds for a policy already known to be near-optimal, narrow enough to be worth stating."""
     own = proof.own
-    losses = -own.gains[1][own.gains[1] < 0]
-    if not proof.strict or not len(losses):
-        return None
-    discount = own.policy.model.discount
-    reach = 2 / (1 - discount) if discount < 1 else 3 + 2 * own.steps.max()
-    return outward(Fraction(losses.min(), own.scale) / reach, -1) or None
+    enough = NEGLIGIBLE_SHARE * Fraction(np.abs(own.values).max(), own.scale) + NEGLIGIBLE
+
+    def settled(regret: Regret) -> bool:
+        return regret.is_within(enough) or regret.is_tight
+
+    regret = Regret.between(own, own, proof.start)
+    return regret if settled(regret) else narrow_regret(own, proof.start, budget, settled)
+
+
+def _decisive_regret(proof: Proof, scope: Array, budget: int) -> Regret:
+    """Bounds that meet the tolerance, or else lie above it, agree, and single out a witness."""
+    own, tolerance = proof.own, proof.tolerance
+    in_scope = scope[own.policy.model.state]
+
+    def settled(regret: Regret) -> bool:
+        if regret.is_within(tolerance):
+            return True
+        least, most = (bound[in_scope].max() for bound in own.gains)
+        witness_known = (most - least) * 10**WITNESS_DIGITS < least
+        return witness_known and regret.is_tight and regret.lower > (tolerance or 0)
+
+    if not (own.gains[0] > 0).any():  # the policy may serve as its own rival, which saves planning
+        regret = Regret.between(own, own, proof.start)
+        if settled(regret):
+            return regret
+    return narrow_regret(own, proof.start, budget, settled)
+
+
+def _judge(proof: Proof, regret: Regret, scope: Array) -> Certificate:
+    """The first verdict that applies to a policy which is not proved optimal."""
+    lower, upper, tolerance = outward(regret.lower, -1), outward(regret.upper, 1), proof.tolerance
+    if regret.is_within(tolerance) or (proof.size and regret.upper is not None):
+        upper = min(upper, float(tolerance or upper))
+        return Certificate("near-optimal", lower, upper, None, None, (), proof)
+    mistakes = _mistakes(proof.own, scope)
+    # With a tolerance between the bounds, it is not known whether "near-optimal" applies.
+    if mistakes and lower > 0 and regret.lower > (tolerance or 0):
+        witness = mistakes[0].state, mistakes[0].better
+        return Certificate("suboptimal", lower, upper, witness, None, mistakes, proof)
+    return Certificate("undecided", lower, upper, None, None, (), proof)
 
 
 def _mistakes(own: Bracket, scope: Array) -> tuple[Mistake, ...]:
+    """The states with the largest proved gains, the largest first."""
     model, least = own.policy.model, own.gains[0]
-    rows = best_in_each_state(model, np.flatnonzero((least > 0) & scope[model.state]), least)[:10]
-    return tuple(
-        Mistake(
-            int(state),
-            int(own.policy.given[state].argmax()),
-            int(pair % own.mdp.n_actions),
-            gain / own.scale,
-        )
-        for state, pair, gain in zip(model.state[rows], model.pairs[rows], least[rows])
-    )
+    gaining = np.flatnonzero((least > 0) & scope[model.state])
+    mistakes = []
+    for row in best_in_each_state(model, gaining, least)[:MAX_MISTAKES]:
+        state, better = divmod(int(model.pairs[row]), own.mdp.n_actions)
+        action = int(own.policy.given[state].argmax())
+        mistakes.append(Mistake(state, action, better, least[row] / own.scale))
+    return tuple(mistakes)

@@ -10,13 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
-from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.arrays import Array
 
 _BLOCK = 200_000  # rows multiplied at a time, to bound the memory held in big integers
 whole_numbers = np.frompyfunc(int, 1, 1)
@@ -36,12 +35,21 @@ def exact_start(mdp: MDP) -> Array:
     return decimals(1.0 * ~mdp.ends if mdp.initial is None else mdp.initial)[0]
 
 
-def divide_up(top: Any, bottom: Any) -> Any:
+def where_else_zero(mask: Array, number: int) -> Array:
+    """The number where the mask is true, however many digits it has."""
+    return np.where(mask, np.array(number, object), 0)
+
+
+def divide_up(top: Array, bottom: Array) -> Array:
     return -(-top // bottom)
 
 
 class Rows:
-    """Rows of an exact model. Row i has the reward paid[i] / (unit·total[i]·γ's denominator)."""
+    """Rows of an exact model, each an action or a mixture of actions in one state.
+
+    The moves are stored as in a CSR matrix. Row i leaves `state[i]` for each of its `successors`
+    with chance `weight / total[i]`, and its reward is `paid[i] / denominators[i]`.
+    """
 
     def __init__(self, mdp: MDP, reward: Array) -> None:
         """All the available pairs, for a checked (S,) or (S, A) reward."""
@@ -51,29 +59,48 @@ class Rows:
         self.successors, self.weights = mdp.given.indices, decimals(mdp.given.data)[0]
         self.total = np.add.reduceat(self.weights, self.starts[:-1])
         self.discount = Fraction(repr(mdp.discount))
-        tops, self.unit = decimals(reward.ravel())
-        self.paid = (
-            tops[self.state if reward.ndim == 1 else self.pairs]
-            * self.total
-            * self.discount.denominator
-        )
-        if reward.ndim == 1 and len(mdp.terminal):
-            self.paid += self.discount.numerator * self.dot(np.where(mdp.ends, tops, 0))
+        numerators, self.unit = decimals(reward.ravel())
+        on_rows = numerators[self.state if reward.ndim == 1 else self.pairs]
+        self.paid = on_rows * self.total * self.discount.denominator
+        if reward.ndim == 1 and len(mdp.terminal):  # a terminal state pays on arrival
+            self.paid += self.discount.numerator * self.dot(np.where(mdp.ends, numerators, 0))
+
+    @property
+    def denominators(self) -> Array:
+        """For each row, a denominator that serves both its reward and γ times its chances."""
+        return self.total * (self.discount.denominator * self.unit)
 
     def select(self, rows: Array) -> "Rows":
         chosen, lengths = copy.copy(self), np.diff(self.starts)[rows]
         chosen.starts = np.append(0, np.cumsum(lengths))
-        entries = np.repeat(self.starts[rows] - chosen.starts[:-1], lengths) + np.arange(
-            lengths.sum()
-        )
+        offsets = np.repeat(self.starts[rows] - chosen.starts[:-1], lengths)
+        entries = offsets + np.arange(len(offsets))
         chosen.successors, chosen.weights = self.successors[entries], self.weights[entries]
-        for name in ("pairs", "state", "total", "paid"):
-            setattr(chosen, name, getattr(self, name)[rows])
+        chosen.pairs, chosen.state = self.pairs[rows], self.state[rows]
+        chosen.total, chosen.paid = self.total[rows], self.paid[rows]
         return chosen
 
-    def paying(self, paid: Array) -> "Rows":
+    def mixed(self, probabilities: Array) -> "Rows":
+        """One row for each state: the mean of its rows, weighted by their probabilities."""
+        firsts = np.flatnonzero(np.diff(self.state, prepend=-1))
+        if len(firsts) == len(self.state):
+            return self
+        common = np.repeat(
+            np.lcm.reduceat(self.total, firsts), np.diff(firsts, append=len(self.state))
+        )
+        factor = decimals(probabilities)[0] * (common // self.total)
+        mixed = copy.copy(self)
+        mixed.pairs, mixed.state = self.pairs[firsts], self.state[firsts]
+        mixed.starts = np.append(self.starts[firsts], self.starts[-1])
+        mixed.weights = self.weights * np.repeat(factor, np.diff(self.starts))
+        mixed.total = np.add.reduceat(self.total * factor, firsts)
+        mixed.paid = np.add.reduceat(self.paid * factor, firsts)
+        return mixed
+
+    def absolute(self) -> "Rows":
+        """The same moves, with |R| as the reward."""
         other = copy.copy(self)
-        other.paid = paid
+        other.paid = np.abs(self.paid)
         return other
 
     def dot(self, values: Array) -> Array:
@@ -86,19 +113,36 @@ class Rows:
             sums.append(np.add.reduceat(terms, starts[:-1] - starts[0]))
         return np.concatenate(sums)
 
-    def excess(self, values: Array, scale: int) -> tuple[Array, Array]:
+    def residuals(self, values: Array, scale: int) -> tuple[Array, Array]:
         """(R + γT·V - V)·scale for each row, as numerators and denominators."""
-        bottom = self.total * (self.discount.denominator * self.unit)
+        bottom = self.denominators
         later = self.dot(values) * (self.discount.numerator * self.unit)
         return self.paid * scale + later - bottom * values[self.state], bottom
 
     def rewards(self) -> Array:
         """As floats."""
-        return (self.paid / (self.total * (self.discount.denominator * self.unit))).astype(float)
+        return (self.paid / self.denominators).astype(float)
 
     def moves(self, row: int) -> Iterator[tuple[int, int]]:
+        """Each successor of a row, with its weight."""
         entries = slice(self.starts[row], self.starts[row + 1])
         return zip(self.successors[entries].tolist(), self.weights[entries])
+
+
+class Gain(NamedTuple):
+    """A pair's Q^π - V^π is a positive multiple of constant + Σ coefficient·V^π(state)."""
+
+    constant: int
+    coefficients: dict[int, int]
+
+    @property
+    def vanishes(self) -> bool:
+        """Whatever the values are: the pair is a twin of what the policy does."""
+        return not self.constant and not self.coefficients
+
+    def at(self, values: Array, scale: int) -> int:
+        later = sum(amount * values[state] for state, amount in self.coefficients.items())
+        return self.constant * scale + later
 
 
 class ExactPolicy:
@@ -106,37 +150,24 @@ class ExactPolicy:
 
     def __init__(self, model: Rows, given: Array) -> None:
         self.model, self.given = model, given
-        taken = np.flatnonzero(given.ravel()[model.pairs])
-        self.rows = rows = model.select(taken)
-        firsts = np.flatnonzero(np.diff(rows.state, prepend=-1))
-        sizes = np.diff(firsts, append=len(taken))
-        self.sole = np.zeros(len(model.pairs), bool)  # the pairs that are their state's only choice
-        self.sole[taken[firsts[sizes == 1]]] = True
-        if len(firsts) < len(taken):
-            common = np.repeat(np.lcm.reduceat(rows.total, firsts), sizes)
-            factor = decimals(given.ravel()[rows.pairs])[0] * (common // rows.total)
-            rows.weights = rows.weights * np.repeat(factor, np.diff(rows.starts))
-            rows.total, rows.paid = (
-                np.add.reduceat(x * factor, firsts) for x in (rows.total, rows.paid)
-            )
-            rows.state, rows.starts = (
-                rows.state[firsts],
-                np.append(rows.starts[firsts], rows.starts[-1]),
-            )
-        self.row_of = np.cumsum(~model.mdp.ends) - 1
+        probabilities = given.ravel()[model.pairs]
+        taken = probabilities > 0
+        self.rows = model.select(np.flatnonzero(taken)).mixed(probabilities[taken])
+        self.row_of = np.cumsum(~model.mdp.ends) - 1  # by state
+        # The pairs taken with certainty, whose gain is 0 by definition.
+        self.certain = taken & (np.count_nonzero(given, axis=1) == 1)[model.state]
 
-    @cached_property
-    def floats(self) -> Array:
-        return shares(self.given)
-
-    def difference(self, row: Any) -> tuple[int, dict[int, int]]:
-        """A pair's gain over the policy is a positive multiple of constant + Σ coefficient·V."""
+    def gain(self, row: int) -> Gain:
+        """R - R^π + γ(T - T^π)·V^π for a row of the model, with what the two share cancelled."""
         model, own = self.model, self.row_of[self.model.state[row]]
-        mine, theirs = model.total[row], self.rows.total[own]
+        total, own_total = model.total[row], self.rows.total[own]
         change: dict[int, int] = defaultdict(int)
-        for moves, factor in ((model.moves(row), theirs), (self.rows.moves(own), -mine)):
-            for successor, weight in moves:
-                change[successor] += weight * factor
-        constant = model.paid[row] * theirs - self.rows.paid[own] * mine
+        for successor, weight in model.moves(row):
+            change[successor] += weight * own_total
+        for successor, weight in self.rows.moves(own):
+            change[successor] -= weight * total
         factor = model.discount.numerator * model.unit
-        return constant, {state: amount * factor for state, amount in change.items() if amount}
+        return Gain(
+            model.paid[row] * own_total - self.rows.paid[own] * total,
+            {state: amount * factor for state, amount in change.items() if amount},
+        )

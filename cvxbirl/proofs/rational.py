@@ -1,5 +1,6 @@
 """A policy's exact values, by rational solves on one strongly connected block at a time."""
 
+from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
 import flint
@@ -7,12 +8,12 @@ import numpy as np
 from scipy.sparse import csgraph
 
 from cvxbirl.model import graph
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.proofs.exact import ExactPolicy
 
 MAX_BITS = 380_000  # in one number; the checker reads up to 400,000
-MAX_TOTAL_BITS = 400_000_000
-MAX_STATES = 200_000
+MAX_TOTAL_BITS = 400_000_000  # in all the numbers: 100 MB of the certificate
+MAX_STATES = 200_000  # each takes a pass through Python, even in a block of its own
 
 
 def exact_values(policy: ExactPolicy, wanted: Array, budget: int) -> tuple[Array, int] | None:
@@ -20,35 +21,16 @@ def exact_values(policy: ExactPolicy, wanted: Array, budget: int) -> tuple[Array
 
     The whole answer is None if the work would pass that of one dense block of `budget` states.
     """
-    mdp, rows = policy.model.mdp, policy.rows
+    mdp = policy.model.mdp
     states = np.flatnonzero(graph.reached(mdp.transitions, policy.given, wanted) & ~mdp.ends)
-    links = graph.moves(mdp.transitions, policy.given)[states][:, states]
-    count, block_of = csgraph.connected_components(links, connection="strong")
-    sizes = np.bincount(block_of).astype(float)
-    if len(states) > (MAX_STATES if budget else 0) or (sizes[sizes > 1] ** 3).sum() > budget**3:
+    if len(states) > (MAX_STATES if budget else 0):
         return None
-    blocks = np.split(states[np.argsort(block_of, kind="stable")], np.cumsum(sizes[:-1], dtype=int))
-    order: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(range(count), ()))
-    for source, target in zip(*(block_of[ends].tolist() for ends in links.nonzero())):
-        if source != target:
-            order.add(source, target)
-    known = dict.fromkeys(mdp.terminal.tolist(), flint.fmpq(0))
-    scale, (ahead, behind) = flint.fmpz(1), rows.discount.as_integer_ratio()
-    for number in order.static_order():
-        place = {state: at for at, state in enumerate(blocks[number].tolist())}
-        matrix, right = flint.fmpq_mat(len(place), len(place)), flint.fmpq_mat(len(place), 1)
-        for state, at in place.items():
-            row = policy.row_of[state]
-            matrix[at, at], right[at, 0] = (
-                behind * rows.total[row],
-                flint.fmpq(rows.paid[row], rows.unit),
-            )
-            for successor, weight in rows.moves(row):
-                if successor in place:
-                    matrix[at, place[successor]] -= ahead * weight
-                else:
-                    right[at, 0] += ahead * weight * known[successor]
-        for state, value in zip(place, matrix.solve(right).entries()):
+    blocks = _blocks(graph.moves(mdp.transitions, policy.given)[states][:, states])
+    if sum(len(block) ** 3 for block in blocks if len(block) > 1) > budget**3:
+        return None
+    known, scale = dict.fromkeys(mdp.terminal.tolist(), flint.fmpq(0)), flint.fmpz(1)
+    for block in blocks:
+        for state, value in _solve_block(policy, states[block].tolist(), known):
             known[state], scale = value, scale.lcm(value.q)
         if scale.bit_length() > min(MAX_BITS, MAX_TOTAL_BITS // len(states)):
             return None
@@ -56,3 +38,36 @@ def exact_values(policy: ExactPolicy, wanted: Array, budget: int) -> tuple[Array
     for state, value in known.items():
         values[state] = int(value.p * (scale // value.q))
     return values, int(scale)
+
+
+def _blocks(links: Sparse) -> list[Array]:
+    """The strongly connected blocks of a graph, each after all those that it leads to."""
+    count, block_of = csgraph.connected_components(links, connection="strong")
+    members = np.split(np.argsort(block_of, kind="stable"), np.cumsum(np.bincount(block_of))[:-1])
+    order: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(range(count), ()))
+    for source, target in zip(*(block_of[ends].tolist() for ends in links.nonzero())):
+        if source != target:
+            order.add(source, target)
+    return [members[block] for block in order.static_order()]
+
+
+def _solve_block(
+    policy: ExactPolicy, states: list[int], known: dict[int, flint.fmpq]
+) -> Iterator[tuple[int, flint.fmpq]]:
+    """Solve V = R^π + γT^π V on these states, given V wherever else they lead.
+
+    Each equation is multiplied by its row's total and γ's denominator, to make the matrix whole.
+    """
+    rows, place = policy.rows, {state: at for at, state in enumerate(states)}
+    numerator, denominator = rows.discount.as_integer_ratio()
+    matrix, right = flint.fmpq_mat(len(states), len(states)), flint.fmpq_mat(len(states), 1)
+    for state, at in place.items():
+        row = policy.row_of[state]
+        matrix[at, at] = denominator * rows.total[row]
+        right[at, 0] = flint.fmpq(rows.paid[row], rows.unit)
+        for successor, weight in rows.moves(row):
+            if successor in place:
+                matrix[at, place[successor]] -= numerator * weight
+            else:
+                right[at, 0] += numerator * weight * known[successor]
+    return zip(states, matrix.solve(right).entries())

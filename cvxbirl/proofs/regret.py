@@ -14,10 +14,14 @@ from cvxbirl.numerics.arrays import Array, first
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.loops import tied_model
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.exact import ExactPolicy, Rows, whole_numbers
+from cvxbirl.proofs.exact import ExactPolicy, Rows, where_else_zero, whole_numbers
 
-AGREEMENT = Fraction(1, 10**8)
-MAX_ROUNDS = 200
+AGREEMENT = Fraction(1, 10**8)  # bounds this close agree to six digits, with two to spare
+TIE_DIGITS = 60  # doubt that outlasts so many is almost surely a tie, which needs an exact solve
+MAX_ROUNDS = 200  # past them the bounds still hold, and are reported as they stand
+# For a ceiling at discount 1: the bonuses to try, as multiples of the values' error, and the loss,
+# in bonuses, within which an action counts as tied. A wrong choice only fails the exact check.
+BONUSES, TIED_WITHIN = (10, 10**4, 10**7), 10**6
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +30,23 @@ class Regret:
 
     lower: Fraction
     upper: Fraction | None
-    rival: Bracket
+    rival: Bracket  # a policy whose values lie below V*, and as near it as could be found
     ceiling: Array | None  # above V*, on the rival's scale
 
     @classmethod
     def between(cls, own: Bracket, rival: Bracket, start: Array | None) -> "Regret":
-        def measure(top: Array, bottom: Array) -> Fraction:
+        def gap(top: Array, bottom: Array) -> Fraction:
             gaps = top * own.scale - bottom * rival.scale
             size = Fraction(gaps.max()) if start is None else Fraction(start @ gaps, start.sum())
             return size / (own.scale * rival.scale)
 
         ceiling = _ceiling(rival)
-        upper = None if ceiling is None else measure(ceiling, own.low)
-        return cls(max(measure(rival.low, own.high), Fraction(0)), upper, rival, ceiling)
+        upper = None if ceiling is None else gap(ceiling, own.low)
+        return cls(max(gap(rival.low, own.high), Fraction(0)), upper, rival, ceiling)
+
+    def is_within(self, tolerance: Fraction | None) -> bool:
+        """Whether the regret is proved to be at most a positive tolerance."""
+        return self.upper is not None and tolerance is not None and 0 < tolerance >= self.upper
 
     @property
     def is_tight(self) -> bool:
@@ -64,8 +72,7 @@ def narrow_regret(
         if (better := improved(rival)) is not None:
             rival = better
             continue
-        # Past sixty digits, what is left is almost surely a tie, which only an exact solve decides.
-        tied = rival.error * 10**60 < np.abs(rival.values).max()
+        tied = rival.error * 10**TIE_DIGITS < np.abs(rival.values).max()
         if tied and any([rival.solve_exactly(budget), own.solve_exactly(budget)]):
             continue
         if (tied and regret.upper is None) or not any([rival.refine(), own.refine()]):
@@ -86,8 +93,8 @@ def improved(bracket: Bracket, where: Array | None = None) -> Bracket | None:
     if (lost := never_ending(model.mdp, policy)).any():
         raise UnboundedError(
             "With discount 1 the values are unbounded: from state "
-            f'"{model.mdp.states[first(lost)]}", '
-            "a loop gains a little for ever. Give every loop a cost, or use a discount below 1."
+            f'"{model.mdp.states[first(lost)]}", a loop gains a little for ever. '
+            "Give every loop a cost, or use a discount below 1."
         )
     return Bracket(ExactPolicy(model, policy))
 
@@ -99,29 +106,39 @@ def best_in_each_state(model: Rows, rows: Array, gains: Array) -> Array:
 
 
 def _ceiling(bracket: Bracket) -> Array | None:
-    """A vector with no positive Bellman residual, checked exactly; None if none is found."""
-    model, mdp = bracket.policy.model, bracket.mdp
-    worst = max(bracket.excess[1].max(), 0)
+    """A vector with no positive Bellman residual, and so above V*; None if none is found."""
+    model = bracket.policy.model
+    worst = max(bracket.residuals[1].max(), 0)
     if not worst:
         return bracket.values
     if model.discount < 1:
-        return bracket.values + np.where(
-            mdp.ends, 0, np.array(math.ceil(worst / (1 - model.discount)), object)
-        )
-    # Pay a small bonus for each tied step, and make values level along loops that are free.
-    for bonus in (worst + bracket.error + 1) * np.array([10, 10**4, 10**7], object):
-        tied = np.zeros(mdp.shape, bool)
-        tied.ravel()[model.pairs] = bracket.excess[1] >= -bonus * 10**6
-        tied |= bracket.policy.given > 0
+        lift = math.ceil(worst / (1 - model.discount))
+        return bracket.values + where_else_zero(~model.mdp.ends, lift)
+    for multiple in BONUSES:
         try:
-            steps = optimise(*tied_model(mdp, tied)[:2])[0]
+            ceiling = _with_bonus(bracket, multiple * (worst + bracket.error + 1))
         except SolverError:  # tied actions can put the end off all but for ever
             return None
-        ceiling = bracket.values + bonus * whole_numbers(np.ceil(4 * steps))
-        tied.ravel()[model.pairs[model.paid != 0]] = False
-        component = graph.end_components(mdp.transitions, tied)[1]
-        level = np.full(component.max() + 1, ceiling.min(), object)
-        np.maximum.at(level, component, ceiling)
-        if model.excess(level[component], bracket.scale)[0].max() <= 0:
-            return level[component]
+        if model.residuals(ceiling, bracket.scale)[0].max() <= 0:
+            return ceiling
     return None
+
+
+def _with_bonus(bracket: Bracket, bonus: int) -> Array:
+    """A candidate ceiling at discount 1: the values, and a bonus for each tied step still to come.
+
+    Each tied step then has a residual of minus a bonus or less, except along a loop that pays
+    nothing. There the candidate is made level, so that the residual is exactly 0.
+    """
+    model, mdp = bracket.policy.model, bracket.mdp
+    tied = np.zeros(mdp.shape, bool)
+    tied.ravel()[model.pairs] = bracket.residuals[1] >= -bonus * TIED_WITHIN
+    tied |= bracket.policy.given > 0
+    steps = optimise(*tied_model(mdp, tied)[:2])[0]
+    # In quarter steps, so that rounding up cannot cancel a whole step's bonus.
+    ceiling = bracket.values + bonus * whole_numbers(np.ceil(4 * steps))
+    tied.ravel()[model.pairs[model.paid != 0]] = False
+    _, loop = graph.end_components(mdp.transitions, tied)
+    level = np.full(loop.max() + 1, ceiling.min(), object)
+    np.maximum.at(level, loop, ceiling)
+    return level[loop]
