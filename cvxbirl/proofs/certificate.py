@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.proofs.writing import Proof, write
 
+NAMED_ACTIONS = 3  # of a mixed policy, so that a mistake fits on a line
+
 
 class Mistake(NamedTuple):
     """A state in which another action does better than the policy."""
 
     state: int
-    action: int  # the policy's likeliest
+    action: int  # the policy's; of a mixed policy's, the one that accounts for most of the gain
     better: int
     gain: float  # Q^π - V^π of the better action
 
@@ -71,18 +73,33 @@ class Certificate:
     def __repr__(self) -> str:
         claim = self.verdict, self.regret_lower, self.regret_upper, self.radius
         lines = [statement(*claim, from_initial=self._proof.start is not None)]
-        wording = '  In state "{state}", "{better}" gains {gain:.6g} over the policy\'s "{action}".'
-        lines += [wording.format(**self._labelled(mistake)) for mistake in self.mistakes]
+        for mistake in map(self._labelled, self.mistakes):
+            lines.append(
+                f'  In state "{mistake["state"]}", "{mistake["better"]}" gains '
+                f"{mistake['gain']:.6g} over the policy's {_choice(mistake['policy'])}."
+            )
         return "\n".join(lines)
 
     def _labelled(self, mistake: Mistake) -> dict[str, Any]:
-        mdp = self._proof.own.mdp
+        mdp, chances = self._proof.own.mdp, self._proof.policy[mistake.state].tolist()
         return {
             "state": mdp.states[mistake.state],
             "action": mdp.actions[mistake.action],
+            "policy": {action: chance for action, chance in zip(mdp.actions, chances) if chance},
             "better": mdp.actions[mistake.better],
             "gain": mistake.gain,
         }
+
+
+def _choice(chances: dict[str, float]) -> str:
+    """What a policy does in one state, in words: its action, or the likeliest of its actions."""
+    likeliest = sorted(chances, key=chances.__getitem__, reverse=True)[:NAMED_ACTIONS]
+    if len(chances) == 1:
+        return f'"{likeliest[0]}"'
+    named = [f'"{action}" ({100 * chances[action]:.4g}%)' for action in likeliest]
+    if len(chances) > NAMED_ACTIONS:
+        named.append(f"{len(chances) - NAMED_ACTIONS} more")
+    return f"mix of {', '.join(named[:-1])} and {named[-1]}"
 
 
 def statement(

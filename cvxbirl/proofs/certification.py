@@ -168,6 +168,16 @@ def _mistakes(own: Bracket, scope: Array) -> tuple[Mistake, ...]:
     mistakes = []
     for row in best_in_each_state(model, gaining, least)[:MAX_MISTAKES]:
         state, better = divmod(int(model.pairs[row]), own.mdp.n_actions)
-        action = int(own.policy.given[state].argmax())
+        action = _most_to_blame(own, row)
         mistakes.append(Mistake(state, action, better, least[row] / own.scale))
     return tuple(mistakes)
+
+
+def _most_to_blame(own: Bracket, better: int) -> int:
+    """The action with the largest term in the better row's gain, Σ_a π(a) (Q(better) - Q(a))."""
+    model, least = own.policy.model, own.gains[0]
+    state = model.state[better]
+    rows = range(*np.searchsorted(model.state, [state, state + 1]))
+    chances = own.policy.given.ravel()[model.pairs[rows]]
+    terms = [Fraction(chance) * (least[better] - least[row]) for row, chance in zip(rows, chances)]
+    return int(model.pairs[rows[terms.index(max(terms))]] % own.mdp.n_actions)

@@ -164,3 +164,15 @@ def test_verify_refuses_a_proof_about_another_problem(tmp_path):
     ):
         with pytest.raises(cb.InvalidCertificateError, match="another problem"):
             cb.verify(tmp_path / "proof.json", other)
+
+
+def test_a_mixed_policys_witness_gains_over_the_mix_and_not_over_itself():
+    found = cb.certify(two_arms(), [[1, 0]], [[0.6, 0.4]])
+    assert '"stay" gains 0.4 over the policy\'s mix of "stay" (60%) and "switch" (40%)' in str(
+        found
+    )
+    (mistake,) = found.summary()["mistakes"]
+    assert (mistake["better"], mistake["action"]) == ("stay", "switch")
+    assert mistake["policy"] == {"stay": 0.6, "switch": 0.4}
+    five = cb.certify(cb.MDP(np.ones((1, 5, 1)), 0), [[5, 4, 3, 0, 1]], np.full((1, 5), 0.2))
+    assert str(five).endswith('"2" (20%) and 2 more.') and five.mistakes[0][1:] == (3, 0, 2.4)
