@@ -7,6 +7,7 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
+from cvxbirl.model.environment import has_added_end, model_policy
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, first, shares
 
@@ -14,6 +15,9 @@ from cvxbirl.numerics.arrays import Array, first, shares
 def checked_policy(mdp: MDP, policy: Any) -> Array:
     """Action probabilities as given, (S, A), with zeros at terminal states."""
     policy = floats(policy, "policy (Python takes action indices, not labels)")
+    before_end = mdp.n_states - 1
+    if has_added_end(mdp) and policy.shape in ((before_end,), (before_end, mdp.n_actions)):
+        policy = model_policy(mdp, policy)
     if policy.shape not in ((mdp.n_states,), mdp.shape):
         raise InputError(
             f"policy has shape {policy.shape}, but must be ({mdp.n_states},) action indices or "
@@ -22,6 +26,11 @@ def checked_policy(mdp: MDP, policy: Any) -> Array:
     policy[mdp.ends] = 0
     if policy.ndim == 1:
         policy = one_hot(mdp, indices(policy, mdp.n_actions, "policy"))
+    _check_probabilities(mdp, policy)
+    return policy
+
+
+def _check_probabilities(mdp: MDP, policy: Array) -> None:
     wrong = unusable(policy) | (policy < 0)
     if wrong.any():
         raise InputError(
@@ -38,9 +47,9 @@ def checked_policy(mdp: MDP, policy: Any) -> Array:
     if wrong.any():
         raise InputError(
             f'policy: the probabilities in state "{mdp.states[first(wrong)]}" sum to '
-            f"{sums[first(wrong)]:.9g}, not 1. Give an action for every state that is not terminal."
+            f"{sums[first(wrong)]:.9g}, not 1. Give an action for every state that is not "
+            "terminal. For a table of Q-values, pass q.argmax(axis=1)."
         )
-    return policy
 
 
 def ending_policy(mdp: MDP, policy: Any) -> Array:

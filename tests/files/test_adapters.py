@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from oracles import dense, random_mdp
@@ -64,3 +65,55 @@ def test_both_quantecon_forms_give_putermans_values():
     )
     for model in (product, pairs):
         np.testing.assert_allclose(cb.plan(*cb.from_quantecon(model)).values, [-60 / 7, -20])
+
+
+# pymdptoolbox's own test problem, with the values that its test suite expects.
+SMALL = [[[0.5, 0.5], [0.8, 0.2]], [[0, 1], [0.1, 0.9]]]
+SMALL_REWARD = np.array([[5, 10], [-1, 2]])
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.ndarray.tolist,
+        np.matrix,
+        sp.csr_array,
+        lambda table: pd.DataFrame(table, columns=["wait", "cut"]),
+        lambda table: tuple(map(tuple, table)),
+        lambda table: tuple(table.T),  # a solver's R
+        lambda table: [np.tile(column[:, None], 2) for column in table.T],
+    ],
+)
+def test_every_form_of_a_pymdptoolbox_reward_gives_its_values(form):
+    values = cb.plan(*cb.from_mdptoolbox(SMALL, form(SMALL_REWARD), 0.9)).values
+    np.testing.assert_allclose(values, [42.44186, 36.04651], atol=1e-5)
+
+
+def test_a_list_of_vectors_is_read_by_its_shape_or_refused():
+    moves, reward = [np.eye(3)] * 2, np.arange(6.0).reshape(3, 2)
+    for vectors in (list(reward), list(reward.T), tuple(reward.T)):
+        np.testing.assert_array_equal(cb.from_mdptoolbox(moves, vectors, 0.9)[1], reward)
+    with pytest.raises(cb.InputError, match="as many states as actions"):
+        cb.from_mdptoolbox(SMALL, list(SMALL_REWARD), 0.9)
+
+
+def test_a_bare_table_is_read():
+    table = gymnasium.make("FrozenLake-v1").unwrapped.P
+    assert cb.plan(*cb.from_gymnasium(table, 1)).values[0] == pytest.approx(14 / 17)
+
+
+@pytest.mark.parametrize(
+    ("env", "advice"),
+    [
+        (SimpleNamespace(transition_matrix=[[[1.0]]]), r"MDP\(env.transition_matrix"),
+        (SimpleNamespace(P=np.ones((1, 1, 1))), "array of shape"),
+        (SMALL, r"P\[0\] must give"),
+        ({1: {0: [(1.0, 1, 0, False)]}}, r"P\[0\] must give"),
+        ({0: {0: [(1.0, 1, 0, False)]}}, "leads to state 1"),
+        ({}, "empty"),
+    ],
+)
+def test_other_tabular_models_are_told_where_to_go(env, advice):
+    with pytest.raises(cb.InputError, match=advice):
+        cb.from_gymnasium(env, 0.9)
