@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.numerics.arrays import (
-    Array,
-    first,
-    is_sparse,
-)
+from cvxbirl.numerics.arrays import Array, first, is_sparse
 
 SUM_TOLERANCE = 1e-6  # rows saved in single precision
-
-
 MAX_MAGNITUDE = 1e100  # squares and discounted sums stay finite
 
 
@@ -36,6 +30,7 @@ def unusable(array: Array) -> Array:
 
 
 def positive(value: Any, name: str, *, or_zero: bool = False) -> float:
+    """A finite number above zero."""
     usable = isinstance(value, Real) and math.isfinite(value)
     if not usable or float(value) < 0 or (value == 0 and not or_zero):
         kind = "zero or a positive" if or_zero else "a positive"
@@ -44,6 +39,7 @@ def positive(value: Any, name: str, *, or_zero: bool = False) -> float:
 
 
 def whole(value: Any, name: str, least: int = 0) -> int:
+    """A whole number of at least `least`."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)

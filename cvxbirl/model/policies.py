@@ -3,13 +3,18 @@
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csgraph
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.environment import has_added_end, model_policy
+from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first, shares
+from cvxbirl.numerics.arrays import Array, entry_rows, first, shares
+
+_SAME_MARK = 1e-14  # the rounding in a sum of some dozens of probabilities
+_UNAVAILABLE_MARK = 9.0  # beyond the mark of any available pair
 
 
 def checked_policy(mdp: MDP, policy: Any) -> Array:
@@ -79,11 +84,29 @@ def never_ending(mdp: MDP, policy: Array) -> Array:
 
 def require_ending(mdp: MDP, policy: Array) -> None:
     lost = never_ending(mdp, policy)
-    if lost.any():
-        raise InputError(
-            f'policy: from state "{mdp.states[first(lost)]}" it never ends, so with discount 1 it '
-            "has no value. Give it a way to a terminal state, or use a discount below 1."
-        )
+    if not lost.any():
+        return
+    loop = _loop_after(mdp, policy, first(lost))
+    states = listing([mdp.states[state] for state in loop])
+    actions = listing([mdp.actions[action] for action in np.flatnonzero(policy[loop].any(axis=0))])
+    place = f"state {states}" if len(loop) == 1 else f"a loop of the states {states}"
+    raise InputError(
+        f'policy: from state "{mdp.states[first(lost)]}" it never ends, so with discount 1 it has '
+        f"no value. It gets stuck in {place}, taking {actions or 'no action'}. Give it a way to a "
+        "terminal state, use a discount below 1, or limit the steps with "
+        "problem.with_horizon(steps)."
+    )
+
+
+def _loop_after(mdp: MDP, policy: Array, state: int) -> Array:
+    """The nearest set of states that the policy enters from this one, and then never leaves."""
+    moves = graph.moves(mdp.transitions, policy)
+    _, component = csgraph.connected_components(moves, connection="strong")
+    source, target = component[entry_rows(moves)], component[moves.indices]
+    can_leave = np.isin(component, source[source != target])
+    steps = graph.distances(moves, np.arange(mdp.n_states) == state)
+    nearest = np.where(can_leave, np.inf, steps).argmin()
+    return np.flatnonzero(component == component[nearest])
 
 
 def twin_groups(mdp: MDP, probe: Array) -> Array:
@@ -92,16 +115,25 @@ def twin_groups(mdp: MDP, probe: Array) -> Array:
     `probe` is the (S, A) reward at a random point. Rows are compared by a random projection,
     to within rounding, because equal probabilities are often summed in different orders.
     """
-    size = np.abs(probe).max(axis=1, keepdims=True)
-    moves = mdp.transitions @ np.random.default_rng(0).random(mdp.n_states)
-    mark = moves.reshape(mdp.shape) + probe / np.where(size > 0, size, 1) / np.e
-    mark[~mdp.available] = 9
-    order = np.argsort(mark, axis=1, kind="stable")
-    opens = np.diff(np.take_along_axis(mark, order, axis=1), axis=1, prepend=-9) > 1e-14
-    pairs = (order + mdp.n_actions * np.arange(mdp.n_states)[:, None]).ravel()
-    groups = np.empty(mark.size, np.int64)
-    groups[pairs] = np.minimum.reduceat(pairs, np.flatnonzero(opens))[np.cumsum(opens) - 1]
+    marks = _marks(mdp, probe)
+    order = np.argsort(marks, axis=1, kind="stable")
+    sorted_marks = np.take_along_axis(marks, order, axis=1)
+    opens_group = np.diff(sorted_marks, axis=1, prepend=-np.inf).ravel() > _SAME_MARK
+    sorted_pairs = (order + mdp.n_actions * np.arange(mdp.n_states)[:, None]).ravel()
+    first_pairs = np.minimum.reduceat(sorted_pairs, np.flatnonzero(opens_group))
+    groups = np.empty(marks.size, np.int64)
+    groups[sorted_pairs] = first_pairs[np.cumsum(opens_group) - 1]
     return groups.reshape(mdp.shape)
+
+
+def _marks(mdp: MDP, probe: Array) -> Array:
+    """A number for each pair, from -1 to 2 if it is available, that only twins share."""
+    largest = np.abs(probe).max(axis=1, keepdims=True)
+    reward = probe / np.where(largest > 0, largest, 1)
+    moves = mdp.transitions @ np.random.default_rng(0).random(mdp.n_states)
+    # An irrational factor, so that no round difference of rewards cancels one of moves.
+    marks = moves.reshape(mdp.shape) + reward / np.e
+    return np.where(mdp.available, marks, _UNAVAILABLE_MARK)
 
 
 def pooled(amounts: Array, groups: Array) -> Array:
