@@ -1,5 +1,7 @@
 """A log prior in the one form that every optimiser reads."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,11 +10,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise.lazy import cp
-
-FAR = 1e7  # in a solver's units; a bound this far away only harms its accuracy
+from cvxbirl.optimise.solvers import FAR, INTERIOR_FIRST, attempts, is_infeasible, solved
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +30,13 @@ class LogDensity:
     custom: tuple[Callable[[Any], Any], ...] = ()
 
     @classmethod
-    def flat(cls, size: int, **changes: Any) -> "LogDensity":
+    def flat(cls, size: int, **changes: Any) -> LogDensity:
         wide = np.full(size, np.inf)
         return replace(
             cls(sp.csr_array((0, size)), np.zeros(0), np.zeros(size), -wide, wide), **changes
         )
 
-    def __add__(self, other: "LogDensity") -> "LogDensity":
+    def __add__(self, other: LogDensity) -> LogDensity:
         return LogDensity(
             sp.vstack([self.root, other.root], format="csr"),
             np.append(self.target, other.target),
@@ -52,7 +53,7 @@ class LogDensity:
         return (2 * self.root.T @ self.root).tocsr()
 
     @property
-    def support(self) -> "LogDensity":
+    def support(self) -> LogDensity:
         """The uniform density on the same weights."""
         return replace(self, root=self.root[:0], target=np.zeros(0), absolute=0 * self.absolute)
 
@@ -173,4 +174,42 @@ class LogDensity:
                     f"Constrained: {constraint} is not a convex cvxpy constraint. The function "
                     "must take the weights and return a list such as [w[0] >= w[1]]."
                 )
+            if any(_is_discrete(variable) for variable in constraint.variables()):
+                raise InputError(
+                    f"Constrained: {constraint} has an integer or boolean variable, so it is not "
+                    "convex. Fit once for each of its values, and compare the objectives."
+                )
         return constraints
+
+
+def nearest(density: LogDensity, weights: Array, unit: Array) -> Array:
+    """A point of the density's support close to these weights, in steps of `unit`.
+
+    Raises:
+        InputError: if the support is proved to be empty.
+    """
+    extent = density.extent(np.abs(weights))
+    weights = np.clip(weights, -extent, extent)
+    clipped = np.clip(weights, density.low, density.high)
+    if not density.custom and density.contains(clipped):
+        return clipped
+    step, empty = cp.Variable(len(unit)), True
+    # A user's constraints may be well scaled in the features' units, or in the weights' own.
+    for scale in (density.extent(unit), np.ones(len(unit))):
+        constraints = density.constraints(weights, scale, step)
+        for _, outcome in attempts(-cp.sum_squares(step), constraints, INTERIOR_FIRST):
+            if outcome == "solved":
+                found = density.project(weights + scale * solved(step))
+                if density.contains(found):
+                    return found
+        empty = empty and is_infeasible(constraints)
+    if empty:
+        raise InputError("No weights meet all of the prior's constraints. Loosen one of them.")
+    raise SolverError(
+        "No solver found weights that meet all of the prior's constraints, or proved that there "
+        "are none. Loosen them, or rescale the features so that the weights are near 1."
+    )
+
+
+def _is_discrete(variable: cp.Variable) -> bool:
+    return bool(variable.attributes["integer"] or variable.attributes["boolean"])

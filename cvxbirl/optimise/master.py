@@ -4,16 +4,15 @@ The log-likelihood is known through planes that lie above it. The master problem
 link(lowest plane) - ½ dᵀHd + log prior, for a step d from a centre.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError, SolverError
+from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.density import LogDensity, nearest
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts
 
@@ -130,18 +129,7 @@ class Master:
 
     def nearest(self, weights: Array, unit: Array) -> Array:
         """A point of the prior's support close to these weights."""
-        reach = self.prior.extent(np.abs(weights))
-        weights = np.clip(weights, -reach, reach)
-        clipped = np.clip(weights, self.prior.low, self.prior.high)
-        if not self.prior.custom and self.prior.contains(clipped):
-            return clipped
-        flat = Master(self.prior.support)
-        for scale in (self.prior.extent(unit), np.ones(len(unit))):
-            with suppress(SolverError):
-                return flat.step(
-                    [Plane(0, 0 * unit)], weights, scale, sp.diags_array(1 / scale)
-                ).weights
-        raise InputError("No weights meet all of the prior's constraints. Loosen one of them.")
+        return nearest(self.prior, weights, unit)
 
 
 def mix(planes: list[Plane], shares: Array) -> Plane:

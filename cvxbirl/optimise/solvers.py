@@ -12,8 +12,15 @@ import numpy as np
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 
+FAR = 1e7  # in a solver's units, where answers are near 1: it can tell nothing about points so far
+
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "CLARABEL": {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11},
+    "CLARABEL": {
+        "tol_gap_abs": 1e-11,
+        "tol_gap_rel": 1e-11,
+        "tol_feas": 1e-11,
+        "tol_infeas_rel": 1e-11,
+    },
     "ECOS": {"abstol": 1e-10, "reltol": 1e-10, "feastol": 1e-10, "max_iters": 300},
     "HIGHS": {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10},
     "OSQP": {"eps_abs": 1e-10, "eps_rel": 1e-10, "max_iter": 200_000},
@@ -40,12 +47,12 @@ def solved(expression: cp.Expression) -> Array:
 
 
 def attempts(
-    goal: Any, constraints: list[Any], solvers: tuple[str, ...]
+    goal: cp.Expression, constraints: list[cp.Constraint], solvers: tuple[str, ...]
 ) -> Iterator[tuple[str, str]]:
     """Maximise with each solver in turn, and yield its name and outcome.
 
     The outcome is "solved" (the variables hold a candidate), "infeasible", "unbounded" or
-    "failed". The caller stops iterating once an answer passes its own check.
+    "failed". None of them is proof: the caller stops iterating once an answer passes its own check.
     """
     for name in solvers:
         if name not in installed():
@@ -65,6 +72,34 @@ def attempts(
             yield name, "solved"
         else:
             yield name, status if status in ("infeasible", "unbounded") else "failed"
+
+
+def dual_bound(goal: cp.Expression, constraints: list[cp.Constraint], reach: float = 2) -> float:
+    """An upper bound on the goal by weak duality, which holds whatever the solver's status.
+
+    It covers a box around the solver's answer, in which each variable may move by `reach` times
+    its own size (at least 1). Minus infinity means that the constraints cannot be met.
+    """
+    problem = cp.Problem(cp.Maximize(goal), constraints)
+    data, chain, inverse = problem.get_problem_data("CLARABEL", solver_opts={})
+    answer = chain.solve_via_data(problem, data, solver_opts=dict(_OPTIONS["CLARABEL"]))
+    # The solver minimises ½xᵀPx + c·x with b - Ax in a cone. Its multipliers z never leave the
+    # dual cone, so z·(Ax - b) <= 0 at every feasible x.
+    x, z = np.array(answer.x), np.array(answer.z)
+    if not np.isfinite(np.append(x, z)).all():
+        return np.inf
+    pull = z @ data["A"]
+    if z @ data["b"] + FAR * np.abs(pull).sum() < 0:  # Farkas: no x within FAR is feasible
+        return -np.inf
+    bend = data["P"] @ x if "P" in data else 0 * x
+    lagrangian = (bend / 2 + data["c"] + pull) @ x - z @ data["b"] + inverse[-1]["offset"]
+    unbalanced = np.abs(bend + data["c"] + pull)
+    return float(reach * unbalanced @ np.maximum(np.abs(x), 1) - lagrangian)
+
+
+def is_infeasible(constraints: list[cp.Constraint]) -> bool:
+    """Whether a checked certificate shows that the constraints cannot be met."""
+    return dual_bound(cp.Constant(0), constraints) == -np.inf
 
 
 def _solve(problem: cp.Problem, name: str) -> None:

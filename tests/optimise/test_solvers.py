@@ -28,3 +28,25 @@ def test_ctrl_c_inside_a_solver_is_passed_on(name, monkeypatch):
             list(solvers.attempts(-misfit, [], (name,)))
     finally:
         signal_soon.cancel()
+
+
+def test_the_dual_bound_meets_a_known_maximum():
+    x = cp.Variable(2)
+    goal = 3 + x[0] - cp.sum_squares(x - np.array([1, 2]))
+    assert solvers.dual_bound(goal, []) == pytest.approx(4.25, abs=1e-8)
+    assert solvers.dual_bound(cp.sum(x), [cp.norm(x) <= 1]) == pytest.approx(2**0.5, abs=1e-8)
+    bound = solvers.dual_bound(cp.sum(x), [cp.log_sum_exp(x) <= 0])
+    assert bound == pytest.approx(-2 * np.log(2), abs=1e-6)
+
+
+def test_the_dual_bound_still_holds_when_the_solver_stops_early(monkeypatch):
+    monkeypatch.setitem(solvers._OPTIONS, "CLARABEL", {"max_iter": 2})
+    x = cp.Variable(2)
+    assert solvers.dual_bound(cp.sum(x), [cp.norm(x) <= 1, x[0] <= 0.6]) > 1.4
+
+
+def test_only_constraints_that_cannot_be_met_are_called_infeasible():
+    x = cp.Variable(2)
+    assert solvers.is_infeasible([cp.norm(x) <= 1, x[0] >= 1.001])
+    assert not solvers.is_infeasible([cp.norm(x) <= 1, x[0] >= 1])
+    assert not solvers.is_infeasible([1e-5 * x[0] >= 1])
