@@ -14,10 +14,12 @@ from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedE
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import Audit, Bordered, Concave, Planned
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.density import nearest
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.master import Master, Plane
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts
 from cvxbirl.planning.linear import SMALL
+from cvxbirl.planning.width import is_narrow
 
 RELATIVE_GAP = 1e-6
 _UNBOUNDED = (
@@ -26,10 +28,25 @@ _UNBOUNDED = (
 )
 
 
-def by_program(task: Task, objective: Concave, solver: str | None) -> Solution:
+MAX_INTERLINKED = 15_000  # states, where no small cut keeps a factorisation sparse
+
+
+def _require_factors(objective: Concave) -> None:
+    mdp = objective.problem.stacked.mdp
+    if mdp.n_states > MAX_INTERLINKED and not is_narrow(mdp):
+        raise InputError(
+            "This model's states are as interlinked as a random graph's, so the convex program's "
+            f"factors are full, and it is limited to {MAX_INTERLINKED:,} states. Use causal-maxent "
+            "or boltzmann, which need no factors."
+        )
+
+
+def by_program(task: Task[Concave]) -> Solution:
     """Hand the whole program to cvxpy, and try the next solver when an answer fails its audit."""
+    objective, solver = task.objective, task.solver
+    _require_factors(objective)
     prior, unit = task.prior, objective.unit(task.prior)
-    origin, step = Master(prior).nearest(0 * unit, unit), cp.Variable(len(unit))
+    origin, step = nearest(prior, 0 * unit, unit), cp.Variable(len(unit))
     program = objective.program(unit, step)
     size = objective.link.size(program.size)
     goal = objective.link.expression(program.expression, program.size)
@@ -66,9 +83,10 @@ def by_program(task: Task, objective: Concave, solver: str | None) -> Solution:
     return best
 
 
-def by_interior_point(task: Task, objective: Bordered) -> Solution | None:
+def by_interior_point(task: Task[Bordered]) -> Solution:
     """Audit each late iterate. The best value and the best bound may come from different ones."""
-    best, value, bound = None, -np.inf, np.inf
+    objective, best, value, bound = task.objective, None, -np.inf, np.inf
+    _require_factors(objective)
     iterates = objective.iterates(task.prior, task.trace.max_iterations, task.trace.tick)
     for weights, audit in islice(iterates, 25):
         if solution := _audited(task, objective, weights, audit):
@@ -81,14 +99,17 @@ def by_interior_point(task: Task, objective: Bordered) -> Solution | None:
             )
             if best.converged:
                 break
+    if best is None:
+        raise SolverError("The interior-point method found no point that passed its check.")
     return best
 
 
-def by_cutting_planes(task: Task, objective: Planned) -> Solution:
+def by_cutting_planes(task: Task[Planned]) -> Solution:
     """Each plan gives a plane above the gap, and a small master problem says where to plan next."""
+    objective = task.objective
     prior, link, radius = task.prior, objective.link, 2 * objective.unit(task.prior)
     master = Master(prior, link)
-    centre, plane = task.finite.first_finite(objective.plane, master.nearest(0 * radius, radius))
+    centre, plane = task.finite.first_finite(objective.plane, nearest(prior, 0 * radius, radius))
     radius = np.maximum(radius, 2 * np.abs(centre))
     planes, best, value = [plane], centre, link(plane(centre)) + prior.value(centre)
     widenings, caution = 0, 0.5

@@ -1,70 +1,96 @@
-"""Which optimiser fits which posterior."""
+"""Which optimiser fits which posterior: one table, read from the top.
+
+Every row that suits a task is tried in turn, until one gives an answer that passes its check.
+"""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from cvxbirl.errors import InputError, SolverError
-from cvxbirl.fitting import convex as concave
 from cvxbirl.fitting.ascent import by_ascent
+from cvxbirl.fitting.convex import by_cutting_planes, by_interior_point, by_program
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import Bordered, Concave, Planned
-from cvxbirl.planning.width import is_narrow
 
-WHOLE_PROGRAM = 1000  # states; larger programs use their structure before cvxpy
+# States. Up to here a general solver takes under a second; at 10,000 it stops short.
+SMALL_PROGRAM = 1000
+# Weights. Cutting planes need several plans for each, and past this the whole program is quicker.
+FEW_WEIGHTS = 64
 
 
-MAX_INTERLINKED = 15_000  # states, where no small cut keeps a factorisation sparse
+@dataclass(frozen=True)
+class Route:
+    name: str  # as `Fit.route` records it
+    suits: Callable[[Task[Any]], bool]
+    run: Callable[[Task[Any]], Solution]
+
+
+def _is_convex(task: Task[Any]) -> bool:
+    return isinstance(task.objective, Concave)
+
+
+def _is_smooth(task: Task[Any]) -> bool:
+    return not _is_convex(task)
+
+
+def _is_planned(task: Task[Any]) -> bool:
+    return isinstance(task.objective, Planned)
+
+
+def _is_small(task: Task[Any]) -> bool:
+    problem = task.objective.problem
+    return _is_convex(task) and problem.mdp.n_states * problem.n_goals <= SMALL_PROGRAM
+
+
+def _has_few_weights(task: Task[Any]) -> bool:
+    return _is_planned(task) and len(task.objective.problem.features) <= FEW_WEIGHTS
+
+
+def _is_quadratic_program(task: Task[Any]) -> bool:
+    return isinstance(task.objective, Bordered) and task.prior.is_boxed_quadratic
+
+
+ROUTES = (
+    Route("newton", _is_smooth, by_ascent),
+    Route("cvxpy", _is_small, by_program),
+    Route("cutting-planes", _has_few_weights, by_cutting_planes),
+    Route("interior-point", _is_quadratic_program, by_interior_point),
+    Route("cvxpy", _is_convex, by_program),
+)
+
+
+def select(task: Task[Any], optimiser: str) -> list[Route]:
+    """The routes to try, in order, for `fit`'s `optimiser` and `solver`."""
+    if optimiser == "regions" and _is_convex(task):
+        if not _is_planned(task) or task.solver:
+            raise InputError(
+                'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or '
+                "Q*; in this one V is a free variable. Leave it out."
+            )
+        return [Route("cutting-planes", _is_planned, by_cutting_planes)]
+    if optimiser == "convex" or task.solver:
+        if not _is_convex(task):
+            raise InputError(
+                "This likelihood is not fitted as a convex program, so it takes neither `solver` "
+                'nor optimiser="convex". Leave them out.'
+            )
+        return [Route("cvxpy", _is_convex, by_program)]
+    return list({route.name: route for route in ROUTES if route.suits(task)}.values())
 
 
 def solve(task: Task[Any], optimiser: str) -> tuple[str, Solution]:
-    """The name of the route that gave the answer, and the answer."""
-    if isinstance(task.objective, Concave):
-        return "convex", _concave(task, task.objective, optimiser, task.solver)
-    if optimiser == "convex" or task.solver:
-        raise InputError(
-            "This likelihood is not fitted as a convex program, so it takes neither `solver` nor "
-            'optimiser="convex". Leave them out.'
-        )
-    return "newton", by_ascent(task)
-
-
-def _concave(task: Task, objective: Concave, optimiser: str, solver: str | None) -> Solution:
-    """Small programs go to cvxpy first, and large ones to the route that uses their structure."""
-    problem, free = objective.problem.stacked, optimiser == "auto" and solver is None
-    n_states = problem.mdp.n_states
-    routes: list[Callable[[], Solution | None]] = [
-        partial(concave.by_program, task, objective, solver)
-    ]
-    if optimiser == "regions":
-        if not isinstance(objective, Planned) or solver:
-            raise InputError(
-                'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or '
-                "Q*; in DecisionGap V is a free variable. Leave it out."
-            )
-        return concave.by_cutting_planes(task, objective)
-    if free and isinstance(objective, Planned) and len(problem.features) <= 64:
-        routes.append(partial(concave.by_cutting_planes, task, objective))
-    elif n_states > MAX_INTERLINKED and not is_narrow(problem.mdp):
-        raise InputError(
-            "This model's states are as interlinked as a random graph's, so the convex program's "
-            f"factors are full, and it is limited to {MAX_INTERLINKED:,} states. Use causal-maxent "
-            "or boltzmann, which need no factors."
-        )
-    elif free and isinstance(objective, Bordered) and task.prior.is_boxed_quadratic:
-        routes.append(partial(concave.by_interior_point, task, objective))
-    if n_states > WHOLE_PROGRAM:
-        # General solvers take minutes to fail on a program that its own route could not solve.
-        routes = routes[-1:] if n_states > 5 * WHOLE_PROGRAM else routes[::-1]
-    found, failure = [], SolverError("No answer passed its check. Raise `max_iterations`.")
-    for route in routes:
+    """The route that gave the answer, and the answer: the closest, if none converged."""
+    unconverged, failures = [], []
+    for route in select(task, optimiser):
         try:
-            solution = route()
-        except SolverError as error:
-            solution, failure = None, error
-        if solution and solution.converged:
-            return solution
-        found += [solution] if solution else []
-    if not found:
-        raise failure
-    return min(found, key=lambda solution: solution.gap)
+            solution = route.run(task)
+        except SolverError as failure:
+            failures.append(failure)
+            continue
+        if solution.converged:
+            return route.name, solution
+        unconverged.append((route.name, solution))
+    if not unconverged:
+        raise failures[0]
+    return min(unconverged, key=lambda answer: answer[1].gap)

@@ -47,7 +47,7 @@ def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, mo
     problem = problem.replace(features=None) if per_state else problem
     posterior = cb.methods.METHODS[method]() * prior
     whole = cb.fit(problem, posterior, optimiser="convex")
-    monkeypatch.setattr(routes, "WHOLE_PROGRAM", 0)
+    monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
     fast = cb.fit(problem, posterior)
     assert fast.iterations > 5
     assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
