@@ -1,4 +1,4 @@
-"""`cvxbirl certify`, `verify` and `explain`."""
+"""`cvxbirl certify` and `verify`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,7 +7,16 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import cvxbirl as cb
-from cvxbirl.cli.options import Estimate, Folder, Json, PolicyFile, RewardFile, given, input_files
+from cvxbirl.cli.options import (
+    Estimate,
+    Folder,
+    Json,
+    PolicyFile,
+    RewardFile,
+    Unseen,
+    given,
+    input_files,
+)
 from cvxbirl.cli.output import REFUTED, UNDECIDED, reporting_errors, say, say_json
 from cvxbirl.errors import InputError
 
@@ -27,6 +36,7 @@ def certify(
         int | None, Option(help="The most states in an exact solve; 1100 by default.")
     ] = None,
     estimate: Estimate = False,
+    unseen: Unseen = None,
     json: Json = False,
 ) -> None:
     """Prove whether a policy is optimal for a reward."""
@@ -35,13 +45,8 @@ def certify(
     with reporting_errors(json):
         if out:
             check_target(out, input_files(folder, reward, policy))
-        problem = load_with(
-            folder,
-            estimate,
-            ("reward", "policy"),
-            features=None,
-            **given(reward=reward, policy=policy),
-        )
+        tables = given(reward=reward, policy=policy)
+        problem = _proof_problem(folder, estimate, unseen, ("reward", "policy"), tables)
         options = given(tolerance=tolerance, budget=budget)
         certificate = cb.certify(
             problem.mdp, problem.reward, problem.policy, from_initial=from_initial, **options
@@ -61,6 +66,7 @@ def verify(
     reward: RewardFile = None,
     policy: PolicyFile = None,
     estimate: Estimate = False,
+    unseen: Unseen = None,
     json: Json = False,
 ) -> None:
     """Check a certificate, and print what it proves."""
@@ -68,19 +74,32 @@ def verify(
         tables = given(reward=reward, policy=policy)
         if tables and not problem:
             raise InputError("--reward and --policy need --problem, the folder with their model.")
-        claim = cb.verify(
-            file, load_with(problem, estimate, (), features=None, **tables) if problem else None
-        )
+        about = _proof_problem(problem, estimate, unseen, (), tables) if problem else None
+        claim = cb.verify(file, about)
     if json:
         record = asdict(claim)
         return say_json(record | {"valid": True, "witness": record.pop("witness_labels")})
     say(f"The proof is valid.\n{claim}")
 
 
-def load_with(folder: Path, estimate: bool, needed: tuple[str, ...], **tables: Any) -> Any:
-    """A proof reads no demonstrations, unless the model comes from them."""
+def _proof_problem(
+    folder: Path,
+    estimate: bool,
+    unseen: str | None,
+    needed: tuple[str, ...],
+    tables: dict[str, Path],
+) -> "cb.Problem":
+    """A proof reads no features, unless they say which states and pairs an estimated model has."""
+    unread = {} if estimate else {"features": None}
+    return load_with(folder, estimate, needed, unseen=unseen, **unread, **tables)
+
+
+def load_with(
+    folder: Path, estimate: bool, needed: tuple[str, ...], **options: Any
+) -> "cb.Problem":
+    """A problem with the needed tables. Demonstrations are read only to estimate its model."""
     unread: dict[str, Any] = {} if estimate else {"demonstrations": None}
-    problem = cb.load(folder, estimate=estimate, **unread, **tables)
+    problem = cb.load(folder, estimate=estimate, **unread, **options)
     for name in needed:
         if getattr(problem, name) is None:
             raise InputError(f"{folder} has no {name}.csv. Add one, or give --{name} FILE.")
