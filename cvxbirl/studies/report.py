@@ -10,10 +10,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from cvxbirl import plots
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.fitting.result import Fit
-from cvxbirl.studies import plots
 from cvxbirl.studies.comparison import Comparison, display
+from cvxbirl.studies.plots.fits import MAX_REGION_STATES
 
 MAX_WEIGHTS = 300
 
@@ -73,10 +74,7 @@ def _pictures(fit: Fit, problem: Any) -> list[tuple[str, str]]:
     }
     if _is_grid(problem):
         figures["reward and policy on the grid"] = plots.grid(problem.mdp, fit.reward, fit.policy)
-    if (
-        len(fit.weights) == len(problem.features) == 2
-        and problem.mdp.n_states <= plots.MAX_REGION_STATES
-    ):
+    if len(fit.weights) == len(problem.features) == 2 and problem.mdp.n_states <= MAX_REGION_STATES:
         figures["optimality regions and the optimiser's path"] = plots.regions(problem, fit)
     return [(caption, _image(figure)) for caption, figure in figures.items()]
 

@@ -76,8 +76,3 @@ def test_labels_stay_text_in_the_plots_and_the_page(tmp_path):
     assert not any(text in page for text in ("<b>", "<i>", "<script", "http:", "https:"))
     legend = cb.plots.frequencies(comparison.fits["<i>m</i>"], problem).axes[0].get_legend()
     assert [text.get_text() for text in legend.texts] == ["_a", r"\$^\$"]
-
-
-def test_grid_arrows_point_the_way_the_policy_moves():
-    arrows = cb.plots.grid(PROBLEM.mdp, PROBLEM.reward, np.ones(64)).axes[0].collections[0]
-    assert arrows.U[27] > 0.5 and arrows.V[27] == pytest.approx(0)

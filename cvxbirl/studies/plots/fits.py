@@ -1,0 +1,124 @@
+"""Pictures of one fit."""
+
+import itertools
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvxbirl.errors import InputError, UnboundedError
+from cvxbirl.fitting.result import Fit
+from cvxbirl.model.checks import floats
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.features import Features
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.regions.gradients import Planner
+from cvxbirl.studies.plots.canvas import GUIDE, Axes, Figure, axes_or_new, figure_of, text
+
+MAX_WEIGHTS = 25  # more rows could not be read
+MAX_DOTS = 2000  # for each action: the most visited states
+MAX_LEGEND = 10  # actions; after that matplotlib's colours repeat
+MAX_REGION_STATES = 2000  # each ray costs a plan
+RAYS = 720  # half a degree apart
+MARGIN = 1.25  # how far the axes reach beyond the optimiser's path
+NEGLIGIBLE_REWARD = 1e-6  # a path that stays below this gives the axes no scale
+NORMAL_95 = 1.96
+
+
+def weights(fit: Fit, ax: Axes | None = None) -> Figure:
+    """Draw the 25 largest weights, with 95% intervals where they have standard errors."""
+    shown = np.sort(np.argsort(-np.abs(fit.weights), kind="stable")[:MAX_WEIGHTS])
+    ax = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown)))
+    errors = np.nan * fit.weights if fit.standard_errors is None else fit.standard_errors
+    values, errors, rows = fit.weights[shown], errors[shown], np.arange(len(shown))
+    known = np.isfinite(errors)
+    ax.axvline(0, color=GUIDE, linewidth=0.8)
+    ax.plot(values, rows, "o", markersize=4)
+    ax.errorbar(values[known], rows[known], xerr=NORMAL_95 * errors[known], fmt="none", capsize=3)
+    ax.set_yticks(rows, [text(fit.feature_names[k]) for k in shown])
+    title = "weight, with 95% interval" if known.any() else "weight"
+    if len(shown) < len(fit.weights):
+        title += f" (the {MAX_WEIGHTS} largest)"
+    ax.set(ylim=(len(shown) - 0.5, -0.5), xlabel=title)
+    return figure_of(ax)
+
+
+def frequencies(fit: Fit, problem: Problem, ax: Axes | None = None) -> Figure:
+    """Draw predicted against observed frequencies of the actions.
+
+    A dot is an action in one state, and its area shows how often that state was visited.
+    """
+    ax, mdp = axes_or_new(ax, (4.2, 3.6)), problem.mdp
+    visits = problem.counts.sum(axis=1)
+    observed, predicted = shares(problem.counts), shares(_expected_counts(fit, problem))
+    states = np.argsort(-visits, kind="stable")[: min(MAX_DOTS, np.count_nonzero(visits))]
+    areas, dots = 4 + 80 * visits / visits.max(), []
+    for action in range(mdp.n_actions):
+        used = states[mdp.available[states, action]]
+        x, y = observed[used, action], predicted[used, action]
+        dots.append(ax.scatter(x, y, areas[used], alpha=0.5, linewidths=0))
+    ax.axline((0, 0), slope=1, color=GUIDE, linewidth=0.8, zorder=0)
+    ax.set(xlabel="observed frequency", ylabel="predicted probability")
+    ax.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))
+    if mdp.n_actions <= MAX_LEGEND:
+        ax.legend(dots, map(text, mdp.actions), fontsize="small")
+    return figure_of(ax)
+
+
+def _expected_counts(fit: Fit, problem: Problem) -> Array:
+    """The demonstrated visits to each state, shared out as the fit predicts, (S, A)."""
+    demos = problem.demos
+    if demos is None or not problem.has_goals:
+        return fit.policy * problem.counts.sum(axis=1, keepdims=True)
+    expected = np.zeros(problem.mdp.shape)
+    for goal in np.unique(demos.goals):
+        visits = demos.select(demos.goals == goal).counts(problem.mdp).sum(axis=1, keepdims=True)
+        expected += visits * fit.predict(problem, None if goal == NONE else goal)
+    return expected
+
+
+def regions(
+    problem: Problem, fit: Fit | None = None, reach: ArrayLike | None = None, ax: Axes | None = None
+) -> Figure:
+    """Draw the optimality regions of a two-feature problem, and a fit's path across them.
+
+    Args:
+        problem: with two features, and up to 2,000 states.
+        fit: the fit whose path is drawn.
+        reach: the half-width of each axis. By default, enough for the path.
+        ax: the axes to draw on.
+    """
+    features = problem.features
+    if len(features) != 2 or problem.mdp.n_states > MAX_REGION_STATES:
+        raise InputError(
+            f"Regions can be drawn for two features and up to {MAX_REGION_STATES:,} states."
+        )
+    if reach is None:
+        seen = np.zeros(2) if fit is None else MARGIN * np.abs(fit.path).max(axis=0)
+        reach = np.where(seen * features.sizes > NEGLIGIBLE_REWARD, seen, 1 / features.sizes)
+    width, height = np.broadcast_to(floats(reach, "reach"), 2)
+    ax = axes_or_new(ax, (4.2, 3.8))
+    _fill_regions(ax, features, 2 * np.array([width, height]))
+    if fit is not None:
+        ax.plot(*fit.path.T, "k.-", linewidth=1)
+        ax.plot(*fit.weights, "k*", markersize=12)
+    ax.set(xlim=(-width, width), ylim=(-height, height))
+    ax.set(xlabel=text(features.names[0]), ylabel=text(features.names[1]))
+    return figure_of(ax)
+
+
+def _fill_regions(ax: Axes, features: Features, radii: Array) -> None:
+    """Regions are cones, so a fan of rays finds them. Where values are infinite it stays white."""
+    angles, planner = np.linspace(0, 2 * np.pi, RAYS + 1), Planner(features)
+    rays = radii * np.column_stack([np.cos(angles), np.sin(angles)])
+
+    def policy_after(ray: int) -> bytes | None:
+        try:
+            return planner(features.reward(rays[ray : ray + 2].mean(axis=0)))[1].policy.tobytes()
+        except UnboundedError:
+            return None
+
+    for number, (policy, run) in enumerate(itertools.groupby(range(RAYS), policy_after)):
+        members = list(run)
+        cone = np.vstack([[0, 0], rays[members[0] : members[-1] + 2]])
+        ax.fill(*cone.T, color=f"C{number}" if policy else "white", alpha=0.3, linewidth=0)
