@@ -1,63 +1,71 @@
-"""Goals: for a trajectory bound for one terminal state, the others are closed."""
+"""Goals: for a trajectory bound for one terminal state, the others are closed.
+
+A state *keeps* a goal if some policy reaches the goal from it with probability 1. A pair is open
+for that goal if all its successors keep it.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse import csgraph
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, shares
 
-MAX_STACKED_TRANSITIONS = 100_000_000
+
+def arrivals(mdp: MDP, goal: int) -> Array:
+    """The (S,) mask of the states where a trajectory with this goal, or with NONE, may end."""
+    if goal == NONE:
+        return mdp.ends
+    ends = mdp.horizons.copy()
+    ends[goal] = True
+    return ends
 
 
 def open_pairs(mdp: MDP, goal: int) -> Array:
     """The pairs that keep the goal within reach, with no risk of ending elsewhere, (S, A)."""
     if goal == NONE:
         return mdp.available
-    pairs, target = mdp.available, np.arange(mdp.n_states) == goal
-    while True:
-        lost = np.isinf(graph.steps_to(mdp.transitions, pairs, target))
-        risky = pairs & (mdp.transitions @ lost > 0).reshape(mdp.shape)
-        if not risky.any():
-            return pairs
-        pairs = pairs & ~risky
+    lost = _Moves.of(mdp).losing(np.flatnonzero(arrivals(mdp, goal)))
+    return mdp.available & (mdp.transitions @ lost == 0).reshape(mdp.shape)
 
 
 def check_goals(mdp: MDP, demos: Demonstrations) -> None:
     """Refuse a goal that is not terminal, and a decision that its goal closes."""
     goals = demos.goals[demos.trajectory]
-    for goal in np.unique(goals[goals != NONE]):
-        if not mdp.ends[goal]:
-            raise InputError(
-                f'demonstrations, {demos.place(first(goals == goal))}: the goal "'
-                f'{mdp.states[goal]}" is not a terminal state. List it in `terminal`.'
-            )
-        wrong = (goals == goal) & ~open_pairs(mdp, goal)[demos.state, demos.action]
-        if wrong.any():
-            raise InputError(
-                f"demonstrations, {demos.place(first(wrong))}: after "
-                f'{mdp.name(demos.pairs(mdp)[first(wrong)])}, the goal "{mdp.states[goal]}" is no '
-                "longer sure to be reached. Correct the goal, or leave it empty."
-            )
+    wrong = (goals != NONE) & ~mdp.ends[goals]
+    if wrong.any():
+        raise InputError(
+            f'demonstrations, {demos.place(first(wrong))}: the goal "'
+            f'{mdp.states[goals[first(wrong)]]}" is not a terminal state. List it in `terminal`. '
+            "If other trajectories pass through it, build the problem with from_network."
+        )
+    wrong = _closed_decisions(mdp, demos)
+    if wrong.any():
+        row = first(wrong)
+        raise InputError(
+            f"demonstrations, {demos.place(row)}: after {mdp.name(demos.pairs(mdp)[row])}, the "
+            f'goal "{mdp.states[goals[row]]}" is no longer sure to be reached. Correct the goal, '
+            "or leave it empty."
+        )
 
 
 def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
     """One model with a copy of the states for each goal, and each trajectory in its copy."""
     goals, copy = np.unique(demos.goals, return_inverse=True)
-    if len(goals) * mdp.transitions.nnz > MAX_STACKED_TRANSITIONS:
-        raise InputError(
-            f"{len(goals)} goals times {mdp.transitions.nnz:,} transitions is past the limit of "
-            f"{MAX_STACKED_TRANSITIONS:,}. Fit the trajectories of fewer goals."
-        )
     masks = [open_pairs(mdp, goal) for goal in goals]
     blocks = [sp.diags_array(1.0 * mask.ravel()) @ mdp.given for mask in masks]
     suffixes = ["" if goal == NONE else f" (bound for {mdp.states[goal]})" for goal in goals]
+    acting = np.array([mask.any(axis=1) for mask in masks])
     stacked = MDP(
         sp.block_diag(blocks, format="csr"),
         mdp.discount,
-        terminal=~np.vstack(masks).any(axis=1),
+        initial=_stacked_initial(mdp, demos, acting),
+        terminal=~acting.ravel(),
         states=[state + suffix for suffix in suffixes for state in mdp.states],
         actions=mdp.actions,
         counts=True,
@@ -68,3 +76,107 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
         next_state=np.where(demos.next_state == NONE, NONE, demos.next_state + offset),
         goals=np.full(len(demos), NONE),
     )
+
+
+def first_states(mdp: MDP, demos: Demonstrations) -> Array:
+    """The share of the trajectories that start in each state, (S,)."""
+    return shares(np.bincount(demos.state[demos.firsts], demos.weights, mdp.n_states))
+
+
+def _stacked_initial(mdp: MDP, demos: Demonstrations, acting: Array) -> Array | None:
+    """Each goal's share of the trajectories, spread by `initial` over the states that keep it.
+
+    None leaves it to the trajectories, which also know which start goes with which goal.
+    """
+    if mdp.initial is None or np.allclose(mdp.initial, first_states(mdp, demos), atol=0):
+        return None
+    goals, copy = np.unique(demos.goals, return_inverse=True)
+    starts = mdp.initial * (acting | [arrivals(mdp, goal) for goal in goals])
+    stranded = ~starts.any(axis=1)
+    if stranded.any():
+        raise InputError(
+            f'initial: none of its states is sure to reach the goal "'
+            f'{mdp.states[goals[first(stranded)]]}". Add the states where those trajectories '
+            "start, or leave `initial` out."
+        )
+    return (shares(np.bincount(copy, demos.weights))[:, None] * shares(starts)).ravel()
+
+
+def _closed_decisions(mdp: MDP, demos: Demonstrations) -> Array:
+    """For each decision, whether its goal closes it."""
+    goals, pairs = demos.goals[demos.trajectory], demos.pairs(mdp)
+    closed = np.zeros(len(pairs), bool)
+    doubtful = np.flatnonzero(goals != NONE)
+    if len(doubtful):
+        doubtful = doubtful[~_shown_open(mdp, demos)[doubtful]]
+    if not len(doubtful):
+        return closed
+    moves, group = _Moves.of(mdp).merged()
+    doubtful = doubtful[np.argsort(goals[doubtful], kind="stable")]
+    for rows in np.split(doubtful, 1 + np.flatnonzero(np.diff(goals[doubtful]))):
+        lost = moves.losing(group[arrivals(mdp, goals[rows[0]])])
+        outcomes = mdp.transitions[pairs[rows]]
+        closed[rows[entry_rows(outcomes)[lost[group[outcomes.indices]]]]] = True
+    return closed
+
+
+def _shown_open(mdp: MDP, demos: Demonstrations) -> Array:
+    """The decisions from which the trajectory itself goes on to its goal by certain moves."""
+    moves, pairs = mdp.transitions, demos.pairs(mdp)
+    certain = np.diff(moves.indptr)[pairs] == 1
+    successor = moves.indices[moves.indptr[pairs]]
+    arrives = certain & ((successor == demos.goals[demos.trajectory]) | mdp.horizons[successor])
+    lasts = np.flatnonzero(~(certain & demos.continues & (successor == demos.next_state)))
+    return np.repeat(arrives[lasts], np.diff(lasts, prepend=-1))
+
+
+@dataclass(frozen=True)
+class _Moves:
+    """The pattern of the transitions, with a row for each available pair."""
+
+    source: Array  # (P,) the state of each pair
+    outcomes: Sparse  # (P, S)
+
+    @classmethod
+    def of(cls, mdp: MDP) -> "_Moves":
+        pairs = np.flatnonzero(mdp.available)
+        return cls(pairs // mdp.n_actions, mdp.transitions[pairs])
+
+    def losing(self, targets: Array) -> Array:
+        """The mask of the states from which no policy is sure to reach one of the targets."""
+        arrived = np.zeros(self.outcomes.shape[1], bool)
+        arrived[targets] = True
+        safe = np.ones(len(self.source), bool)
+        while True:
+            lost = np.isinf(graph.distances(self._steps(safe).T, arrived))
+            risky = safe & (self.outcomes @ lost > 0)
+            safe &= ~risky
+            # A pair with no successor but lost ones was on no path, so closing it loses no more.
+            if not (self.outcomes @ ~lost)[risky].any():
+                return lost
+
+    def merged(self) -> tuple["_Moves", Array]:
+        """The same moves between groups of states, and each state's group.
+
+        States that reach each other by certain moves keep the same goals, so they make one
+        group. A road network shrinks to little more than its goals.
+        """
+        certain = np.diff(self.outcomes.indptr) == 1
+        size, group = csgraph.connected_components(self._steps(certain), connection="strong")
+        source, outcomes = group[self.source], self.outcomes @ _one_hot(group, size)
+        # Of the certain moves between two groups, one is enough.
+        routes = source.astype(np.int64) * size + outcomes.indices[outcomes.indptr[:-1]]
+        distinct = np.flatnonzero(certain)[np.unique(routes[certain], return_index=True)[1]]
+        kept = np.append(distinct, np.flatnonzero(~certain))
+        return _Moves(source[kept], outcomes[kept]), group
+
+    def _steps(self, pairs: Array) -> Sparse:
+        """The (S, S) graph of single steps under the masked pairs."""
+        owners = _one_hot(self.source[pairs], self.outcomes.shape[1])
+        return owners.T.tocsr() @ self.outcomes[np.flatnonzero(pairs)]
+
+
+def _one_hot(columns: Array, size: int) -> Sparse:
+    starts = np.arange(len(columns) + 1, dtype=np.int32)
+    entries = np.ones(len(columns)), columns.astype(np.int32), starts
+    return sp.csr_array(entries, shape=(len(columns), size))

@@ -24,7 +24,8 @@ from cvxbirl.numerics.arrays import (
     with_data,
 )
 
-MAX_PAIRS = 200_000_000
+MAX_PAIRS = 200_000_000  # one (S, A) array of floats then takes 1.6 GB
+HORIZON = "(horizon)"  # ends the label of a terminal state that is open to every goal
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -101,6 +102,16 @@ class MDP:
     def start(self) -> Array:
         """`initial`, or uniform over the states that are not terminal."""
         return frozen(shares(1.0 * ~self.ends if self.initial is None else self.initial))
+
+    @cached_property
+    def horizons(self) -> Array:
+        """The (S,) mask of the terminal states where time runs out, which every goal accepts.
+
+        They are known by their labels, so a problem folder holds them like any other state.
+        """
+        mask = np.zeros(self.n_states, bool)
+        mask[self.terminal] = [self.states[end].endswith(HORIZON) for end in self.terminal.tolist()]
+        return frozen(mask)
 
     @property
     def uniform_policy(self) -> Array:

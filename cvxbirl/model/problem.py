@@ -15,6 +15,7 @@ from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.rewards import checked_reward
+from cvxbirl.model.sizes import MAX_BYTES, TO_FIT, Size
 from cvxbirl.numerics.arrays import Array, frozen, shares
 
 
@@ -81,6 +82,19 @@ class Problem:
         return 1 if self.demos is None else len(np.unique(self.demos.goals))
 
     @cached_property
+    def copy_goals(self) -> Array:
+        """The goal of each copy of the states in `stacked`, or -1 for none.
+
+        A problem and its `stacked` give the same answer, in the indices of the first.
+        """
+        return frozen(np.array([NONE]) if self.demos is None else np.unique(self.demos.goals))
+
+    @property
+    def can_stack(self) -> bool:
+        """Whether a method that works on `stacked` stays within the limit on memory."""
+        return self.n_goals == 1 or Size.of(self.features, self.n_goals).bytes(TO_FIT) <= MAX_BYTES
+
+    @cached_property
     def counts(self) -> Array:
         """The expert's decisions, (S, A). A policy counts as one decision in each state."""
         if self.demos is not None:
@@ -97,17 +111,29 @@ class Problem:
         """α: the model's `initial` if given, else the trajectories' first states."""
         if self.demos is None or self.mdp.initial is not None:
             return self.mdp.start
-        firsts = self.demos.state[self.demos.firsts]
-        return shares(np.bincount(firsts, self.demos.weights, self.mdp.n_states))
+        return goals.first_states(self.mdp, self.demos)
 
     @cached_property
     def stacked(self) -> "Problem":
-        """The same problem without goals: each goal has a copy of the states."""
+        """The same problem without goals: each goal has a copy of the states.
+
+        State s of copy c is c*S + s, and `copy_goals[c]` is its goal. Each copy has its goal's
+        share of the trajectories, and starts as `initial` says where that keeps the goal in reach.
+        """
         if self.demos is None or not self.has_goals:
             return self
+        if self.n_goals > 1:
+            Size.of(self.features, self.n_goals).check(
+                TO_FIT,
+                f"A copy of the model for each of {self.n_goals:,} goals",
+                "Use causal-maxent, which needs no copies if moves are certain and the discount "
+                "is 1, or fit the trajectories of fewer goals.",
+            )
         mdp, demos = goals.stack(self.mdp, self.demos)
         tiled = sp.vstack([self.features.matrix] * self.n_goals)
-        return Problem(mdp, demos, tiled, self.feature_names, allow_impossible=True)
+        stacked = Problem(mdp, demos, tiled, self.feature_names, allow_impossible=True)
+        vars(stacked)["copy_goals"] = self.copy_goals
+        return stacked
 
     def replace(self, **changes: Any) -> "Problem":
         """The same problem with other constructor arguments, such as `demos=training`."""
