@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.model import goals
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
@@ -56,6 +57,7 @@ class Problem:
             raise InputError(f"mdp must be a cvxbirl.MDP, not {type(mdp).__name__}.")
         if demos is not None:
             demos = demos if isinstance(demos, Demonstrations) else Demonstrations(demos)
+            demos = model_episodes(mdp, demos)
             demos.check(mdp, allow_impossible)
             goals.check_goals(mdp, demos)
         vars(self).update(
