@@ -8,7 +8,14 @@ import numpy as np
 
 from cvxbirl.agents.behaviour import KINDS, Behaviour
 from cvxbirl.errors import InputError
-from cvxbirl.files.atomic import PathLike, Writer, check_target, write_files
+from cvxbirl.files.atomic import (
+    PathLike,
+    Writer,
+    check_target,
+    last_whole,
+    was_interrupted,
+    write_files,
+)
 from cvxbirl.files.folder import own_files
 from cvxbirl.files.writing import Sheets
 from cvxbirl.fitting.result import Fit
@@ -18,13 +25,19 @@ FILES = ("fit.json", "reward.csv", "policy.csv")
 
 
 def check_output(folder: Path, inputs: tuple[Path, ...] = ()) -> None:
-    if own_files(folder)["problem"]:
+    if own_files(folder)["problem"] or was_interrupted(folder / "problem.toml"):
         raise InputError(
             f"{folder} is a problem folder, where reward.csv and policy.csv are the input's own "
             "files. Write the fit to another folder."
         )
     for name in FILES:
         check_target(folder / name, inputs)
+    present = [name for name in FILES if (folder / name).exists()]
+    if present and FILES[0] not in present and not was_interrupted(folder / FILES[0]):
+        raise InputError(
+            f"{folder} holds no fit, so saving there would replace your own {present[0]}. Choose "
+            "another folder, or move it."
+        )
 
 
 def save_fit(fit: Fit, path: PathLike) -> None:
@@ -62,7 +75,7 @@ def _text(fit: Fit) -> str:
 
 def load_fit(path: PathLike) -> Fit:
     """Read a fit.json, or the folder that holds it."""
-    path = Path(path) / FILES[0] if Path(path).is_dir() else Path(path)
+    path = last_whole(Path(path) / FILES[0] if Path(path).is_dir() else Path(path))
     try:
         record = json.loads(path.read_text(encoding="utf-8-sig"))
         if record["format"] == FORMAT:
