@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.atomic import PathLike
+from cvxbirl.files.atomic import PathLike, last_whole
+from cvxbirl.files.notes import with_saved_notes
 from cvxbirl.files.reading import from_tables
 from cvxbirl.files.settings import read_settings
 from cvxbirl.model.problem import Problem
@@ -32,7 +33,7 @@ def load(
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
         tables: a data frame, a path or None to use in place of the folder's, as `policy=frame`.
     """
-    folder = Path(folder)
+    folder = last_whole(Path(folder) / "problem.toml").parent
     files = own_files(folder)
     if not files["problem"]:
         raise InputError(
@@ -45,11 +46,14 @@ def load(
         other = next(folder.glob(f"{name}.[xX][lL][sS]*"), None)
         if other and not paths:
             raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
-    settings = _settings(files.pop("problem")[0])
+    settings_file = files.pop("problem")[0]
+    settings = _settings(settings_file)
     sources: dict[str, Any] = {name: paths[0] for name, paths in files.items() if paths} | tables
-    return from_tables(
+    problem = from_tables(
         **sources, **settings, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
     )
+    # The notes are about the saved model, so they do not hold of another.
+    return problem if "transitions" in tables else with_saved_notes(problem, settings_file)
 
 
 def own_files(folder: Path) -> dict[str, list[Path]]:
