@@ -1,7 +1,7 @@
 """`cvxbirl demo`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -10,8 +10,19 @@ from cvxbirl.cli.options import Json
 from cvxbirl.cli.output import reporting_errors, say, say_json
 from cvxbirl.errors import InputError
 
-SIZE = 8
+if TYPE_CHECKING:
+    from cvxbirl.numerics.arrays import Array
+
+SIZE, SEED = 8, 3
+WALKS, STEPS = 200, 100
 METHODS = ("ng-russell", "max-margin")
+UP = 0  # the grid's first action
+
+CELL_WIDTH = 3  # a digit, an arrow and a space; three grids then fit in 80 columns
+TOP_DIGIT = 9
+BLUE, YELLOW = (20, 40, 110), (220, 210, 60)  # the lowest and the highest reward
+LIGHT_LEVEL = 0.55  # above it, black reads better than white
+REFUTATION_LINES = 4  # the verdict and the worst decisions
 
 
 def demo(
@@ -26,56 +37,62 @@ def demo(
     with reporting_errors(json):
         if save and any(own_files(save).values()):
             raise InputError(f"{save} already holds a problem's files. Choose a new folder.")
-        world = cb.worlds.gridworld(SIZE, rng=3)
+        world = cb.worlds.gridworld(SIZE, rng=SEED)
         mdp = world.mdp
-        truth = Truth(mdp, pair_reward(mdp, world.reward))
+        reward = pair_reward(mdp, world.reward)
+        truth = Truth(mdp, reward)
         best = truth.best.policy
-        problem = cb.worlds.demonstrate(world, 200, 100).replace(policy=best)
+        problem = cb.worlds.demonstrate(world, WALKS, STEPS).replace(policy=best)
         if save:
             cb.save(problem, save)
         fits = {name: cb.fit(problem, name) for name in METHODS}
         regrets = {name: truth.regret(fit.policy) for name, fit in fits.items()}
-        certified, refuted = (cb.certify(mdp, world.reward, policy) for policy in (best, 0 * best))
+        certified = cb.certify(mdp, world.reward, best)
+        refuted = cb.certify(mdp, world.reward, [UP] * mdp.n_states)
     if json:
         summaries = {name: fit.summary() | {"regret": regrets[name]} for name, fit in fits.items()}
         return say_json(
             {"fits": summaries, "certified": certified.summary(), "refuted": refuted.summary()}
         )
     say(
-        f"A slippery {SIZE}x{SIZE} grid, and 200 walks by an expert. Each cell shows its reward, "
-        "from 0"
+        f"A slippery {SIZE}x{SIZE} grid, and {WALKS} walks by an expert. Each cell shows its "
+        f"reward, from 0\n(the lowest) to {TOP_DIGIT} (the highest), and the best move under that "
+        "reward.\n"
     )
-    say("(the lowest) to 9 (the highest), and the best move under that reward.\n")
-    panels = {"true reward": (world.reward, best)}
+    panels = {"true reward": (reward[:, 0], best)}
     panels |= {name: (fit.reward[:, 0], fit.policy.argmax(axis=1)) for name, fit in fits.items()}
     _draw(panels)
-    say(
-        "\nRegret (0 is optimal, 1 is random): "
-        + ", ".join(f"{n} {r:.4f}" for n, r in regrets.items())
-    )
+    scores = ", ".join(f"{name} {regret:.4f}" for name, regret in regrets.items())
+    say(f"\nRegret (0 is optimal, 1 is random): {scores}")
     say(f"\nIs the expert's policy optimal for the true reward?\n{certified}")
-    say('\nIs "always go up"?\n' + "\n".join(str(refuted).splitlines()[:4]))
+    say('\nIs "always go up"?')
+    say("\n".join(str(refuted).splitlines()[:REFUTATION_LINES]))
     if save:
         say(f"\nWrote the problem to {save}. Next: cvxbirl compare {save}")
 
 
-def _draw(panels: dict[str, Any]) -> None:
+def _draw(panels: dict[str, tuple["Array", "Array"]]) -> None:
+    """Grids side by side, each of a reward and a policy."""
     from rich.console import Console
     from rich.text import Text
 
     console = Console()
     arrows = "↑→↓←" if console.encoding.startswith("utf") else "^>v<"
-    console.print(
-        Text("  ".join(title.ljust(3 * SIZE) for title in panels), style="bold"), soft_wrap=True
-    )
+    titles = "  ".join(title.ljust(CELL_WIDTH * SIZE) for title in panels)
+    console.print(Text(titles, style="bold"), soft_wrap=True)
     for row in range(SIZE):
         line = Text()
         for reward, policy in panels.values():
             levels = (reward - reward.min()) / (reward.max() - reward.min())
             for state in range(row * SIZE, (row + 1) * SIZE):
-                level = levels[state]
-                shade = f"rgb({20 + 200 * level:.0f},{40 + 170 * level:.0f},{110 - 50 * level:.0f})"
-                ink = "black" if level > 0.55 else "bright_white"
-                line.append(f"{round(9 * level)}{arrows[policy[state]]} ", f"{ink} on {shade}")
+                cell = f"{round(TOP_DIGIT * levels[state])}{arrows[policy[state]]}"
+                line.append(cell.ljust(CELL_WIDTH), _style(levels[state]))
             line.append("  ")
         console.print(line, soft_wrap=True)
+
+
+def _style(level: float) -> str:
+    """The colours of a cell whose reward is this far, from 0 to 1, towards the highest."""
+    shade = ",".join(f"{low + (high - low) * level:.0f}" for low, high in zip(BLUE, YELLOW))
+    ink = "black" if level > LIGHT_LEVEL else "bright_white"
+    return f"{ink} on rgb({shade})"
