@@ -7,7 +7,7 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.atomic import PathLike, Writer, was_interrupted, write_files
-from cvxbirl.files.folder import own_files
+from cvxbirl.files.folder import FORMAT, WEIGHTED_FORMAT, own_files
 from cvxbirl.files.notes import note_lines
 from cvxbirl.files.settings import toml_text
 from cvxbirl.files.writing import Sheets
@@ -71,7 +71,7 @@ def _tables(problem: Problem) -> dict[str, Writer]:
 
 def _format(problem: Problem) -> int:
     """The oldest format that holds the problem. A reader of format 1 would ignore the counts."""
-    return 2 if problem.demos is not None and problem.demos.is_weighted else 1
+    return WEIGHTED_FORMAT if problem.demos is not None and problem.demos.is_weighted else FORMAT
 
 
 def _settings_text(problem: Problem) -> str:

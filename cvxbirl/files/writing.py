@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, entry_rows
 
 _BLOCK = 1_000_000  # cells turned into text at a time
+_MAX_FEATURES = MAX_COLUMNS - len(("state", "action"))
 
 
 class Sheets:
@@ -49,23 +50,29 @@ class Sheets:
         return _columns(self._pairs(np.flatnonzero(policy)) | {"probability": policy[policy != 0]})
 
     def features(self, features: Features) -> Writer:
-        if len(features) > MAX_COLUMNS - 2 or any(
+        if len(features) > _MAX_FEATURES or any(
             {"\n", "\r"} & set(name) for name in features.names
         ):
             raise InputError(
-                f"features.csv holds up to {MAX_COLUMNS - 2:,} features, with no line break in a "
+                f"features.csv holds up to {_MAX_FEATURES:,} features, with no line break in a "
                 "name."
             )
-        size = features.given.shape[0]
-        keys = {"state": self.states[:-1]} if features.per_state else self._pairs(np.arange(size))
+        if features.per_state:
+            rows, keys = np.arange(features.mdp.n_states), {"state": self.states[:-1]}
+        else:  # an unavailable pair has a row only if it has values to keep
+            has_values = np.diff(features.given.indptr) > 0
+            rows = np.flatnonzero(features.mdp.available.ravel() | has_values)
+            keys = self._pairs(rows)
         header = [*keys, *map(feature_header, features.names)]
-        blocks = (
-            [*(column[rows] for column in keys.values()), *features.given[rows].toarray().T]
-            for rows in _blocks(size, len(header))
-        )
-        return lambda stream: _write(stream, header, blocks)
+
+        def columns(block: slice) -> list[Array]:
+            labels = [column[block] for column in keys.values()]
+            return [*labels, *features.given[rows[block]].toarray().T]
+
+        return lambda stream: _write(stream, header, map(columns, _blocks(len(rows), len(header))))
 
     def demonstrations(self, demos: Demonstrations) -> Writer:
+        """A row for each decision, and one with no action wherever a trajectory stopped."""
         stops = ~demos.continues & (demos.next_state != NONE)
         trajectory = np.append(demos.trajectory, demos.trajectory[stops])
         step = np.append(demos.step, demos.step[stops] + 1)
@@ -110,7 +117,7 @@ def _blocks(size: int, width: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, size, length))
 
 
-def _write(stream: TextIO, header: list[str], blocks: Iterable[list[Any]]) -> None:
+def _write(stream: TextIO, header: list[str], blocks: Iterable[list[Array]]) -> None:
     writer = csv.writer(stream)
     writer.writerow(header)
     for columns in blocks:
