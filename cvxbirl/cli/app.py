@@ -8,6 +8,7 @@ import typer
 
 from cvxbirl import __version__
 from cvxbirl.cli import demo, explain, fitting, proofs, studies
+from cvxbirl.cli.status import status_of
 
 app = typer.Typer(
     add_completion=False,
@@ -41,12 +42,13 @@ def _top(
 ) -> None:
     """Inverse reinforcement learning on tabular MDPs, with exact proofs.
 
-    Exit status: 0 done; 1 suboptimal, or an invalid certificate; 2 bad input; 3 undecided, or no
-    solver succeeded.
+    Exit status: 0 done; 1 suboptimal, or an invalid certificate; 2 bad input, or an output that
+    cannot be written; 3 undecided, or no solver succeeded; 4 out of memory, or a crash;
+    130 interrupted; 141 a closed pipe.
     """
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may hold what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="cvxbirl")
+    sys.exit(status_of(lambda: app(prog_name="cvxbirl")))

@@ -10,9 +10,17 @@ from typing import Any
 
 import typer
 
+from cvxbirl.cli.status import BAD_INPUT, FAILED, OUT_OF_MEMORY, REFUTED, UNDECIDED
 from cvxbirl.errors import CvxbirlError, InputError, InvalidCertificateError
 
-REFUTED, BAD_INPUT, UNDECIDED = 1, 2, 3
+_STATUSES = (  # the first that fits
+    (MemoryError, FAILED),
+    (InvalidCertificateError, REFUTED),
+    (InputError, BAD_INPUT),
+    (OSError, BAD_INPUT),
+    (CvxbirlError, UNDECIDED),
+)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def say(text: Any = "", error: bool = False) -> None:
@@ -24,48 +32,48 @@ def say_json(record: dict[str, Any]) -> None:
 
 
 def say_table(rows: list[list[str]], left: int = 1) -> None:
-    """The first row is the header; a word in it may move to a line above. No cell is ever cut."""
+    """Print rows under a header, with the first `left` columns flush left. No cell is ever cut."""
     from rich.cells import cell_len
 
-    titles = [title.rpartition(" ") for title in rows[0]]
-    header = [[title[part] for title in titles] for part in (0, 2)]
-    cells = [
+    lines = [
         [_visible(cell).replace("\n", "\\n") for cell in row]
-        for row in [*filter(any, header), *rows[1:]]
+        for row in [*_header_lines(rows[0]), *rows[1:]]
     ]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
-    for row in cells:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths)]
-        print(
-            "  ".join(
-                c + g if at < left else g + c for at, (c, g) in enumerate(zip(row, gaps))
-            ).rstrip()
-        )
+    widths = [max(map(cell_len, column)) for column in zip(*lines)]
+    for line in lines:
+        padded = []
+        for column, (cell, width) in enumerate(zip(line, widths)):
+            gap = " " * (width - cell_len(cell))
+            padded.append(cell + gap if column < left else gap + cell)
+        print("  ".join(padded).rstrip())
+
+
+def _header_lines(titles: list[str]) -> list[list[str]]:
+    """Each title's last word, under a line with its other words if any title has some."""
+    parts = [title.rpartition(" ") for title in titles]
+    upper, lower = [rest for rest, _, _ in parts], [last for _, _, last in parts]
+    return [line for line in (upper, lower) if any(line)]
 
 
 @contextmanager
 def reporting_errors(as_json: bool) -> Iterator[None]:
-    """Turn the package's own errors into a message and an exit status."""
+    """Turn an error that the user can mend into a message and an exit status."""
     try:
         yield
-    except (CvxbirlError, OSError) as error:
-        if isinstance(error, BrokenPipeError):
-            raise
-        say(f"error: {error}", error=True)
+    except BrokenPipeError:
+        raise  # nobody is left to tell
+    except (CvxbirlError, OSError, MemoryError) as error:
+        message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
+        say(f"error: {message}", error=True)
         if as_json:
-            say_json({"error": str(error)})
-        if isinstance(error, InvalidCertificateError):
-            raise typer.Exit(REFUTED) from None
-        raise typer.Exit(
-            BAD_INPUT if isinstance(error, InputError | OSError) else UNDECIDED
-        ) from None
+            say_json({"error": message})
+        status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+        raise typer.Exit(status) from None
 
 
 def _visible(text: str) -> str:
     """Control characters would act on the terminal, so they are spelt out."""
-    return re.sub(
-        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
-    )
+    return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0]).strip("'"), text)
 
 
 def _plain(value: Any) -> Any:

@@ -17,7 +17,8 @@ from cvxbirl.cli.options import (
     given,
     input_files,
 )
-from cvxbirl.cli.output import REFUTED, UNDECIDED, reporting_errors, say, say_json
+from cvxbirl.cli.output import reporting_errors, say, say_json
+from cvxbirl.cli.status import REFUTED, UNDECIDED
 from cvxbirl.errors import InputError
 
 

@@ -1,0 +1,67 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+# `verify` with a stand-in for the check itself, so that no numerical library has to load.
+PROGRAM = """
+import ctypes, sys
+import cvxbirl
+from cvxbirl.cli.app import main
+from cvxbirl.errors import *
+def verify(*_):
+    {}
+cvxbirl.verify = verify
+sys.argv[1:] = ["verify", "proof.json"]
+main()
+"""
+
+
+def run(body, unbuffered="", **streams):
+    return subprocess.run(
+        [sys.executable, "-c", PROGRAM.format(body)],
+        env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+        text=True,
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ("pass", 0, ""),
+        ("raise InvalidCertificateError('forged')", 1, "forged"),
+        ("raise MemoryError", 4, "not enough memory"),
+        ("raise ImportError('failed to map segment')", 4, "Cannot load a library"),
+        ("raise KeyboardInterrupt", 130, "Interrupted"),
+        ("raise EOFError", 4, "crashed"),
+        ("sys.exit(1)", 4, "crashed"),
+        ("sys.exit('gave up')", 4, "crashed"),
+        ("1 / 0", 4, "ZeroDivisionError"),
+    ],
+)
+def test_only_a_verdict_gives_status_1(body, status, message):
+    done = run(body)
+    assert done.returncode == status and message in done.stderr
+    assert ("Traceback" in done.stderr) == ("crashed" in done.stderr)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_native_library_that_gives_up_does_not_give_status_1():
+    done = run("ctypes.CDLL(None).exit(1)")
+    assert done.returncode == 4 and "memory" in done.stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_output_that_cannot_be_written_is_no_verdict(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed, open("/dev/full", "w") as full:
+        done = run("pass", unbuffered, stdout=closed)
+        assert (done.returncode, done.stderr) == (141, "")
+        done = run("pass", unbuffered, stdout=full)
+        assert done.returncode == 2 and "No space" in done.stderr and "Traceback" not in done.stderr
+        assert run("raise InputError('typo')", unbuffered, stderr=full).returncode == 2
