@@ -38,6 +38,7 @@ def explain(
         problem = load_with(folder, estimate, ("policy",), reward=None, **given(policy=policy))
         mdp, names = problem.mdp, problem.feature_names
         rival = ValuedTables(mdp).policy(other) if other else None
+        assert problem.policy is not None
         rewards = cb.RewardSet(mdp, problem.policy, problem.features, support)
         conflict = [
             [mdp.states[state], mdp.actions[action]] for state, action in rewards.conflict()

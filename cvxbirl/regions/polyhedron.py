@@ -1,187 +1,314 @@
-"""Optimisation over the weights that make a policy optimal.
+"""Checked programs over the weights that meet some inequalities, slack(w) >= 0, and a prior.
 
-Under a fixed policy each action's slack V^π - Q^π is linear in the weights. With few features
-those rows are worked out, and given to the solver only once they are violated. With many, the
-solver gets the sparse form with V as a variable. Weights are in units of `unit`, and each row
-is divided by its length.
+A solver only proposes. Its weights are checked by recomputing the slacks. Its multipliers give
+a cut, an inequality that every weight of the set meets, and so a bound on the optimum over the
+prior's whole support. The search moves to a wider frame until the two agree. The set is called
+empty only on such a bound, and a value infinite only on a checked ray.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import SolverError, UnexplainedError
-from cvxbirl.model.features import Features
-from cvxbirl.model.policies import pooled
+from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
-from cvxbirl.planning.evaluation import advantages
-from cvxbirl.planning.width import is_narrow
-from cvxbirl.regions.gradients import Region
-from cvxbirl.regions.optimality import slack_matrix
+from cvxbirl.regions.support import Frame, Support
 
-FEASIBLE = 1e-9
+# All are shares of the size of the terms in question.
+FEASIBLE = 1e-9  # ten times what the solvers are asked for; a thinner margin is a tie
+VIOLATION = 1e-8  # the most by which an accepted answer misses an inequality
+GAP = 1e-7  # the most by which it misses its bound
+RAY_GAIN = 1e-6  # a direction that gains less may owe that to its violations
+DUST = 1e-12  # a solver's zero
+EDGE = 0.99  # of a frame: beyond it, the frame may be what holds an answer back
 
 
 @dataclass(frozen=True, eq=False)
-class Optimum:
-    point: Array
+class Cut:
+    """The inequality height + slope·w >= 0, as a sum of others with these `multipliers`."""
+
+    height: float
+    slope: Array
+    terms: Array  # (K,): the size of what was summed into each slope, which sets its rounding
+    multipliers: Array
+
+
+class Inequalities(Protocol):
+    """n concave slacks. A solver sees each divided by its length."""
+
+    strict: Array  # (n,) mask of those that can be above zero; the others are halves of equations
+
+    def slacks(self, weights: Array) -> Array: ...
+
+    def lengths(self, frame: Frame) -> Array:
+        """The size of each slack within a frame."""
+
+    def pose(
+        self, frame: Frame, step: cp.Variable, floors: Floors
+    ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
+        """Constraints that keep slacks above the floors, and the cut once they are solved."""
+
+    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+        """By how much each slack, over its length, falls below its solved floor."""
+
+    def admit(self, violations: Array) -> bool:
+        """Pose the worst violated inequalities from now on. False if they already were."""
+
+
+@dataclass(frozen=True, eq=False)
+class Floors:
+    """slack / length >= rates·margin, for the inequalities under `mask`."""
+
+    mask: Array
+    rates: Array
+    margin: cp.Variable
+    lenient: bool  # each slack may fall short by its own rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    weights: Array
     margin: float
-    duals: Array  # one for each row
+    frame: Frame
+    cut: Cut | None  # None if the solver's multipliers give none
+    floors: Floors
 
 
+_Goal = Callable[["cp.Variable"], "cp.Expression"]
+
+
+@dataclass(frozen=True, eq=False)
 class Polyhedron:
-    def __init__(self, features: Features, policy: Array, support: LogDensity) -> None:
-        self.features, self.support, mdp = features, support, features.mdp
-        self.unit = support.extent(1 / features.sizes)
-        self.region = Region(features, policy)
-        resolvent, factored = self.region.resolvent, is_narrow(mdp)
-        if factored:
-            resolvent.factor()
-        rival = mdp.available & (pooled(policy, features.twins) == 0)
-        pairs = np.flatnonzero(rival | ((policy > 0) & (policy < 1)))
-        size = (abs(features.matrix) @ self.unit).reshape(mdp.shape)
-        worth = resolvent.values(size)
-        size = (size + mdp.expected(worth) + worth[:, None]).ravel()[pairs]
-        self._matrix: Array | None = None
-        if len(features) <= 64 or len(pairs) * len(features) <= 2_000_000:
-            self._matrix = -self.region.advantage_change(np.arange(mdp.n_states))[pairs]
-            self._matrix *= self.unit
-            lengths = np.linalg.norm(self._matrix, axis=1)
-        else:
-            probes = np.random.default_rng(0).standard_normal((8, len(features)))
-            lengths = np.sqrt(np.mean([self._slack(probe)[pairs] ** 2 for probe in probes], axis=0))
-        # Only factors make each value accurate to its own size.
-        noise = (
-            2e-15 * size
-            if factored and self._matrix is not None
-            else np.full(len(pairs), 1e-14 * size.max(initial=0))
-        )
-        visible = lengths > 1000 * noise + 1e-290
-        self.always_tied = pairs[~visible & rival.ravel()[pairs]]
-        self.pairs, self.lengths = pairs[visible], lengths[visible]
-        self.rival = rival.ravel()[self.pairs]  # the other rows are mixed actions, which must tie
-        self.noise = noise[visible] / self.lengths
-        self._active = np.full(len(self.pairs), self._matrix is None)
-        if self._matrix is not None:
-            self._matrix = self._matrix[visible] / self.lengths[:, None]
+    """The weights in `support` that meet the inequalities under `mask`."""
 
-    def slacks(self, point: Array) -> Array:
-        if self._matrix is not None:
-            return self._matrix @ point
-        return self._slack(point)[self.pairs] / self.lengths
+    inequalities: Inequalities
+    support: Support
+    mask: Array
 
-    def maximise(
-        self,
-        radius: float,
-        slope: Array | None = None,
-        target: Array | None = None,
-        margins: Array | None = None,
-        rows: Array | None = None,
-    ) -> Optimum:
-        """Within |point| <= radius, maximise one of: slope·point; nearness to a target; t <= radius
-        with slack >= t·margins. `rows` masks the constraints to respect."""
-        rows = np.ones(len(self.pairs), bool) if rows is None else rows
-        margins = np.zeros(len(self.pairs)) if margins is None else margins
-        while True:
-            best = self._solve(radius, slope, target, margins, np.flatnonzero(self._active & rows))
-            short = best.margin * margins - self._leeway(margins) - self.slacks(best.point)
-            short[self._active | ~rows] = 0
-            worst = np.argsort(-short)[: 10 * len(self.unit)]
-            worst = worst[short[worst] > 0.1 * FEASIBLE * max(1, np.abs(best.point).max())]
-            if not len(worst):
-                return best
-            self._active[worst] = True
+    @cached_property
+    def member(self) -> Answer:
+        """Weights in the set, from the first frame that has any; or the proof that none has.
 
-    def _leeway(self, margins: Array) -> Array:
-        """A row that rounding blurs must not cut off weights that are really inside."""
-        return np.where(margins > 0, 0, self.noise)
+        They come from the widest margin on every inequality, a program that is always feasible.
+        """
+        for answer in self._search(None, lambda frame: 1.0 * self.mask, lenient=True):
+            if answer.margin >= -FEASIBLE or self._margin_bound(answer) < -FEASIBLE:
+                return answer
+        raise self._failure()
 
-    def _slack(self, point: Array) -> Array:
-        return -advantages(self.region.resolvent, self.features.reward(self.unit * point)).ravel()
+    @cached_property
+    def centre(self) -> Answer:
+        """The deepest weights in the first frame with an interior; or the proof that none has."""
+        if self.is_empty:
+            return self.member
+        strict = self.inequalities.strict
+        for answer in self._search(None, lambda frame: 1.0 * strict, self.member.frame):
+            if answer.margin > FEASIBLE or self._margin_bound(answer) <= 2 * FEASIBLE:
+                return answer
+        raise self._failure()
 
-    def _expression(self, point: Any, rows: Array) -> tuple[Any, list[Any]]:
-        if self._matrix is not None:
-            return self._matrix[rows] @ point, []
-        mdp, size = self.features.mdp, (self.features.sizes * self.unit).max()
-        both = sp.hstack(
-            [slack_matrix(mdp) * size, -self.features.matrix.multiply(self.unit)], format="csr"
-        )
-        x = cp.hstack([cp.Variable(int((~mdp.ends).sum())), point])
-        followed = self.region.resolvent.average(both)[~mdp.ends] / size
-        return sp.diags_array(1 / self.lengths[rows]) @ both[self.pairs[rows]] @ x, [
-            followed @ x == 0
-        ]
+    @property
+    def is_empty(self) -> bool:
+        return self.member.margin < -FEASIBLE
 
-    def _solve(
-        self, radius: float, slope: Array | None, target: Array | None, margins: Array, rows: Array
-    ) -> Optimum:
-        point, margin = cp.Variable(len(self.unit)), cp.Variable()
-        metric = (self.unit / self.unit.max()) ** 2
-        goal = margin if slope is None else slope @ point
-        goal = goal if target is None else -metric @ cp.square(point - target) / 2
-        constraints = [point <= radius, point >= -radius, margin <= radius]
-        constraints += [] if slope is None and target is None else [margin == 0]
-        constraints += self.support.constraints(0 * self.unit, self.unit, point)
-        floors = -self._leeway(margins)[rows]
-        if len(rows):
-            slack, ties = self._expression(point, rows)
-            constraints += [*ties, slack >= margin * margins[rows] + floors]
-        outcomes = set()
-        for _, outcome in attempts(goal, constraints, SIMPLEX_FIRST):
-            outcomes.add(outcome)
-            if outcome != "solved":
-                continue
-            found = self.support.project(self.unit * solved(point)) / self.unit
-            duals = np.zeros(len(self.pairs))
-            duals[rows] = np.maximum(constraints[-1].dual_value, 0) if len(rows) else 0
-            room = self.slacks(found)[rows] - solved(margin) * margins[rows] - floors
-            rise = (
-                metric * (target - found)
-                if target is not None
-                else 0 * found
-                if slope is None
-                else slope
-            )
-            size = max(1, np.abs(found).max())
-            feasible = room.min(initial=0) >= -10 * FEASIBLE * size and self.support.contains(
-                self.unit * found
-            )
-            spare = (
-                (radius - float(solved(margin))) * max(0, 1 - duals @ margins)
-                if goal is margin
-                else 0
-            )
-            if (
-                feasible
-                and self._gap(found, rise, duals, radius) + duals[rows] @ room + spare
-                <= 1e-7 * radius * size
+    @property
+    def has_interior(self) -> bool:
+        """Whether some weights leave room in every strict inequality."""
+        return self.centre.margin > FEASIBLE
+
+    def centre_of(self, frame: Frame) -> Answer:
+        """Deep weights at the scale of one frame, or failing that the set's own centre."""
+        floors = Floors(self.mask, 1.0 * self.inequalities.strict, cp.Variable(), lenient=False)
+        if frame is self.centre.frame:
+            return self.centre
+        return next(self._answers(frame, None, floors), self.centre)
+
+    def most(self, slope: Array) -> float:
+        """The greatest slope·w over a set that is not empty; infinite if it has a rising ray."""
+        free = slope * ~self.support.is_fixed
+        if not free.any():
+            return float(slope @ self.member.weights)
+
+        def size(frame: Frame) -> float:
+            return np.abs(free * frame.unit).max()
+
+        def goal(frame: Frame) -> _Goal:
+            return lambda step: free * frame.unit / size(frame) @ step
+
+        for count, answer in enumerate(self._search(goal, None, self.member.frame)):
+            scaled = free / size(answer.frame)
+            allowed = GAP * np.abs(scaled) @ np.abs(answer.weights) + FEASIBLE
+            if self._gap(answer, scaled) <= allowed:
+                return float(slope @ answer.weights)
+            if not count and self._has_rising_ray(free, answer.weights):
+                return np.inf
+        raise self._failure()
+
+    def widest(self) -> Answer | None:
+        """The weights whose least strict slack is greatest. None if that grows for ever."""
+        strict = self.inequalities.strict
+
+        def rates(frame: Frame) -> Array:
+            # A slack is at most √K lengths, or a few times that where lengths are estimates.
+            lengths = self.inequalities.lengths(frame)
+            return strict * 10 * np.sqrt(len(frame.unit)) * lengths[strict].min() / lengths
+
+        for count, answer in enumerate(self._search(None, rates)):
+            if self._margin_bound(answer) - answer.margin <= GAP * abs(answer.margin) + FEASIBLE:
+                return answer
+            rays = None if count else self._rays(answer.weights)
+            if rays and rays.has_interior:
+                return None
+        raise self._failure()
+
+    def towards(self, target: Array) -> Iterator[Answer]:
+        """Each frame's nearest weights to a target, until it is proved that none are nearer."""
+
+        def size(frame: Frame) -> float:
+            unit = frame.unit * ~self.support.is_fixed
+            return (unit * (unit + np.abs(target - frame.centre))).max() or 1
+
+        def goal(frame: Frame) -> _Goal:
+            unit = frame.unit * ~self.support.is_fixed
+            pull = unit * (target - frame.centre) / size(frame)
+            return lambda step: pull @ step - unit**2 / size(frame) @ cp.square(step) / 2
+
+        for answer in self._search(goal, None, self.member.frame):
+            yield answer
+            away = (target - answer.weights) * ~self.support.is_fixed
+            if self._distance_gap(answer, away, size(answer.frame)) <= (
+                GAP * away @ away + FEASIBLE * size(answer.frame)
             ):
-                return Optimum(found, float(solved(margin)), duals)
-        if "infeasible" in outcomes and "solved" not in outcomes:
-            raise UnexplainedError(
-                "No weights that the prior allows make the policy optimal. `conflict` names the "
-                "decisions at fault."
-            )
-        raise SolverError("No solver gave an answer that passed its check. Rescale the features.")
+                return
+        raise self._failure()
 
-    def _gap(self, point: Array, rise: Array, duals: Array, radius: float) -> float:
-        """By weak duality, the most that any weights could gain on this point."""
-        if self.support.custom:  # no closed form
-            return 0
-        mdp, weights = self.features.mdp, self.unit * point
-        if self._matrix is not None:
-            pull = duals @ self._matrix
-        else:
-            on_pairs = np.bincount(self.pairs, duals / self.lengths, mdp.available.size).reshape(
-                mdp.shape
-            )
-            on_pairs = on_pairs.sum(axis=1, keepdims=True) * self.region.policy - on_pairs
-            pull = self.features.totals(self.region.resolvent.pull_back(on_pairs)) * self.unit
-        return self.support.linear_gain(
-            (rise + pull) / self.unit, weights, -radius * self.unit, radius * self.unit
+    def _search(
+        self,
+        goal: Callable[[Frame], _Goal] | None,
+        rates: Callable[[Frame], Array] | None,
+        first: Frame | None = None,
+        lenient: bool = False,
+    ) -> Iterator[Answer]:
+        """Feasible answers, frame by frame, for as long as the caller is not satisfied."""
+        frames = self.support.frames
+        for frame in frames[frames.index(first) if first else 0 :]:
+            shares = rates(frame) if rates else np.zeros(len(self.mask))
+            floors = Floors(self.mask, shares, cp.Variable(), lenient or not rates)
+            for answer in self._answers(frame, goal(frame) if goal else None, floors):
+                yield answer
+                at_edge = np.abs(answer.weights - frame.centre) > EDGE * frame.unit
+                if (at_edge & frame.crops).any():
+                    break  # a wider frame is likelier to help than another solver
+
+    def _answers(self, frame: Frame, goal: _Goal | None, floors: Floors) -> Iterator[Answer]:
+        """Each solver's answer within a frame, if it is feasible. No goal means the margin."""
+        support, inequalities = self.support, self.inequalities
+        step = cp.Variable(len(frame.unit))
+        prior, prior_cut = _pose_support(support, frame, step)
+        prior.append(floors.margin == 0 if goal else floors.margin <= 1)
+        objective = goal(step) if goal else floors.margin
+        while True:
+            constraints, read_cut = inequalities.pose(frame, step, floors)
+            for _, outcome in attempts(objective, [*prior, *constraints], SIMPLEX_FIRST):
+                if outcome != "solved":
+                    continue
+                moves = np.where(np.abs(solved(step)) > DUST, solved(step), 0)
+                weights = support.project(frame.centre + frame.unit * moves)
+                violations = inequalities.violations(frame, weights, floors)
+                if inequalities.admit(violations):
+                    break
+                missed = support.rows.violations(weights) / support.rows.lengths(frame)
+                worst = max(violations.max(initial=0), missed.max(initial=0))
+                if worst <= VIOLATION and support.rest.contains(weights):
+                    cut = read_cut()
+                    margin = float(solved(floors.margin))
+                    yield Answer(weights, margin, frame, cut and prior_cut(cut), floors)
+            else:
+                return
+
+    def _reduced(self, cut: Cut, slope: Array) -> Array:
+        """The slope of the Lagrangian, slope + cut.slope, less what is only rounding."""
+        reduced = slope + cut.slope
+        cancelled = (slope == 0) | (np.abs(reduced) <= RAY_GAIN * np.abs(slope))
+        return np.where(cancelled & (np.abs(reduced) <= FEASIBLE * cut.terms), 0, reduced)
+
+    def _gap(self, answer: Answer, slope: Array) -> float:
+        """By weak duality, the most that any weights of the set add to the answer's slope·w."""
+        cut, weights = answer.cut, answer.weights
+        if cut is None:
+            return np.inf
+        spare = cut.height + cut.slope @ weights
+        return spare + self.support.rise(self._reduced(cut, slope), weights)
+
+    def _margin_bound(self, answer: Answer) -> float:
+        """No weights that the prior allows have a wider margin."""
+        share = answer.cut.multipliers @ answer.floors.rates if answer.cut else 0
+        return self._gap(answer, 0 * answer.weights) / share if share > DUST else np.inf
+
+    def _distance_gap(self, answer: Answer, away: Array, size: float) -> float:
+        """The most that any weights of the set take off half the squared distance to a target."""
+        cut, weights, box = answer.cut, answer.weights, self.support.rest
+        if cut is None:
+            return np.inf
+        reduced = size * self._reduced(cut, away / size)
+        move = np.clip(weights + reduced, box.low, box.high) - weights
+        in_box = size * (cut.height + cut.slope @ weights) + move @ (reduced - move / 2)
+        return min(in_box, size * self._gap(answer, away / size), away @ away / 2)
+
+    def _rays(self, origin: Array) -> Polyhedron | None:
+        """The directions in which a cone's weights go on for ever; None if the prior has none."""
+        rays = self.support.rays(origin)
+        return None if rays.is_fixed.all() else Polyhedron(self.inequalities, rays, self.mask)
+
+    def _has_rising_ray(self, slope: Array, origin: Array) -> bool:
+        rays = self._rays(origin)
+        if rays is None:
+            return False
+        frame, slope = rays.support.frames[-1], slope * ~rays.support.is_fixed
+        slope = slope / (np.abs(slope * frame.unit).max() or 1)
+        floors = Floors(self.mask, 0.0 * self.mask, cp.Variable(), lenient=True)
+        answers = rays._answers(frame, lambda step: slope * frame.unit @ step, floors)
+        return next((float(slope @ answer.weights) > RAY_GAIN for answer in answers), False)
+
+    def _failure(self) -> SolverError:
+        self.support.require_some()
+        return SolverError(
+            "No solver gave an answer about the set of rewards that passed its check. Give the "
+            "prior simpler constraints, or bounds nearer to the weights that you expect."
         )
+
+
+def _pose_support(
+    support: Support, frame: Frame, step: cp.Variable
+) -> tuple[list[cp.Constraint], Callable[[Cut], Cut]]:
+    """The prior within a frame, and a function that adds its solved rows to a cut."""
+    constraints = [step >= -1, step <= 1, *support.rest.constraints(frame.centre, frame.unit, step)]
+    rows = support.rows
+    if not len(rows.offset):
+        return constraints, lambda cut: cut
+    lengths = rows.lengths(frame)
+    matrix, offset = sp.diags_array(1 / lengths) @ rows.matrix, rows.offset / lengths
+    values = matrix @ frame.weights(step) + offset
+    # An equation is two inequalities, so that every solver signs its multipliers alike.
+    above, below = values >= 0, cp.multiply(rows.equal, values) <= 0
+
+    def added(cut: Cut) -> Cut:
+        duals = multipliers(above) - rows.equal * multipliers(below)
+        terms = cut.terms + np.abs(duals) @ abs(matrix)
+        height, slope = cut.height + duals @ offset, cut.slope + duals @ matrix
+        return replace(cut, height=height, slope=slope, terms=terms)
+
+    return [*constraints, above, below], added
+
+
+def multipliers(constraint: cp.Constraint) -> Array:
+    """Of a solved inequality."""
+    return np.maximum(np.ravel(np.asarray(constraint.dual_value, float)), 0)

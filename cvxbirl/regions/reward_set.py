@@ -1,113 +1,169 @@
-"""Everything that a policy reveals about its reward (Corollary 1 put to work)."""
+"""Everything that a policy reveals about its reward: Corollary 1 put to work.
+
+A policy π is optimal in every state exactly when δ^π(s,a) = V^π(s) - Q^π(s,a) >= 0 for every
+pair. Each slack is linear in the weights, so the weights that explain π form a cone, and each
+question about it is a linear or quadratic program.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, UnexplainedError
-from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.features import as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy, ending_policy, visited
 from cvxbirl.numerics.arrays import Array, shares
-from cvxbirl.optimise.master import Master
+from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.lazy import cp
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.priors import Box, Prior
-from cvxbirl.regions.polyhedron import FEASIBLE, Optimum, Polyhedron
+from cvxbirl.regions.optimality import linear_reward, optimality_region
+from cvxbirl.regions.policy_slacks import SlackMatrix, policy_slacks
+from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Answer, Polyhedron
+from cvxbirl.regions.support import Rows, Support, support_of
+from cvxbirl.regions.weight_set import WeightSet, density_of, has_choices, only_ties, ranges_in
 
-MAX_RANGES = 2000  # each takes two linear programs
+MAX_MATRIX = 100_000_000  # pairs times features, for relative ranges: 800 MB
+INWARD_SHARES = 10.0 ** np.arange(-12, 1)  # of the way to the centre, shortest first
+ZOOM = 100  # `nearest` searches again if its answer is this much nearer than it knew
+ZOOMS = 4  # by then the distance is rounding
 _UNIT_BOX = Box(-1, 1)
 
 
-class RewardSet:
+class RewardSet(WeightSet):
     """The weights, within a prior's support, under which a policy is optimal in every state.
 
     Wherever the set has an interior, returned weights lie strictly inside it: a solver's answer
-    on the boundary would fail an exact proof.
+    on the boundary would fail an exact proof. For noisy or partial data, see `RewardSet.near`.
+
+    Args:
+        policy: (S,) actions or (S, A) probabilities. Actions that it mixes must tie.
+        features: as for `Problem`; None is a weight per state.
+        prior: the weights to consider. Only its support counts, so `Gaussian` or `Auto` allows
+            all weights.
     """
 
     def __init__(
         self,
         mdp: MDP,
-        policy: Any,
+        policy: ArrayLike,
         features: Any = None,
         prior: Prior = _UNIT_BOX,
         feature_names: Iterable[Any] | None = None,
     ) -> None:
-        if not isinstance(prior, Prior):
-            raise InputError(f"prior must be one of cvxbirl.priors, not {prior!r}.")
         self.mdp, self.policy = mdp, ending_policy(mdp, policy)
         self.features = as_features(mdp, features, feature_names)
-        self._support = prior.density(self.features).support
-        self._set = Polyhedron(self.features, self.policy, self._support)
-        unit = self._set.unit
-        self._radius = max(
-            1, 2 * np.abs(Master(self._support).nearest(0 * unit, unit) / unit).max()
-        )
-        self._bounded = self._support.is_bounded
+        density = density_of(prior, self.features)
+        self._slacks = policy_slacks(self.features, self.policy)
+        self._set = self._within(support_of(density, self._slacks.spread))
 
-    def ranges(self) -> Array:
-        """The least and greatest value of each weight, (K, 2)."""
-        size = len(self.features)
-        if size > MAX_RANGES:
-            raise InputError(
-                f"ranges is limited to {MAX_RANGES:,} weights. Ask `range_of` for those that "
-                "matter."
-            )
-        return np.array([self.range_of(direction) for direction in np.eye(size)])
+    def relative_ranges(self) -> Array:
+        """Each weight's least and greatest value, (K, 2), with what no policy reveals set aside.
 
-    def range_of(self, direction: Any) -> tuple[float, float]:
-        """The least and greatest value of direction·w. Infinite if the prior lets it be."""
-        direction = self._weights(direction, "direction")
-        return -self._most(-direction) + 0.0, self._most(direction) + 0.0
+        A policy cannot reveal the reward's scale, so that is fixed: on average, the actions that
+        it does not take lose 1. Nor can it reveal a change that leaves every advantage as it is,
+        such as adding a constant; of the weights that differ only so, the smallest are used.
+        The prior plays no part.
 
-    def nearest(self, weights: Any) -> Array:
+        Raises:
+            UnexplainedError: if all actions tie under every reward that makes the policy optimal.
+        """
+        slacks, size = self._slacks, len(self.features)
+        if not isinstance(slacks, SlackMatrix):
+            if size * len(slacks.pairs) > MAX_MATRIX:
+                raise InputError(
+                    f"relative_ranges is limited to {MAX_MATRIX:,} pairs times features. Fix the "
+                    "scale with a prior instead."
+                )
+            slacks = SlackMatrix(self.features, self.policy)
+        n_rivals = slacks.strict.sum() + len(slacks.always_tied)
+        mean_slack = slacks.total(slacks.strict / max(n_rivals, 1))
+        if not mean_slack.any():
+            raise only_ties()
+        # Smallest is meant in units of each feature's size, so that its own units do not matter.
+        invisible = slacks.invisible() * self.features.sizes**2
+        scale = Rows.equations(mean_slack[None], np.ones(1))
+        origin = Rows.equations(invisible, np.zeros(len(invisible)))
+        support = support_of(LogDensity.flat(size), slacks.spread, scale, origin)
+        section = Polyhedron(slacks, support, np.ones(len(slacks.pairs), bool))
+        if section.is_empty:
+            raise only_ties()
+        return ranges_in(section)
+
+    def nearest(self, weights: ArrayLike) -> Array:
         """The weights in the set that are nearest to a guess, (K,)."""
-        weights = self._weights(weights, "weights")
-        target = weights / self._set.unit
-        if self._support.contains(weights, 0) and self._is_inside(target):
-            return weights
-        radius = (
-            self._radius
-            if self._bounded
-            else 2 * (self._radius + np.linalg.norm(weights) / self._set.unit.min())
-        )
-        return self._step_inside(self._set.maximise(radius, target=target).point)
+        guess = self._checked(weights, "weights")
+        if self._set.support.surely_contains(guess) and self._slacks.are_clear(guess):
+            return guess
+        self._require_members()
+
+        def distance(weights: Array) -> float:
+            return float(np.linalg.norm(weights - guess))
+
+        support, best = self._set.support, self._step_inside(self._set.centre)
+        reach = distance(0 * guess if support.surely_contains(0 * guess) else best)
+        # A solver's error is a share of the box that it searches, so the box closes in.
+        for _ in range(ZOOMS):
+            nearby = self._within(support.around(guess, 2 * reach or distance(best)))
+            best = min(best, *map(self._step_inside, nearby.towards(guess)), key=distance)
+            if distance(best) > reach / ZOOM:
+                break
+            reach = distance(best)
+        return best
 
     def widest_margin(self) -> tuple[Array, float]:
         """The weights that give the policy the widest lead over every other action, and that lead.
 
-        This is Ng and Russell's finite-state program. Twins of a taken action are exempt.
+        This is Ng and Russell's finite-state program. Twins of a taken action are exempt. The
+        lead is negative if the set is empty.
         """
-        polyhedron = self._set
-        lengths = polyhedron.lengths[polyhedron.rival]
-        if len(polyhedron.always_tied) and self._depth() > -FEASIBLE:
-            return self._step_inside(self._centre.point), 0.0
-        if not len(lengths):
-            return polyhedron.unit * self._centre.point, np.inf
-        # A slack of length l is at most l·√K·radius, which keeps the margin within the radius.
-        margins = (
-            polyhedron.rival * lengths.min() * np.sqrt(len(self.features)) * 10 / polyhedron.lengths
-        )
-        best = self._extreme(lambda optimum: optimum.margin, margins=margins)
+        slacks, polyhedron = self._slacks, self._set
+        if polyhedron.is_empty and replace(polyhedron, mask=~slacks.strict).is_empty:
+            self._require_members()  # not even the actions that the policy mixes can tie
+        if len(slacks.always_tied) and not polyhedron.is_empty:
+            return self._step_inside(polyhedron.centre), 0.0
+        if not slacks.strict.any():
+            return polyhedron.centre.weights, np.inf
+        best = polyhedron.widest()
         if best is None:
             raise InputError(
                 "The margin grows with the weights. Bound them with a Box or Simplex prior."
             )
-        weights = self._step_inside(best.point)
-        slacks = polyhedron.slacks(weights / polyhedron.unit) * polyhedron.lengths
-        return weights, float(slacks[polyhedron.rival].min()) + 0.0
+        weights = self._step_inside(best)
+        return weights, float(slacks.slacks(weights)[slacks.strict].min()) + 0.0
 
-    def worst_regret(self, other_policy: Any) -> float:
-        """The most that another policy loses from the initial distribution, over the whole set."""
-        mdp = self.mdp
-        visits = [
-            Resolvent(mdp, p).occupancy(mdp.start)
-            for p in (self.policy, self._completed(other_policy))
-        ]
-        return max(self._most(self.features.totals(visits[0] - visits[1])), 0.0)
+    def worst_regret(self, other_policy: ArrayLike) -> float:
+        """The most that another policy loses from the initial distribution, over the whole set.
+
+        Its regret is the sum of the slacks δ^π of its actions, weighted by its discounted visits.
+
+        Raises:
+            UnexplainedError: if the set is empty, or `all_tie`.
+        """
+        visits = Resolvent(self.mdp, self._completed(other_policy)).occupancy(self.mdp.start)
+        self._require_members()
+        if self.all_tie:
+            raise only_ties()
+        rivals = np.maximum(visits.ravel()[self._slacks.pairs], 0) * self._slacks.strict
+        return max(self._set.most(self._slacks.total(rivals)), 0.0)
+
+    @cached_property
+    def all_tie(self) -> bool:
+        """Whether the set holds rewards, but only ones under which every action is optimal."""
+        slacks, polyhedron = self._slacks, self._set
+        if polyhedron.is_empty or not has_choices(self.mdp):
+            return False
+        if slacks.strict.any() and polyhedron.has_interior:
+            return False
+        each_alike = slacks.strict / slacks.lengths(polyhedron.member.frame)
+        return polyhedron.most(slacks.total(each_alike)) <= RAY_GAIN
 
     def conflict(self) -> list[tuple[int, int]]:
         """Decisions that no weights make strictly best together; empty if there are none.
@@ -115,88 +171,65 @@ class RewardSet:
         The set is irreducible: without any one state's decisions, the rest can be met. Each is
         judged with the policy followed everywhere afterwards.
         """
-        polyhedron, states = self._set, self._set.pairs // self.mdp.n_actions
-        if self._depth() > FEASIBLE:
-            suspects = polyhedron.always_tied[:1] // self.mdp.n_actions
+        if self._set.has_interior:
+            states = self._slacks.always_tied[:1] // self.mdp.n_actions
         else:
-            suspects = np.unique(states)
-            if np.isfinite(self._depth()):
-                binding = np.unique(states[self._centre.duals > 1e-9 * self._centre.duals.max()])
-                suspects = (
-                    binding if self._depth(np.isin(states, binding)) <= FEASIBLE else suspects
-                )
-            chunk = len(suspects)
-            while chunk > 1:  # drop halves, then quarters, and at last single states
-                chunk = (chunk + 1) // 2
-                for block in np.split(suspects, range(chunk, len(suspects), chunk)):
-                    rest = np.setdiff1d(suspects, block)
-                    if len(rest) and self._depth(np.isin(states, rest)) <= FEASIBLE:
-                        suspects = rest
-        return [(int(s), int(a)) for s in suspects for a in np.flatnonzero(self.policy[s])]
+            states = self._irreducible(self._suspects())
+        return [(int(s), int(a)) for s in states for a in np.flatnonzero(self.policy[s])]
 
     def __repr__(self) -> str:
         return f"RewardSet({self.mdp}, {len(self.features)} features)"
 
-    @cached_property
-    def _centre(self) -> Optimum:
-        return self._set.maximise(self._radius, margins=1.0 * self._set.rival)
+    def _fitting(self, weights: cp.Expression) -> list[cp.Constraint]:
+        return optimality_region(self.mdp, self.policy, linear_reward(self.features, weights))
 
-    def _depth(self, rows: Array | None = None) -> float:
-        """The radius of the largest ball that the masked constraints leave."""
-        try:
-            if rows is None:
-                return self._centre.margin
-            return self._set.maximise(self._radius, margins=1.0 * self._set.rival, rows=rows).margin
-        except UnexplainedError:
-            return -np.inf
-
-    def _is_inside(self, point: Array) -> bool:
-        """Clear of rounding. A row that is mostly rounding itself need only not be violated."""
-        noise = self._set.noise
-        floors = np.where(self._set.rival & (noise < 1e-9), 30 * noise, -noise)
-        return bool((self._set.slacks(point) >= floors * np.abs(point).max()).all())
-
-    def _step_inside(self, point: Array) -> Array:
-        if self._depth() <= FEASIBLE:
-            return self._set.unit * np.where(np.abs(point) > 100 * FEASIBLE, point, 0)
-        for share in 10.0 ** np.arange(-10, 1):
-            inside = point + share * (self._centre.point - point)
-            if self._is_inside(inside):
-                break
-        return self._support.project(self._set.unit * inside)
-
-    def _most(self, direction: Array) -> float:
-        slope = direction * self._set.unit
-        scaled = slope / (np.abs(slope).max() or 1)
-        best = self._extreme(lambda optimum: scaled @ optimum.point, slope=scaled)
-        return (
-            np.inf
-            if best is None
-            else float(slope @ np.where(np.abs(best.point) > FEASIBLE, best.point, 0))
-        )
-
-    def _extreme(self, value: Any, **goal: Any) -> Optimum | None:
-        """None if the value keeps growing as the weights are allowed to."""
-        if self._bounded:
-            return self._set.maximise(self._radius, **goal)
-        near = self._set.maximise(self._radius, **goal)
-        for reach in (30, 1e3, 3e4):
-            far = self._set.maximise(self._radius * reach, **goal)
-            if value(far) - value(near) <= 1e-8 * self._radius * reach:
-                return near
-            near = far
-        return None
-
-    def _completed(self, policy: Any) -> Array:
-        """Where another policy never goes, it need not end."""
-        policy = shares(checked_policy(self.mdp, policy))
-        reached = visited(self.mdp, policy)
-        return ending_policy(self.mdp, np.where(reached[:, None], policy, self.policy))
-
-    def _weights(self, value: Any, name: str) -> Array:
-        value = floats(value, name)
-        if value.shape != (len(self.features),) or unusable(value).any():
-            raise InputError(
-                f"{name} must be {len(self.features)} finite numbers, one for each feature."
+    def _require_members(self) -> None:
+        if self._set.is_empty:
+            raise UnexplainedError(
+                "No weights that the prior allows make the policy optimal. `conflict` names the "
+                "decisions at fault."
             )
-        return value
+
+    def _within(self, support: Support) -> Polyhedron:
+        return Polyhedron(self._slacks, support, np.ones(len(self._slacks.pairs), bool))
+
+    def _step_inside(self, answer: Answer) -> Array:
+        """Move an answer towards a centre of the set, just until it is clear of rounding."""
+        polyhedron, weights = self._set, answer.weights
+        if not polyhedron.has_interior:
+            return weights
+        centres = polyhedron.centre_of(answer.frame).weights, polyhedron.centre.weights
+        for share in INWARD_SHARES:
+            for centre in centres:
+                inside = polyhedron.support.project(weights + share * (centre - weights))
+                if self._slacks.are_clear(inside):
+                    return inside
+        return weights
+
+    def _suspects(self) -> Array:
+        """States in conflict: those that the proof of it uses, if they suffice, or else all."""
+        states, cut = self._slacks.pairs // self.mdp.n_actions, self._set.centre.cut
+        assert cut is not None  # a proof has one
+        used = np.unique(states[cut.multipliers > FEASIBLE * cut.multipliers.max()])
+        return used if self._contradict(used) else np.unique(states)
+
+    def _irreducible(self, states: Array) -> Array:
+        """Drop halves, then quarters, and at last single states, while the rest still conflict."""
+        chunk = len(states)
+        while chunk > 1:
+            chunk = (chunk + 1) // 2
+            for block in np.split(states, range(chunk, len(states), chunk)):
+                rest = np.setdiff1d(states, block)
+                if len(rest) and self._contradict(rest):
+                    states = rest
+        return states
+
+    def _contradict(self, states: Array) -> bool:
+        mask = np.isin(self._slacks.pairs // self.mdp.n_actions, states)
+        return not replace(self._set, mask=mask).has_interior
+
+    def _completed(self, policy: ArrayLike) -> Array:
+        """Where another policy never goes, it need not end."""
+        chances = shares(checked_policy(self.mdp, policy))
+        reached = visited(self.mdp, chances)
+        return ending_policy(self.mdp, np.where(reached[:, None], chances, self.policy))
