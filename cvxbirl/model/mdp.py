@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model import graph
+from cvxbirl.model import closing, graph
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.labels import as_labels, listing
 from cvxbirl.numerics.arrays import (
@@ -63,8 +63,7 @@ class MDP:
         *,
         counts: bool = False,
     ) -> None:
-        if not isinstance(discount, Real) or isinstance(discount, bool) or not 0 <= discount <= 1:
-            raise InputError(f"discount must be a number from 0 to 1, not {discount!r}.")
+        discount = checked_discount(discount)
         given = _matrix(transitions)
         n_states = given.shape[1]
         n_actions = given.shape[0] // n_states
@@ -74,7 +73,7 @@ class MDP:
             given.eliminate_zeros()
         vars(self).update(
             given=given,
-            discount=float(discount),
+            discount=discount,
             terminal=frozen(np.flatnonzero(ends)),
             states=as_labels(states, n_states, "states"),
             actions=as_labels(actions, n_actions, "actions"),
@@ -113,6 +112,12 @@ class MDP:
         mask[self.terminal] = [self.states[end].endswith(HORIZON) for end in self.terminal.tolist()]
         return frozen(mask)
 
+    @cached_property
+    def closed(self) -> Array:
+        """The (S,) mask of the states that have no action and that nothing enters."""
+        entered = np.bincount(self.given.indices, minlength=self.n_states) > 0
+        return frozen(self.ends & ~entered)
+
     @property
     def uniform_policy(self) -> Array:
         return shares(self.available.astype(float))
@@ -132,6 +137,20 @@ class MDP:
         arguments = {name: getattr(self, name) for name in kept}
         arguments.update(transitions=self.given, counts="transitions" not in changes)
         return MDP(**arguments | changes)
+
+    def without(self, states: Any = (), pairs: Any = ()) -> "MDP":
+        """Close states or pairs, and the dead ends that they leave. All indices stay.
+
+        A pair that can only enter a closed state is closed. One that may enter it stays put
+        instead. A dead end is a state with no action left or, at discount 1, with no way to end.
+        Closed states count as terminal, but nothing enters them, and `initial` is shared out
+        among its other states.
+
+        Args:
+            states: indices, or an (S,) mask.
+            pairs: (state, action) indices, or an (S, A) mask.
+        """
+        return closing.without(self, states, pairs)
 
     def restricted(self, pairs: Array) -> "MDP":
         """The model with only the masked pairs. States left with no action become terminal."""
@@ -198,8 +217,19 @@ class MDP:
                 raise InputError(
                     f'With discount 1 every episode must be able to end, but state "'
                     f'{self.states[first(lost)]}" cannot reach a terminal state. List the states '
-                    "where episodes end in `terminal`, or use a discount below 1."
+                    "where episodes end in `terminal`, or use a discount below 1. If they end "
+                    "after so many steps, pass discount=1 to Problem.with_horizon instead."
                 )
+
+
+def checked_discount(discount: Any) -> float:
+    if (
+        not isinstance(discount, Real)
+        or isinstance(discount, bool)
+        or not 0 <= float(discount) <= 1
+    ):
+        raise InputError(f"discount must be a number from 0 to 1, not {discount!r}.")
+    return float(discount)
 
 
 def check_size(n_states: int, n_actions: int) -> None:
@@ -217,16 +247,20 @@ def _matrix(transitions: Any) -> Sparse:
     if len(shape) == 3 and shape[0] == shape[2] and 0 not in shape:
         transitions = transitions.reshape((shape[0] * shape[1], shape[0]))
     elif len(shape) != 2 or 0 in shape or shape[0] % shape[1]:
-        advice = ""
-        if len(shape) == 3 and shape[1] == shape[2]:
-            advice = " This axis order looks like (A, S, S): use transpose(1, 0, 2)."
-        elif len(shape) == 3 and shape[0] == shape[1]:
-            advice = " This axis order looks like (S, S, A): use transpose(0, 2, 1)."
         raise InputError(
-            f"transitions has shape {shape}, but must be (S, A, S) or sparse (S*A, S).{advice}"
+            f"transitions has shape {shape}, but must be (S, A, S) or sparse (S*A, S)."
+            + _axis_advice(shape)
         )
     check_size(transitions.shape[1], transitions.shape[0] // transitions.shape[1])
     return compressed(transitions)
+
+
+def _axis_advice(shape: tuple[int, ...]) -> str:
+    if len(shape) == 3 and shape[1] == shape[2]:
+        return " This axis order looks like (A, S, S): use transpose(1, 0, 2)."
+    if len(shape) == 3 and shape[0] == shape[1]:
+        return " This axis order looks like (S, S, A): use transpose(0, 2, 1)."
+    return ""
 
 
 def _terminal_mask(terminal: Any, n_states: int) -> Array:

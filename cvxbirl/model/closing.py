@@ -1,0 +1,82 @@
+"""Closing states and pairs, with the dead ends that this leaves."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse import csgraph
+
+from cvxbirl.errors import InputError
+from cvxbirl.model import graph
+from cvxbirl.model.checks import indices
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, shares
+
+if TYPE_CHECKING:
+    from cvxbirl.model.mdp import MDP
+
+
+def without(mdp: "MDP", states: Any, pairs: Any) -> "MDP":
+    """See `MDP.without`."""
+    allowed = ~_mask(states, (mdp.n_states,), "states")
+    offered = mdp.available & ~_mask(pairs, mdp.shape, "pairs") & allowed[:, None]
+    live = _live(mdp, offered, allowed)
+    offered &= (mdp.transitions @ live > 0).reshape(mdp.shape)
+    if not offered.any():
+        raise InputError(
+            "without: every state is closed or a dead end, so no decision is left. Close less."
+        )
+    if mdp.initial is not None and not mdp.initial[live].any():
+        raise InputError(
+            "without: every state of `initial` is closed or a dead end. Close less, or first give "
+            "other starts with mdp.replace(initial=...)."
+        )
+    return mdp.replace(
+        transitions=_turned_back(mdp, offered, live),
+        terminal=mdp.ends | ~live,
+        initial=None if mdp.initial is None else _among(mdp.initial, live),
+        counts=True,
+    )
+
+
+def _live(mdp: "MDP", offered: Array, allowed: Array) -> Array:
+    """The states from which an episode can end or, at a discount below 1, go on for ever."""
+    steps = graph.moves(mdp.transitions, offered)
+    ways_on = mdp.ends & allowed
+    if mdp.discount < 1:
+        _, component = csgraph.connected_components(steps, connection="strong")
+        ways_on |= (np.bincount(component)[component] > 1) | (steps.diagonal() > 0)
+    return graph.reaching(steps, ways_on)
+
+
+def _turned_back(mdp: "MDP", offered: Array, live: Array) -> Sparse:
+    """The offered pairs' transitions, where a move into a closed state stays put instead."""
+    given, pair = mdp.given, entry_rows(mdp.given)
+    successor = np.where(live[given.indices], given.indices, pair // mdp.n_actions)
+    return sp.csr_array((given.data * offered.ravel()[pair], (pair, successor)), shape=given.shape)
+
+
+def _among(initial: Array, live: Array) -> Array:
+    return shares(initial * live) if initial[~live].any() else initial
+
+
+def _mask(chosen: Any, shape: tuple[int, ...], name: str) -> Array:
+    """A mask over states or pairs, from itself or from a list of indices."""
+    form = "state indices" if len(shape) == 1 else "(state, action) indices"
+    refusal = InputError(
+        f"without: {name} must be a list of {form}, or a mask of shape {shape}. To look up a "
+        "label, use mdp.states.index(label) or mdp.actions.index(label)."
+    )
+    try:
+        listed = np.asarray(chosen if np.isscalar(chosen) else list(chosen))
+    except (TypeError, ValueError):
+        raise refusal from None
+    if listed.dtype == bool and listed.shape == shape:
+        return listed
+    # Text is refused even if it reads as a number: the link labelled "12" need not be state 12.
+    if listed.dtype.kind not in "iuf" or (
+        len(shape) == 2 and listed.size and listed.shape[-1:] != (2,)
+    ):
+        raise refusal
+    mask, columns = np.zeros(shape, bool), listed.reshape(-1, len(shape)).T
+    mask[tuple(indices(c, size, f"without: {name}") for c, size in zip(columns, shape))] = True
+    return mask
