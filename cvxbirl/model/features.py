@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.checks import floats, unusable
-from cvxbirl.model.labels import as_labels
+from cvxbirl.model.checks import MAX_MAGNITUDE, floats, unusable
+from cvxbirl.model.labels import as_labels, choice
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import twin_groups
 from cvxbirl.model.rewards import state_to_pairs
@@ -65,17 +65,46 @@ class Features:
 
 
 def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> Features:
-    """Validate (S, K), (S, A, K) or sparse (S*A, K) features. None is a weight per state."""
-    n_states, n_actions = mdp.shape
-    if features is None:
-        labels = mdp.states if names is None else as_labels(names, n_states, "feature_names")
-        return Features(mdp, compressed(sp.eye_array(n_states)), True, labels, names is None)
+    """Validate (S, K), (S, A, K) or sparse (S*A, K) features.
+
+    None is a weight for each state, and "pairs" one for each available pair.
+    """
     if isinstance(features, Features):
         if features.implicit and names is None:
-            return as_features(mdp, None)
+            return _one_per_state(mdp, None)
         features, names = features.given, features.names if names is None else names
+    if features is None:
+        return _one_per_state(mdp, names)
+    if isinstance(features, str):
+        choice(features, ["pairs"], "kind of features")
+        return _one_per_pair(mdp, names)
+    given, per_state = _matrix(mdp, features)
+    names = getattr(features, "columns", None) if names is None else names
+    labels = as_labels(names, given.shape[1], "feature_names")
+    if not per_state:  # NaN is a common filler for unavailable actions
+        given.data[unusable(given.data) & ~mdp.available.ravel()[entry_rows(given)]] = 0
+    frozen(given.data)
+    return _finite(Features(mdp, given, per_state, labels))
+
+
+def _one_per_state(mdp: MDP, names: Iterable[Any] | None) -> Features:
+    labels = mdp.states if names is None else as_labels(names, mdp.n_states, "feature_names")
+    return Features(mdp, compressed(sp.eye_array(mdp.n_states)), True, labels, names is None)
+
+
+def _one_per_pair(mdp: MDP, names: Iterable[Any] | None) -> Features:
+    pairs = np.flatnonzero(mdp.available)
     if names is None:
-        names = getattr(features, "columns", None)
+        names = (
+            f"{mdp.states[s]}: {mdp.actions[a]}" for s, a in np.argwhere(mdp.available).tolist()
+        )
+    given = compressed(sp.eye_array(mdp.available.size, format="csc")[:, pairs])
+    return Features(mdp, given, False, as_labels(names, len(pairs), "feature_names"))
+
+
+def _matrix(mdp: MDP, features: Any) -> tuple[Sparse, bool]:
+    """The features as a sparse matrix, and whether its rows are states rather than pairs."""
+    n_states, n_actions = mdp.shape
     if not sp.issparse(features):
         features = floats(features, "features")
     shape = features.shape
@@ -86,19 +115,18 @@ def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> 
             f"features has shape {shape}, but must be (S, K) = ({n_states}, K), (S, A, K) = "
             f"({n_states}, {n_actions}, K) or sparse (S*A, K)."
         )
-    given = compressed(features)
-    per_state = len(shape) == 2 and shape[0] == n_states
-    labels = as_labels(names, given.shape[1], "feature_names")
-    if not per_state:  # NaN is a common filler for unavailable actions
-        given.data[unusable(given.data) & ~mdp.available.ravel()[entry_rows(given)]] = 0
+    return compressed(features), len(shape) == 2 and shape[0] == n_states
+
+
+def _finite(features: Features) -> Features:
+    mdp, given = features.mdp, features.given
     wrong = unusable(given.data)
     if wrong.any():
         entry = first(wrong)
         row = entry_rows(given)[entry]
-        place = f'state "{mdp.states[row]}"' if per_state else mdp.name(row)
+        place = f'state "{mdp.states[row]}"' if features.per_state else mdp.name(row)
         raise InputError(
-            f'features: "{labels[given.indices[entry]]}" is {given.data[entry]} at {place}. '
-            "A feature must be finite (not NaN) and within 1e100."
+            f'features: "{features.names[given.indices[entry]]}" is {given.data[entry]} at '
+            f"{place}. A feature must be finite (not NaN) and within {MAX_MAGNITUDE:g}."
         )
-    frozen(given.data)
-    return Features(mdp, given, per_state, labels)
+    return features
