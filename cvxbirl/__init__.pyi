@@ -23,6 +23,7 @@ from .fitting.storage import load_fit as load_fit
 from .likelihoods.base import Posterior as Posterior
 from .model.demonstrations import Demonstrations as Demonstrations
 from .model.estimate import estimate as estimate
+from .model.groups import stack as stack
 from .model.mdp import MDP as MDP
 from .model.problem import Problem as Problem
 from .planning.evaluation import evaluate as evaluate

@@ -5,27 +5,33 @@ from typing import Any
 
 import numpy as np
 
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
 
 
 def fingerprint(problem: Problem) -> str:
-    """A hash of everything that a fit reads."""
+    """A hash of everything that a fit reads.
+
+    Stored sweeps hold it, so a part that earlier releases lacked counts only where it is present.
+    """
     mdp, demos = problem.mdp, problem.demos
     parts: list[Any] = [mdp.discount, mdp.initial, problem.policy if demos is None else None]
     for matrix in (mdp.given, problem.features.given):
         parts += [matrix.indptr, matrix.indices, matrix.data]
     if demos is not None:
-        parts += [
-            demos.trajectory,
-            demos.step,
-            demos.state,
-            demos.action,
-            demos.next_state,
-            demos.goals,
-        ]
-    if demos is not None and demos.is_weighted:
-        parts.append(demos.weights)
+        parts += _parts(demos)
+    if problem.has_goals and mdp.horizons.any():
+        parts.append(mdp.horizons)
+    if problem.preferences is not None:
+        for side in (problem.preferences.better, problem.preferences.worse):
+            parts += [None, *_parts(side)]  # the None parts it from the trajectories before
     digest = hashlib.sha256()
     for part in parts:
         digest.update(np.asarray(part, "<f8").tobytes() if part is not None else b"none")
     return digest.hexdigest()
+
+
+def _parts(demos: Demonstrations) -> list[Array]:
+    columns = [demos.trajectory, demos.step, demos.state, demos.action, demos.next_state]
+    return [*columns, demos.goals, *([demos.weights] if demos.is_weighted else [])]

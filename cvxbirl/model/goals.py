@@ -92,7 +92,7 @@ def _stacked_initial(mdp: MDP, demos: Demonstrations, acting: Array) -> Array | 
         return None
     goals, copy = np.unique(demos.goals, return_inverse=True)
     starts = mdp.initial * (acting | [arrivals(mdp, goal) for goal in goals])
-    stranded = ~starts.any(axis=1)
+    stranded = starts.sum(axis=1) == 0
     if stranded.any():
         raise InputError(
             f'initial: none of its states is sure to reach the goal "'

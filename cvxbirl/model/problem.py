@@ -9,12 +9,13 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model import goals
+from cvxbirl.model import goals, history, horizon
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
+from cvxbirl.model.preferences import Preferences, as_preferences
 from cvxbirl.model.rewards import checked_reward
 from cvxbirl.model.sizes import MAX_BYTES, TO_FIT, Size
 from cvxbirl.numerics.arrays import Array, frozen, shares
@@ -26,9 +27,11 @@ class Problem:
 
     Args:
         demos: the expert's trajectories. With None, `policy` stands for the expert.
-        features: (S, K), (S, A, K) or sparse; None is a weight per state.
+        features: (S, K), (S, A, K) or sparse; None is a weight for each state, and "pairs" one for
+            each available pair.
         reward: the true reward, if it is known. No fit looks at it.
         policy: the expert's policy, if it is known.
+        preferences: pairs of trajectories, (better, worse).
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
         notes: remarks on the data, which every fit repeats.
     """
@@ -38,6 +41,7 @@ class Problem:
     features: Features
     reward: Array | None
     policy: Array | None
+    preferences: Preferences | None
     allow_impossible: bool
     notes: tuple[str, ...]
 
@@ -50,6 +54,7 @@ class Problem:
         reward: Any = None,
         policy: Any = None,
         *,
+        preferences: Preferences | Iterable[Any] | None = None,
         allow_impossible: bool = False,
         notes: Iterable[str] = (),
     ) -> None:
@@ -66,6 +71,7 @@ class Problem:
             features=as_features(mdp, features, feature_names),
             reward=None if reward is None else frozen(checked_reward(mdp, reward)),
             policy=None if policy is None else frozen(checked_policy(mdp, policy)),
+            preferences=as_preferences(mdp, preferences, allow_impossible),
             allow_impossible=allow_impossible,
             notes=tuple(notes),
         )
@@ -121,6 +127,7 @@ class Problem:
 
         State s of copy c is c*S + s, and `copy_goals[c]` is its goal. Each copy has its goal's
         share of the trajectories, and starts as `initial` says where that keeps the goal in reach.
+        Preferences are left out: a trajectory's return does not depend on its goal.
         """
         if self.demos is None or not self.has_goals:
             return self
@@ -143,5 +150,48 @@ class Problem:
             **{name: getattr(self, name) for name in self.__dataclass_fields__} | changes
         )
 
+    def with_horizon(
+        self,
+        steps: int,
+        *,
+        features: horizon.ByStep = None,
+        feature_names: Iterable[Any] | None = None,
+        transitions: horizon.ByStep = None,
+        discount: float | None = None,
+        first_step: int | None = None,
+    ) -> "Problem":
+        """The problem in which every episode stops after `steps` decisions.
+
+        State t*S + s is state s at step t. The last state is the horizon: one more end, open to
+        every goal. Terminal states keep their indices, and `initial` is the first layer. The
+        weights are the same, and the known reward and policy are repeated at each step.
+
+        Args:
+            steps: nothing is earned from this step on. A longer trajectory is refused.
+            features: if they vary, a list with each step's, or a function of the step.
+            feature_names: their names, if they are not the problem's own.
+            transitions: if they vary, likewise; each is an array or an `MDP`.
+            discount: in place of the model's. It may be 1 even if nothing else ends.
+            first_step: the value of the trajectories' `step` at which time begins, if some are
+                first seen later. By default each begins at step 0.
+        """
+        problem = self if discount is None else horizon.discounted(self, discount)
+        return horizon.with_horizon(
+            problem, steps, features, feature_names, transitions, first_step
+        )
+
+    def with_history(self, steps: int = 1) -> "Problem":
+        """The problem in which a state also holds the last few states, where they can occur.
+
+        The first S states are the old ones with no history, where a trajectory starts or resumes
+        after a gap. The weights are the same, so behaviour changes only with features that read
+        the history, such as `replace(features="pairs")`.
+
+        Args:
+            steps: how many earlier states are held.
+        """
+        return history.with_history(self, steps)
+
     def __repr__(self) -> str:
-        return f"Problem({self.mdp}, {self.demos}, {len(self.features)} features)"
+        parts = [self.mdp, self.demos, *filter(None, [self.preferences])]
+        return f"Problem({', '.join(map(str, parts))}, {len(self.features)} features)"

@@ -1,0 +1,186 @@
+"""Observed groups, as one problem with a block of states for each."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.labels import as_labels
+from cvxbirl.model.mdp import MDP, check_size
+from cvxbirl.model.preferences import SIDES, Preferences
+from cvxbirl.model.problem import Problem
+from cvxbirl.model.rewards import pair_reward
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, shares
+
+_COLUMNS = ("trajectory", "step", "state", "action", "next_state", "goals", "weights")
+
+
+def stack(groups: Mapping[Any, Problem]) -> Problem:
+    """Join the problems of several groups, so that one fit serves them all.
+
+    Each group keeps its own states and transitions, in the order given. Features of the same name
+    share a weight, and a feature that a group lacks is 0 there. Actions are matched by label.
+
+    Args:
+        groups: problems with the same discount, by the group's name.
+
+    Returns:
+        A problem whose states and trajectories are labelled "group: label". It has a known reward
+        or policy if every group has one.
+    """
+    _check(groups)
+    problems = list(groups.values())
+    actions = _union(problem.mdp.actions for problem in problems)
+    features = _union(problem.feature_names for problem in problems)
+    offsets = np.cumsum([0, *(problem.mdp.n_states for problem in problems)])
+    check_size(offsets[-1], len(actions))
+    blocks = [
+        _Block(name, problem, offset, _places(problem.mdp.actions, actions), len(actions))
+        for name, problem, offset in zip(as_labels(groups, len(groups), "stack"), problems, offsets)
+    ]
+    matrices = [
+        block.rows(p.features.matrix, _places(p.feature_names, features), len(features))
+        for block, p in zip(blocks, problems)
+    ]
+    return Problem(
+        _model(blocks, offsets[-1], actions),
+        _joined(blocks, lambda problem: problem.demos),
+        sp.vstack(matrices, format="csr"),
+        features,
+        _known(blocks, lambda p: None if p.reward is None else pair_reward(p.mdp, p.reward)),
+        _known(blocks, lambda problem: problem.policy),
+        preferences=_preferences(blocks),
+        allow_impossible=any(problem.allow_impossible for problem in problems),
+        notes=[note for block in blocks for note in block.labelled(block.problem.notes)],
+    )
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One group's place in the whole."""
+
+    name: str
+    problem: Problem
+    offset: int  # of its first state
+    actions: Array  # the index in the whole of each of its actions
+    n_actions: int  # of the whole
+
+    def labelled(self, labels: Iterable[str]) -> list[str]:
+        return [f"{self.name}: {label}" for label in labels]
+
+    def states(self, states: Array) -> Array:
+        return np.where(states == NONE, NONE, states + self.offset)
+
+    def rows(self, matrix: Sparse, columns: Array, width: int) -> Sparse:
+        """A matrix with a row for each pair, in the actions and the columns of the whole."""
+        state, action = np.divmod(entry_rows(matrix), len(self.actions))
+        places = state * self.n_actions + self.actions[action], columns[matrix.indices]
+        height = self.problem.mdp.n_states * self.n_actions
+        return sp.csr_array((matrix.data, places), shape=(height, width))
+
+    def table(self, values: Array) -> Array:
+        """An (S, A) array, in the actions of the whole."""
+        table = np.zeros((len(values), self.n_actions))
+        table[:, self.actions] = values
+        return table
+
+
+def _check(groups: Mapping[Any, Problem]) -> None:
+    if not (isinstance(groups, Mapping) and groups) or not all(
+        isinstance(problem, Problem) for problem in groups.values()
+    ):
+        raise InputError('stack takes a dict of problems by name, as in {"city": a, "rural": b}.')
+    leader, discount = next((name, problem.mdp.discount) for name, problem in groups.items())
+    any_demos = any(problem.demos is not None for problem in groups.values())
+    all_policies = all(problem.policy is not None for problem in groups.values())
+    for name, problem in groups.items():
+        if problem.mdp.discount != discount:
+            raise InputError(
+                f'stack: "{name}" has discount {problem.mdp.discount} and "{leader}" has '
+                f"{discount}. Give them the same one, with mdp.replace(discount=...)."
+            )
+        if problem.demos is None and problem.policy is not None and (any_demos or not all_policies):
+            raise InputError(
+                f'stack: the expert of "{name}" is a policy, which a fit reads only if every '
+                "group's is. Give each group demonstrations, or each a policy alone."
+            )
+
+
+def _model(blocks: list[_Block], size: int, actions: dict[str, int]) -> MDP:
+    models = [block.problem.mdp for block in blocks]
+    transitions = [
+        block.rows(mdp.given, block.states(np.arange(mdp.n_states)), size)
+        for block, mdp in zip(blocks, models)
+    ]
+    return MDP(
+        sp.vstack(transitions, format="csr"),
+        models[0].discount,
+        initial=_initial([block.problem for block in blocks]),
+        terminal=np.concatenate([mdp.ends for mdp in models]),
+        states=[
+            label for block, mdp in zip(blocks, models) for label in block.labelled(mdp.states)
+        ],
+        actions=actions,
+        counts=True,
+    )
+
+
+def _initial(problems: list[Problem]) -> Array | None:
+    """Each group's start, in proportion to its trajectories; evenly if no group has any."""
+    if all(problem.mdp.initial is None for problem in problems):
+        return None
+    sizes = np.array([0 if p.demos is None else p.demos.weights.sum() for p in problems], float)
+    sizes = shares(sizes if sizes.any() else sizes + 1)
+    return np.concatenate([size * problem.start for size, problem in zip(sizes, problems)])
+
+
+def _known(blocks: list[_Block], part: Callable[[Problem], Array | None]) -> Array | None:
+    """The groups' (S, A) arrays one below another, if every group has one."""
+    tables = [b.table(values) for b in blocks if (values := part(b.problem)) is not None]
+    return np.vstack(tables) if len(tables) == len(blocks) else None
+
+
+def _preferences(blocks: list[_Block]) -> Preferences | None:
+    better, worse = (
+        _joined(blocks, lambda problem, side=side: getattr(problem.preferences, side, None))
+        for side in SIDES
+    )
+    return None if better is None or worse is None else Preferences(better, worse)
+
+
+def _joined(
+    blocks: list[_Block], part: Callable[..., Demonstrations | None]
+) -> Demonstrations | None:
+    """The trajectories of the groups that have some."""
+    moved: list[Demonstrations] = []
+    names: list[str] = []
+    for block in blocks:
+        if (demos := part(block.problem)) is not None:
+            moved.append(
+                demos.replace(
+                    trajectory=demos.trajectory + len(names),
+                    state=block.states(demos.state),
+                    action=block.actions[demos.action],
+                    next_state=block.states(demos.next_state),
+                    goals=block.states(demos.goals),
+                )
+            )
+            names += block.labelled(demos.names)
+    if not moved:
+        return None
+    columns = {name: np.concatenate([getattr(each, name) for each in moved]) for name in _COLUMNS}
+    return moved[0].replace(names=tuple(names), **columns)
+
+
+def _union(lists: Iterable[tuple[str, ...]]) -> dict[str, int]:
+    """Each label's index, in order of first appearance."""
+    distinct = dict.fromkeys(label for labels in lists for label in labels)
+    return {label: index for index, label in enumerate(distinct)}
+
+
+def _places(labels: tuple[str, ...], known: dict[str, int]) -> Array:
+    return np.array([known[label] for label in labels])
