@@ -141,6 +141,12 @@ class Demonstrations:
 
     def check(self, mdp: MDP, allow_impossible: bool = False) -> None:
         """Refuse data that the model could not have produced."""
+        self._check_indices(mdp)
+        self._check_available(mdp)
+        if not allow_impossible:
+            self._check_possible(mdp)
+
+    def _check_indices(self, mdp: MDP) -> None:
         for name, column, size in (
             ("state", self.state, mdp.n_states),
             ("action", self.action, mdp.n_actions),
@@ -153,18 +159,34 @@ class Demonstrations:
                     f"demonstrations, {self.place(row)}: there is no {name} {column[row]}. "
                     f"The model numbers them from 0 to {size - 1}."
                 )
+
+    def _check_available(self, mdp: MDP) -> None:
         wrong = ~mdp.available[self.state, self.action]
-        if wrong.any():
-            row = first(wrong)
+        if not wrong.any():
+            return
+        row = first(wrong)
+        state, goal = self.state[row], self.goals[self.trajectory[row]]
+        add_exit = (
+            'take it out of `terminal`, give it an action "exit" that leads to a new terminal '
+            f'state "{mdp.states[state]} exit", and end trips there instead.'
+        )
+        if not mdp.ends[state]:
             remedy = "Add its transitions to the model, or correct the data."
-            if mdp.ends[self.state[row]]:
-                remedy = "The state is terminal: end the trajectory there, with no action."
-            raise InputError(
-                f"demonstrations, {self.place(row)}: {mdp.name(self.pairs(mdp)[row])} is "
-                f"unavailable. {remedy}"
+        elif goal not in (NONE, state):
+            remedy = f"No trip can pass through a terminal state. To allow that, {add_exit}"
+        else:
+            remedy = (
+                "The state is terminal. If the trajectory ended there, leave its action empty. If "
+                f"some only pass through, {add_exit}"
             )
+        raise InputError(
+            f"demonstrations, {self.place(row)}: {mdp.name(self.pairs(mdp)[row])} is "
+            f"unavailable. {remedy}"
+        )
+
+    def _check_possible(self, mdp: MDP) -> None:
         wrong = self.chances(mdp) == 0
-        if wrong.any() and not allow_impossible:
+        if wrong.any():
             row = first(wrong)
             raise InputError(
                 f"demonstrations: {wrong.sum()} of {(self.next_state != NONE).sum()} steps are "
@@ -186,15 +208,21 @@ def from_log(
     goals: Array,
     names: Iterable[str],
     weights: Any = None,
+    next_state: Array | None = None,
 ) -> Demonstrations:
-    """Demonstrations from rows sorted by trajectory and step. A row with no action is a stop."""
+    """Demonstrations from rows sorted by trajectory and step. A row with no action is a stop.
+
+    By default a row leads to the state of the next step, if the log has that step.
+    """
     continues, names = _continues(trajectory, step), tuple(names)
+    if next_state is None:
+        next_state = np.where(continues, np.roll(state, -1), NONE)
     log = object.__new__(Demonstrations).replace(
         trajectory=trajectory,
         step=step,
         state=state,
         action=action,
-        next_state=np.where(continues, np.roll(state, -1), NONE),
+        next_state=next_state,
         goals=goals,
         names=names,
         weights=_checked_weights(weights, names),
