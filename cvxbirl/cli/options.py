@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Folder = Annotated[Path, Argument(help="A problem folder.", show_default=False)]
+Folder = Annotated[
+    Path, Argument(help="A problem folder, or an .xlsx workbook.", show_default=False)
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Estimate = Annotated[
     bool,
@@ -33,8 +35,8 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def input_files(folder: Path, *others: Path | None) -> tuple[Path, ...]:
-    """What an output must not replace: the folder's files, and the names that it would read."""
+    """What an output must not replace: the workbook, or the folder's present and absent tables."""
     from cvxbirl.files.folder import TABLES, own_files
 
     present = [path for paths in own_files(folder).values() for path in paths]
-    return (*present, *(folder / f"{name}.csv" for name in TABLES), *filter(None, others))
+    return (folder, *present, *(folder / f"{name}.csv" for name in TABLES), *filter(None, others))

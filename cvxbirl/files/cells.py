@@ -4,7 +4,11 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from decimal import Decimal
 from fractions import Fraction
+
+MISSING = ("NA", ".")  # how R and Stata write an empty cell
+ROUNDED_DIGITS = 3  # a number with fewer significant digits is taken as exact
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _RISKY_START = re.compile(r"'*[=+\-@\s]")
@@ -13,6 +17,11 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
 _DECIMAL = {mark: re.compile(rf"[+-]?\d*\{mark}\d+([eE][+-]?\d+)?\s?%?") for mark in ".,"}
 _FRACTION = re.compile(r"([+-]?\d{1,100})\s*/\s*(\d{1,100})")
+
+
+def cell_text(cell: object) -> str:
+    """A cell as text. Workbooks, and pandas columns with a gap, hold whole numbers as floats."""
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 
 def escape(label: str) -> str:
@@ -65,26 +74,47 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return shown.pop() if len(shown) == 1 else None
 
 
-def number(cell: str, mark: str | None) -> Fraction | float:
-    """Read 0.25, 0,25, 25%, 1/4 (exactly) or 1,000.5. Raises ValueError with the cause."""
-    text = cell.replace("−", "-").removeprefix("'")
+def number(cell: str, mark: str | None, points: bool = False) -> Fraction | float:
+    """Read 0.25, 0,25, 25%, 1/4 (exactly), 1,000.5 or true. Raises ValueError with the cause.
+
+    Args:
+        mark: the decimal mark of the cell's column, if it shows one.
+        points: with no such mark, take 1.234 for a decimal.
+    """
+    text = cell.strip().replace("−", "-").removeprefix("'")
+    if not text:
+        raise ValueError("is empty. Fill in a number; write 0 for zero")
+    if text.lower() in ("true", "false"):
+        return float(text.lower() == "true")
     if fraction := _FRACTION.fullmatch(text):
         if not int(fraction[2]):
             raise ValueError("divides by zero")
         return Fraction(int(fraction[1]), int(fraction[2]))
+    text = _plain(text, "." if mark is None and points and "," not in text else mark)
+    try:
+        return float(text.replace("_", "?"))  # Python alone reads 1_0 as ten
+    except ValueError:
+        raise ValueError("is not a number. Write it like 0.25 or 1/4") from None
+
+
+def rounding(cell: str) -> float:
+    """The most that rounding can have moved a probability: half a unit in its last digit."""
+    try:
+        _, digits, exponent = Decimal(_plain(cell.strip(), "," if "," in cell else ".")).as_tuple()
+    except ArithmeticError:  # a fraction is exact
+        return 0.0
+    return 0.5 * 10.0 ** int(exponent) if len(digits) >= ROUNDED_DIGITS else 0.0
+
+
+def _plain(text: str, mark: str | None) -> str:
+    """A number in Python's spelling: with a point, and no groups or percent sign."""
     text = re.sub(r"(?<=\d)[\s'’](?=\d{3}(\D|$))|\s+(?=%)", "", text)
     if mark is None and _GROUPED.fullmatch(text):
         raise ValueError(
             "is ambiguous: the mark could be for decimals or for thousands. Add a 0, or drop the "
             "mark"
         )
-    other = "." if mark == "," else ","
-    if _GROUPS[other].fullmatch(text):
-        text = text.replace(other, "")
-    text = text.replace(",", ".")
-    try:
-        if "_" in text:
-            raise ValueError
-        return float(text[:-1] + "e-2") if text.endswith("%") else float(text)
-    except ValueError:
-        raise ValueError("is not a number. Write it like 0.25 or 1/4") from None
+    thousands = "." if mark == "," else ","
+    if _GROUPS[thousands].fullmatch(text):
+        text = text.replace(thousands, "")
+    return re.sub(r"%\Z", "e-2", text.replace(",", "."))

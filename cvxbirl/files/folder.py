@@ -1,13 +1,17 @@
-"""Problem folders."""
+"""Problem folders, and workbooks that stand for them."""
 
+import difflib
 from pathlib import Path
 from typing import Any
 
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import PathLike, last_whole
-from cvxbirl.files.notes import with_saved_notes
+from cvxbirl.files.notes import saved_notes
 from cvxbirl.files.reading import from_tables
 from cvxbirl.files.settings import read_settings
+from cvxbirl.files.sources import WORKBOOK, sheet_names
+from cvxbirl.files.workbook import sheet_settings
+from cvxbirl.model.labels import listing
 from cvxbirl.model.problem import Problem
 
 FORMAT = 1
@@ -15,6 +19,11 @@ WEIGHTED_FORMAT = 2  # the folder holds trajectory weights or preferences
 TABLES = ("transitions", "features", "demonstrations", "initial", "reward", "policy")
 _SUFFIXES = (".csv", ".tsv", ".parquet")
 _LISTS = ("terminal", "states", "actions")
+_NUMBERS = ("discount", "format")
+_NEAR_NAME = 0.8  # difflib's similarity of a misspelt sheet's name, as "rewards" is to "reward"
+
+# What a folder or workbook holds: the settings, each table's file, and notes on the data.
+_Contents = tuple[dict[str, Any], dict[str, Path], list[str]]
 
 
 def load(
@@ -25,35 +34,26 @@ def load(
     allow_impossible: bool = False,
     **tables: Any,
 ) -> Problem:
-    """Read a problem folder.
+    """Read a problem folder, or an .xlsx workbook.
 
     Args:
-        estimate: with no transitions file, take the model from the demonstrations.
+        folder: the folder; or a workbook with a sheet for each table, and a sheet "problem" with
+            rows of key and value.
+        estimate: with no transitions table, take the model from the demonstrations.
         unseen: with `estimate`, whether an action never chosen in a state is "open" or "closed".
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
-        tables: a data frame, a path or None to use in place of the folder's, as `policy=frame`.
+        **tables: a data frame, a path or None to use in place of the folder's, as `policy=frame`.
     """
-    folder = last_whole(Path(folder) / "problem.toml").parent
-    files = own_files(folder)
-    if not files["problem"]:
-        raise InputError(
-            f"{folder} is not a folder with a problem.toml. `cvxbirl demo --save FOLDER` writes "
-            "one to start from."
-        )
-    for name, paths in files.items():
-        if len(paths) > 1:
-            raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Remove one.")
-        other = next(folder.glob(f"{name}.[xX][lL][sS]*"), None)
-        if other and not paths:
-            raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
-    settings_file = files.pop("problem")[0]
-    settings = _settings(settings_file)
-    sources: dict[str, Any] = {name: paths[0] for name, paths in files.items() if paths} | tables
+    path = Path(folder)
+    is_workbook = path.suffix.lower() == WORKBOOK and not path.is_dir()
+    settings, files, notes = _workbook(path) if is_workbook else _folder(path)
+    given: dict[str, Any] = settings | files | tables
     problem = from_tables(
-        **sources, **settings, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
+        **given, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
     )
-    # The notes are about the saved model, so they do not hold of another.
-    return problem if "transitions" in tables else with_saved_notes(problem, settings_file)
+    if not notes or "transitions" in tables:  # saved notes are about the saved model
+        return problem
+    return problem.replace(notes=dict.fromkeys([*notes, *problem.notes]))
 
 
 def own_files(folder: Path) -> dict[str, list[Path]]:
@@ -62,35 +62,69 @@ def own_files(folder: Path) -> dict[str, list[Path]]:
         paths = sorted(folder.iterdir()) if folder.is_dir() else []
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    names = {table: [table + suffix for suffix in _SUFFIXES] for table in TABLES} | {
-        "problem": ["problem.toml"]
-    }
+    names = {table: [table + suffix for suffix in _SUFFIXES] for table in TABLES}
+    names["problem"] = ["problem.toml"]
     return {
         table: [path for path in paths if path.name.lower() in known]
         for table, known in names.items()
     }
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    settings = read_settings(path, ("discount", "format", *_LISTS))
+def _folder(folder: Path) -> _Contents:
+    if not own_files(folder)["problem"]:
+        folder = last_whole(folder / "problem.toml").parent
+    found = own_files(folder)
+    if not found["problem"]:
+        raise InputError(
+            f"{folder} is not a folder with a problem.toml, or an .xlsx workbook. `cvxbirl demo "
+            "--save FOLDER` writes a folder to start from."
+        )
+    for name, paths in found.items():
+        if len(paths) > 1:
+            raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Remove one.")
+        other = next(folder.glob(f"{name}.[xX][lL][sS]*"), None)
+        if other and not paths:
+            raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
+    files = {name: paths[0] for name, paths in found.items() if paths}
+    path = files.pop("problem")
+    return _checked(read_settings(path, (*_NUMBERS, *_LISTS)), path.name), files, saved_notes(path)
+
+
+def _workbook(path: Path) -> _Contents:
+    sheets = sheet_names(path)
+    if "problem" not in sheets:
+        raise InputError(
+            f'{path.name} has no sheet "problem"; it has {listing([*sheets.values()])}. Add one, '
+            'with "discount" in cell A1 and its value in B1.'
+        )
+    absent = [name for name in TABLES if name not in sheets]
+    notes = [
+        f'{path.name}: the sheet "{sheet}" is not read. If it is a table, name it "{near}".'
+        for name, sheet in sheets.items()
+        for near in difflib.get_close_matches(name, absent, n=1, cutoff=_NEAR_NAME)
+    ]
+    place = f'{path.name}, sheet "{sheets["problem"]}"'
+    settings = _checked(sheet_settings(path, place, _NUMBERS, _LISTS), place)
+    return settings, {name: path for name in TABLES if name in sheets}, notes
+
+
+def _checked(settings: dict[str, Any], place: str) -> dict[str, Any]:
     version, discount = settings.pop("format", FORMAT), settings.get("discount")
     if version not in (FORMAT, WEIGHTED_FORMAT):
         raise InputError(
-            f"{path.name} has format {version!r}, but this cvxbirl reads formats {FORMAT} and "
+            f"{place} has format {version!r}, but this cvxbirl reads formats {FORMAT} and "
             f"{WEIGHTED_FORMAT}. Upgrade cvxbirl."
         )
     if type(discount) not in (int, float) or not 0 <= settings["discount"] <= 1:
         given = "is missing" if discount is None else f"is {discount!r}"
         raise InputError(
-            f"{path.name}: the discount {given}. Give a number from 0 to 1, as in discount = 0.95."
+            f"{place}: the discount {given}. Give a number from 0 to 1, as in discount = 0.95."
         )
     for name in _LISTS:
-        labels = settings.get(name, [])
-        if any(
-            type(label) not in (str, int)
-            for label in (labels if isinstance(labels, list) else [labels])
-        ):
+        value = settings.get(name, [])
+        labels = value if isinstance(value, list) else [value]
+        if any(type(label) not in (str, int) for label in labels):
             raise InputError(
-                f'{path.name}: {name} must be a list of labels, as in {name} = ["a", "b"].'
+                f'{place}: {name} must be a list of labels, as in {name} = ["a", "b"].'
             )
     return settings

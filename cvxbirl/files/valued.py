@@ -4,21 +4,26 @@ import re
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
-from cvxbirl.files.tables import Table, Vocabulary, key
+from cvxbirl.files.sources import key
+from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.rewards import mean_over_successors
-from cvxbirl.numerics.arrays import Array, entry_rows, first
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, shares
 
 KEYS = ("state", "action", "next_state")
-# What pandas, Polars, R and Parquet call an index that has no name.
-SAVED_INDEX = re.compile(r"|unnamed\d+|index|level\d+|indexlevel\d+|rownr|rownames|column0")
+# What pandas, Dask, DuckDB, Spark and R call a saved index. The first kind is nothing else; the
+# second is a column that had no name; the third could also be a feature's own name.
+_ALWAYS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_UNNAMED = re.compile(r"|Unnamed: ?\d+(\.\d+)*|column0+|_c0|\.\.\.1", re.I)
+_MAYBE_INDEX = re.compile(r"index|level_0|row[_. ]?(nr|names?|id)|(?-i:C0)", re.I)
 
 
 class ValuedTables:
@@ -31,35 +36,14 @@ class ValuedTables:
             Vocabulary(mdp.actions, "action"),
         )
 
-    def features(self, table: Table, notes: list[str]) -> tuple[Any, tuple[str, ...]]:
-        keys, places = {table.place(name) for name in KEYS}, []
-        for place, header in enumerate(table.headers):
-            if place in keys or table.is_empty(place):
-                continue
-            if not table.has_numbers(place):
-                notes.append(
-                    f'{table.name}: the column "{header}" holds no numbers, so it is not a feature.'
-                )
-            elif not _is_index(table, place):
-                places.append(place)
-            elif key(header) == "index":
-                notes.append(
-                    f'{table.name}: the column "{header}" numbers the rows, so it is not a feature.'
-                )
-        if not places:
-            raise InputError(
-                f"{table.name} has no column of numbers. Add one for each feature, or remove the "
-                "table."
-            )
-        names = as_labels(
-            [_feature_name(table.headers[place]) for place in places],
-            len(places),
-            f"{table.name}: the header",
-        )
+    def features(self, table: Table, notes: list[str]) -> tuple[Sparse, tuple[str, ...]]:
+        """The features and their names. Columns that are left out get a note."""
+        places = feature_columns(table, notes)
+        names = [_feature_name(table.headers[place]) for place in places]
         layout = _Layout(self, table)
-        return sp.hstack(
-            [sp.csc_array(layout.values(place)[:, None]) for place in places], format="csr"
-        ), names
+        columns = [sp.csc_array(layout.values(place)[:, None]) for place in places]
+        matrix = sp.csr_array(sp.hstack(columns, format="csr"))
+        return matrix, as_labels(names, len(names), f"{table.name}: the header")
 
     def reward(self, source: Any) -> Array:
         table = Table(source, "reward", ["state", "reward"])
@@ -74,20 +58,16 @@ class ValuedTables:
         acting = ~mdp.ends[state]
         if (acting & (action < 0)).any():
             row = first(acting & (action < 0))
-            codes, labels = table.labels("action", optional=True)
-            raise table.error(row, self.actions.unknown(labels[codes[row]]))
-        chance = table.numbers("probability") if "probability" in table else np.ones(len(state))
-        rows = np.flatnonzero(acting)
-        policy = _scatter(
-            table,
-            rows,
-            (state * mdp.n_actions + action)[rows],
-            chance,
-            mdp.available.size,
-            "probability",
-        )
+            raise table.error(row, self.actions.unknown(table.cell(row, "action")))
+        rows, pair = np.flatnonzero(acting), state * mdp.n_actions + action
+        has_chances = "probability" in table
+        chance = table.numbers("probability", acting) if has_chances else np.ones(len(table))
+        policy = _scatter(table, rows, pair[rows], chance, mdp.available.size, "probability")
+        policy = policy.reshape(mdp.shape)
+        if has_chances:
+            policy = _without_rounding(table, policy, state)
         try:
-            return checked_policy(mdp, policy.reshape(mdp.shape))
+            return checked_policy(mdp, policy)
         except InputError as error:
             raise InputError(str(error).replace("policy", table.name, 1)) from None
 
@@ -96,44 +76,26 @@ class ValuedTables:
         state, chance = table.indices("state", self.states), table.numbers("probability")
         if (chance < 0).any():
             raise table.error(first(chance < 0), "the probability is negative.")
-        initial = _scatter(
-            table, np.arange(len(state)), state, chance, self.mdp.n_states, "probability"
-        )
+        rows = np.arange(len(table))
+        initial = _scatter(table, rows, state, chance, self.mdp.n_states, "probability")
+        (initial,) = _without_rounding(table, initial[None], np.zeros_like(state))
         if abs(initial.sum() - 1) > SUM_TOLERANCE:
             raise InputError(f"{table.name}: the probabilities sum to {initial.sum():.9g}, not 1.")
         return initial
 
 
 class _Layout:
-    """Where each row of a table belongs: a state, a pair, or a move that is then averaged."""
+    """Where each row of a table belongs: in the slot of a state, a pair, or a move."""
 
     def __init__(self, owner: ValuedTables, table: Table) -> None:
         self.table, self.mdp = table, owner.mdp
-        mdp, strict = owner.mdp, owner.strict
-        given = [name in table and not table.is_empty(name) for name in KEYS]
-        self.per_state, self.per_move = not any(given[1:]), given[2]
-        slot = state = table.indices("state", owner.states, strict=strict)
-        usable, needed = state >= 0, ~mdp.ends
-        if not self.per_state:
-            action = table.indices("action", owner.actions, strict=strict)
-            slot, usable, needed = (
-                state * mdp.n_actions + action,
-                usable & (action >= 0),
-                mdp.available.ravel(),
-            )
-        if self.per_move:
-            successor = table.indices("next_state", owner.states, strict=strict)
-            moves = (
-                entry_rows(mdp.transitions).astype(np.int64) * mdp.n_states
-                + mdp.transitions.indices
-            )
-            wanted = slot * mdp.n_states + successor
-            slot = np.searchsorted(moves, wanted).clip(max=len(moves) - 1)
-            usable, needed = (
-                usable & (successor >= 0) & (moves[slot] == wanted),
-                np.ones(len(moves), bool),
-            )
-        self.rows, self.slots, self.size = np.flatnonzero(usable), slot[usable], len(needed)
+        self.per_move = bool(table.filled("next_state"))
+        self.per_state = not table.filled("action", "next_state")
+        slot, needed = self._slots(owner)
+        self.rows, self.size = np.flatnonzero(slot >= 0), len(needed)
+        self.slots = slot[self.rows]
+        # A terminal state needs no row, but the value in one counts.
+        self.counts = (slot >= 0) & (needed[slot] | self.per_state)
         missing = needed & (np.bincount(self.slots, minlength=self.size) == 0)
         if missing.any():
             raise InputError(
@@ -142,11 +104,25 @@ class _Layout:
             )
 
     def values(self, place: int) -> Array:
-        table = self.table
-        values = _scatter(
-            table, self.rows, self.slots, table.numbers(place), self.size, table.headers[place]
-        )
+        """A column's value for each state or pair. Values on moves are averaged."""
+        table, numbers = self.table, self.table.numbers(place, needed=self.counts)
+        values = _scatter(table, self.rows, self.slots, numbers, self.size, table.headers[place])
         return mean_over_successors(self.mdp, values) if self.per_move else values
+
+    def _slots(self, owner: ValuedTables) -> tuple[Array, Array]:
+        """Each row's slot, or -1 if the model has none for it; and the slots that need a row."""
+        table, mdp = self.table, self.mdp
+        state = table.indices("state", owner.states, strict=owner.strict)
+        if self.per_state:
+            return state, ~mdp.ends
+        action = table.indices("action", owner.actions, strict=owner.strict)
+        pair = np.where((state < 0) | (action < 0), -1, state * mdp.n_actions + action)
+        if not self.per_move:
+            return pair, mdp.available.ravel()
+        successor = table.indices("next_state", owner.states, strict=owner.strict)
+        wanted = np.where((pair < 0) | (successor < 0), -1, pair * mdp.n_states + successor)
+        moves = entry_rows(mdp.transitions) * np.int64(mdp.n_states) + mdp.transitions.indices
+        return pd.Index(moves).get_indexer(wanted), np.ones(len(moves), bool)
 
     def _name(self, slot: int) -> str:
         mdp = self.mdp
@@ -164,33 +140,68 @@ def _scatter(table: Table, rows: Array, slots: Array, values: Array, size: int, 
     if clash.any():
         same = rows[slots == slots[first(clash)]]
         other = same[first(values[same] != values[same[0]])]
-        codes, states = table.labels("state")
+        state = table.cell(other, "state")
         raise table.error(
             other,
-            f'state "{states[codes[other]]}" has two different values of "{name}": {values[other]} '
+            f'state "{state}" has two different values of "{name}": {values[other]} '
             f"here, and {values[same[0]]} at {table.unit} {table.lines[same[0]]}. Keep one row.",
         )
     return result
 
 
-def _is_index(table: Table, place: int) -> bool:
-    """A data frame's saved index. One that has a name must also look like row numbers."""
+def _without_rounding(table: Table, chances: Array, groups: Array) -> Array:
+    """Rescale each row of `chances` that misses a sum of 1 only because the table rounds it."""
+    sums = chances.sum(axis=1)
+    rounded = np.abs(sums - 1) > SUM_TOLERANCE
+    rounded[groups[table.misses_one("probability", groups, sums[groups])]] = False
+    return np.where(rounded[:, None], shares(chances), chances)
+
+
+def feature_columns(table: Table, notes: list[str]) -> list[int]:
+    """The places of the columns that are features. A named one that is not gets a note."""
+    keys, places = {table.place(name) for name in KEYS}, []
+    for place, header in enumerate(table.headers):
+        if place in keys or _ALWAYS_INDEX.fullmatch(header):
+            continue
+        cause = _why_no_feature(table, place)
+        if cause and not _UNNAMED.fullmatch(header):
+            notes.append(f'{table.name}: the column "{header}" {cause}, so it is not a feature.')
+        elif not cause and not header:
+            raise InputError(f"{table.name}: column {place + 1} has numbers but no name. Name it.")
+        elif not cause:
+            places.append(place)
+    if not places:
+        raise InputError(
+            f"{table.name} has no column of numbers. Add one for each feature, or remove the table."
+        )
+    return places
+
+
+def _why_no_feature(table: Table, place: int) -> str | None:
+    if place < table.index_levels:
+        return "is the data frame's index"
+    if not table.has_numbers(place):
+        return "holds no numbers"
+    return "numbers the rows" if _is_saved_index(table, place) else None
+
+
+def _is_saved_index(table: Table, place: int) -> bool:
+    """It has an index's name, and holds row numbers. `level_0` beside `level_1` is a feature."""
     header = table.headers[place]
-    if (
-        header.startswith("'")
-        or not SAVED_INDEX.fullmatch(key(header))
-        or (header and not key(header))
-    ):
+    unnamed = _UNNAMED.fullmatch(header)
+    if not (unnamed or _MAYBE_INDEX.fullmatch(header)):
+        return False
+    if re.fullmatch(r"\w+0", header) and header[:-1] + "1" in table.headers:
         return False
     codes, labels = table.labels(place, optional=True)
-    return key(header) != "index" or (
-        len(set(labels)) == len(codes) and all(map(str.isdigit, labels))
-    )
+    whole = all(label.isdigit() for label in labels if label)
+    return whole and bool(unnamed or len(set(labels)) == len(codes))
 
 
 def feature_header(name: str) -> str:
     """Apostrophes enclose a feature's name that would be read as something else."""
-    reserved = key(name) in map(key, KEYS) or (key(name) and SAVED_INDEX.fullmatch(key(name)))
+    is_index = any(pattern.fullmatch(name) for pattern in (_ALWAYS_INDEX, _UNNAMED, _MAYBE_INDEX))
+    reserved = is_index or key(name) in map(key, KEYS)
     return f"'{name}'" if reserved or name[0] == "'" or cells.escape(name) != name else name
 
 

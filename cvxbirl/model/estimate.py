@@ -58,14 +58,15 @@ def estimate(
     indices([last_state], n_states, "demonstrations, state")
     indices(demos.action, n_actions, "demonstrations, action")
     labels = as_labels(states, n_states, "states")
+    terminal = indices(list(terminal), n_states, "terminal")
     return estimate_problem(
         demos,
         discount,
         labels,
         as_labels(actions, n_actions, "actions"),
-        terminal=indices(list(terminal), n_states, "terminal"),
+        terminal=terminal,
         unseen=unseen,
-        coordinates=ranks(labels),
+        coordinates=ranks(labels, terminal),
     )
 
 
@@ -79,6 +80,7 @@ def estimate_problem(
     unseen: str | None = None,
     available: Array | None = None,
     coordinates: Array | None = None,
+    successors: Sparse | None = None,
     stops_are_cuts: bool = False,
 ) -> Problem:
     """`estimate`, for a builder that has checked its indices and knows more about the states.
@@ -88,6 +90,7 @@ def estimate_problem(
             It settles `unseen`, unless that is "closed".
         coordinates: (S, D) whole numbers from 0, which place each state on a grid; increments
             are taken in each coordinate. A state with no place has OFF_GRID in all of them.
+        successors: (S*A, S), positive at the only moves that are possible beside those seen.
         stops_are_cuts: `terminal` is known to be complete, so a trajectory that stops elsewhere
             was only cut short.
     """
@@ -96,15 +99,18 @@ def estimate_problem(
     offered = log.available(unseen, available, stops_are_cuts)
     live = log.ends | offered.any(axis=1)
     outcomes, pools = _outcomes(log.moves, offered, live, _grids(coordinates, log.ends))
+    if successors is not None:
+        outcomes = _within(outcomes, successors + log.moves, live)
     mdp = MDP(outcomes, discount, None, log.ends | ~live, states, actions, counts=True)
     return Problem(mdp, demos, notes=log.notes(offered, pools))
 
 
-def ranks(states: Sequence[str]) -> Array:
-    """One coordinate, (S, 1): each state's rank by value if all are numbers, else as listed."""
+def ranks(states: Sequence[str], terminal: Array) -> Array:
+    """One coordinate, (S, 1): by value if the states that go on are numbers, else as listed."""
     values = pd.to_numeric(pd.Series(states), errors="coerce").to_numpy(float)
-    order = np.arange(len(states)) if np.isnan(values).any() else np.argsort(values, kind="stable")
-    return np.argsort(order)[:, None]
+    if np.isnan(np.delete(values, terminal)).any():
+        return np.arange(len(states))[:, None]
+    return np.argsort(np.argsort(values, kind="stable"))[:, None]
 
 
 class _Log:
@@ -190,6 +196,14 @@ def _grids(coordinates: Array | None, ends: Array) -> list[Array]:
     if (grids[0] != coordinates).any():
         grids.append(coordinates)
     return [grid for grid in grids if (grid != OFF_GRID).any()]
+
+
+def _within(outcomes: Sparse, successors: Sparse, live: Array) -> Sparse:
+    """The possible outcomes alone. A pair that is left with none takes them as equally likely."""
+    possible = sp.csr_array(successors.sign() @ sp.diags_array(1.0 * live))
+    kept = sp.csr_array(outcomes * possible)
+    emptied = (outcomes.sum(axis=1) > 0) & (kept.sum(axis=1) == 0)
+    return sp.csr_array(kept + sp.diags_array(1.0 * emptied) @ possible)
 
 
 def _outcomes(

@@ -168,12 +168,14 @@ def test_a_fault_is_named_with_its_file_and_row(changes, message, tmp_path):
     [
         ("007;1.125;01.02.2024\ncafé;0.5;", [1.125, 0.5]),
         ("007;1.125;x\ncafé;0,5;", [1125, 0.5]),
-        ("007;1,125;0.5\ncafé;2;", [1125, 2]),
+        ("007;1,125;0,5\ncafé;2.5;", [1125, 2.5]),
+        ("007;1,125;0.5\ncafé;2;", None),
+        ("007;1,125;0,5\ncafé;2;", None),
         ("007;1.000.000;\ncafé;2 500,5;", [1e6, 2500.5]),
         ("007;1.125;01.02.2024\ncafé;2;", None),
     ],
 )
-def test_a_decimal_mark_is_taken_from_evidence_and_never_guessed(rows, values, tmp_path):
+def test_a_decimal_mark_is_taken_from_its_own_column_and_never_guessed(rows, values, tmp_path):
     folder(tmp_path, reward=lambda _: "state;reward;note\n" + rows)
     if values is None:
         with pytest.raises(cb.InputError, match="ambiguous"):

@@ -1,0 +1,110 @@
+"""With no transitions table: the states, actions and endings that a log and its features show."""
+
+import re
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.files import cells
+from cvxbirl.files.logs import Log
+from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.transitions import Settings, refuse_slips
+from cvxbirl.files.valued import feature_columns
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.estimate import estimate_problem, ranks
+from cvxbirl.model.mdp import check_size
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, Sparse
+
+END = "end"  # the state that an episode ends in, if the log does not name it
+
+
+def known_actions(settings: Settings, features: Table | None) -> list[str]:
+    return [*settings.actions, *_labels(features, "action")]
+
+
+def estimated_problem(
+    log: Log, features: Table | None, settings: Settings, unseen: str | None
+) -> Problem:
+    """The estimated model, with the log's demonstrations and the notes on the estimate."""
+    states, actions = _states(log, features, settings), _actions(log, features, settings)
+    check_size(len(states), len(actions))
+    terminal, end = log.terminal(states, settings.terminal_among(states)), NONE
+    if log.ends_unnamed(states).any():
+        end, label = len(states), END
+        while not states.lacking([label]):
+            label += " of episode"
+        states, terminal = Vocabulary([*states.labels, label], "state"), np.append(terminal, end)
+    demos = log.demonstrations(states, actions, end)
+    available, successors = _offers(features, states, actions)
+    # Without numbers in them, sorted labels are in no order that increments could follow.
+    going_on = np.delete(np.array(states.labels, object), terminal)
+    ordered = settings.states or all(re.search(r"\d", label) for label in going_on)
+    try:
+        return estimate_problem(
+            demos,
+            settings.discount,
+            states.labels,
+            actions.labels,
+            terminal=terminal,
+            unseen=unseen,
+            available=available,
+            coordinates=ranks(states.labels, terminal) if ordered else None,
+            successors=successors,
+            stops_are_cuts=log.has_flags,
+        )
+    except InputError as error:
+        raise log.renamed(error) from None
+
+
+def _labels(table: Table | None, column: str) -> list[str]:
+    return [] if table is None or column not in table else table.labels(column, optional=True)[1]
+
+
+def _states(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
+    arrivals = [
+        label
+        for label in (*_labels(log.table, "next_state"), *_labels(features, "next_state"))
+        if label not in cells.MISSING or label in settings.terminal
+    ]
+    visited = log.table.labels("state")[1]
+    return _vocabulary(log, "state", settings.states, visited, arrivals, _labels(features, "state"))
+
+
+def _actions(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
+    codes, labels = log.table.labels("action", optional=True)
+    taken = [labels[code] for code in np.unique(codes[~log.stops])]
+    return _vocabulary(log, "action", settings.actions, taken, _labels(features, "action"))
+
+
+def _vocabulary(
+    log: Log, column: str, listed: list[str], own: list[str], *others: list[str]
+) -> Vocabulary:
+    """The column's own labels, and those of other columns that are no spelling of one of them."""
+    known = Vocabulary.of(column, listed, own)
+    rows = log.table.indices(column, known, optional=True)
+    refuse_slips(log.table, known, rows, listed, apart=lambda *_: False)
+    for labels in others:
+        known = Vocabulary.of(column, listed, [*known.labels, *known.lacking(labels)])
+    return known
+
+
+def _offers(
+    features: Table | None, states: Vocabulary, actions: Vocabulary
+) -> tuple[Array | None, Sparse | None]:
+    """The pairs that the features table has a row for, and the moves; None if it does not say.
+
+    A row whose features are all blank is for a pair that is not available.
+    """
+    if features is None or not features.filled("action"):
+        return None, None
+    blanks = [features.blanks(place) for place in feature_columns(features, notes=[])]
+    rows = ~np.all(blanks, axis=0)
+    pair = features.indices("state", states) * len(actions) + features.indices("action", actions)
+    n_pairs = len(states) * len(actions)
+    available = np.bincount(pair[rows], minlength=n_pairs).reshape(len(states), -1) > 0
+    if not features.filled("next_state"):
+        return available, None
+    moves = np.ones(rows.sum()), (pair[rows], features.indices("next_state", states)[rows])
+    return available, sp.csr_array(moves, shape=(n_pairs, len(states)))

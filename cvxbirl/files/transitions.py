@@ -1,0 +1,160 @@
+"""The transitions table: a row for each outcome of each available action."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.files import cells
+from cvxbirl.files.tables import MAX_ROUNDING, Table, Vocabulary
+from cvxbirl.model.labels import suggestion
+from cvxbirl.model.mdp import MDP, check_size
+from cvxbirl.numerics.arrays import Array, first
+
+MAX_DENOMINATOR = 2**50  # counts up to this size, and their sums, are exact as floats
+CHECKED_LOOKALIKES = 20  # each takes a pass over the table; more than these are no slip
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What problem.toml says of the model. `states` and `actions` come first in their order."""
+
+    discount: float
+    terminal: list[str]
+    states: list[str]
+    actions: list[str]
+
+    def terminal_among(self, states: Vocabulary) -> Array:
+        for label in states.lacking(self.terminal):
+            raise InputError(f"terminal (problem.toml): {states.unknown(label)}")
+        return states.find(self.terminal)
+
+
+class Transitions:
+    """Reads the table into `mdp`."""
+
+    def __init__(self, source: Any, settings: Settings) -> None:
+        self.table = table = Table(source, "transitions", ["state", "action", "next_state"])
+        self.states = _states(table, settings)
+        self.actions = Vocabulary.of("action", settings.actions, table.labels("action")[1])
+        terminal = settings.terminal_among(self.states)
+        n_states, n_actions = len(self.states), len(self.actions)
+        check_size(n_states, n_actions)
+        self.successor = successor = self._successors()
+        state, action = table.indices("state", self.states), table.indices("action", self.actions)
+        self.pair, self.acts = state * n_actions + action, ~np.isin(state, terminal)
+        refuse_slips(table, self.states, state, settings.states, lambda one, _: one in successor)
+        refuse_slips(table, self.actions, action, settings.actions, self._both_offered)
+        self.amounts = self._amounts()
+        moves = self.amounts, (self.pair, successor)
+        matrix = sp.csr_array(moves, shape=(n_states * n_actions, n_states))
+        labels = self.states.labels, self.actions.labels
+        self.mdp = MDP(matrix, settings.discount, None, terminal, *labels, counts=True)
+
+    def reward(self) -> Array | None:
+        """The `reward` column, if there is one, averaged over each pair's rows by probability."""
+        if not self.table.filled("reward"):
+            return None
+        used = self.acts & (self.amounts > 0)
+        pair, amounts = self.pair[used], self.amounts[used]
+        rewards = self.table.numbers("reward", needed=used)[used]
+        # Measured from one of the pair's own rewards, a reward that never varies stays exact.
+        base = np.zeros(self.mdp.available.size)
+        base[pair] = rewards
+        chances = amounts / np.bincount(pair, amounts)[pair]
+        spread = np.bincount(pair, chances * (rewards - base[pair]), len(base))
+        return (base + spread).reshape(self.mdp.shape)
+
+    def _successors(self) -> Array:
+        successor = self.table.indices("next_state", self.states, strict=False)
+        if (successor < 0).any():
+            row = first(successor < 0)
+            label = self.table.cell(row, "next_state")
+            raise self.table.error(
+                row,
+                f'the next state "{label}" has no actions and is not terminal. Give it '
+                "transitions, or list it under `terminal` in problem.toml. "
+                + suggestion(label, self.states.labels),
+            )
+        return successor
+
+    def _amounts(self) -> Array:
+        """Each row's probability or count."""
+        table = self.table
+        column = "count" if "count" in table and "probability" not in table else "probability"
+        codes, exact = table.exact_numbers(column)
+        amounts = exact.astype(float)[codes]
+        if (amounts < 0).any():
+            row = first(amounts < 0)
+            raise table.error(row, f"the {column} {amounts[row]} is negative.")
+        if column == "probability":
+            self._check_sums(np.bincount(self.pair, amounts)[self.pair])
+        if exact.dtype == object:
+            _clear_denominators(amounts, exact[codes], self.pair)
+        return amounts
+
+    def _check_sums(self, sums: Array) -> None:
+        wrong = self.table.misses_one("probability", self.pair, sums) & (sums > 0) & self.acts
+        if wrong.any():
+            row = first(wrong)
+            state, action = self.table.cell(row, "state"), self.table.cell(row, "action")
+            raise self.table.error(
+                row,
+                f'the probabilities of state "{state}", action "{action}" sum to {sums[row]:.9g}, '
+                'not 1. If they are counts, name the column "count". If they are rounded, write '
+                "more digits, or fractions such as 1/3.",
+            )
+
+    def _both_offered(self, one: int, other: int) -> bool:
+        """Whether some state offers both actions, each with all of its probability."""
+        chances = self.table.numbers("probability") if "probability" in self.table else None
+        whole = np.flatnonzero(np.bincount(self.pair, chances) >= 1 - MAX_ROUNDING)
+        return bool(np.isin(whole[whole % len(self.actions) == one] - one + other, whole).any())
+
+
+def refuse_slips(
+    table: Table,
+    known: Vocabulary,
+    column: Array,
+    listed: Sequence[str],
+    apart: Callable[[int, int], bool],
+) -> None:
+    """Two labels that differ only in case are a slip, unless listed or plainly `apart`."""
+    for group in cells.lookalikes(known.labels)[:CHECKED_LOOKALIKES]:
+        for one, other in permutations(known.find(group[:2])):
+            if not set(group) <= set(listed) and one in column and not apart(one, other):
+                raise table.error(
+                    first(column == one),
+                    f'the {known.kind} "{known.labels[one]}" is also spelt '
+                    f'"{known.labels[other]}". Spell it one way or, if they differ, list both '
+                    f"under `{known.kind}s` in problem.toml.",
+                )
+
+
+def _states(table: Table, settings: Settings) -> Vocabulary:
+    """A successor is a new state only if it is terminal; else it must match one that acts."""
+    acting = table.labels("state")[1]
+    others = sorted(set(table.labels("next_state")[1]) - set(acting))
+    ends = set(others) - set(Vocabulary(settings.terminal, "state").lacking(others))
+    return Vocabulary.of("state", settings.states, [*acting, *ends])
+
+
+def _clear_denominators(amounts: Array, exact: Array, pair: Array) -> None:
+    """Turn each pair that has a fraction into whole counts, so that proofs see 1/3 exactly."""
+    rows = np.flatnonzero(np.isin(pair, pair[[isinstance(value, Fraction) for value in exact]]))
+    known: dict[tuple[Fraction | float, ...], list[float]] = {}
+    for members in pd.Series(rows).groupby(pair[rows]).indices.values():
+        values = tuple(exact[rows[members]])
+        if values not in known:
+            ratios = [Fraction(str(value)) for value in values]
+            scale = math.lcm(*(ratio.denominator for ratio in ratios))
+            scale = scale if scale < MAX_DENOMINATOR else 1
+            known[values] = [float(ratio * scale) for ratio in ratios]
+        amounts[rows[members]] = known[values]
