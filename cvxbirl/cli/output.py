@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from cvxbirl.cli.status import BAD_INPUT, FAILED, OUT_OF_MEMORY, REFUTED, UNDECIDED
+from cvxbirl.cli.status import BAD_INPUT, FAILED, OUT_OF_MEMORY, REFUTED, UNDECIDED, is_about_a_file
 from cvxbirl.errors import CvxbirlError, InputError, InvalidCertificateError
 
 _STATUSES = (  # the first that fits
@@ -60,9 +60,9 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
     """Turn an error that the user can mend into a message and an exit status."""
     try:
         yield
-    except BrokenPipeError:
-        raise  # nobody is left to tell
     except (CvxbirlError, OSError, MemoryError) as error:
+        if isinstance(error, OSError) and not is_about_a_file(error):
+            raise
         message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
         say(f"error: {message}", error=True)
         if as_json:

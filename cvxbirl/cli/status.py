@@ -5,6 +5,7 @@ out of memory.
 """
 
 import ctypes
+import errno
 import os
 import sys
 import traceback
@@ -35,6 +36,11 @@ def status_of(program: Callable[[], object]) -> int:
     return status
 
 
+def is_about_a_file(error: OSError) -> bool:
+    """A library that fails to load raises one with no number."""
+    return error.errno not in (None, errno.ENOMEM, errno.EPIPE)
+
+
 def _chosen_status(program: Callable[[], object]) -> int:
     """The status that a command chose. What a library turned into status 1 is raised again."""
     try:
@@ -56,13 +62,13 @@ def _report(error: BaseException) -> int:
         case KeyboardInterrupt():
             _tell("Interrupted.")
             return INTERRUPTED
-        case MemoryError():
+        case MemoryError() | OSError(errno=errno.ENOMEM):
             _tell(f"error: {OUT_OF_MEMORY}")
-        case OSError():
+        case OSError() if is_about_a_file(error):
             _tell(f"error: Cannot read or write: {error}.")
             return BAD_INPUT
-        case ImportError():
-            _tell(f"error: Cannot load a library: {error}. Free some memory, or install it again.")
+        case ImportError() | OSError(errno=None):
+            _tell(f"error: A library failed: {error}. Free some memory, or install it again.")
         case _:
             with suppress(Exception):
                 traceback.print_exception(error)
