@@ -74,14 +74,20 @@ class Sheets:
     def demonstrations(self, demos: Demonstrations) -> Writer:
         """A row for each decision, and one with no action wherever a trajectory stopped."""
         stops = ~demos.continues & (demos.next_state != NONE)
+        # Before a gap of one step, such a row would read as a decision that lacks its action.
+        resumes = np.append((np.diff(demos.trajectory) == 0) & (np.diff(demos.step) == 2), False)
+        before_gap, stops = stops & resumes, stops & ~resumes
+        blanks = np.full(stops.sum(), NONE)
         trajectory = np.append(demos.trajectory, demos.trajectory[stops])
         step = np.append(demos.step, demos.step[stops] + 1)
         columns = {
             "trajectory": np.array([*map(escape, demos.names)], object)[trajectory],
             "step": step,
             "state": self.states[np.append(demos.state, demos.next_state[stops])],
-            "action": self.actions[np.append(demos.action, np.full(stops.sum(), NONE))],
+            "action": self.actions[np.append(demos.action, blanks)],
         }
+        if before_gap.any():
+            columns["next_state"] = self.states[np.append(demos.next_state, blanks)]
         if (demos.goals != NONE).any():
             columns["goal"] = self.states[demos.goals[trajectory]]
         if demos.is_weighted:
