@@ -105,3 +105,18 @@ def test_labels_stay_text_in_the_terminal(tmp_path):
     refuted, explained = run("certify", tmp_path, status=1), run("explain", tmp_path)
     assert '"[red]", "<b>x</b>" gains 1 over the policy\'s "=1+1"' in refuted
     assert "contradict" in explained and "[/bold]" in explained and r"\x1b[2J" in explained
+
+
+def test_a_proof_on_an_estimated_model_says_what_unseen_actions_are(tmp_path):
+    (tmp_path / "problem.toml").write_text("discount = 0.5")
+    steps = "".join(f"1,{step},{pair}\n" for step, pair in enumerate(["a,x", "b,x", "b,y", "a,x"]))
+    (tmp_path / "demonstrations.csv").write_text("trajectory,step,state,action\n" + steps)
+    (tmp_path / "policy.csv").write_text("state,action\na,x\nb,x\n")
+    (tmp_path / "reward.csv").write_text("state,action,reward\na,x,0\na,y,1\nb,x,1\nb,y,0\n")
+    proof, certify = tmp_path / "proof.json", ("certify", tmp_path, "--estimate")
+    assert "--unseen" in run(*certify, status=2)
+    run(*certify, "--unseen", "closed")
+    run(*certify, "--unseen", "open", "--out", proof, status=1)
+    run("verify", proof, "--problem", tmp_path, "--estimate", "--unseen", "open")
+    (tmp_path / "features.csv").write_text("state,action,f\na,x,0\na,y,1\nb,x,1\nb,y,0\n")
+    run(*certify, status=1)  # the features say that "y" is available in "a"

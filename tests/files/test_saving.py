@@ -10,8 +10,7 @@ import pandas as pd
 import pytest
 
 import cvxbirl as cb
-from cvxbirl.files.atomic import last_whole
-from cvxbirl.files.notes import saved_notes
+from cvxbirl.model.fingerprint import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:A save to")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs modes and links")
@@ -103,8 +102,7 @@ def test_a_kill_at_any_step_leaves_one_whole_problem(tmp_path, fails_at):
     copies = copies_at_each_change(write, tmp_path / "p")
     assert any(not (folder / "problem.toml").exists() for folder in copies)
     for folder in copies:
-        whole = files(last_whole(folder / "problem.toml").parent)
-        assert {name: data for name, data in whole.items() if name[0] != "."} in (old, new)
+        assert saved(cb.load(folder), tmp_path / "loaded") in (old, new)
         assert saved(NEW, folder) == new
 
 
@@ -153,6 +151,7 @@ def test_only_weighted_trajectories_need_format_2(tmp_path):
         table = pd.read_csv(tmp_path / "demonstrations.csv")
         assert tomllib.loads((tmp_path / "problem.toml").read_text())["format"] == version
         assert ("count" in table) == (version == 2)
+        assert cb.load(tmp_path).demos.weights.tolist() == (weights or [1, 1])
     assert table["count"].tolist() == [3, 3, 3, 0.1]
 
 
@@ -161,4 +160,35 @@ def test_notes_are_saved_without_a_new_key(tmp_path):
     cb.save(OLD.replace(notes=notes), tmp_path)
     text = (tmp_path / "problem.toml").read_text(encoding="utf-8")
     assert tomllib.loads(text) == {"format": 1, "discount": 0.9}
-    assert saved_notes(tmp_path / "problem.toml") == notes
+    assert list(cb.load(tmp_path).notes) == notes
+
+
+@pytest.mark.parametrize("unseen", ["open", "closed"])
+@pytest.mark.parametrize("seed", range(8))
+def test_an_estimated_problem_loads_back_equal(tmp_path, unseen, seed):
+    rng = np.random.default_rng(seed)
+    walks = [rng.integers([6, 2], size=(8, 2)) for _ in range(3)]
+    demos = cb.Demonstrations(walks, weights=rng.integers(1, 3, 3))
+    problem = cb.estimate(demos, 0.9, unseen=unseen)
+    problem = problem.replace(features=rng.random((*problem.mdp.shape, 2)))
+    cb.save(problem, tmp_path)
+    loaded = cb.load(tmp_path)
+    assert fingerprint(loaded) == fingerprint(problem) and loaded.notes == problem.notes != ()
+
+
+def test_a_fit_replaces_only_a_fit_and_outlasts_a_kill(tmp_path):
+    old, new = (cb.fit(OLD, cb.likelihoods.CausalMaxEnt() * cb.priors.Gaussian(s)) for s in (1, 2))
+    (tmp_path / "reward.csv").write_text("my only copy")
+    with pytest.raises(cb.InputError, match="holds no fit"):
+        old.save(tmp_path)
+    assert files(tmp_path) == {"reward.csv": b"my only copy"}
+    old.save(tmp_path / "fit")
+    copies = copies_at_each_change(lambda: new.save(tmp_path / "fit"), tmp_path / "fit")
+    assert {cb.load_fit(folder).objective for folder in copies} == {old.objective, new.objective}
+
+
+@pytest.mark.parametrize("gap", [1, 2])
+def test_an_outcome_seen_before_a_gap_is_saved(tmp_path, gap):
+    demos = OLD.demos.replace(step=np.array([0, 1 + gap, 0]), next_state=np.array([0, 0, -1]))
+    cb.save(OLD.replace(demos=demos), tmp_path)
+    assert fingerprint(cb.load(tmp_path)) == fingerprint(OLD.replace(demos=demos))

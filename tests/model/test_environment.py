@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import cvxbirl as cb
-from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.policies import checked_policy
 
 
@@ -28,14 +27,13 @@ def test_an_environments_own_episodes_end_where_it_said_they_ended(name):
         finals.append(mdp.n_states - 1 if ended else state)
     assert 0 < finals.count(mdp.n_states - 1) < len(finals)
     for model in (mdp, mdp.replace(discount=0.5), pickle.loads(pickle.dumps(mdp))):
-        demos = model_episodes(model, cb.Demonstrations(episodes))
-        demos.check(model)
+        demos = cb.Problem(model, episodes).demos
         assert demos.next_state[~demos.continues].tolist() == finals
 
 
 def test_only_a_final_state_that_the_move_can_reach_is_an_ending(lake):
     def checked(*walk):
-        model_episodes(lake[0], cb.Demonstrations([walk])).check(lake[0])
+        cb.Problem(lake[0], [walk])
 
     checked((14, 2), (16, None))
     with pytest.raises(cb.InputError, match="impossible"):
