@@ -155,7 +155,6 @@ def test_a_built_problem_keeps_its_parts_and_is_stored_whole(builder, tmp_path):
     start = cb.evaluate(problem.mdp, problem.reward, problem.policy)
     if builder != "horizon":
         assert cb.evaluate(built.mdp, built.reward, built.policy)[:5] == pytest.approx(start)
-    built = built.replace(demos=built.demos.replace(weights=np.ones(len(built.demos))))
     cb.save(built, tmp_path)
     loaded = cb.load(tmp_path)
     assert fingerprint(loaded) == fingerprint(built) and loaded.mdp.states == built.mdp.states
