@@ -1,0 +1,238 @@
+"""Route choice, from a table of links and one of trips (Fosgerau, Frejinger and Karlström 2013).
+
+A state is the link just travelled. An action takes one of the links that leave its junction, or
+arrives there. Each junction has a terminal state of its own, so trips can also pass through it.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.files.sequences import Sequences
+from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.valued import feature_columns
+from cvxbirl.model.demonstrations import Demonstrations, from_log
+from cvxbirl.model.labels import as_labels, choice, listing, suggestion
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.problem import Problem
+from cvxbirl.model.sizes import TO_BUILD, Size
+from cvxbirl.numerics.arrays import Array, Sparse, first
+
+LINK_COLUMNS = ("link", "from", "to")
+TRIP_COLUMNS = ("trip", "step", "link")
+TURN_COLUMNS = ("from_link", "to_link")
+
+
+def from_network(
+    links: Any, trips: Any, turns: Any = None, *, unlisted_turns: str = "open"
+) -> Problem:
+    """A route-choice problem, with certain moves and discount 1.
+
+    A trip starts on its first link, and is bound for the junction at the end of its last. Each
+    table is a data frame or a file's path. Its further columns of numbers are the features, of
+    the link entered or the turn made; a cost such as length gets a negative weight.
+
+    Args:
+        links: columns `link`, `from` and `to`, with a row for each direction of travel.
+        trips: columns `trip`, `step` and `link`, and optionally `count`; or None. `step` only
+            puts a trip's links in order.
+        turns: columns `from_link` and `to_link`.
+        unlisted_turns: "open", with zeros for the turns' features, or "closed".
+
+    Returns:
+        A problem whose state i is the link in row i, under its own label. The terminal states
+        follow, labelled "junction J". The actions are "exit 1", "exit 2", ... for the links that
+        leave a junction, in the table's order, and "arrive".
+    """
+    only_listed = choice(unlisted_turns, ("open", "closed"), "value of unlisted_turns") == "closed"
+    if only_listed and turns is None:
+        raise InputError('unlisted_turns="closed" needs a table of the turns that are allowed.')
+    notes: list[str] = []
+    roads = _Roads(Table(links, "links", LINK_COLUMNS))
+    names, values = _attributes(roads.table, LINK_COLUMNS, notes)
+    features = roads.on_pairs(roads.turn_pairs, values[roads.onto])
+    allowed = roads.turn_pairs
+    if turns is not None:
+        table = Table(turns, "turns", TURN_COLUMNS)
+        turn_names, values = _attributes(table, TURN_COLUMNS, notes)
+        listed = roads.listed_turns(table)
+        if only_listed:
+            allowed = listed
+        else:
+            notes += _unlisted_note(table, turn_names, len(allowed) - len(listed))
+        names, features = names + turn_names, sp.hstack([features, roads.on_pairs(listed, values)])
+    if not names:
+        raise InputError(f'{roads.table.name} has no column of numbers. Add one, such as "length".')
+    mdp = roads.model(allowed)
+    demos = None if trips is None else roads.trips(Table(trips, "trips", TRIP_COLUMNS), mdp)
+    features = sp.diags_array(1.0 * mdp.available.ravel()) @ features
+    labels = as_labels(names, len(names), "The attributes of the links and turns")
+    return Problem(mdp, demos, features, labels, notes=notes)
+
+
+class _Roads:
+    """The links, and how they join.
+
+    Attributes:
+        tail, head: each link's junctions. `tail` is -1 where no link leads to the junction.
+        exit: each link's number among those that leave its junction, which is its action.
+        turn_pairs, onto: the pair of every turn, and the link that it enters.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        codes, labels = table.labels("link")
+        self.links = Vocabulary([labels[code] for code in codes.tolist()], "link")
+        _refuse_repeats(table, self.links.find(self.links.labels), "link")
+        self.junctions = Vocabulary.of("junction", [], table.labels("to")[1])
+        self.head = table.indices("to", self.junctions)
+        self.tail = table.indices("from", self.junctions, strict=False)
+        entered = np.flatnonzero(self.tail >= 0)
+        shape = len(self.junctions), len(self.links)
+        leaving = sp.csr_array((np.ones(len(entered)), (self.tail[entered], entered)), shape=shape)
+        exits = np.diff(leaving.indptr)
+        self.n_states, self.n_actions = sum(shape), int(exits.max()) + 1
+        self._check_size(exits)
+        self.exit = np.zeros(len(self.links), int)
+        self.exit[leaving.indices] = np.arange(leaving.nnz) - np.repeat(leaving.indptr[:-1], exits)
+        source, self.onto = leaving[self.head].nonzero()
+        self.turn_pairs = self._pairs(source, self.onto)
+
+    def model(self, allowed: Array) -> MDP:
+        """The model with the turns that have these pairs."""
+        kept, n_links = np.isin(self.turn_pairs, allowed), len(self.links)
+        arriving = np.arange(1, n_links + 1) * self.n_actions - 1
+        pairs = np.append(self.turn_pairs[kept], arriving)
+        successors = np.append(self.onto[kept], n_links + self.head)
+        shape = self.n_states * self.n_actions, self.n_states
+        return MDP(
+            sp.csr_array((np.ones(len(pairs)), (pairs, successors)), shape=shape),
+            discount=1,
+            terminal=np.arange(n_links, self.n_states),
+            states=[*self.links.labels, *(f"junction {name}" for name in self.junctions.labels)],
+            actions=[*(f"exit {number}" for number in range(1, self.n_actions)), "arrive"],
+        )
+
+    def on_pairs(self, pairs: Array, values: Sparse) -> Sparse:
+        """The (S*A, K) matrix with these rows at these pairs."""
+        entries = values.tocoo()
+        shape = self.n_states * self.n_actions, values.shape[1]
+        return sp.csr_array((entries.data, (pairs[entries.row], entries.col)), shape=shape)
+
+    def listed_turns(self, table: Table) -> Array:
+        """The pair of each row of a table of turns."""
+        source, onto = (self._find(table, column) for column in TURN_COLUMNS)
+        rows = np.arange(len(source))
+        self._refuse_breaks(table, rows, source, onto, "Correct the row, or delete it.")
+        pairs = self._pairs(source, onto)
+        _refuse_repeats(table, pairs, "turn")
+        return pairs
+
+    def trips(self, table: Table, mdp: MDP) -> Demonstrations:
+        """Each trip's turns, and then its arrival."""
+        trips, steps = Sequences.of(table, "trip"), table.numbers("step")
+        link, order = self._find(table, "link"), trips.order(steps, "step")
+        earlier, later = trips.neighbours(steps)
+        remedy = "Add the links between them, or split the trip in two."
+        self._refuse_breaks(table, later, link[earlier], link[later], remedy, trips)
+        action = np.full(len(link), self.n_actions - 1)
+        action[earlier] = self.exit[link[later]]
+        banned = ~mdp.available[link[earlier], action[earlier]]
+        if banned.any():
+            before, row = earlier[first(banned)], later[first(banned)]
+            raise table.error(
+                row,
+                f'{trips.name(row)} turns from link "{mdp.states[link[before]]}" to link '
+                f'"{mdp.states[link[row]]}", which is not listed. Add it to the turns.',
+            )
+        trip, link, action = trips.member[order], link[order], action[order]
+        step = np.arange(len(trip)) - np.searchsorted(trip, trip)
+        arrives = action == self.n_actions - 1
+        goals = len(self.links) + self.head[link[arrives]]
+        counts = trips.counts("count") if table.filled("count") else None
+        demos = from_log(trip, step, link, action, goals, trips.names, counts)
+        following = np.where(demos.continues, demos.next_state, demos.goals[demos.trajectory])
+        return demos.replace(next_state=following)
+
+    def _pairs(self, source: Array, onto: Array) -> Array:
+        return source.astype(np.int64) * self.n_actions + self.exit[onto]
+
+    def _find(self, table: Table, column: str) -> Array:
+        found = table.indices(column, self.links, strict=False)
+        if (found < 0).any():
+            label = table.cell(first(found < 0), column)
+            raise table.error(
+                first(found < 0),
+                f'there is no link "{label}" in {self.table.name}. Add it there, or correct this '
+                f"row. {suggestion(label, self.links.labels)}",
+            )
+        return found
+
+    def _refuse_breaks(
+        self,
+        table: Table,
+        rows: Array,
+        source: Array,
+        onto: Array,
+        remedy: str,
+        trips: Sequences | None = None,
+    ) -> None:
+        broken = self.head[source] != self.tail[onto]
+        if broken.any():
+            row, one, other = (int(column[first(broken)]) for column in (rows, source, onto))
+            raise table.error(
+                row,
+                f"the links{f' of {trips.name(row)}' if trips else ''} do not join: "
+                f'"{self.links.labels[one]}" ends at junction "{self.table.cell(one, "to")}", but '
+                f'"{self.links.labels[other]}" starts at "{self.table.cell(other, "from")}". '
+                + remedy,
+            )
+
+    def _check_size(self, exits: Array) -> None:
+        turns = int(exits[self.head].sum())
+        attributes = len(self.table.headers) - len(LINK_COLUMNS)
+        Size(self.n_states, self.n_states * self.n_actions, turns, turns * attributes).check(
+            TO_BUILD,
+            f"{self.table.name}, with {exits.max():,} links leaving junction "
+            f'"{self.junctions.labels[exits.argmax()]}",',
+            "Split the busiest junctions, or use a smaller network.",
+        )
+
+
+def _attributes(table: Table, keys: tuple[str, ...], notes: list[str]) -> tuple[list[str], Sparse]:
+    """The names and values of a table's further columns of numbers."""
+    others = sorted(set(range(len(table.headers))) - {table.place(name) for name in keys})
+    numeric = feature_columns(table, []) if any(map(table.has_numbers, others)) else []
+    places = [place for place in others if place in numeric]
+    unused = [table.headers[place] for place in others if place not in places]
+    if any(unused):
+        notes.append(f"{table.name}: these columns are not features: {listing(unused)}.")
+    values = np.reshape([table.numbers(place) for place in places], (len(places), len(table)))
+    return [table.headers[place] for place in places], sp.csr_array(values.T)
+
+
+def _unlisted_note(table: Table, attributes: list[str], unlisted: int) -> list[str]:
+    if not attributes:
+        raise InputError(
+            f"{table.name} has no column of numbers. Add the turns' attributes or, if it lists "
+            'the turns that are allowed, pass unlisted_turns="closed" (--unlisted-turns closed).'
+        )
+    note = (
+        f"{unlisted:,} turns are not in {table.name}. They are open, with 0 for "
+        f'{listing(attributes)}. If they are banned, pass unlisted_turns="closed".'
+    )
+    return [note] if unlisted else []
+
+
+def _refuse_repeats(table: Table, identities: Array, kind: str) -> None:
+    repeated = pd.Index(identities).duplicated()
+    if repeated.any():
+        earlier = first(identities == identities[first(repeated)])
+        advice = " Each direction of a road needs its own label." * (kind == "link")
+        raise table.error(
+            first(repeated),
+            f"this {kind} is also at {table.unit} {table.lines[earlier]}. Keep one row.{advice}",
+        )

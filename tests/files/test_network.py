@@ -1,0 +1,80 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import cvxbirl as cb
+from cvxbirl.model.fingerprint import fingerprint
+
+LINKS = pd.DataFrame(
+    [
+        ("in", "s", "a", 1.0, "Drive"),
+        ("ab", "a", "b", 1.0, "High Street"),
+        ("ac", "a", "c", 3.0, "Bypass"),
+        ("bc", "b", "c", 1.0, "Low Street"),
+    ],
+    columns=["link", "from", "to", "length", "name"],
+)
+TURNS = pd.DataFrame({"from_link": ["ab"], "to_link": ["bc"], "left": [1]})
+LIKELIHOOD = cb.likelihoods.CausalMaxEnt() * cb.priors.Flat()
+
+
+def trips(*routes):
+    rows = [(n, 10 * k, link) for n, way in enumerate(routes) for k, link in enumerate(way.split())]
+    return pd.DataFrame(rows, columns=["trip", "step", "link"])
+
+
+TRIPS = trips("in ab bc", "in ab bc", "in ab bc", "in ac", "in ab", "bc")
+
+
+def test_two_routes_give_the_logit_of_their_shares_while_another_trip_ends_between():
+    problem = cb.from_network(LINKS, TRIPS.sample(frac=1, random_state=0))
+    mdp, fit = problem.mdp, cb.fit(problem, LIKELIHOOD)
+    assert fit.weights == pytest.approx([-np.log(3)], abs=1e-5)  # 3 to 1, for one unit of length
+    assert [mdp.states[goal][-1] for goal in problem.demos.goals] == list("ccccbc")
+    assert mdp.discount == 1 and (mdp.transitions.data == 1).all()
+    assert '"name"' in problem.notes[0]
+    closed = mdp.without([mdp.states.index("bc")])
+    policy = fit.predict(closed, goal=mdp.states.index("junction c"))
+    assert policy[mdp.states.index("in"), mdp.actions.index("exit 2")] == pytest.approx(1)
+
+
+def test_a_count_stands_for_copies_of_a_trip():
+    counted = trips("in ab bc", "in ac").assign(count=[3, 3, 3, 1, 1])
+    assert cb.from_network(LINKS, counted).demos.weights.tolist() == [3, 1]
+
+
+def test_a_turn_has_its_own_attributes_and_those_of_the_link_entered(tmp_path):
+    problem = cb.from_network(LINKS, TRIPS, TURNS)
+    assert problem.feature_names == ("length", "left")
+    assert problem.features.totals(problem.demos.select([0]).counts(problem.mdp)).tolist() == [2, 1]
+    cb.save(problem, tmp_path)
+    loaded = cb.load(tmp_path)
+    assert fingerprint(loaded) == fingerprint(problem)
+    assert (loaded.mdp.states, loaded.notes) == (problem.mdp.states, problem.notes)
+
+
+def test_unlisted_turns_can_be_closed():
+    problem = cb.from_network(LINKS, trips("ab bc"), TURNS, unlisted_turns="closed")
+    assert problem.mdp.available[:, :-1].sum() == 1
+    with pytest.raises(cb.InputError, match=r'row 1: trip "0" turns from link "in" .* not listed'):
+        cb.from_network(LINKS, TRIPS, TURNS, unlisted_turns="closed")
+
+
+@pytest.mark.parametrize(
+    "tables, message",
+    [
+        ((LINKS, trips("bc", "in bc")), 'row 2: the links of trip "1" do not join.* Add the links'),
+        ((LINKS, trips("in cd")), 'row 1: there is no link "cd"'),
+        ((LINKS, TRIPS.assign(step=0)), 'row 1: trip "0" has two rows'),
+        ((LINKS, TRIPS.assign(count=TRIPS.step)), "row 1: .* same number of copies"),
+        ((LINKS.replace({"ac": "ab"}), TRIPS), "row 2: this link is also at row 1"),
+        ((LINKS.assign(length=[1, 1, None, 1]), TRIPS), 'row 2: "length"'),
+        ((LINKS.drop(columns="length"), TRIPS), "no column of numbers"),
+        ((LINKS, TRIPS, TURNS.assign(to_link="ac")), "turns, row 0: the links do not join"),
+        ((LINKS, TRIPS, TURNS.drop(columns="left")), 'unlisted_turns="closed"'),
+        ((LINKS, TRIPS, TURNS.assign(length=1)), '"length" twice'),
+    ],
+)
+def test_bad_input_is_refused_with_its_row(tables, message):
+    with pytest.raises(cb.InputError, match=message):
+        cb.from_network(*tables)
