@@ -15,6 +15,8 @@ from .files.adapters import from_gymnasium as from_gymnasium
 from .files.adapters import from_mdptoolbox as from_mdptoolbox
 from .files.adapters import from_quantecon as from_quantecon
 from .files.folder import load as load
+from .files.network import from_network as from_network
+from .files.panel import from_panel as from_panel
 from .files.reading import from_tables as from_tables
 from .files.saving import save as save
 from .fitting.fit import fit as fit

@@ -1,0 +1,91 @@
+"""One column of a panel's state, as a list of levels: its bins, or its distinct values."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.model.checks import floats
+from cvxbirl.numerics.arrays import Array, first
+
+# A column of numbers is taken for a measurement that was never binned if its values have fewer
+# than MIN_ROWS rows each, and either there are more than FEW_LEVELS or some are not whole.
+MIN_ROWS = 3
+FEW_LEVELS = 50
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The levels of one column."""
+
+    labels: list[str]
+    values: Array  # what features see: the bins' midpoints, numbers, or text
+    of_row: Array  # each row's level
+
+
+def levels(table: Table, column: str, edges: Any) -> Levels:
+    """Bin a column or, if `edges` is None, list its values in order."""
+    return _discrete(table, column) if edges is None else _binned(table, column, edges)
+
+
+def _binned(table: Table, column: str, edges: Any) -> Levels:
+    """A bin holds its lower edge, and the last also its upper one."""
+    edges = floats(edges, f'state: the edges of "{column}"')
+    if edges.ndim != 1 or np.isfinite(edges).sum() < 2 or not (edges[1:] > edges[:-1]).all():
+        raise InputError(
+            f'state: the edges of "{column}" must be two or more finite numbers, rising, as in '
+            "[0, 5000, 10000]. For a column that is already discrete, give None."
+        )
+    values = table.numbers(column)
+    outside = (values < edges[0]) | (values > edges[-1])
+    if outside.any():
+        raise table.error(
+            first(outside),
+            f'"{column}" is {_text(values[first(outside)])}, outside the bins, which run from '
+            f"{_text(edges[0])} to {_text(edges[-1])}. Widen the edges to cover "
+            f"{_text(values.min())} to {_text(values.max())}, or correct the row.",
+        )
+    labels = [f"{_text(low)} to {_text(high)}" for low, high in pairwise(edges.tolist())]
+    return Levels(labels, _midpoints(edges), np.searchsorted(edges[1:-1], values, side="right"))
+
+
+def _midpoints(edges: Array) -> Array:
+    """A bin with an infinite edge counts as wide as its neighbour."""
+    edges = edges.copy()
+    for outer, inner, next_inner in ((0, 1, 2), (-1, -2, -3)):
+        if np.isinf(edges[outer]):
+            edges[outer] = 2 * edges[inner] - edges[next_inner]
+    return (edges[:-1] + edges[1:]) / 2
+
+
+def _discrete(table: Table, column: str) -> Levels:
+    if table.blanks(column).any():
+        raise table.error(
+            first(table.blanks(column)),
+            f'"{column}" is missing. Fill it in, or delete the row to leave a gap.',
+        )
+    numbers = None
+    with suppress(InputError):
+        numbers = table.numbers(column)
+    if numbers is None:
+        known = Vocabulary.of(column, [], table.labels(column)[1])
+        return Levels(list(known.labels), np.array(known.labels), table.indices(column, known))
+    values, of_row = np.unique(numbers, return_inverse=True)
+    fractional = (values != np.floor(values)).any()
+    if MIN_ROWS * len(values) > len(numbers) and (fractional or len(values) > FEW_LEVELS):
+        row = first(np.bincount(of_row)[of_row] < MIN_ROWS)
+        raise table.error(
+            row,
+            f'"{column}" is {table.cell(row, column)}, one of {len(values):,} different values in '
+            f"{len(numbers):,} rows, so it is not discrete. Give its bin edges, from "
+            f"{_text(values[0])} to {_text(values[-1])}, in place of None.",
+        )
+    return Levels([_text(value) for value in values.tolist()], values, of_row)
+
+
+def _text(number: float) -> str:
+    return f"{number:.15g}"

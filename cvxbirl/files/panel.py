@@ -1,0 +1,263 @@
+"""A problem from a panel: one row for each individual and period, with the state and the choice.
+
+The states are the cells of a grid, with an axis for each column of the state. The transitions are
+estimated from the panel itself.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError
+from cvxbirl.files.bins import Levels, levels
+from cvxbirl.files.periods import periods
+from cvxbirl.files.sequences import Sequences
+from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.model.checks import floats
+from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
+from cvxbirl.model.estimate import estimate_problem
+from cvxbirl.model.labels import listing, suggestion
+from cvxbirl.model.mdp import MDP, checked_discount
+from cvxbirl.model.pools import OFF_GRID
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, entry_rows, first
+
+MAX_PAIRS = 1_000_000  # cells times choices; each gets a row of estimated outcomes
+END = "end"  # the terminal state, if some choice is final
+
+FeatureFunction = Callable[[pd.DataFrame, str], Mapping[str, Any]]
+
+
+def from_panel(
+    frame: Any,
+    *,
+    id: str,
+    time: str,
+    choice: str,
+    state: Mapping[str, Any],
+    discount: float,
+    features: FeatureFunction | None = None,
+    unseen: str | None = None,
+    final: Iterable[Any] = (),
+    count: str | None = None,
+) -> Problem:
+    """A problem from a panel, with its transitions estimated.
+
+    Args:
+        frame: a data frame or a file's path, with its rows in any order.
+        id: the column that names the individual.
+        time: the column of whole numbers or dates, also as text such as "1975-01".
+        choice: the column of choices. An individual's last row may have none.
+        state: for each column of the state its bin edges, or None if it is already discrete.
+        discount: for one period.
+        features: `features(cells, choice)` gives {name: values}. `cells` has a row for each
+            state, with its bins' midpoints, and `choice` is a label, as text. A name that is
+            left out is 0, and NaN makes the choice unavailable in that state. By default there
+            is a weight for each state.
+        unseen: whether a choice that was never made in a state is "open" or "closed" there.
+            With `features` it is open, unless they are NaN.
+        final: the choices that end an individual's episode, such as scrapping or retiring.
+        count: a column that says how many individuals each one stands for.
+
+    Returns:
+        A problem with a state for each cell, the last column varying fastest, labelled like
+        "miles 0 to 5000, depot north". If a choice is final, the terminal state "end" follows.
+    """
+    discount, edges = checked_discount(discount), _state_columns(state)
+    table = Table(frame, "panel", [id, time, choice, *edges])
+    actions = _choices(table, choice)
+    endings = _endings(final, actions)
+    grid = _Grid({name: levels(table, name, edges[name]) for name in edges}, len(actions))
+    demos, notes = _trajectories(
+        Sequences.of(table, id), time, choice, count, grid, actions, endings
+    )
+    extra = int(endings.any())  # the terminal state has no cell
+    names = values = available = None
+    if features is not None:
+        names, values = _features(features, grid, actions)
+        notes += _alike_note(values, actions)
+        values = np.pad(values, ((0, extra), (0, 0), (0, 0)))
+        available = _available(values, table, demos, grid, actions)
+    estimated = estimate_problem(
+        demos,
+        discount,
+        [*grid.labels(), *[END] * extra],
+        actions.labels,
+        terminal=[grid.size] * extra,
+        unseen=unseen,
+        available=available,
+        coordinates=np.pad(grid.coordinates, ((0, extra), (0, 0)), constant_values=OFF_GRID),
+        stops_are_cuts=True,
+    )
+    mdp = _respecting(estimated.mdp, demos, grid, endings)
+    values = None if values is None else np.where(mdp.available[..., None], values, 0)
+    return Problem(mdp, demos, values, names, notes=[*notes, *estimated.notes])
+
+
+class _Grid:
+    """Every combination of the columns' levels."""
+
+    def __init__(self, axes: dict[str, Levels], n_actions: int) -> None:
+        self.axes, self.shape = axes, tuple(len(axis.labels) for axis in axes.values())
+        self.size = math.prod(self.shape)
+        if self.size * n_actions > MAX_PAIRS:
+            raise InputError(
+                f"state: {' x '.join(map(str, self.shape))} cells with {n_actions:,} choices is "
+                f"past the limit of {MAX_PAIRS:,} pairs. Use fewer bins, or fewer columns."
+            )
+        self.coordinates = np.indices(self.shape).reshape(len(axes), -1).T
+        self.of_row = self.cell(np.column_stack([axis.of_row for axis in axes.values()]))
+
+    def cell(self, coordinates: Array) -> Array:
+        return np.asarray(np.ravel_multi_index(tuple(coordinates.T), self.shape))
+
+    def labels(self) -> list[str]:
+        named = ([f"{name} {label}" for label in axis.labels] for name, axis in self.axes.items())
+        return [", ".join(parts) for parts in itertools.product(*named)]
+
+    def frame(self) -> pd.DataFrame:
+        places = zip(self.axes.items(), self.coordinates.T)
+        return pd.DataFrame({name: axis.values[place] for (name, axis), place in places})
+
+
+def _state_columns(state: Any) -> Mapping[str, Any]:
+    if not (isinstance(state, Mapping) and state and all(isinstance(key, str) for key in state)):
+        raise InputError(
+            'state must give each column\'s name and bin edges, as in {"miles": [0, 5000, 10000], '
+            '"depot": None}, with None for a column that is already discrete.'
+        )
+    return state
+
+
+def _choices(table: Table, column: str) -> Vocabulary:
+    codes, labels = table.labels(column, optional=True)
+    made = np.unique(codes[~table.blanks(column)])
+    if not len(made):
+        raise InputError(f'{table.name}: the column "{column}" is empty. Fill in the choices.')
+    return Vocabulary.of("choice", [], (labels[code] for code in made))
+
+
+def _endings(final: Iterable[Any], actions: Vocabulary) -> Array:
+    """The (A,) mask of the final choices."""
+    labels = [str(label) for label in ([final] if isinstance(final, str | int) else final)]
+    for label in actions.lacking(labels):
+        raise InputError(
+            f'final: the choice "{label}" is never made. {suggestion(label, actions.labels)}'
+        )
+    return np.isin(np.arange(len(actions)), actions.find(labels))
+
+
+def _trajectories(
+    people: Sequences,
+    time: str,
+    choice: str,
+    count: str | None,
+    grid: _Grid,
+    actions: Vocabulary,
+    endings: Array,
+) -> tuple[Demonstrations, list[str]]:
+    table, action = people.table, people.table.indices(choice, actions, optional=True)
+    step, notes = periods(people, time)
+    earlier, _ = people.neighbours(step)
+    for wrong, cause in (
+        (action[earlier] == NONE, "is empty. Fill it in, or delete the row to leave a gap"),
+        (endings[action[earlier]], "is final, but later rows follow. Delete them, or correct it"),
+    ):
+        if wrong.any():
+            row = earlier[first(wrong)]
+            raise table.error(row, f'the "{choice}" of {people.name(row)} {cause}.')
+    order = people.order(step, time)
+    demos = from_log(
+        people.member[order],
+        step[order],
+        grid.of_row[order],
+        action[order],
+        np.full(len(people.names), NONE),
+        people.names,
+        None if count is None else people.counts(count),
+    )
+    following = np.where(endings[demos.action], grid.size, demos.next_state)
+    return demos.replace(next_state=following), notes
+
+
+def _features(
+    function: FeatureFunction, grid: _Grid, actions: Vocabulary
+) -> tuple[list[str], Array]:
+    """The names, and the (cells, A, K) values."""
+    if not callable(function):
+        raise InputError(
+            "features must be a function of (cells, choice) that gives {name: values}."
+        )
+    given = [function(grid.frame(), label) for label in actions.labels]
+    for label, columns in zip(actions.labels, given):
+        if not isinstance(columns, Mapping | pd.DataFrame):
+            raise InputError(
+                f'features gave {type(columns).__name__} for the choice "{label}". Return '
+                "{name: values}, or {} if all are 0."
+            )
+    names = list(dict.fromkeys(name for columns in given for name in columns))
+    if not names:
+        raise InputError(
+            f"features gave nothing for any choice. It is called with {listing(actions.labels)}, "
+            "as text."
+        )
+    values = np.zeros((grid.size, len(actions), len(names)))
+    for (action, columns), (k, name) in itertools.product(enumerate(given), enumerate(names)):
+        place = f'features: "{name}" of the choice "{actions.labels[action]}"'
+        column = floats(columns.get(name, 0), place)
+        if column.shape not in ((), (grid.size,)):
+            raise InputError(
+                f"{place} has shape {column.shape}. Give one number, or one for each of the "
+                f"{grid.size} rows of `cells`."
+            )
+        values[:, action, k] = column
+    return names, values
+
+
+def _alike_note(values: Array, actions: Vocabulary) -> list[str]:
+    """A function that tests `choice == 1` never matches the label "1"."""
+    note = (
+        "The features are the same for every choice. If they should differ, compare the choice "
+        f"with its label as text: {listing(actions.labels)}."
+    )
+    return [note] if len(actions) > 1 and (values == values[:, :1]).all() else []
+
+
+def _available(
+    values: Array, table: Table, demos: Demonstrations, grid: _Grid, actions: Vocabulary
+) -> Array:
+    """The (S, A) mask of the pairs that have their features."""
+    available = np.isnan(values).sum(axis=2) == 0
+    wrong = ~available[demos.state, demos.action]
+    if wrong.any():
+        row = first(wrong)
+        raise InputError(
+            f'{table.name}, {demos.place(row)}: "{actions.labels[demos.action[row]]}" is chosen '
+            f'in state "{grid.labels()[demos.state[row]]}", where a feature is NaN and so makes '
+            "it unavailable. Give the feature a value there, or correct the choice."
+        )
+    return available
+
+
+def _respecting(mdp: MDP, demos: Demonstrations, grid: _Grid, endings: Array) -> MDP:
+    """The estimate, less what pooling over states and choices made up.
+
+    A column that never changes in the panel, such as a type of machine, never changes in the
+    model. A final choice always ends the episode, and no other does.
+    """
+    moved = (demos.next_state != NONE) & ~endings[demos.action]
+    places = grid.coordinates
+    fixed = (places[demos.state[moved]] == places[demos.next_state[moved]]).all(axis=0)
+    pair, successor = entry_rows(mdp.given), mdp.given.indices
+    state, ends = pair // mdp.n_actions, endings[pair % mdp.n_actions]
+    # An outcome that is ruled out stays put, as does one that would enter a closed state.
+    target = np.where(successor < grid.size, successor, state)
+    target = grid.cell(np.where(fixed, places[state], places[target]))
+    target = np.where(ends, grid.size, np.where(mdp.ends[target], state, target))
+    outcomes = sp.csr_array((mdp.given.data, (pair, target)), shape=mdp.given.shape)
+    return mdp.replace(transitions=outcomes, counts=True)
