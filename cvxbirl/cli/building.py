@@ -1,0 +1,133 @@
+"""`cvxbirl panel` and `cvxbirl network`: make a problem folder from raw tables."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import cvxbirl as cb
+from cvxbirl.cli.options import Json
+from cvxbirl.cli.output import reporting_errors, say, say_json
+from cvxbirl.errors import InputError
+
+MAX_BINS = 1_000_000
+
+Out = Annotated[Path, Option(help="The problem folder to write.", show_default=False)]
+_STATE = (
+    "A column of the state: NAME if it is discrete, else its bin edges as NAME=LOW:HIGH:WIDTH or "
+    "NAME=EDGE,EDGE,... Repeat it for more columns."
+)
+_FEATURE = (
+    'Such as "upkeep = -0.001 * miles if keep": a product of numbers, COLUMN, COLUMN^POWER and '
+    "COLUMN=VALUE, for one choice or for all. Repeat it; terms of one name are added."
+)
+
+
+def panel(
+    table: Annotated[Path, Argument(help="A row for each individual and period.")],
+    out: Out,
+    id: Annotated[str, Option(help="The column that names the individual.")],
+    time: Annotated[str, Option(help="The column of whole numbers or dates.")],
+    choice: Annotated[str, Option(help="The column of choices.")],
+    state: Annotated[list[str], Option(help=_STATE)],
+    discount: Annotated[float, Option(help="For one period.")],
+    feature: Annotated[list[str] | None, Option(help=_FEATURE)] = None,
+    unseen: Annotated[
+        str | None,
+        Option(metavar="open|closed", help="Is a choice available where it was never made?"),
+    ] = None,
+    final: Annotated[list[str] | None, Option(help="A choice that ends the episode.")] = None,
+    count: Annotated[
+        str | None, Option(help="A column of how many individuals each stands for.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Make a problem folder from a panel, and estimate its transitions."""
+    from cvxbirl.files.terms import Term, check_choices, feature_function
+
+    with reporting_errors(json):
+        _keep_inputs(out, table)
+        terms = [Term.parse(text) for text in feature or ()]
+        problem = cb.from_panel(
+            table,
+            id=id,
+            time=time,
+            choice=choice,
+            state=dict(map(_state_column, state)),
+            discount=discount,
+            features=feature_function(terms) if terms else None,
+            unseen=unseen,
+            final=final or (),
+            count=count,
+        )
+        check_choices(terms, problem.mdp.actions)
+        _write(problem, out, json)
+
+
+def network(
+    links: Annotated[Path, Argument(help="Columns link, from, to, and attributes.")],
+    trips: Annotated[Path, Argument(help="Columns trip, step and link.")],
+    out: Out,
+    turns: Annotated[
+        Path | None, Option(help="Columns from_link, to_link, and attributes.")
+    ] = None,
+    unlisted_turns: Annotated[
+        str, Option(metavar="open|closed", help="Is a turn allowed if --turns lacks it?")
+    ] = "open",
+    json: Json = False,
+) -> None:
+    """Make a route-choice problem folder from links and trips."""
+    with reporting_errors(json):
+        _keep_inputs(out, links, trips, turns)
+        _write(cb.from_network(links, trips, turns, unlisted_turns=unlisted_turns), out, json)
+
+
+def _state_column(text: str) -> tuple[str, list[float] | None]:
+    name, binned, edges = (part.strip() for part in text.partition("="))
+    try:
+        if ":" in edges:
+            return name, _even_edges(*edges.split(":"))
+        return name, [float(edge) for edge in edges.split(",")] if binned else None
+    except (ValueError, ZeroDivisionError):
+        raise InputError(
+            f'--state "{text}" cannot be read. Write it like miles=0:450000:5000, with a width '
+            f"that divides the range into at most {MAX_BINS:,} bins, or like miles=0,100,500,inf."
+        ) from None
+
+
+def _even_edges(*limits: str) -> list[float]:
+    """In fractions, so that a value of 0.3 lies on the third edge of width 0.1."""
+    low, high, width = (Fraction(repr(float(limit))) for limit in limits)
+    bins, rest = divmod(high - low, width)
+    if rest or not 0 < bins <= MAX_BINS:
+        raise ValueError
+    return [float(low + number * width) for number in range(bins + 1)]
+
+
+def _keep_inputs(out: Path, *inputs: Path | None) -> None:
+    """Saving replaces a folder's own tables, so none of them may be an input."""
+    from cvxbirl.files.folder import own_files
+
+    own = [path for paths in own_files(out).values() for path in paths]
+    for path in inputs:
+        if path is not None and path.exists() and any(map(path.samefile, own)):
+            raise InputError(f"Writing to {out} would replace {path}. Choose another folder.")
+
+
+def _write(problem: "cb.Problem", out: Path, as_json: bool) -> None:
+    cb.save(problem, out)
+    mdp, demos = problem.mdp, problem.demos
+    sizes = {
+        "states": mdp.n_states,
+        "actions": mdp.n_actions,
+        "trajectories": 0 if demos is None else len(demos),
+        "decisions": 0 if demos is None else len(demos.state),
+    }
+    if as_json:
+        lists = {"features": problem.feature_names, "notes": problem.notes}
+        return say_json({"folder": str(out)} | sizes | lists)
+    counts = sizes | {"features": len(problem.features)}
+    say(f"Wrote {out}: {', '.join(f'{size:,} {name}' for name, size in counts.items())}.")
+    for note in problem.notes:
+        say(note)
