@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cvxbirl import __version__
-from cvxbirl.cli import demo, explain, fitting, proofs, studies
+from cvxbirl.cli import building, demo, explain, fitting, proofs, studies
 from cvxbirl.cli.status import status_of
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    building.panel,
+    building.network,
     fitting.fit,
     proofs.certify,
     proofs.verify,
