@@ -197,7 +197,7 @@ class _Roads:
         Size(self.n_states, self.n_states * self.n_actions, turns, turns * attributes).check(
             TO_BUILD,
             f"{self.table.name}, with {exits.max():,} links leaving junction "
-            f'"{self.junctions.labels[exits.argmax()]}",',
+            f'"{self.junctions.labels[int(exits.argmax())]}",',
             "Split the busiest junctions, or use a smaller network.",
         )
 

@@ -14,14 +14,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.checks import whole
+from cvxbirl.model.checks import floats, whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.lifting import lifted, padded
 from cvxbirl.model.mdp import HORIZON, MDP, checked_discount
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.model.sizes import TO_BUILD, Size
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, is_sparse
 
 if TYPE_CHECKING:
     from cvxbirl.model.problem import Problem
@@ -39,6 +39,8 @@ def with_horizon(
 ) -> "Problem":
     """See `Problem.with_horizon`."""
     steps, old = whole(steps, "steps", 1), problem.mdp
+    if old.horizons.any():
+        raise InputError("The problem has a horizon already. Start from the one without it.")
     if first_step is not None:
         whole(first_step, "first_step")
     Size.of(problem.features, steps).check(
@@ -145,6 +147,12 @@ def discounted(problem: "Problem", discount: float) -> "Problem":
 def _model(old: MDP, given: Any) -> MDP:
     """One step's model. Only the whole needs a way to end, so a step alone is not held to it."""
     rows, counts = (given.given, True) if isinstance(given, MDP) else (given, False)
+    rows = rows if is_sparse(rows) else floats(rows, "transitions")
+    if rows.shape not in (old.given.shape, (*old.shape, old.n_states)):
+        raise InputError(
+            f"transitions has shape {rows.shape}, but must have the model's: "
+            f"{(*old.shape, old.n_states)}, or sparse {old.given.shape}."
+        )
     return _at_discount(old.replace(transitions=rows, counts=counts, discount=0), old.discount)
 
 

@@ -72,6 +72,10 @@ def test_time_counts_through_gaps_and_a_longer_trajectory_is_refused():
     assert problem.with_history().demos.state.tolist() == [1, 1]
     with pytest.raises(cb.InputError, match=r'"0", step 3: .* Use a horizon of 3'):
         problem.with_horizon(2)
+    with pytest.raises(cb.InputError, match="has a horizon already"):
+        problem.with_horizon(3).with_horizon(3)
+    with pytest.raises(cb.InputError, match=r"At step 0, transitions has shape \(1, 1, 1\)"):
+        problem.with_horizon(3, transitions=[[[[1]]]] * 3)
     with pytest.raises(cb.InputError, match="before first_step"):
         problem.with_horizon(9, first_step=2)
     with pytest.raises(cb.InputError, match=r"At step 1, transitions: .* sum to 2"):
