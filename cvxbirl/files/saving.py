@@ -10,6 +10,7 @@ from cvxbirl.files.atomic import PathLike, Writer, was_interrupted, write_files
 from cvxbirl.files.folder import FORMAT, WEIGHTED_FORMAT, own_files
 from cvxbirl.files.notes import note_lines
 from cvxbirl.files.settings import toml_text
+from cvxbirl.files.sources import WORKBOOK
 from cvxbirl.files.writing import Sheets
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
@@ -28,7 +29,7 @@ def save(problem: Problem, folder: PathLike) -> None:
             a file cannot be written.
     """
     folder = Path(folder)
-    if folder.suffix.lower() == ".xlsx":
+    if folder.suffix.lower() == WORKBOOK and not folder.is_dir():
         raise InputError(f"{folder} names a workbook, but save writes a folder. Name a folder.")
     earlier = [path for paths in own_files(folder).values() for path in paths]
     # A file keeps the letter case of its name, and with it its mode and any link.
@@ -53,6 +54,11 @@ def _holds_problem(settings: Path) -> bool:
 
 
 def _tables(problem: Problem) -> dict[str, Writer]:
+    if problem.preferences is not None:
+        raise InputError(
+            "A problem folder cannot hold preferences, and they would be lost. To save the rest, "
+            "pass problem.replace(preferences=None)."
+        )
     mdp = problem.mdp
     sheets = Sheets(mdp.states, mdp.actions)
     tables = {"transitions": sheets.transitions(mdp)}

@@ -50,12 +50,15 @@ class Sheets:
         return _columns(self._pairs(np.flatnonzero(policy)) | {"probability": policy[policy != 0]})
 
     def features(self, features: Features) -> Writer:
-        if len(features) > _MAX_FEATURES or any(
-            {"\n", "\r"} & set(name) for name in features.names
-        ):
+        if len(features) > _MAX_FEATURES:
             raise InputError(
-                f"features.csv holds up to {_MAX_FEATURES:,} features, with no line break in a "
-                "name."
+                f"features.csv holds up to {_MAX_FEATURES:,} features, not {len(features):,}. Save "
+                "the problem without them, as problem.replace(features=None)."
+            )
+        if broken := [name for name in features.names if {"\n", "\r"} & set(name)]:
+            raise InputError(
+                f"The feature {broken[0]!r} has a line break, which would load as a space. "
+                "Rename it."
             )
         if features.per_state:
             rows, keys = np.arange(features.mdp.n_states), {"state": self.states[:-1]}

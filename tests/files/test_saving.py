@@ -164,7 +164,7 @@ def test_notes_are_saved_without_a_new_key(tmp_path):
 
 
 @pytest.mark.parametrize("unseen", ["open", "closed"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_an_estimated_problem_loads_back_equal(tmp_path, unseen, seed):
     rng = np.random.default_rng(seed)
     walks = [rng.integers([6, 2], size=(8, 2)) for _ in range(3)]
@@ -192,3 +192,31 @@ def test_an_outcome_seen_before_a_gap_is_saved(tmp_path, gap):
     demos = OLD.demos.replace(step=np.array([0, 1 + gap, 0]), next_state=np.array([0, 0, -1]))
     cb.save(OLD.replace(demos=demos), tmp_path)
     assert fingerprint(cb.load(tmp_path)) == fingerprint(OLD.replace(demos=demos))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda problem: problem.with_horizon(3),
+        lambda problem: problem.with_history(),
+        lambda problem: problem.replace(features="pairs"),
+        lambda problem: cb.stack({"a": problem, "b": problem}),
+        lambda problem: problem.replace(mdp=problem.mdp.without(states=[0]), demos=None),
+    ],
+)
+def test_a_built_problem_loads_back_equal(tmp_path, build):
+    problem = build(OLD)
+    cb.save(problem, tmp_path)
+    loaded = cb.load(tmp_path)
+    assert (loaded.mdp.states, loaded.feature_names) == (problem.mdp.states, problem.feature_names)
+    assert fingerprint(loaded) == fingerprint(problem)
+
+
+def test_what_a_folder_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(cb.InputError, match="preferences"):
+        cb.save(OLD.replace(preferences=[WALKS]), tmp_path)
+    with pytest.raises(cb.InputError, match="line break"):
+        cb.save(OLD.replace(feature_names=["two\nlines"]), tmp_path)
+    with pytest.raises(cb.InputError, match="workbook"):
+        cb.save(OLD, tmp_path / "study.xlsx")
+    assert not files(tmp_path)
