@@ -13,9 +13,10 @@ from cvxbirl.model.checks import floats
 from cvxbirl.numerics.arrays import Array, first
 
 # A column of numbers is taken for a measurement that was never binned if its values have fewer
-# than MIN_ROWS rows each, and either there are more than FEW_LEVELS or some are not whole.
+# than MIN_ROWS rows each, unless they are whole numbers, and are few or close together.
 MIN_ROWS = 3
 FEW_LEVELS = 50
+NARROW_RANGE = 500
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,9 @@ def _discrete(table: Table, column: str) -> Levels:
         known = Vocabulary.of(column, [], table.labels(column)[1])
         return Levels(list(known.labels), np.array(known.labels), table.indices(column, known))
     values, of_row = np.unique(numbers, return_inverse=True)
-    fractional = (values != np.floor(values)).any()
-    if MIN_ROWS * len(values) > len(numbers) and (fractional or len(values) > FEW_LEVELS):
+    compact = len(values) <= FEW_LEVELS or np.ptp(values) <= NARROW_RANGE
+    codes = compact and (values == np.floor(values)).all()
+    if MIN_ROWS * len(values) > len(numbers) and not codes:
         row = first(np.bincount(of_row)[of_row] < MIN_ROWS)
         raise table.error(
             row,

@@ -10,8 +10,6 @@ from cvxbirl.numerics.arrays import Array, first
 # Calendar units, each with the least spacing in days at which rows are counted in it. Within a
 # unit the date does not matter: readings on 3 May and 27 June are one month apart.
 UNITS = (("Y", "year", 350), ("M", "month", 27), ("D", "day", 0.8), ("s", "second", 0))
-WEEK = np.timedelta64(7, "D")
-WEEKLY_ROWS = 3  # so many spacings of whole weeks are no accident of the months' lengths
 # If fewer of the rows than this follow their predecessor by one period, there is no period.
 LEAST_CONSECUTIVE = 0.1
 _DIGITS_OF_A_DATE = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)?$"  # 197501 or 19750131
@@ -92,11 +90,12 @@ def _dates(table: Table, column: str, text: pd.Series, codes: Array) -> Array:
 def _calendar_ticks(people: Sequences, dates: Array) -> tuple[Array, str]:
     """The dates in the largest unit that their usual spacing allows, and its name."""
     earlier, later = people.neighbours(dates)
-    spacing = dates[later] - dates[earlier]
-    spacing = spacing[spacing > np.timedelta64(0, "s")]
-    days = np.median(spacing / np.timedelta64(1, "D")) if len(spacing) else 1.0
-    if len(spacing) >= WEEKLY_ROWS and not (spacing % WEEK).any() and len(np.unique(dates)) > 2:
-        days = 1.0  # every fourth week is not every month
+    spacing = np.sort(dates[later] - dates[earlier]) / np.timedelta64(1, "D")
+    spacing = spacing[spacing > 0]
+    days = spacing[(len(spacing) - 1) // 2] if len(spacing) else 1.0
+    drifts = pd.DatetimeIndex(dates).day.nunique() > 1
+    if drifts and not (spacing % days).any():  # every 28 or 30 days is not every month
+        days = min(days, 1.0)
     code, name = next((code, name) for code, name, least in UNITS if days >= least)
     ticks = dates.astype(f"datetime64[{code}]").astype(np.int64)
     return ticks - ticks.min(), name

@@ -55,6 +55,7 @@ def months(day="01"):
         pd.period_range("1975Q3", periods=6, freq="Q")[PANEL.when],
         pd.date_range("1975-01-01", periods=6, freq="YS")[PANEL.when],
         pd.date_range("2021-01-01", periods=6, freq="28D")[PANEL.when],
+        pd.date_range("2021-01-01", periods=6, freq="30D")[PANEL.when],
         pd.date_range("2021-03-26", periods=6, freq="D", tz="Europe/Berlin")[PANEL.when],
         pd.date_range("2021-03-26 22:00", periods=6, freq="h")[PANEL.when],
         1990 + 2 * PANEL.when,
@@ -83,6 +84,13 @@ def test_a_final_choice_always_ends_the_episode_and_nan_closes_a_choice():
     assert mdp.available[:3, 2].tolist() == [False, True, True]
     with pytest.raises(cb.InputError, match=r'"sell" is chosen in state "miles 0 to 10"'):
         build(frame.assign(miles=[*frame.miles[:-1], 0]), features=features)
+
+
+def test_whole_numbers_are_discrete_unless_they_are_many_and_scattered():
+    frame = pd.DataFrame({"van": "a", "when": range(90), "miles": range(90), "did": "keep"})
+    assert build(frame, state={"miles": None}).mdp.states[89] == "miles 89"
+    with pytest.raises(cb.InputError, match="not discrete"):
+        build(frame.assign(miles=frame.miles * 4321), state={"miles": None})
 
 
 def changed(column, row, value, frame=PANEL):
