@@ -30,14 +30,16 @@ def panel(
     id: Annotated[str, Option(help="The column that names the individual.")],
     time: Annotated[str, Option(help="The column of whole numbers or dates.")],
     choice: Annotated[str, Option(help="The column of choices.")],
-    state: Annotated[list[str], Option(help=_STATE)],
+    state: Annotated[list[str], Option(metavar="COLUMN[=EDGES]", help=_STATE)],
     discount: Annotated[float, Option(help="For one period.")],
-    feature: Annotated[list[str] | None, Option(help=_FEATURE)] = None,
+    feature: Annotated[list[str] | None, Option(metavar="NAME=TERM", help=_FEATURE)] = None,
     unseen: Annotated[
         str | None,
         Option(metavar="open|closed", help="Is a choice available where it was never made?"),
     ] = None,
-    final: Annotated[list[str] | None, Option(help="A choice that ends the episode.")] = None,
+    final: Annotated[
+        list[str] | None, Option(metavar="CHOICE", help="A choice that ends the episode.")
+    ] = None,
     count: Annotated[
         str | None, Option(help="A column of how many individuals each stands for.")
     ] = None,
@@ -128,6 +130,6 @@ def _write(problem: "cb.Problem", out: Path, as_json: bool) -> None:
         lists = {"features": problem.feature_names, "notes": problem.notes}
         return say_json({"folder": str(out)} | sizes | lists)
     counts = sizes | {"features": len(problem.features)}
-    say(f"Wrote {out}: {', '.join(f'{size:,} {name}' for name, size in counts.items())}.")
+    say(f"Wrote {out}: {', '.join(f'{name} {size:,}' for name, size in counts.items())}.")
     for note in problem.notes:
         say(note)

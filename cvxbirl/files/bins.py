@@ -15,7 +15,7 @@ from cvxbirl.numerics.arrays import Array, first
 # A column of numbers is taken for a measurement that was never binned if its values have fewer
 # than MIN_ROWS rows each, unless they are whole numbers, and are few or close together.
 MIN_ROWS = 3
-FEW_LEVELS = 50
+FEW_LEVELS = 5
 NARROW_RANGE = 500
 
 
