@@ -1,67 +1,203 @@
-"""The mode of a differentiable posterior: climbs from several starts, and keeps the highest."""
+"""The mode of a differentiable posterior: climb from several starts, and keep the highest."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from cvxbirl.fitting.climb import Climb
-from cvxbirl.fitting.landscape import Landscape
+from cvxbirl.errors import InputError, SolverError, UnboundedError
+from cvxbirl.fitting.identification import MAX_DENSE_WEIGHTS, is_dense
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.bundle import bundle
+from cvxbirl.optimise.density import nearest
+from cvxbirl.optimise.newton import newton
+from cvxbirl.optimise.target import Maximum, OutsideDomain, Target
 
-MANY = 100  # weights; past this a maximum has too many boundaries to collect one by one
+SMOOTH_TOLERANCE = 1e-10  # the promised gain, relative to the objective, at which to stop
+KINKED_TOLERANCE = 1e-8  # likewise, for each weight
+MAX_KINKED_TOLERANCE = 1e-5
+NOISELESS = 3e4  # a typical decision's log-odds; ever closer ties would draw the weights on
+MAX_RESTARTS = 4
+RESTART_WORK = 50_000  # pairs times weights, over all restarts
+RESTART_LENGTHS = 1, 5  # in x: as long as the best weights, short of saturating the likelihood
+CLEARLY = 10  # tolerances by which one value is higher than another
+LEVEL = 0.01  # the curvature along weights that may have no maximum, as a share of their gain
+
+Climb = Callable[[Task[Differentiable], Array], Solution | None]
 
 
-def by_ascent(task: Task[Differentiable]) -> Solution:
-    objective, generator, restarts = task.objective, task.generator, task.restarts
-    if restarts is None:
-        problem = objective.problem
-        work = problem.mdp.available.size * len(problem.features) * problem.n_goals
-        restarts = 0 if objective.guarantee == "global" else min(4, 50_000 // work)
-    land = Landscape(task, objective)
-    spread, zero = land.spread, 0 * land.spread
+def by_newton(task: Task[Differentiable]) -> Solution:
+    return _best_of_starts(task, _newton)
 
-    def height(solution: Solution) -> float:
-        return land.height(solution.weights, solution.point)
 
-    best = _ascend(land, objective, land.origin, land.take_first())
-    for _ in range(restarts):
-        x = land.visible(generator.standard_normal(len(spread)))
-        # As large as the best weights so far, short of where the likelihood saturates.
-        x *= np.clip(np.linalg.norm(best.weights * spread), 1, 5) / (np.linalg.norm(x) + 1e-8)
-        weights = land.master.nearest(land.origin + x / spread, 1 / spread)
-        if (point := land.visit(objective, weights)) is None:
-            continue
-        path, task.trace.path = task.trace.path, []
-        other, margin = _ascend(land, objective, weights, point), 10 * land.tolerance(height(best))
-        if other.converged and height(other) - height(best) > (
-            margin if best.converged else -margin
+def by_bundle(task: Task[Differentiable]) -> Solution:
+    """The region-wise ascent: each piece of the bundle is an optimality region (Theorem 3)."""
+    return _best_of_starts(task, _bundle)
+
+
+def by_smoothing(task: Task[Differentiable]) -> Solution:
+    """Round the kinks off, and sharpen them until that changes nothing."""
+    return _best_of_starts(task, _smoothing)
+
+
+def _newton(task: Task[Differentiable], start: Array) -> Solution | None:
+    target = _target(task, task.origin.evaluate)
+    return _solution(task, target, newton(target, start, task.trace))
+
+
+def _bundle(task: Task[Differentiable], start: Array) -> Solution | None:
+    target = _target(task, task.origin.evaluate)
+    return _solution(task, target, bundle(target, start, task.trace))
+
+
+def _smoothing(task: Task[Differentiable], start: Array) -> Solution | None:
+    exact = _target(task, task.origin.evaluate)
+    here, weights = exact.at(start), start
+    for smooth in task.objective.smoothings():
+        if here is None:
+            return None
+        first = here.point
+        target = _target(task, lambda w, warm, s=smooth, first=first: s.at(w, warm or first))  # type: ignore[misc]
+        solution = _solution(task, target, newton(target, weights, task.trace))
+        if solution is None:
+            break
+        before, weights = here.value, solution.weights
+        if (here := exact.at(weights, here)) is None:
+            return None
+        error = max(abs(here.point.value - solution.log_likelihood), abs(here.value - before))
+        if error <= exact.tolerance(here.value) or not (
+            solution.scale_known and solution.converged
         ):
+            gap = min(solution.gap + error * solution.scale_known, exact.size)
+            return replace(solution, log_likelihood=here.point.value, gap=gap, point=here.point)
+    return _bundle(task, weights)
+
+
+def _best_of_starts(task: Task[Differentiable], climb: Climb) -> Solution:
+    origin, prior = task.origin, task.prior
+    best = task.first_answer
+    if best is None and task.start is not None:
+        best = climb(task, nearest(prior, task.start, 1 / task.identification.spread))
+    best = best or climb(task, origin.weights)
+    if best is None:
+        raise SolverError("The prior allows only weights too large to fit. Rescale the features.")
+    for _ in range(_restarts(task)):
+        path, task.trace.path = task.trace.path, []
+        other = climb(task, _random_start(task, best.weights))
+        if other and _is_better(task, other, best):
             best = other
         else:
             task.trace.path = path
-    at_zero = land.baseline
-    if land.origin.any():
-        at_zero = land.height(
-            zero, land.visit(objective, zero) if task.prior.contains(zero) else None
+    tolerance = _relative_tolerance(task) * origin.size
+    at_zero = origin.value_at_zero + prior.value(0 * best.weights)
+    return replace(best, beats_zero=_value(task, best) > at_zero + best.gap + tolerance)
+
+
+def _restarts(task: Task[Differentiable]) -> int:
+    if task.restarts is not None:
+        return task.restarts
+    problem = task.objective.problem
+    work = problem.mdp.available.size * len(problem.features) * problem.n_goals
+    return 0 if task.objective.guarantee == "global" else min(MAX_RESTARTS, RESTART_WORK // work)
+
+
+def _random_start(task: Task[Differentiable], best: Array) -> Array:
+    spread, ignored = task.identification.spread, task.origin.ignored
+    x = task.generator.standard_normal(len(spread))
+    x -= ignored @ (ignored.T @ x)
+    x *= np.clip(np.linalg.norm(best * spread), *RESTART_LENGTHS) / (np.linalg.norm(x) + 1e-8)
+    return nearest(task.prior, task.origin.weights + x / spread, 1 / spread)
+
+
+def _is_better(task: Task[Differentiable], other: Solution, best: Solution) -> bool:
+    """Clearly higher, or converged where the best is not and about as high."""
+    margin = (
+        CLEARLY * _relative_tolerance(task) * (abs(_value(task, best)) + task.origin.size / 100)
+    )
+    lead = _value(task, other) - _value(task, best)
+    return other.converged and lead > (margin if best.converged else -margin)
+
+
+def _value(task: Task[Differentiable], solution: Solution) -> float:
+    return solution.log_likelihood + task.prior.value(solution.weights)
+
+
+def _relative_tolerance(task: Task[Differentiable]) -> float:
+    kinked = min(KINKED_TOLERANCE * len(task.prior.low), MAX_KINKED_TOLERANCE)
+    return max(task.rough_tolerance, kinked if task.objective.kinked else SMOOTH_TOLERANCE)
+
+
+def _target(
+    task: Task[Differentiable], evaluate: Callable[[Array, Point | None], Point]
+) -> Target[Point]:
+    def function(weights: Array, warm: Point | None) -> Point:
+        try:
+            return evaluate(weights, warm)
+        except UnboundedError as error:
+            gaining = task.objective.kinked and error.loop is not None
+            raise OutsideDomain(task.finite.cut(error.loop) if gaining else None) from None
+        except SolverError:  # the values are too large to find
+            raise OutsideDomain from None
+
+    def has_outgrown_the_noise(weights: Array) -> bool:
+        return _may_grow(task, weights) and task.origin.typical_log_odds(weights) > NOISELESS
+
+    return Target(
+        function,
+        task.prior,
+        task.identification.spread,
+        task.origin.size,
+        _relative_tolerance(task),
+        task.origin.ignored,
+        _is_dense(task),
+        has_outgrown_the_noise,
+    )
+
+
+def _is_dense(task: Task[Differentiable]) -> bool:
+    """Whether to write the Hessian out. Conjugate gradients need a box, and some conditioning."""
+    problem, prior = task.objective.problem, task.prior
+    if is_dense(problem):
+        return True
+    affordable = is_dense(problem, MAX_DENSE_WEIGHTS)
+    if not (prior.is_boxed_quadratic or affordable):
+        raise InputError(
+            f"With {len(prior.low):,} weights on this model, Laplace, Simplex and Constrained "
+            f"cannot be used: they need a dense step, which is limited to {MAX_DENSE_WEIGHTS:,} "
+            "weights. Use Box, Gaussian or RewardNorm, or fewer features."
         )
-    return replace(best, beats_zero=height(best) > at_zero + best.gap + land.tolerance(land.size))
+    conditioned = not prior.is_uniform or task.identification.root is None
+    return affordable and not (prior.is_boxed_quadratic and conditioned)
 
 
-def _ascend(land: Landscape, objective: Differentiable, weights: Array, point: Point) -> Solution:
-    """With many weights, round the kinks off, and sharpen them until that changes nothing."""
-    height, solution = np.inf, None
-    for smooth in objective.smoothings() if len(weights) > MANY else ():
-        solution = Climb(land, smooth, weights, smooth.at(weights)).run()
-        weights, before = solution.weights, height
-        height = land.height(weights, point := objective.at(weights))
-        blur = max(abs(point.value - solution.log_likelihood), abs(height - before))
-        if blur <= land.tolerance(height) or not (solution.scale_known and solution.converged):
-            gap = solution.gap + (blur if solution.scale_known else 0)
-            return replace(
-                solution, log_likelihood=point.value, gap=min(gap, land.size), point=point
-            )
-    climb = Climb(land, objective, weights, point)
-    del point, solution  # the climb frees each point's factors as it moves on
-    return climb.run()
+def _may_grow(task: Task[Differentiable], weights: Array) -> bool:
+    """Whether the prior is indifferent to scaling these weights up."""
+    return task.prior.is_uniform and task.prior.contains(1e3 * weights)
+
+
+def _solution(
+    task: Task[Differentiable], target: Target[Point], maximum: Maximum[Point] | None
+) -> Solution | None:
+    if maximum is None:
+        return None
+    at = maximum.at
+    known = not (target.is_far_enough(at.weights) or _doubling_does_no_harm(task, target, maximum))
+    return Solution(
+        at.weights, at.point.value, maximum.gap, maximum.converged, at.point, scale_known=known
+    )
+
+
+def _doubling_does_no_harm(
+    task: Task[Differentiable], target: Target[Point], maximum: Maximum[Point]
+) -> bool:
+    """Then the likelihood has no maximum along the weights."""
+    at = maximum.at
+    gained, margin = at.point.value - task.origin.value, CLEARLY**2 * target.tolerance(at.value)
+    if gained <= margin or not _may_grow(task, at.weights):
+        return False
+    curvature = at.point.curvature
+    along = (curvature.dense if target.dense else curvature) @ at.weights[:, None]
+    doubled = target.at(2 * at.weights, at) if at.weights @ along < LEVEL * gained else None
+    return doubled is not None and doubled.value >= at.value - margin

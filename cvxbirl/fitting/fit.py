@@ -5,17 +5,19 @@ from typing import Any
 import numpy as np
 
 from cvxbirl import __version__
+from cvxbirl.agents.optimal import Mixed
 from cvxbirl.errors import ConvergenceError, InputError
 from cvxbirl.fitting import uncertainty
-from cvxbirl.fitting.identification import identify
+from cvxbirl.fitting.identification import identify, is_dense, sparse_rows
 from cvxbirl.fitting.methods import resolve
+from cvxbirl.fitting.prediction import Setting
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
 from cvxbirl.fitting.routes import solve
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
-from cvxbirl.model.fingerprint import fingerprint
+from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.labels import choice, suggestion
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
@@ -95,6 +97,7 @@ def fit(
         "rng": rng if isinstance(rng, int) else None,
         "discount": problem.mdp.discount,
         "decisions": round(decisions),
+        "model_sha256": model_fingerprint(problem.mdp),
         "problem_sha256": fingerprint(problem),
     }
     result = _assemble(name, route, task, solution, errors, provenance)
@@ -135,13 +138,18 @@ def _assemble(
             "With this many weights there are no standard errors, and a constant shift is the only "
             "unidentified direction looked for."
         )
+    agent = objective.agent
+    if solution.policy is not None:
+        by_goal = solution.policy.reshape(-1, *problem.mdp.shape)
+        agent = Mixed(policies=dict(zip(problem.copy_goals.tolist(), by_goal)))
+    at_hand = solution.point.behaviour if solution.point and not problem.has_goals else None
     return Fit(
         method=name,
         route=route,
         feature_names=problem.feature_names,
         weights=weights,
         reward=reward,
-        policy=_policy(task, solution, reward),
+        policy=(at_hand or Setting(agent, problem.mdp, reward).behaviour()).policy,
         objective=float(solution.log_likelihood + task.prior.value(weights)),
         log_likelihood=float(solution.log_likelihood),
         guarantee=objective.guarantee,
@@ -149,34 +157,30 @@ def _assemble(
         degenerate=bool(degenerate),
         scale_known=solution.scale_known,
         standard_errors=_errors(errors, task, solution),
-        unidentified=known.directions,
+        unidentified=sparse_rows(known.null, known.spread),
         iterations=task.trace.iterations,
-        plans=planner.plans if planner else getattr(objective, "evaluations", 0),
+        plans=planner.plans if planner else task.origin.evaluations if solution.point else 0,
         cache_hits=planner.cache_hits if planner else 0,
         details=objective.details(weights),
         notes=tuple(notes),
         provenance=provenance,
-        behaviour=objective.behaviour,
+        agent=agent,
         states=problem.mdp.states,
         actions=problem.mdp.actions,
         available=problem.mdp.available,
         unfolded_reward=problem.features.unfolded_reward(weights),
         path=np.array([*task.trace.path, weights] if known.complete else [weights]),
-        mdp=problem.mdp,
+        problem=problem,
     )
-
-
-def _policy(task: Task, solution: Solution, reward: Array) -> Array:
-    objective = task.objective
-    if solution.policy is not None:
-        return solution.policy
-    at_hand = solution.point.policy if solution.point and not objective.problem.has_goals else None
-    return objective.behaviour.policy(objective.problem.mdp, reward) if at_hand is None else at_hand
 
 
 def _errors(kind: str | None, task: Task, solution: Solution) -> Array | None:
     known = task.identification
-    scores = solution.point.scores if kind and solution.point and known.complete else None
+    scores = (
+        solution.point.scores
+        if kind and solution.point and is_dense(task.objective.problem, 1500)
+        else None
+    )
     if kind is None or solution.point is None or scores is None:
         return None
     if not (solution.scale_known and solution.converged):

@@ -2,91 +2,127 @@
 
 Two rewards give the same behaviour when they differ by potential shaping, of which a constant
 shift is a case. That is so exactly when their difference has zero advantage under one policy,
-say the uniformly random one.
+say the uniformly random one. So these directions are the null space of its advantages' gradient.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse as sp
 from scipy.sparse.linalg import lsqr
 
-from cvxbirl.likelihoods.objectives import is_dense
+from cvxbirl.model.features import Features
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.planning.evaluation import stakes
-from cvxbirl.regions.gradients import Region
+from cvxbirl.regions.gradients import Region, Rows
+from cvxbirl.regions.variance import QVariance
 
-_MAX_STACKED = 300_000  # transitions; past this, goals are taken as all open
+# Sizes that decide whether (K, K) matrices, and the (S, K) gradient of V, are written out.
+FEW_WEIGHTS = 64  # always
+DENSE_WEIGHTS = 200  # by default; products are quicker past this
+MAX_DENSE_WEIGHTS = 1500  # when products will not do
+MAX_DENSE_CELLS = 30_000_000  # states times weights, past FEW_WEIGHTS
+
+MAX_STACKED = 300_000  # transitions; past this, goals are taken as all open
+ROUNDING = 1e-11  # an advantage below this share of the feature and its values is zero
+PLAINLY_NOT = 1e-10  # a mean square advantage above this share of the reward's is no rounding
+SEARCHED = 8  # null directions that inverse iteration looks for at once
+SEARCH_SHIFT, SEARCH_NULL = 1e-11, 1e-15  # its shift, and the most that a null eigenvalue can be
+
+
+def is_dense(problem: Problem, most: int = DENSE_WEIGHTS) -> bool:
+    """Whether matrices in the weights are affordable, with at most so many."""
+    size = len(problem.features)
+    cells = size * problem.mdp.n_states * problem.n_goals
+    return size <= FEW_WEIGHTS or (size <= most and cells <= MAX_DENSE_CELLS)
 
 
 @dataclass(frozen=True, eq=False)
 class Identification:
     spread: Array  # (K,): how far a unit of each weight moves the advantages
-    null: Array  # (K, D), orthonormal, in the coordinates spread·w
-    gram: Array | None = None  # of the advantages, in those coordinates
-
-    @property
-    def complete(self) -> bool:
-        """With very many features, only a constant shift is looked for."""
-        return self.gram is not None
+    null: Array  # (K, D), orthonormal, in the coordinates x = spread·w
+    root: Array | None = None  # |root·x| is the root mean square advantage; None with many weights
+    complete: bool = True  # false if only a constant shift was looked for
 
     def is_level(self, problem: Problem, weights: Array) -> bool:
         """Whether all actions tie under these weights, to within what a solver leaves."""
         x, size = self.spread * weights, np.abs(weights) @ problem.features.sizes
-        plainly_not = self.gram is not None and x @ self.gram @ x > 1e-10 * (x @ x + size**2)
-        return not plainly_not and _is_level(problem, weights)
-
-    @property
-    def directions(self) -> Array:
-        """The null space in the user's weights, (D, K), in rows that each involve few features."""
-        if not self.null.size:
-            return self.null.T
-        pivots = np.sort(
-            scipy.linalg.qr(self.null.T, pivoting=True, mode="r")[1][: self.null.shape[1]]
-        )
-        rows = np.linalg.solve(self.null[pivots].T, self.null.T)
-        rows = np.where(np.abs(rows) > 1e-7, rows, 0) / self.spread
-        leading = rows[np.arange(len(rows)), (rows != 0).argmax(axis=1)]
-        return rows * (np.sign(leading) / np.abs(rows).max(axis=1))[:, None] + 0.0
+        if self.root is not None and np.sum((self.root @ x) ** 2) > PLAINLY_NOT * size**2:
+            return False
+        return _all_tie(_features(problem), weights)
 
 
 def identify(problem: Problem) -> Identification:
-    features = _task(problem).features
-    mdp, sizes = features.mdp, features.sizes
-    region = Region(features, mdp.uniform_policy)
-    if not is_dense(problem):
-        shift = lsqr(
-            features.matrix.multiply(1 / sizes), _constant(problem), atol=1e-14, btol=1e-14
-        )[0]
-        hidden = shift.any() and _is_level(problem, shift / sizes)
-        return Identification(
-            sizes, (shift / (np.linalg.norm(shift) or 1))[:, None][:, : int(hidden)]
-        )
-    gram = region.advantage_gram(mdp.available / mdp.available.sum(), np.arange(mdp.n_states))
-    spread = np.sqrt(gram.diagonal())
-    silent = spread <= 1e-11 * (sizes + np.abs(region.jacobian).max(axis=0))
-    spread = np.where(silent, sizes, spread)
-    scaled = gram * np.outer(~silent / spread, ~silent / spread)
-    variances, axes = np.linalg.eigh(scaled)
-    return Identification(spread, axes[:, variances <= 1e-13 * max(1, variances[-1])], scaled)
+    features = _features(problem)
+    region = Region(features, features.mdp.uniform_policy)
+    if not is_dense(problem) and (null := _by_inverse_iteration(region)) is not None:
+        return Identification(features.sizes, null)
+    if is_dense(problem, MAX_DENSE_WEIGHTS):
+        return _by_factorisation(region)
+    return Identification(features.sizes, _constant_shift(features), complete=False)
 
 
-def _is_level(problem: Problem, weights: Array) -> bool:
-    features = _task(problem).features
+def sparse_rows(directions: Array, spread: Array) -> Array:
+    """The span of (K, D) directions in x, as (D, K) rows in w that each involve few features."""
+    if not directions.size:
+        return directions.T
+    order = scipy.linalg.qr(directions.T, pivoting=True, mode="r")[1]
+    rows = np.linalg.solve(directions[np.sort(order[: directions.shape[1]])].T, directions.T)
+    rows = np.where(np.abs(rows) > 1e-7, rows, 0) / spread
+    leading = rows[np.arange(len(rows)), (rows != 0).argmax(axis=1)]
+    return rows * (np.sign(leading) / np.abs(rows).max(axis=1))[:, None] + 0.0
+
+
+def _by_factorisation(region: Region) -> Identification:
+    features, mdp = region.features, region.features.mdp
+    states, size = np.arange(mdp.n_states), len(features)
+    blocks = (
+        region.advantage_change(states[block])[mdp.available[block].ravel()]
+        for block in row_blocks(mdp.n_states, mdp.n_actions * size)
+    )
+    root = triangular_root(blocks, size) / np.sqrt(mdp.available.sum())
+    # Each feature's advantages carry rounding in proportion to the feature and its values.
+    noise = features.sizes + np.abs(region.jacobian).max(axis=0)
+    spread = np.linalg.norm(root, axis=0)
+    silent = spread <= ROUNDING * noise
+    root[:, silent], spread[silent] = 0, features.sizes[silent]
+    _, singular_values, axes = np.linalg.svd(root / noise)
+    null = axes[singular_values <= ROUNDING].T * (spread / noise)[:, None]
+    return Identification(spread, np.linalg.qr(null)[0], root / spread)
+
+
+def _by_inverse_iteration(region: Region) -> Array | None:
+    """With a weight for each state. None for other features, or if the null space is large."""
+    features, mdp = region.features, region.features.mdp
+    gram = QVariance.of(region, Rows(features), 1.0 * mdp.available, mdp.uniform_policy)
+    inverse = gram.preconditioner(lambda: SEARCH_SHIFT * sp.eye_array(len(features), format="csr"))
+    if inverse is None:
+        return None
+    block = np.random.default_rng(0).standard_normal((len(features), SEARCHED))
+    for _ in range(3):
+        block = np.linalg.qr(block - inverse(gram @ block))[0]
+    eigenvalues, axes = np.linalg.eigh(block.T @ (gram @ block))
+    null = block @ axes[:, eigenvalues <= SEARCH_NULL * max(1, eigenvalues[-1])]
+    return None if null.shape[1] == SEARCHED else np.linalg.qr(null * features.sizes[:, None])[0]
+
+
+def _constant_shift(features: Features) -> Array:
+    """The direction that makes every state worth the same, if the features have one."""
+    mdp = features.mdp
+    reward = (mdp.available - mdp.expected(1.0 * ~mdp.ends)).ravel()
+    scaled = features.matrix @ sp.diags_array(1 / features.sizes)
+    x = lsqr(scaled, reward / np.abs(reward).max(), atol=1e-14, btol=1e-14)[0]
+    found = x.any() and _all_tie(features, x / features.sizes)
+    return x[:, None] / np.linalg.norm(x) if found else np.zeros((len(x), 0))
+
+
+def _all_tie(features: Features, weights: Array) -> bool:
     return not stakes(features.mdp, features.reward(weights)).any()
 
 
-def _task(problem: Problem) -> Problem:
-    return (
-        problem.stacked
-        if problem.n_goals * problem.mdp.transitions.nnz <= _MAX_STACKED
-        else problem
-    )
-
-
-def _constant(problem: Problem) -> Array:
-    """The reward that makes every state worth the same."""
-    mdp = _task(problem).mdp
-    reward = (mdp.available - mdp.expected(1.0 * ~mdp.ends)).ravel()
-    return reward / np.abs(reward).max()
+def _features(problem: Problem) -> Features:
+    small = problem.n_goals * problem.mdp.transitions.nnz <= MAX_STACKED
+    return (problem.stacked if small else problem).features

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
-from cvxbirl.agents.behaviour import Behaviour
+from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError
-from cvxbirl.model.checks import indices
-from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.goals import open_pairs
-from cvxbirl.model.labels import listing
+from cvxbirl.fitting.prediction import Setting
+from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
+from cvxbirl.model.labels import choice, listing
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
@@ -43,13 +43,13 @@ class Fit:
     details: Mapping[str, float]
     notes: tuple[str, ...]
     provenance: Mapping[str, Any]
-    behaviour: Behaviour
+    agent: Agent  # how the likelihood turns a reward into behaviour
     states: tuple[str, ...]
     actions: tuple[str, ...]
     available: Array  # (S, A) mask
     unfolded_reward: Array  # in the features' shape, (S,) or (S, A)
     path: Array  # (n, K): the weights that the optimiser passed through
-    mdp: MDP | None = None  # a loaded fit has none
+    problem: Problem | None = None  # a loaded fit has none
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
@@ -62,36 +62,51 @@ class Fit:
         An `MDP` must have the same states and actions, and keeps the fitted reward. A `Problem`
         may differ in everything but its features' names, and gets the fitted weights.
         """
-        mdp, reward = self._reward_on(model)
-        if goal is not None:
-            if not mdp.ends[indices(goal, mdp.n_states, "goal")]:
-                raise InputError(f'goal: "{mdp.states[goal]}" is not a terminal state.')
-            mdp = mdp.restricted(open_pairs(mdp, goal))
-        return self.behaviour.policy(mdp, reward * mdp.available)
+        return self.setting(model).behaviour(goal).policy
 
-    def score(self, data: Demonstrations | Problem) -> float:
+    @overload
+    def score(self, data: Demonstrations | Problem, by: None = None) -> float: ...
+
+    @overload
+    def score(self, data: Demonstrations | Problem, by: str) -> Array: ...
+
+    def score(self, data: Demonstrations | Problem, by: str | None = None) -> float | Array:
         """The mean log-probability of the demonstrated actions, per decision.
 
         It is minus infinity if the policy rules one out, as an optimal policy usually does.
+
+        Args:
+            by: "trajectory" gives (n,), the total log-probability of one copy of each.
         """
-        if not isinstance(data, Problem) and self.mdp is None:
-            raise InputError("A loaded fit holds no model. Score a Problem, which has one.")
-        problem = data if isinstance(data, Problem) else Problem(self.mdp, data)  # type: ignore[arg-type]
-        demos, model = problem.demos, data if isinstance(data, Problem) else problem.mdp
+        by = None if by is None else choice(by, ("trajectory",), "value of `by`")
+        if isinstance(data, Problem):
+            setting, demos = self.setting(data), data.demos
+        else:
+            setting = self.setting()
+            demos = Problem(setting.mdp, data).demos  # checked against the model
         if demos is None:
             raise InputError("The problem has no demonstrations to score.")
+        logs = setting.log_probabilities(demos)
+        return (
+            np.bincount(demos.trajectory, logs)
+            if by
+            else float(np.average(logs, weights=demos.copies))
+        )
+
+    @property
+    def answers_with_policy(self) -> bool:
+        """Whether the answer is `policy` itself, as for `mwal`, rather than the reward."""
+        return self.agent.in_another_model() is not self.agent
+
+    def setting(self, model: MDP | Problem | None = None) -> Setting:
+        """The fitted agent in a model, as for `predict`; by default the fitted one."""
+        if model is None:
+            if self.problem is None:
+                raise InputError("A loaded fit holds no model. Give a Problem, which has one.")
+            return Setting(self.agent, self.problem.mdp, self.reward)
         mdp, reward = self._reward_on(model)
-        same = mdp is self.mdp and np.array_equal(reward, self.reward)
-        goals, chances = demos.goals[demos.trajectory], np.empty(len(demos.state))
-        for goal in np.unique(goals):
-            policy = (
-                self.policy
-                if same and goal == NONE
-                else self.predict(model, None if goal == NONE else goal)
-            )
-            chances[goals == goal] = policy[demos.state, demos.action][goals == goal]
-        with np.errstate(divide="ignore"):
-            return float(np.log(chances).mean())
+        elsewhere = self.answers_with_policy and not self._is_fitted(model, mdp, reward)
+        return Setting(self.agent.in_another_model() if elsewhere else self.agent, mdp, reward)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write fit.json, reward.csv and policy.csv to a folder, or the first to a .json path."""
@@ -157,6 +172,13 @@ class Fit:
             lines.append(f"  ... and {len(self.weights) - len(shown)} smaller weights")
         lines += [f"{name.replace('_', ' ')}: {value:.6g}" for name, value in self.details.items()]
         return "\n".join([*lines, *self.remarks()])
+
+    def _is_fitted(self, model: MDP | Problem, mdp: MDP, reward: Array) -> bool:
+        """Whether this is the fitted model and reward, or an equal copy."""
+        if isinstance(model, Problem) and fingerprint(model) == self.provenance["problem_sha256"]:
+            return True
+        same = model_fingerprint(mdp) == self.provenance.get("model_sha256")
+        return same and np.allclose(reward, self.reward, 1e-9, 1e-12 * np.abs(reward).max())
 
     def _reward_on(self, model: MDP | Problem) -> tuple[MDP, Array]:
         if isinstance(model, Problem):

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from cvxbirl.errors import InputError, SolverError
-from cvxbirl.fitting.ascent import by_ascent
+from cvxbirl.fitting.ascent import by_bundle, by_newton, by_smoothing
 from cvxbirl.fitting.convex import by_cutting_planes, by_interior_point, by_program
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import Bordered, Concave, Planned
+from cvxbirl.likelihoods.objectives import Differentiable
 
 # States. Up to here a general solver takes under a second; at 10,000 it stops short.
 SMALL_PROGRAM = 1000
 # Weights. Cutting planes need several plans for each, and past this the whole program is quicker.
 FEW_WEIGHTS = 64
+# Weights. Past this a maximum lies on too many region boundaries to collect them one by one.
+BUNDLE_WEIGHTS = 100
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,19 @@ def _is_convex(task: Task[Any]) -> bool:
 
 
 def _is_smooth(task: Task[Any]) -> bool:
-    return not _is_convex(task)
+    return isinstance(task.objective, Differentiable) and not task.objective.kinked
+
+
+def _has_few_kinks(task: Task[Any]) -> bool:
+    return _is_kinked(task) and not _has_many_kinks(task)
+
+
+def _has_many_kinks(task: Task[Any]) -> bool:
+    return _is_kinked(task) and len(task.objective.problem.features) > BUNDLE_WEIGHTS
+
+
+def _is_kinked(task: Task[Any]) -> bool:
+    return isinstance(task.objective, Differentiable) and task.objective.kinked
 
 
 def _is_planned(task: Task[Any]) -> bool:
@@ -52,7 +67,9 @@ def _is_quadratic_program(task: Task[Any]) -> bool:
 
 
 ROUTES = (
-    Route("newton", _is_smooth, by_ascent),
+    Route("newton", _is_smooth, by_newton),
+    Route("bundle", _has_few_kinks, by_bundle),
+    Route("smoothing", _has_many_kinks, by_smoothing),
     Route("cvxpy", _is_small, by_program),
     Route("cutting-planes", _has_few_weights, by_cutting_planes),
     Route("interior-point", _is_quadratic_program, by_interior_point),

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.agents.behaviour import KINDS, Behaviour
+from cvxbirl.agents.base import Agent
+from cvxbirl.agents.optimal import Mixed, Noisy, Optimal
+from cvxbirl.agents.soft import Soft
+from cvxbirl.agents.trajectories import Trajectories
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import (
     PathLike,
@@ -19,6 +22,7 @@ from cvxbirl.files.atomic import (
 from cvxbirl.files.folder import own_files
 from cvxbirl.files.writing import Sheets
 from cvxbirl.fitting.result import Fit
+from cvxbirl.model.demonstrations import NONE
 
 FORMAT = 1
 FILES = ("fit.json", "reward.csv", "policy.csv")
@@ -58,7 +62,7 @@ def save_folder(fit: Fit, folder: Path) -> None:
 
 def _text(fit: Fit) -> str:
     """The summary is indented for people; the tables stay on one line."""
-    tables = {
+    tables: dict[str, Any] = {
         "reward": fit.reward.tolist(),
         "policy": fit.policy.tolist(),
         "unfolded_reward": fit.unfolded_reward.tolist(),
@@ -67,8 +71,10 @@ def _text(fit: Fit) -> str:
         "states": fit.states,
         "actions": fit.actions,
     }
-    behaviour = {"kind": fit.behaviour.kind, "parameter": fit.behaviour.parameter}
-    record = {"format": FORMAT, **fit.summary(), "behaviour": behaviour}
+    if isinstance(fit.agent, Mixed):
+        by_goal = {goal: policy for goal, policy in fit.agent.policies.items() if goal != NONE}
+        tables["goal_policies"] = {fit.states[goal]: p.tolist() for goal, p in by_goal.items()}
+    record = {"format": FORMAT, **fit.summary(), "behaviour": _agent_record(fit.agent)}
     head = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
     return f'{head},\n  "tables": {json.dumps(tables, allow_nan=False)}\n}}\n'
 
@@ -93,10 +99,9 @@ def load_fit(path: PathLike) -> Fit:
 def _rebuild(record: dict[str, Any]) -> Fit:
     tables, names = record["tables"], tuple(record["weights"])
     states, actions = tuple(tables["states"]), tuple(tables["actions"])
-    behaviour = Behaviour(record["behaviour"]["kind"], record["behaviour"]["parameter"])
     shapes = {np.shape(tables[name]) for name in ("reward", "policy", "available")}
-    if behaviour.kind not in KINDS or shapes != {(len(states), len(actions))}:
-        raise ValueError("its tables or behaviour do not match its labels")
+    if shapes != {(len(states), len(actions))}:
+        raise ValueError("its tables do not match its labels")
     errors = record["standard_errors"]
     rows = [[row.get(name, 0) for name in names] for row in record["unidentified"]]
     return Fit(
@@ -120,10 +125,43 @@ def _rebuild(record: dict[str, Any]) -> Fit:
         details=record["details"],
         notes=tuple(record["notes"]),
         provenance=record["provenance"],
-        behaviour=behaviour,
+        agent=_agent(record["behaviour"], tables),
         states=states,
         actions=actions,
         available=np.array(tables["available"], bool),
         unfolded_reward=np.array(tables["unfolded_reward"], float),
         path=np.array(tables["path"], float),
     )
+
+
+def _agent_record(agent: Agent) -> dict[str, Any]:
+    match agent:
+        case Noisy(beta=beta):
+            return {"kind": "boltzmann", "parameter": beta}
+        case Mixed():
+            return {"kind": "game", "parameter": 0}
+        case Optimal():
+            return {"kind": "optimal", "parameter": 0}
+        case Soft():
+            return {"kind": "soft", "parameter": 0}
+        case Trajectories(horizon=horizon):
+            return {"kind": "paths", "parameter": horizon}
+    raise InputError(f"A fit of the agent {agent} cannot be saved. Save its `reward` instead.")
+
+
+def _agent(record: dict[str, Any], tables: dict[str, Any]) -> Agent:
+    match record["kind"]:
+        case "boltzmann":
+            return Noisy(float(record["parameter"]))
+        case "game":
+            by_label = tables.get("goal_policies", {})
+            policies = {tables["states"].index(goal): p for goal, p in by_label.items()}
+            policies[NONE] = tables["policy"]
+            return Mixed(policies={goal: np.array(p, float) for goal, p in policies.items()})
+        case "optimal":
+            return Optimal()
+        case "soft":
+            return Soft()
+        case "paths":
+            return Trajectories(int(record["parameter"]))
+    raise ValueError(f"its behaviour is of the unknown kind {record['kind']!r}")

@@ -1,13 +1,14 @@
 """What an optimiser is given, and what it gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from cvxbirl.fitting.identification import Identification
-from cvxbirl.likelihoods.objectives import Objective, Point
+from cvxbirl.fitting.origin import Origin
+from cvxbirl.likelihoods.objectives import Differentiable, Objective, Point
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.trace import Trace
@@ -28,11 +29,23 @@ class Task(Generic[Form]):
     solver: str | None = None
     restarts: int | None = None
     start: Array | None = None  # a first guess at the weights
+    first_answer: "Solution | None" = None  # from that guess, if only the restarts are left to do
+    rough_tolerance: float = 0  # relative, for a fit that is only a step towards another
 
     @cached_property
     def finite(self) -> FiniteValues:
         """The weights that keep values finite, which matters at discount 1."""
         return FiniteValues(self.objective.problem, self.prior, self.objective.loop_cost)
+
+    @cached_property
+    def origin(self: "Task[Differentiable]") -> Origin:
+        return Origin(self.objective, self.prior, self.identification, self.finite)
+
+    def again(self: "Task[Differentiable]", **changes: Any) -> "Task[Differentiable]":
+        """The same likelihood from the same origin, with another prior or other options."""
+        other = replace(self, **changes)
+        vars(other)["origin"] = self.origin
+        return other
 
 
 @dataclass(frozen=True, eq=False)

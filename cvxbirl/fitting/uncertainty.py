@@ -1,10 +1,10 @@
 """Standard errors of a maximum-likelihood or MAP estimate."""
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvxbirl.fitting.identification import Identification
-from cvxbirl.likelihoods.objectives import Point, Scores
+from cvxbirl.likelihoods.objectives import Point
+from cvxbirl.likelihoods.scores import Scores
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 
@@ -24,14 +24,14 @@ def standard_errors(
     A Gaussian prior adds its precision, but does not make an unidentified weight identified.
     """
     spread, size = known.spread, len(weights)
-    table = scores.table / spread
+    scale = np.outer(spread, spread)
     if kind == "scores":
-        information = table.T @ (np.bincount(scores.row, minlength=len(table))[:, None] * table)
+        information = scores.outer_product.dense / scale
     else:
-        information = point.information / np.outer(spread, spread)
+        information = point.information.dense / scale
     free = np.flatnonzero(prior.low < prior.high)
     block = np.ix_(free, free)
-    floor = 1e-11 * max(np.abs(information).max(), 1e-3 * len(scores.row))
+    floor = 1e-11 * max(np.abs(information).max(), 1e-3 * scores.counts.sum())
     variances, axes = np.linalg.eigh(information[block])
     hidden = np.linalg.norm(axes[:, np.abs(variances) <= floor], axis=1) > 1e-5
     precision = prior.precision.toarray() / np.outer(spread, spread)
@@ -39,11 +39,11 @@ def standard_errors(
     hidden |= np.linalg.norm(axes[:, variances < -floor], axis=1) > 1e-5
     covariance = (axes / np.where(variances > floor, variances, np.inf)) @ axes.T
     if kind == "clustered":
-        members = (np.ones(len(scores.row)), (scores.trajectory, scores.row))
-        groups = scores.trajectory.max() + 1
-        sums = sp.csr_array(members, shape=(groups, len(table))) @ table[:, free]
+        groups = scores.copies.sum()
         hidden |= groups < 2
-        scatter = sums.T @ sums * groups / max(groups - 1, 1) + precision[block]
+        scatter = (scores.clustered_outer_product.dense / scale)[block] * groups / max(
+            groups - 1, 1
+        ) + precision[block]
         covariance = covariance @ scatter @ covariance
     errors = np.full(size, np.nan)
     errors[free] = np.where(hidden, np.nan, np.sqrt(covariance.diagonal().clip(0))) / spread[free]

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvxbirl.agents.behaviour import Behaviour
-from cvxbirl.likelihoods.decisions import centred
+from cvxbirl.agents.optimal import Noisy
+from cvxbirl.likelihoods.choices import ChoicePoint, SoftmaxChoices
 from cvxbirl.likelihoods.q_likelihood import QLikelihood
 from cvxbirl.model.checks import positive
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.planning.soft import softmax
 
 
@@ -21,22 +23,20 @@ class Boltzmann(QLikelihood):
     def __post_init__(self) -> None:
         positive(self.beta, "Boltzmann: beta")
 
-    @property
-    def behaviour(self) -> Behaviour:
-        return Behaviour("boltzmann", self.beta)
-
     def log_likelihood(self, q: Array, counts: Array) -> tuple[float, Array]:
         policy, normaliser = softmax(self.beta * q)
         logs = np.where(counts > 0, self.beta * q - normaliser[:, None], 0)
         return float(np.vdot(counts, logs)), self.beta * (counts - _expected(policy, counts))
 
-    def bend(self, q: Array, counts: Array, change: Array) -> Array:
-        policy = softmax(self.beta * q)[0]
-        return self.beta**2 * _expected(policy, counts)[..., None] * centred(policy, change)
+    def curvature(self, point: ChoicePoint) -> Symmetric:
+        """The Fisher information, β² Σ_s visits(s) Cov_π(s)[∇Q]."""
+        policy = softmax(self.beta * point.q)[0]
+        return point.variance(self.beta**2 * _expected(policy, point.counts), policy)
 
-    def scores(self, q: Array, change: Array) -> Array:
-        return self.beta * centred(softmax(self.beta * q)[0], change)
+    def objective(self, problem: Problem, cache: bool = True) -> SoftmaxChoices:
+        return SoftmaxChoices(self, Noisy(self.beta), problem, cache)
 
 
 def _expected(policy: Array, counts: Array) -> Array:
+    """The counts that the policy expects, given the visits."""
     return policy * (counts @ np.ones(counts.shape[1]))[:, None]

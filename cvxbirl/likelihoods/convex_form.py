@@ -35,11 +35,7 @@ class Concave(Objective, ABC):
     """The log-likelihood is link(gap), for a gap that is concave in the weights."""
 
     link = Link()
-
-    @property
-    def is_game(self) -> bool:
-        """Then the answer is the mixed policy of the dual, and its value the objective."""
-        return self.behaviour.kind == "game"
+    is_game = False  # then the answer is the mixed policy of the dual, and its value the objective
 
     @abstractmethod
     def unit(self, prior: LogDensity) -> Array:

@@ -1,34 +1,21 @@
-"""What a likelihood hands to the optimisers. Its structure, not its name, picks one.
+"""What a likelihood hands to the optimisers, once it is bound to a problem.
 
-| Structure | It offers | Optimiser |
-|---|---|---|
-| `Differentiable` | a `Point` at any weights | Newton ascent, with subgradients at kinks |
-| `Concave` | a cvxpy `Program` | a solver, then an audit of its answer |
-| `Planned` | that, and a plane from one plan | cutting planes |
-| `Bordered` | that, and interior-point iterates | the first iterate to pass the audit |
+Its structure, not its name, picks the optimiser. A `Differentiable` one gives a `Point` at any
+weights. convex_form.py has the structures of the likelihoods that are convex programs.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
-from cvxbirl.agents.behaviour import Behaviour
+from cvxbirl.agents.base import Agent, Behaviour
+from cvxbirl.agents.optimal import Optimal
+from cvxbirl.agents.response import Response
+from cvxbirl.likelihoods.scores import Scores
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.optimise.master import Plane
 from cvxbirl.regions.gradients import Planner
-
-MAX_DENSE_FEATURES = 1500
-MAX_DENSE_CELLS = 30_000_000  # states times features
-
-
-def is_dense(problem: Problem) -> bool:
-    """Whether (S, K) and (K, K) arrays are affordable. If not, curvature is an operator."""
-    size = len(problem.features)
-    cells = size * problem.mdp.n_states * problem.n_goals
-    return size <= 64 or (size <= MAX_DENSE_FEATURES and cells <= MAX_DENSE_CELLS)
 
 
 class Objective:
@@ -36,35 +23,27 @@ class Objective:
 
     problem: Problem
     guarantee = "global"
-    behaviour = Behaviour()
-    planner: Planner | None = None
+    agent: Agent = Optimal()  # whose behaviour the fit predicts
+    planner: Planner | None = None  # counts the plans
     loop_cost = 1.0  # at discount 1, values are finite if every step of a loop costs this much
+    soft = False  # whether those values count the entropy of the choices too
 
     def check_prior(self, prior: LogDensity) -> None:
         """Refuse a prior that makes no sense with this likelihood."""
-
-    def wall(self, loop: Array) -> Plane:
-        """A loop's gain as a function of the weights. Values are finite only where it is <= 0."""
-        return Plane(0, self.problem.stacked.features.totals(loop))
 
     def details(self, weights: Array) -> dict[str, float]:
         """Further figures about a fit, by name."""
         return {}
 
 
-@dataclass(frozen=True, eq=False)
-class Scores:
-    """The gradient of each observation's log-probability: observation i has `table[row[i]]`."""
-
-    table: Array
-    row: Array
-    trajectory: Array
-
-
 class Point(ABC):
-    """The log-likelihood at some weights. Derivatives are worked out when first read."""
+    """The log-likelihood at some weights.
+
+    Derivatives are worked out when first read, and reading one changes nothing else.
+    """
 
     value: float
+    response: Response | None = None  # a warm start for a point nearby
 
     @property
     @abstractmethod
@@ -73,32 +52,53 @@ class Point(ABC):
 
     @property
     @abstractmethod
-    def curvature(self) -> Any:
-        """A positive semidefinite stand-in for minus the Hessian: (K, K), or an operator."""
+    def curvature(self) -> Symmetric:
+        """A positive semidefinite stand-in for `information`: for a probability, Fisher's."""
 
     @property
-    def information(self) -> Any:
-        """Minus the Hessian itself, which may be indefinite."""
+    def information(self) -> Symmetric:
+        """Minus the Hessian, which may be indefinite."""
         return self.curvature
 
     @property
+    def behaviour(self) -> Behaviour | None:
+        """The agent's, in the problem's stacked model, if it is already at hand."""
+        return None
+
+    # The rest exist only if the likelihood is a probability.
+
+    @property
+    def log_odds(self) -> Symmetric:
+        """M: vᵀMv is the mean square change in the log-odds when the weights move by v."""
+        raise NotImplementedError
+
+    @property
     def scores(self) -> Scores | None:
-        """None unless the likelihood is a probability of the demonstrations."""
+        """None if the expert is a policy, which is no sample."""
         return None
 
     @property
-    def policy(self) -> Array | None:
-        """The behaviour's (S, A) policy, where it is already at hand."""
-        return None
+    def by_trajectory(self) -> Array:
+        """(n,): the log-probability of one copy of each trajectory."""
+        raise NotImplementedError
 
 
 class Differentiable(Objective, ABC):
     guarantee = "stationary"
     kinked = False  # whether the gradient jumps between optimality regions
-    evaluations = 0
+    is_probability = False  # of the expert's behaviour
+    ignores_constant = False  # known to be unchanged by a constant reward, where nothing ends
+    ignores_shaping = False  # and by any reward under which all actions tie
+    beta = 1.0  # from advantages to log-odds
 
     @abstractmethod
-    def at(self, weights: Array) -> Point: ...
+    def at(self, weights: Array, warm: Point | None = None) -> Point:
+        """`warm` is a point nearby. Raises `UnboundedError` where the values are not finite."""
+
+    @property
+    def evidence(self) -> "Differentiable | None":
+        """The probability that judges how much the data say: itself, if it is one."""
+        return self if self.is_probability else None
 
     def smoothings(self) -> Iterator["Differentiable"]:
         """For a kinked likelihood, smooth ones that come ever closer to it."""

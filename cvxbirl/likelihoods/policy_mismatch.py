@@ -1,14 +1,18 @@
 """The paper's f_J: the likelihood of policy matching (Lemma 4)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from cvxbirl.agents.behaviour import Behaviour
-from cvxbirl.likelihoods.decisions import centred
+from cvxbirl.agents.optimal import Noisy
+from cvxbirl.likelihoods.boltzmann import Boltzmann
+from cvxbirl.likelihoods.choices import ChoicePoint, Choices, SoftmaxChoices
 from cvxbirl.likelihoods.q_likelihood import QLikelihood
 from cvxbirl.model.checks import positive
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.planning.soft import softmax
 
 
@@ -21,26 +25,32 @@ class PolicyMismatch(QLikelihood):
     def __post_init__(self) -> None:
         positive(self.beta, "PolicyMismatch: beta")
 
-    @property
-    def behaviour(self) -> Behaviour:
-        return Behaviour("boltzmann", self.beta)
-
     def log_likelihood(self, q: Array, counts: Array) -> tuple[float, Array]:
         policy = softmax(self.beta * q)[0]
         error = policy - shares(counts)
-        weighted = _visits(counts) * error
-        slope = -2 * self._through(policy, weighted[..., None])[..., 0]
+        weighted = _visit_shares(counts) * error
+        slope = -2 * self.beta * policy * (weighted - (policy * weighted).sum(1, keepdims=True))
         return -float(np.vdot(weighted, error)), slope
 
-    def bend(self, q: Array, counts: Array, change: Array) -> Array:
-        """Gauss-Newton."""
-        policy = softmax(self.beta * q)[0]
-        return 2 * self._through(policy, _visits(counts)[..., None] * self._through(policy, change))
+    def curvature(self, point: ChoicePoint) -> Symmetric:
+        """Gauss-Newton: 2 Σ μ(s) ∇π(s,a) ∇π(s,a)ᵀ."""
+        policy = softmax(self.beta * point.q)[0]
+        return point.variance(2 * _visit_shares(point.counts) * (self.beta * policy) ** 2, policy)
 
-    def _through(self, policy: Array, change: Array) -> Array:
-        """The softmax's Jacobian, which is symmetric, applied to (n, A, m) changes."""
-        return self.beta * policy[..., None] * centred(policy, change)
+    def objective(self, problem: Problem, cache: bool = True) -> Choices:
+        return _Mismatch(self, Noisy(self.beta), problem, cache)
 
 
-def _visits(counts: Array) -> Array:
+class _Mismatch(Choices):
+    ignores_constant = ignores_shaping = True
+
+    @cached_property
+    def evidence(self) -> SoftmaxChoices:
+        """A mismatch is no probability, so it borrows that of the same agent."""
+        borrowed = Boltzmann(self.beta).objective(self.problem)
+        borrowed.planner = self.planner
+        return borrowed
+
+
+def _visit_shares(counts: Array) -> Array:
     return counts.sum(axis=1, keepdims=True) / counts.sum()

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from cvxbirl.agents.behaviour import Behaviour
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.value_gap import ValueGapObjective
@@ -29,7 +28,7 @@ class WorstFeatureGap(Likelihood):
 
 
 class _Game(ValueGapObjective):
-    behaviour = Behaviour("game")
+    is_game = True
 
     def check_prior(self, prior: LogDensity) -> None:
         if not prior.is_uniform or not (prior.is_bounded or prior.custom):

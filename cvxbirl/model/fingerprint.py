@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 
@@ -30,6 +31,13 @@ def fingerprint(problem: Problem) -> str:
     for part in parts:
         digest.update(np.asarray(part, "<f8").tobytes() if part is not None else b"none")
     return digest.hexdigest()
+
+
+def model_fingerprint(mdp: MDP) -> str:
+    """A hash of the transitions and discount, blind to the rounding of each row's sum."""
+    moves = mdp.transitions
+    parts = (mdp.discount, moves.indptr, moves.indices, moves.data.astype(np.float32))
+    return hashlib.sha256(b"".join(np.asarray(p, "<f8").tobytes() for p in parts)).hexdigest()
 
 
 def _parts(demos: Demonstrations) -> list[Array]:

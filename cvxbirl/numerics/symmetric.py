@@ -67,7 +67,7 @@ def triangular_root(blocks: Iterable[Array], width: int) -> Array:
 
     AᵀA itself would lose half the digits, and with them a date that stands beside a constant.
     """
-    root = np.zeros((width, width))
+    root: Array = np.zeros((width, width))
     for block in blocks:
         stacked = np.empty((width + len(block), width), order="F")
         stacked[:width], stacked[width:] = root, block

@@ -1,6 +1,6 @@
 """The record that an optimiser keeps of its work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from cvxbirl.numerics.arrays import Array
@@ -13,7 +13,13 @@ class Trace:
     max_iterations: int = 1000  # for each start
     report: Callable[[str], None] = lambda text: None
     iterations: int = 0
+    reached_limit: bool = False
     path: list[Array] = field(default_factory=list)
+
+    def allowance(self) -> Iterator[int]:
+        """The iterations that one start may take. Running through them all is recorded."""
+        yield from range(self.max_iterations)
+        self.reached_limit = True
 
     def tick(self, value: float, gap: float) -> None:
         self.iterations += 1

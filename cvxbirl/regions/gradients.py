@@ -1,6 +1,10 @@
-"""V* and its gradient as functions of the weights, region by region (Theorem 3).
+"""Theorem 3 of Choi and Kim (2011): the gradients of V* and Q*, region by region.
 
-Within the region where one policy is optimal, V* is that policy's value: linear in the weights.
+Within the region where π is optimal, V* = V^π is linear in the reward:
+
+    ∇V = (I - γT^π)⁻¹ E^π Φ,    ∇Q = Φ + γ T ∇V.
+
+The inverse is applied by solves. The same formulas hold for soft values, with the soft policy.
 """
 
 from functools import cached_property
@@ -8,17 +12,32 @@ from functools import cached_property
 import numpy as np
 
 from cvxbirl.model.features import Features
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import SMALL, Resolvent
+from cvxbirl.planning.width import is_narrow
 
-CACHE_SIZE = 4
-_BLOCK = 250_000  # numbers of ∇Q held at a time
+CACHE_SIZE = 4  # regions; more were seldom met again
+ROUNDING = 1e-14  # a gain below this share of the values does not leave a region
+PLAN_ACCURACY = 1e-10  # relative to the reward, before the horizon magnifies it
+
+
+class Rows:
+    """The rows of T and Φ for the pairs of some states, or by default of all."""
+
+    def __init__(self, features: Features, states: Array | None = None) -> None:
+        mdp = features.mdp
+        self.states = np.arange(mdp.n_states) if states is None else states
+        self.shape = len(self.states), mdp.n_actions
+        self.transitions, self.features = mdp.transitions, features.matrix
+        if len(self.states) < mdp.n_states:
+            pairs = (self.states[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
+            self.transitions, self.features = self.transitions[pairs], self.features[pairs]
 
 
 class Region:
-    """One policy, with the solves that give its gradients."""
+    """One policy, with the solves that give its gradients in the weights."""
 
     def __init__(
         self, features: Features, policy: Array, factoriser: Factoriser | None = None
@@ -28,72 +47,90 @@ class Region:
 
     @cached_property
     def jacobian(self) -> Array:
-        """∇V^π, (S, K)."""
-        return np.ascontiguousarray(self.resolvent.jacobian(self.features.matrix))
+        """∇V, (S, K)."""
+        return np.ascontiguousarray(self.resolvent.solve(self.earned.toarray()))
 
-    def q_change(self, states: Array, direction: Array | None = None) -> Array:
-        """∇Q^π at these states, (n, A, K), or its product with one direction, (n, A, 1)."""
-        features, mdp = self.features, self.features.mdp
-        if direction is not None:
-            reward = features.reward(direction)
-            return (reward + mdp.expected(self.resolvent.values(reward)))[states, :, None]
-        whole = mdp.available.size * len(features) <= _BLOCK  # cheaper than picking rows out
-        pairs = (states[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
-        change = (mdp.transitions if whole else mdp.transitions[pairs]) @ self.jacobian
-        change *= mdp.discount
-        change += (features.matrix if whole else features.matrix[pairs]).toarray()
-        change = change.reshape(-1, mdp.n_actions, len(features))
-        return change[states] if whole else change
+    @cached_property
+    def earned(self) -> Sparse:
+        """E^π Φ, (S, K)."""
+        return self.resolvent.average(self.features.matrix)
+
+    def prepare(self) -> None:
+        """Factor the policy's system if that is affordable, since many solves will follow."""
+        if self.features.mdp.n_states <= SMALL or is_narrow(self.features.mdp):
+            self.resolvent.factor()
+
+    def q_gradient(self, rows: Rows) -> Array:
+        """∇Q at these states, (n, A, K)."""
+        gradient = rows.transitions @ self.jacobian
+        gradient *= self.features.mdp.discount
+        gradient += rows.features.toarray()
+        return gradient.reshape(*rows.shape, -1)
 
     def advantage_change(self, states: Array) -> Array:
-        """∇(Q^π - V^π) at these states, (n*A, K)."""
-        change = self.q_change(states)
-        change -= self.jacobian[states, None]
-        return change.reshape(-1, len(self.features))
+        """∇(Q - V) at these states, (n*A, K)."""
+        gradient = self.q_gradient(Rows(self.features, states))
+        gradient -= self.jacobian[states, None]
+        return gradient.reshape(-1, len(self.features))
 
-    def advantage_gram(self, weights: Array, states: Array) -> Array:
-        """Σ weights·∇A∇Aᵀ over these states' pairs, (K, K), for the advantage A = Q^π - V^π."""
-        size = len(self.features)
-        total = np.zeros((size, size))
-        per_block = 1 + max(_BLOCK // size, 4 * size) // self.features.mdp.n_actions
-        for start in range(0, len(states), per_block):
-            block = states[start : start + per_block]
-            change = self.advantage_change(block)
-            total += change.T @ (weights[block].reshape(-1, 1) * change)
-        return total
+    def push_forward(self, blocks: list[Rows], directions: Array) -> list[Array]:
+        """∇Q·directions at each block of states, (n, A, m), by one solve with m columns."""
+        later = self.features.mdp.discount * self.resolvent.solve(self.earned @ directions)
+        return [
+            (rows.features @ directions + rows.transitions @ later).reshape(*rows.shape, -1)
+            for rows in blocks
+        ]
+
+    def pull_back(self, blocks: list[Rows], slopes: list[Array]) -> Array:
+        """The transpose of `push_forward`: Σ ∇Qᵀ·slopes, (K, m)."""
+        flat = [slope.reshape(-1, slope.shape[2]) for slope in slopes]
+        arrivals = sum(rows.transitions.T @ slope for rows, slope in zip(blocks, flat))
+        visits = self.resolvent.solve(self.features.mdp.discount * np.asarray(arrivals), True)
+        return sum((rows.features.T @ s for rows, s in zip(blocks, flat)), self.earned.T @ visits)
 
 
 class Planner:
-    """Plans for one reward after another. It remembers the last few regions, and starts warm."""
+    """Plans for one reward after another, and only when Corollary 1 says that it must.
+
+    It keeps the last few regions. If one of their policies is still optimal, V* is its value.
+    Otherwise policy iteration starts from the last policy.
+    """
 
     def __init__(self, features: Features, cache: bool = True) -> None:
         self.features, self.plans, self.cache_hits = features, 0, 0
+        self.factoriser = Factoriser()
         # On a large model a region's test costs as much as a warm plan, and almost never passes.
         self._capacity = CACHE_SIZE if cache and features.mdp.n_states <= SMALL else 0
         self._regions: list[Region] = []
         self._policy: Array | None = None
         self._values: Array | None = None
-        self._factoriser = Factoriser()
 
     def __call__(
         self, reward: Array, guess: Array | None = None, slack: float = 0
     ) -> tuple[Array, Region]:
         """V* and an optimal region, for an (S, A) reward. Its policy may lose up to `slack`."""
-        mdp = self.features.mdp
-        size = np.abs(reward).max()
-        for region in self._regions:
-            values = region.resolvent.values(reward)
-            gain = q_values(mdp, reward, values) - values[:, None]
-            if gain.max() <= 1e-14 * (size + np.abs(values).max()):  # Corollary 1
-                self.cache_hits += 1
-                self._regions.remove(region)
-                break
-        else:
-            self.plans += 1
-            tolerance = max(slack / 2, 1e-10 * size / max(1 - mdp.discount, 1e-9) ** 1.5)
-            guess = self._values if guess is None else guess
-            values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)
-            region = Region(self.features, policy, self._factoriser)
-        self._regions = [region, *self._regions][: self._capacity]
+        values, region = self._known(reward) or self._plan(reward, guess, slack)
+        others = [other for other in self._regions if other is not region]
+        self._regions = [region, *others][: self._capacity]
         self._policy, self._values = region.policy, values
         return values, region
+
+    def _known(self, reward: Array) -> tuple[Array, Region] | None:
+        for region in self._regions:
+            values = region.resolvent.values(reward)
+            slack = values[:, None] - q_values(self.features.mdp, reward, values)
+            if slack.min() >= -ROUNDING * (np.abs(reward).max() + np.abs(values).max()):
+                self.cache_hits += 1
+                return values, region
+        return None
+
+    def _plan(
+        self, reward: Array, guess: Array | None, allowed_loss: float
+    ) -> tuple[Array, Region]:
+        mdp = self.features.mdp
+        self.plans += 1
+        horizon = 1 / max(1 - mdp.discount, 1e-9)
+        tolerance = max(allowed_loss / 2, PLAN_ACCURACY * np.abs(reward).max() * horizon**1.5)
+        guess = self._values if guess is None else guess
+        values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)
+        return values, Region(self.features, policy, self.factoriser)

@@ -159,7 +159,7 @@ class Judge:
         return scores | self._against_truth(policy)
 
     def _policy(self, reward: Array, result: Fit | None) -> Array:
-        if result and result.behaviour.kind == "game":  # no plan recovers its mixed policy
+        if result and result.answers_with_policy:  # no plan recovers its mixed policy
             return result.policy
         if not metrics.canonical(self.mdp, reward)[1]:  # a plan would follow the rounding
             return self.mdp.uniform_policy

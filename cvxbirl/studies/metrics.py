@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from cvxbirl.agents.behaviour import softmax_policy
+from cvxbirl.agents.base import softmax_policy
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, shares

@@ -3,7 +3,8 @@ import pytest
 from oracles import random_problem
 
 import cvxbirl as cb
-from cvxbirl.likelihoods import objectives
+from cvxbirl.fitting import identification
+from cvxbirl.likelihoods.route_choice import Trips
 
 L = cb.likelihoods
 LIKELIHOODS = [L.Boltzmann(2), L.PolicyMismatch(2), L.CausalMaxEnt(), L.TrajectoryMaxEnt()]
@@ -36,10 +37,13 @@ def test_gradients_and_hessians_agree_with_finite_differences(likelihood):
         np.testing.assert_allclose(point.gradient, slope, rtol=1e-5, atol=1e-6)
         if point.scores is not None:
             np.testing.assert_allclose(
-                point.scores.table[point.scores.row].sum(axis=0), slope, rtol=1e-5, atol=1e-6
+                point.scores.by_trajectory.sum(axis=0), slope, rtol=1e-5, atol=1e-6
             )
             bend = differences(lambda w, at=at: at(w).gradient, weights)
-            np.testing.assert_allclose(point.information, -bend, rtol=1e-4, atol=1e-4)
+            np.testing.assert_allclose(point.information.dense, -bend, rtol=1e-4, atol=1e-4)
+            products = point.information @ np.eye(len(weights))
+            np.testing.assert_allclose(products, -bend, rtol=1e-4, atol=1e-3)
+            assert point.by_trajectory.sum() == pytest.approx(point.value)
 
 
 @pytest.mark.parametrize("likelihood", LIKELIHOODS, ids=repr)
@@ -49,7 +53,8 @@ def test_curvature_as_an_operator_gives_the_same_fit(likelihood, monkeypatch):
     )
     posterior = likelihood * cb.priors.Gaussian(1)
     dense = cb.fit(problem, posterior, restarts=0)
-    monkeypatch.setattr(objectives, "MAX_DENSE_FEATURES", 0)
+    monkeypatch.setattr(identification, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(identification, "MAX_DENSE_CELLS", 0)
     free = cb.fit(problem, posterior, restarts=0)
     assert free.objective == pytest.approx(dense.objective, rel=1e-4)
     np.testing.assert_allclose(free.unidentified, np.ones((1, 70)), atol=1e-6)
@@ -58,7 +63,7 @@ def test_curvature_as_an_operator_gives_the_same_fit(likelihood, monkeypatch):
 def test_one_factorisation_for_all_goals_equals_a_copy_of_the_model_for_each():
     *_, (problem, weights) = cases()
     routes, stacked = (L.CausalMaxEnt().objective(p) for p in (problem, problem.stacked))
-    assert routes.routes and not stacked.routes
+    assert isinstance(routes, Trips) and not isinstance(stacked, Trips)
     for scale in (1, 500):  # the second underflows, and falls back to logs
         assert routes.at(scale * weights).value == pytest.approx(stacked.at(scale * weights).value)
     with pytest.raises(cb.UnboundedError, match="diverge"):

@@ -1,0 +1,77 @@
+"""Agents that plan as if they would never err: they choose by Q*."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
+
+from cvxbirl.agents.base import Agent, Behaviour, softmax_policy
+from cvxbirl.agents.response import Response
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.policies import one_hot
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.planning.hard import optimise, q_values
+from cvxbirl.planning.linear import SMALL
+from cvxbirl.regions.gradients import Planner, Region
+
+# A convex solver leaves leads of this share of the largest where there are none.
+SOLVER_NOISE = 1e-5
+
+
+@dataclass(frozen=True)
+class Optimal(Agent):
+    """Takes a best action."""
+
+    temperature: ClassVar[float] = 0  # of its values
+    beta: float = 1  # from advantages to log-odds, which only a noisy agent has
+
+    def act(self, mdp: MDP, reward: Array) -> Behaviour:
+        values, actions, _ = optimise(mdp, reward)
+        return self._choose(mdp, values, q_values(mdp, reward, values), actions)
+
+    def respond(self, planner: Planner, weights: Array, warm: Response | None = None) -> Response:
+        features, mdp = planner.features, planner.features.mdp
+        reward = features.reward(weights)
+        if not reward.any():
+            # Every policy is optimal here. The uniform one favours no action's gradient.
+            values, region = np.zeros(mdp.n_states), Region(features, mdp.uniform_policy)
+        else:
+            # A small model is planned from the last policy alone.
+            guess = warm.values_near(reward) if warm and mdp.n_states > SMALL else None
+            values, region = planner(reward, guess)
+        return Response(reward, values, q_values(mdp, reward, values), region)
+
+    def behaviour(self, response: Response) -> Behaviour:
+        mdp, actions = response.region.features.mdp, response.policy.argmax(axis=1)
+        if not response.reward.any():  # the uniform policy stood in for a plan
+            return self.act(mdp, response.reward)
+        return self._choose(mdp, response.values, response.q, actions)
+
+    def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
+        widest = (values[:, None] - q)[mdp.available].max()
+        resolution = SOLVER_NOISE * max(widest, SOLVER_NOISE * np.abs(values).max())
+        return Behaviour(values, q, one_hot(mdp, best), resolution)
+
+
+@dataclass(frozen=True)
+class Noisy(Optimal):
+    """Takes a softmax of βQ*. Its values are V*, which it plans by but does not earn."""
+
+    def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
+        return Behaviour(values, self.beta * q, softmax_policy(mdp, self.beta * q))
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed(Optimal):
+    """Mixes best actions as a game's solution says. No plan recovers that, so it is kept."""
+
+    policies: Mapping[int, Array] = field(default_factory=dict)  # (S, A), by goal
+
+    def bound_for(self, mdp: MDP, reward: Array, goals: Iterable[int]) -> Iterator[Behaviour]:
+        goals = list(goals)
+        for goal, planned in zip(goals, super().bound_for(mdp, reward, goals)):
+            yield replace(planned, policy=self.policies.get(goal, planned.policy))
+
+    def in_another_model(self) -> Agent:
+        return Optimal()

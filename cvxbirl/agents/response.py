@@ -1,0 +1,51 @@
+"""An agent's values at some weights, with their first and second derivatives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvxbirl.model.policies import one_hot
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.regions.gradients import Region, Rows
+from cvxbirl.regions.variance import QVariance
+
+GUESS_ACCURACY = 1e-4  # of the solve behind a first guess
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """V = τ log Σ_a exp(Q/τ) at temperature τ, and max_a Q at τ = 0.
+
+    The first derivatives are those of Theorem 3, in `region`. The second derivative of V solves
+    the same linear system, with Cov_π[∇Q]/τ in place of the reward; at τ = 0 it vanishes.
+    """
+
+    reward: Array  # (S, A)
+    values: Array  # (S,)
+    q: Array  # (S, A)
+    region: Region
+    temperature: float = 0
+
+    @property
+    def policy(self) -> Array:
+        """(S, A): the policy whose values these are."""
+        policy = self.region.policy
+        return policy if policy.ndim == 2 else one_hot(self.region.features.mdp, policy)
+
+    def values_near(self, reward: Array) -> Array:
+        """The values for another reward, to first order."""
+        resolvent = self.region.resolvent
+        change = resolvent.average((reward - self.reward).ravel())
+        return self.values + resolvent.solve(change, accuracy=GUESS_ACCURACY)
+
+    def variance(self, amounts: Array) -> QVariance:
+        """Σ amounts·∇A∇Aᵀ over all pairs, for the advantage A = Q - V."""
+        return QVariance.of(self.region, Rows(self.region.features), amounts, self.policy)
+
+    def second_derivative(self, carried: Array) -> Array:
+        """The amounts for which `variance` is minus Σ slope·∇²Q.
+
+        Args:
+            carried: (S, A), the visits that follow from a slope in Q, its own pairs left out.
+        """
+        return -carried / self.temperature if self.temperature else np.zeros(carried.shape)

@@ -1,0 +1,184 @@
+"""A likelihood of choices: a loss on the Q-values of the visited states, and an agent.
+
+The loss knows nothing of the weights, and the agent nothing of the data. By the chain rule,
+
+    gradient = ∇Qᵀ·slope,    Hessian = ∇Qᵀ·(the loss's Hessian)·∇Q + Σ slope·∇²Q.
+"""
+
+from collections.abc import Iterator
+from copy import copy
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.agents.base import Behaviour
+from cvxbirl.agents.optimal import Optimal
+from cvxbirl.agents.response import Response
+from cvxbirl.agents.soft import Soft
+from cvxbirl.errors import InputError
+from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.likelihoods.scores import Scores, membership
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.planning.soft import softmax
+from cvxbirl.regions.gradients import Planner, Rows
+from cvxbirl.regions.variance import QVariance, centred
+
+COOLING = 3.0  # each smoothing is this many times colder than the last
+SMOOTHINGS = 15
+# Of the solve behind a gradient. At a kink, more digits would tell nothing.
+KINKED_ACCURACY, SMOOTH_ACCURACY = 1e-7, 1e-13
+
+
+class Loss(Protocol):
+    """`q` and `counts` are (n, A), for the n visited states."""
+
+    def log_likelihood(self, q: Array, counts: Array) -> tuple[float, Array]:
+        """The value, and its slope in `q`."""
+
+    def curvature(self, point: "ChoicePoint") -> Symmetric:
+        """∇Qᵀ·(minus the Hessian in `q`, or a stand-in)·∇Q."""
+
+
+class Choices(Differentiable):
+    """Any loss on any agent. With goals, each goal has a copy of the states."""
+
+    agent: Optimal | Soft
+    planner: Planner
+
+    def __init__(self, loss: Loss, agent: Optimal | Soft, problem: Problem, cache: bool) -> None:
+        self.loss, self.agent, self.problem, self.stacked = loss, agent, problem, problem.stacked
+        self.beta, self.kinked = agent.beta, not agent.temperature
+        self.soft = not self.kinked
+        self.loop_cost = 1 + self.soft * np.log(problem.mdp.n_actions)  # the most entropy there is
+        self.planner = Planner(self.stacked.features, cache)
+        visits = self.stacked.counts @ np.ones(problem.mdp.n_actions)
+        self.visited = Rows(self.stacked.features, np.flatnonzero(visits))
+        self.counts = self.stacked.counts[self.visited.states]
+
+    def at(self, weights: Array, warm: Point | None = None) -> "ChoicePoint":
+        return ChoicePoint(self, self.respond(weights, warm))
+
+    def respond(self, weights: Array, warm: Point | None) -> Response:
+        return self.agent.respond(self.planner, weights, warm.response if warm else None)
+
+    def smoothings(self) -> Iterator[Differentiable]:
+        """The same loss on soft Q-values, which tend to Q* as their temperature falls."""
+        if self.kinked and self.stacked.mdp.discount < 1:  # at 1, entropy can make them diverge
+            for power in range(1, SMOOTHINGS + 1):
+                smooth = copy(self)
+                smooth.agent, smooth.kinked = Soft(COOLING**-power / self.beta), False
+                yield smooth
+
+
+class ChoicePoint(Point):
+    response: Response
+
+    def __init__(self, objective: Choices, response: Response) -> None:
+        self.objective, self.response, self.region = objective, response, response.region
+        self.visited, self.counts = objective.visited, objective.counts
+        self.q = response.q[self.visited.states]
+        value, slope = objective.loss.log_likelihood(self.q, self.counts)
+        if np.shape(slope) != self.q.shape or np.isnan(value):
+            raise InputError(
+                f"{objective.loss}: log_likelihood must return a number (not NaN) and a gradient "
+                f"of shape {self.q.shape}. Mind that q is minus infinity for unavailable actions."
+            )
+        self.value, self.slope = float(value), np.where(np.isfinite(self.q), slope, 0)
+
+    @cached_property
+    def gradient(self) -> Array:
+        direct = self.slope.ravel() @ self.visited.features
+        return direct + self.region.features.totals(self._carried)
+
+    @cached_property
+    def curvature(self) -> Symmetric:
+        return self.objective.loss.curvature(self)
+
+    @cached_property
+    def information(self) -> Symmetric:
+        if not self.response.temperature:
+            return self.curvature
+        return self.curvature + self.response.variance(self._second_derivative)
+
+    @cached_property
+    def behaviour(self) -> Behaviour:
+        return self.objective.agent.behaviour(self.response)
+
+    def variance(self, amounts: Array, policy: Array) -> QVariance:
+        """Σ amounts·(∇Q less its mean under the policy)², over the visited pairs."""
+        return QVariance.of(self.region, self.visited, amounts, policy)
+
+    @property
+    def _second_derivative(self) -> Array:
+        self.region.prepare()
+        return self.response.second_derivative(self._carried)
+
+    @cached_property
+    def _carried(self) -> Array:
+        """(S, A): the slope, carried forward from the successors along the agent's policy."""
+        arrivals = self.slope.ravel() @ self.visited.transitions
+        accuracy = KINKED_ACCURACY if self.objective.kinked else SMOOTH_ACCURACY
+        resolvent = self.region.resolvent
+        return resolvent.occupancy(resolvent.mdp.discount * arrivals, accuracy)
+
+
+class SoftmaxChoices(Choices):
+    """The loss is Σ count·log softmax(βQ), so the likelihood is a probability."""
+
+    is_probability = ignores_constant = ignores_shaping = True
+
+    def at(self, weights: Array, warm: Point | None = None) -> "SoftmaxPoint":
+        return SoftmaxPoint(self, self.respond(weights, warm))
+
+    @cached_property
+    def taken(self) -> Array:
+        """For each demonstrated decision, its index among the visited pairs."""
+        demos = self.stacked.demos
+        assert demos is not None
+        state = np.searchsorted(self.visited.states, demos.state)
+        return state * self.visited.shape[1] + demos.action
+
+
+class SoftmaxPoint(ChoicePoint):
+    objective: SoftmaxChoices
+
+    @cached_property
+    def log_odds(self) -> Symmetric:
+        available = self.region.features.mdp.available
+        return self.response.variance(self.objective.beta**2 * available / available.sum())
+
+    @property
+    def by_trajectory(self) -> Array:
+        demos, scaled = self.objective.stacked.demos, self.objective.beta * self.q
+        assert demos is not None
+        logs = scaled - softmax(scaled)[1][:, None]
+        return np.bincount(demos.trajectory, logs.ravel()[self.objective.taken])
+
+    @cached_property
+    def scores(self) -> Scores | None:
+        demos, beta = self.objective.stacked.demos, self.objective.beta
+        if demos is None:
+            return None
+        region, visited, policy = self.region, self.visited, softmax(beta * self.q)[0]
+
+        def log_softmax_change(q_change: Array) -> Array:
+            return beta * centred(policy, q_change).reshape(policy.size, -1)
+
+        def pull_back(slopes: Array) -> Array:
+            slopes = beta * slopes.reshape(*policy.shape, -1)
+            slopes = slopes - policy[..., None] * slopes.sum(axis=1, keepdims=True)
+            return region.pull_back([visited], [slopes])
+
+        return Scores(
+            lambda: log_softmax_change(region.q_gradient(visited)),
+            lambda vectors: log_softmax_change(region.push_forward([visited], vectors)[0]),
+            pull_back,
+            sp.eye_array(policy.size, format="csr"),
+            self.counts.ravel(),
+            membership(demos.trajectory, self.objective.taken, policy.size),
+            demos.weights,
+        )

@@ -1,0 +1,80 @@
+"""Scores: the gradients of the observations' log-probabilities, held without an (N, K) table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.symmetric import Implicit, Product, Symmetric, row_blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Each score is a sum of a few rows of one (m, K) table, such as a row for each pair.
+
+    The table is given by its entries, and by its products for when K is too large for them.
+    """
+
+    entries: Callable[[], Array]
+    push_forward: Product  # table @ (K, c)
+    pull_back: Product  # tableᵀ @ (m, c)
+    observations: Sparse  # (N, m): the rows that make up each distinct observation
+    counts: Array  # (N,): how often each was seen
+    trajectories: Sparse  # (n, m): likewise for one copy of each trajectory
+    copies: Array  # (n,): the trajectories' weights
+
+    @classmethod
+    def of_table(cls, table: Array, trajectory: Array, copies: Array) -> "Scores":
+        """From a row for each observation, and the trajectory that each belongs to."""
+        rows = np.arange(len(table))
+        return cls(
+            lambda: table,
+            lambda vectors: table @ vectors,
+            lambda vectors: table.T @ vectors,
+            sp.eye_array(len(table), format="csr"),
+            copies[trajectory],
+            membership(trajectory, rows, len(table)),
+            copies,
+        )
+
+    @cached_property
+    def table(self) -> Array:
+        return self.entries()
+
+    @property
+    def by_trajectory(self) -> Array:
+        """(n, K): the score of one copy of each trajectory."""
+        return self.trajectories @ self.table
+
+    @cached_property
+    def outer_product(self) -> Symmetric:
+        """Σ score·scoreᵀ over the observations."""
+        return self._outer(self.observations, self.counts)
+
+    @cached_property
+    def clustered_outer_product(self) -> Symmetric:
+        """Σ score·scoreᵀ over the trajectories."""
+        return self._outer(self.trajectories, self.copies)
+
+    def _outer(self, members: Sparse, counts: Array) -> Symmetric:
+        def product(vectors: Array) -> Array:
+            along = members @ self.push_forward(vectors)
+            return self.pull_back(members.T @ (counts[:, None] * along))
+
+        def entries() -> Array:
+            size = self.table.shape[1]
+            total = np.zeros((size, size))
+            for block in row_blocks(len(counts), size):
+                scores = members[block] @ self.table
+                total += scores.T @ (counts[block, None] * scores)
+            return total
+
+        return Implicit(product, entries)
+
+
+def membership(group: Array, row: Array, n_rows: int) -> Sparse:
+    """(groups, n_rows): how often each group holds each row."""
+    return sp.csr_array((np.ones(len(row)), (group, row)), shape=(group.max() + 1, n_rows))

@@ -1,0 +1,126 @@
+"""A proximal bundle method, for a function that is smooth in pieces.
+
+A maximum often sits on a kink between pieces, where no one gradient vanishes. So the method keeps
+the gradients of the pieces that it has just seen, and steps by the best of their mixtures. It stops
+when even that promises no gain, which holds on a kink too.
+"""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.curvature import DenseCurvature, curvature_at
+from cvxbirl.optimise.damping import STALL, SUFFICIENT, Damping
+from cvxbirl.optimise.step import LocalModel, Step
+from cvxbirl.optimise.target import E, Iterate, Maximum, Target
+from cvxbirl.optimise.trace import Trace
+
+STALE = 0.02  # the curvature is kept until the moves, measured by it, add up to this share of f
+MISLEADING = 100  # a trial that loses this many promised gains is too far off to learn from
+LOCALITY = 0.1  # a piece's plane lies at least this share of the model's fall above f
+SLIGHT_LOSS, HEAVY_LOSS = 1.3, 2  # the rise in damping after a failure that a new piece explains
+UNUSED = 1e-7  # a piece with a smaller share of the step is forgotten,
+RECENT = 2  # unless it is one of the last few
+SPARE_PIECES = 5  # kept beyond one for each weight
+PIECES_BY_PRODUCTS = 4  # kept in all, when each costs a solve by conjugate gradients
+
+
+def bundle(target: Target[E], start: Array, trace: Trace) -> Maximum[E] | None:
+    """Climb until a step promises less than the tolerance. None if `start` is out of the domain."""
+    pieces, damping = _Bundle.at(target, start), Damping(target.size)
+    if pieces is None:
+        return None
+    trace.path.append(start)
+    for _ in trace.allowance():
+        if target.is_far_enough(pieces.here.weights):
+            return Maximum(pieces.here, 0, True)
+        model, cuts = pieces.model(), len(target.cuts)
+        tolerance = target.tolerance(pieces.here.value)
+        step = damping.propose(model, tolerance)
+        trace.tick(pieces.here.value, step.gain)
+        if step.gain <= tolerance:
+            gap = damping.final_gap(model, step)
+            return Maximum(pieces.here, gap, gap <= STALL * tolerance)
+        pieces.forget_unused(step)
+        trial = target.after(pieces.here, step.move)
+        rise = trial.value - pieces.here.value if trial else -np.inf
+        # All pieces meet at zero, and a step that is not taken on trust may never leave it.
+        if trial and (rise > SUFFICIENT * step.gain or not pieces.here.x.any()):
+            damping.succeeded(model, step, rise, tolerance)
+            del model  # and with it the factors of the point left behind
+            pieces.move_to(trial, step)
+            trace.path.append(trial.weights)
+        elif trial and rise > -MISLEADING * step.gain and pieces.learns_from(trial, step):
+            damping.value *= SLIGHT_LOSS if rise > -step.gain else HEAVY_LOSS
+        elif len(target.cuts) == cuts:
+            damping.failed(model, step)
+    return Maximum(pieces.here, step.gain, False)
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    """What one evaluation showed of the piece that it lay in."""
+
+    x: Array
+    value: float
+    gradient: Array
+
+
+class _Bundle(Generic[E]):
+    """The current iterate, and the other pieces seen near it."""
+
+    def __init__(self, target: Target[E], here: Iterate[E]) -> None:
+        self.target, self.here = target, here
+        self.curvature, self.travelled = curvature_at(target, here.point), 0.0
+        self.own, self.others = self._piece(here), list[_Piece]()
+
+    @classmethod
+    def at(cls, target: Target[E], start: Array) -> "_Bundle[E] | None":
+        here = target.at(start)
+        return cls(target, here) if here else None
+
+    def model(self) -> LocalModel:
+        planes = [(self.own.gradient, 0.0), *map(self._plane, self.others)]
+        slopes, offsets = map(np.array, zip(*planes))
+        return LocalModel(self.target, self.here, self.curvature, slopes, offsets)
+
+    def forget_unused(self, step: Step) -> None:
+        used = step.shares[1:] > UNUSED
+        used[-RECENT:] = True
+        most = len(step.move) + SPARE_PIECES if self.target.dense else PIECES_BY_PRODUCTS
+        self.others = [piece for piece, keep in zip(self.others, used) if keep][-most:]
+
+    def move_to(self, there: Iterate[E], step: Step) -> None:
+        before, curvature, self.here = self.own, self.curvature, there
+        self.others += [before] if before.x.any() else []
+        fall = max(float(step.move @ (curvature @ step.move)), 0)
+        self.travelled += np.sqrt(fall / abs(before.value)) if before.value else np.inf
+        if isinstance(curvature, DenseCurvature) and self.travelled < STALE:
+            # A piece's own curvature is the same so close by, but kinks between can blunt it.
+            self.own = self._piece(there)
+            self.curvature = curvature.flattened(step.move, before.gradient - self.own.gradient)
+        else:
+            del curvature
+            self.curvature, self.travelled = curvature_at(self.target, there.point), 0.0
+            self.own = self._piece(there)
+
+    def learns_from(self, trial: Iterate[E], step: Step) -> bool:
+        """Keep a failed trial's piece, and say whether it would have halved the promise."""
+        self.others.append(self._piece(trial))
+        slope, offset = self._plane(self.others[-1])
+        promise = offset + float(step.move @ (slope - self.curvature @ step.move / 2))
+        return promise < step.gain / 2
+
+    def _piece(self, at: Iterate[E]) -> _Piece:
+        return _Piece(at.x, at.value, self.target.gradient(at))
+
+    def _plane(self, piece: _Piece) -> tuple[Array, float]:
+        """A piece continued to here along the curvature: its slope, and how far it is from f."""
+        way = self.here.x - piece.x
+        fall = self.curvature @ way
+        absolute = self.target.density.absolute / self.target.spread
+        excess = piece.value + way @ (piece.gradient - fall / 2) - self.here.value
+        excess += absolute @ (np.abs(piece.x) - np.abs(self.here.x))
+        return piece.gradient - fall, max(abs(excess), LOCALITY * (way @ fall) / 2)

@@ -1,0 +1,141 @@
+"""One step of an ascent: the move d in x that maximises the local model
+
+    min_j (offsets_j + slopes_j·d) - ½ dᵀ(H + damping·I)d - the rise in the density's |w| terms
+
+within the density's support and the feasibility cuts. Newton's method has one plane, and the
+bundle method several.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import Bounds, minimize, nnls
+
+from cvxbirl.errors import SolverError
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.curvature import Curvature, DenseCurvature
+from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
+from cvxbirl.optimise.target import Iterate, Target
+
+TINY, HUGE = 1e-300, 1e100
+CONSTRAINT_WEIGHT = 1e3  # beside the minimum, in the least-squares form of the dual
+SOLVER_RANGE = 1e6  # a solver sees gains in units of this many tolerances
+BOX_ITERATIONS = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    move: Array
+    gain: float  # that the model promises
+    shares: Array  # how much each plane holds the step back; they sum to 1
+
+
+@dataclass(frozen=True, eq=False)
+class LocalModel:
+    target: Target
+    here: Iterate
+    curvature: Curvature
+    slopes: Array  # (planes, K)
+    offsets: Array  # (planes,), the first 0 and none negative
+
+    def best_step(self, damping: float) -> Step:
+        """Raises `SolverError` if no solver's step passes its check."""
+        target, density = self.target, self.target.density
+        free = self._free_step(damping)
+        weights = self.here.weights + free.move / target.spread
+        if density.is_boxed_quadratic and not target.cuts and density.contains(weights, 0):
+            return free
+        if isinstance(self.curvature, DenseCurvature):
+            return self._constrained_step(damping, self.curvature.root(damping))
+        return self._step_in_box(damping, free)
+
+    def gain(self, move: Array, damping: float) -> float:
+        x, absolute = self.here.x, self.target.density.absolute / self.target.spread
+        fall = move @ (self.curvature @ move + damping * move) / 2
+        fall += absolute @ (np.abs(x + move) - np.abs(x))
+        return float((self.offsets + self.slopes @ move).min() - fall)
+
+    def _free_step(self, damping: float) -> Step:
+        """By its dual, which mixes the planes' own Newton steps."""
+        moves = self.curvature.solve(self.slopes.T, damping)
+        gram = self.slopes @ moves
+        shares = _least_on_simplex((gram + gram.T) / 2, self.offsets)
+        gain = shares @ gram @ shares / 2 + shares @ self.offsets
+        return Step(moves @ shares * self.target.movable, float(gain), shares)
+
+    def _constrained_step(self, damping: float, root: Array) -> Step:
+        target, density, centre = self.target, self.target.density, self.here.weights
+        tolerance = target.tolerance(self.here.value)
+        size = SOLVER_RANGE * tolerance
+        # The solver's variable is the change in the weights, in a unit worth `size` of curvature.
+        unit = np.sqrt(size) / np.linalg.norm(root, axis=0) / target.spread
+        unit = np.minimum(unit, density.extent(unit))
+        in_x, change, lowest = unit * target.spread, cp.Variable(len(unit)), cp.Variable(1)
+        rows = np.column_stack(
+            [self.offsets, self.slopes * in_x, np.full_like(self.offsets, -size)]
+        )
+        spans = np.abs(rows).max(axis=1)
+        below = (rows / spans[:, None]) @ cp.hstack([np.ones(1), change, lowest]) >= 0
+        goal = lowest[0] - cp.sum_squares((root * in_x / np.sqrt(2 * size)) @ change)
+        if density.absolute.any():
+            absolutes = cp.abs(centre / unit + change) - np.abs(centre / unit)
+            goal -= (density.absolute * unit / size) @ absolutes
+        constraints = [below, *density.constraints(centre, unit, change)]
+        if target.cuts:
+            normals = np.array([cut.slope * unit for cut in target.cuts])
+            room = -np.array([cut(centre) for cut in target.cuts])
+            lengths = np.abs(normals).max(axis=1) + np.abs(room) + TINY
+            constraints.append((normals / lengths[:, None]) @ change <= room / lengths)
+        for _, outcome in attempts(goal, constraints, INTERIOR_FIRST):
+            if outcome != "solved":
+                continue
+            weights = density.project(centre + unit * solved(change))
+            move = (weights - centre) * target.spread
+            # Staying put gains nothing, so a step that loses is the solver's error.
+            if density.contains(weights) and (gain := self.gain(move, damping)) > -size:
+                duals = np.maximum(np.ravel(below.dual_value) / spans, TINY)
+                return Step(move, gain, duals / duals.sum())
+        raise SolverError("No solver could take a step within the prior. Simplify its constraints.")
+
+    def _step_in_box(self, damping: float, free: Step) -> Step:
+        """With products alone, for the mixture of planes that the free step chose."""
+        density, spread, x = self.target.density, self.target.spread, self.here.x
+        slope = free.shares @ self.slopes
+        box = Bounds(density.low * spread - x, density.high * spread - x)
+
+        def loss(move: Array) -> tuple[float, Array]:
+            fall = self.curvature @ move + damping * move
+            return float(move @ (fall / 2 - slope)), fall - slope
+
+        start = np.clip(free.move, box.lb, box.ub)
+        start *= loss(start)[0] < 0
+        options = {"maxiter": BOX_ITERATIONS, "ftol": 1e-12, "gtol": 0}
+        found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=box, options=options)  # type: ignore[call-overload]
+        return Step(found.x, float(free.shares @ self.offsets - found.fun), free.shares)
+
+
+def _least_on_simplex(gram: Array, offsets: Array) -> Array:
+    """The θ on the simplex that minimises ½ θᵀGθ + offsets·θ, by non-negative least squares.
+
+    Lawson and Hanson's least-distance form is exact as its weight on the constraint grows, but
+    loses the offsets to rounding if that is far above the minimum. So each pass sets it anew.
+    """
+    if len(offsets) == 1:
+        return np.ones(1)
+    lengths = np.sqrt(np.abs(gram.diagonal())) + TINY
+    eigenvalues, axes = np.linalg.eigh(gram / lengths / lengths[:, None])
+    root = np.sqrt(eigenvalues.clip(0))[:, None] * axes.T * lengths
+    corners = lengths**2 / 2 + offsets
+    best, least = np.eye(len(offsets))[corners.argmin()], corners.min()
+    while least > 0:
+        weight = CONSTRAINT_WEIGHT * least
+        matrix = np.vstack([root / np.sqrt(weight), np.ones(len(best)), 1 - offsets / weight])
+        norms = np.linalg.norm(matrix := matrix.clip(-HUGE, HUGE), axis=0)
+        shares = nnls(matrix / norms, np.eye(len(matrix))[-1], maxiter=100 * len(best))[0] / norms
+        shares /= shares.sum()
+        value = np.sum((root @ shares) ** 2) / 2 + offsets @ shares
+        if not value < least / CONSTRAINT_WEIGHT:
+            return shares if value <= least else best
+        best, least = shares, value
+    return best
