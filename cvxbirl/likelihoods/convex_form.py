@@ -48,6 +48,10 @@ class Concave(Objective, ABC):
 
 class Planned(Concave, ABC):
     @abstractmethod
+    def wall(self, loop: Array) -> Plane:
+        """A loop's gain as a function of the weights. Values are finite only where it is <= 0."""
+
+    @abstractmethod
     def plane(self, weights: Array, slack: float = 0) -> Plane:
         """A plane above the gap that comes within `slack` of it here."""
 

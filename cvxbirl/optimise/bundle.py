@@ -18,7 +18,8 @@ from cvxbirl.optimise.target import E, Iterate, Maximum, Target
 from cvxbirl.optimise.trace import Trace
 
 STALE = 0.02  # the curvature is kept until the moves, measured by it, add up to this share of f
-MISLEADING = 100  # a trial that loses this many promised gains is too far off to learn from
+MISLEADING = 100  # a trial that loses this many promised gains is too far off to learn from,
+CLOSE = 1e-3  # unless it loses less than this share of f
 LOCALITY = 0.1  # a piece's plane lies at least this share of the model's fall above f
 SLIGHT_LOSS, HEAVY_LOSS = 1.3, 2  # the rise in damping after a failure that a new piece explains
 UNUSED = 1e-7  # a piece with a smaller share of the step is forgotten,
@@ -52,7 +53,11 @@ def bundle(target: Target[E], start: Array, trace: Trace) -> Maximum[E] | None:
             del model  # and with it the factors of the point left behind
             pieces.move_to(trial, step)
             trace.path.append(trial.weights)
-        elif trial and rise > -MISLEADING * step.gain and pieces.learns_from(trial, step):
+        elif (
+            trial
+            and -rise < max(MISLEADING * step.gain, CLOSE * abs(trial.value))
+            and pieces.learns_from(trial, step)
+        ):
             damping.value *= SLIGHT_LOSS if rise > -step.gain else HEAVY_LOSS
         elif len(target.cuts) == cuts:
             damping.failed(model, step)
