@@ -1,6 +1,7 @@
 """Seeded problems with a known reward, and experts to act in them."""
 
 from cvxbirl.studies.worlds import (
+    WORLDS,
     demonstrate,
     gridworld,
     machine_replacement,
@@ -10,6 +11,7 @@ from cvxbirl.studies.worlds import (
 )
 
 __all__ = [
+    "WORLDS",
     "demonstrate",
     "gridworld",
     "machine_replacement",
