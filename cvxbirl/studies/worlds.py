@@ -152,7 +152,8 @@ def demonstrate(
         return sample(mdp, policy, number, horizon, generator)
 
     mdp = world.mdp
-    reachable = [goal for goal in mdp.terminal if mdp.discount == 1 and open_pairs(mdp, goal).any()]
+    ends = np.flatnonzero(mdp.ends & ~mdp.closed & ~mdp.horizons)
+    reachable = [goal for goal in ends if mdp.discount == 1 and open_pairs(mdp, goal).any()]
     if len(reachable) < 2:
         return world.replace(demos=run(mdp, count))
     goals = np.sort(generator.choice(reachable, whole(count, "count", 1)))
