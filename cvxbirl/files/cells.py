@@ -11,7 +11,7 @@ MISSING = ("NA", ".")  # how R and Stata write an empty cell
 ROUNDED_DIGITS = 3  # a number with fewer significant digits is taken as exact
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-_RISKY_START = re.compile(r"'*[=+\-@\s]")
+_RISKY_START = re.compile(r"'*[=+\-@\s\ufeff]")  # a formula, or what reading would strip
 _RISKY_END = re.compile(r"\s'*\Z")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
