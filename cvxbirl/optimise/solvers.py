@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -28,7 +29,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 # These solvers catch Ctrl-C themselves, and cvxpy would report it as their failure.
 _INTERRUPTED: dict[str, Callable[[Any], bool]] = {
-    "ECOS": lambda answer: answer["info"]["exitFlag"] == -4,
+    "ECOS": lambda answer: answer["info"]["exitFlag"] == -4 or _ecos_saw_ctrl_c(),
     "OSQP": lambda answer: answer.info.status == "interrupted",
     "SCS": lambda answer: answer["info"]["status_val"] == -5,
 }
@@ -100,6 +101,14 @@ def dual_bound(goal: cp.Expression, constraints: list[cp.Constraint], reach: flo
 def is_infeasible(constraints: list[cp.Constraint]) -> bool:
     """Whether a checked certificate shows that the constraints cannot be met."""
     return dual_bound(cp.Constant(0), constraints) == -np.inf
+
+
+def _ecos_saw_ctrl_c() -> bool:
+    """Stopped in its first or last iterations, ECOS says "close to optimal". Its own flag knows."""
+    import _ecos
+
+    flag = getattr(ctypes.CDLL(_ecos.__file__), "check_ctrlc", None)  # not exported on Windows
+    return flag is not None and bool(flag())
 
 
 def _solve(problem: cp.Problem, name: str) -> None:
