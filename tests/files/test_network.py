@@ -40,7 +40,8 @@ def test_two_routes_give_the_logit_of_their_shares_while_another_trip_ends_betwe
 
 def test_a_count_stands_for_copies_of_a_trip():
     counted = trips("in ab bc", "in ac").assign(count=[3, 3, 3, 1, 1])
-    assert cb.from_network(LINKS, counted).demos.weights.tolist() == [3, 1]
+    fit = cb.fit(cb.from_network(LINKS, counted), LIKELIHOOD)
+    assert fit.weights == pytest.approx([-np.log(3)], abs=1e-5)
 
 
 def test_a_turn_has_its_own_attributes_and_those_of_the_link_entered(tmp_path):

@@ -191,3 +191,13 @@ def test_a_result_past_the_limit_is_refused_before_it_is_built():
         problem.with_horizon(10**9)
     with pytest.raises(cb.InputError, match="limit is 2 GB"):
         problem.with_history(60)
+
+
+def test_route_choice_with_a_horizon_counts_the_paths_that_run_out_of_time():
+    """Wait, or go to the goal, at a cost for each step. Every trip seen arrives in time."""
+    moves = np.zeros((2, 2, 2))
+    moves[0, [0, 1], [1, 0]] = 1
+    demos = cb.Demonstrations([[(0, 0)], [(0, 1), (0, 0)]], goals=[1, 1])
+    built = cb.Problem(cb.MDP(moves, 1, terminal=[1]), demos, -np.ones((2, 2, 1))).with_horizon(2)
+    fit = cb.fit(built, cb.likelihoods.CausalMaxEnt() * cb.priors.Flat())
+    assert fit.weights == pytest.approx([np.log(2)], abs=1e-4)
