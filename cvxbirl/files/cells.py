@@ -8,6 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 MISSING = ("NA", ".")  # how R and Stata write an empty cell
+CHECKED_LOOKALIKES = 20  # groups; each takes a pass over the table, and more than these are no slip
 ROUNDED_DIGITS = 3  # a number with fewer significant digits is taken as exact
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -101,9 +102,9 @@ def rounding(cell: str) -> float:
     """The most that rounding can have moved a probability: half a unit in its last digit."""
     try:
         _, digits, exponent = Decimal(_plain(cell.strip(), "," if "," in cell else ".")).as_tuple()
+        return 0.5 * 10.0 ** int(exponent) if len(digits) >= ROUNDED_DIGITS else 0.0
     except ArithmeticError:  # a fraction is exact
         return 0.0
-    return 0.5 * 10.0 ** int(exponent) if len(digits) >= ROUNDED_DIGITS else 0.0
 
 
 def _plain(text: str, mark: str | None) -> str:

@@ -68,7 +68,7 @@ def _states(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
         for label in (*_labels(log.table, "next_state"), *_labels(features, "next_state"))
         if label not in cells.MISSING or label in settings.terminal
     ]
-    visited = log.table.labels("state")[1]
+    visited = log.visited()
     return _vocabulary(log, "state", settings.states, visited, arrivals, _labels(features, "state"))
 
 
@@ -83,7 +83,7 @@ def _vocabulary(
 ) -> Vocabulary:
     """The column's own labels, and those of other columns that are no spelling of one of them."""
     known = Vocabulary.of(column, listed, own)
-    rows = log.table.indices(column, known, optional=True)
+    rows = log.table.indices(column, known, optional=True, strict=False)
     refuse_slips(log.table, known, rows, listed, apart=lambda *_: False)
     for labels in others:
         known = Vocabulary.of(column, listed, [*known.labels, *known.lacking(labels)])

@@ -57,6 +57,8 @@ class Log:
         self._arrange()
         if not complete:
             self._admit_missing_as_action()
+        if self.stops.all():
+            raise InputError(f'{table.name} holds no decision. Fill in the column "action".')
 
     def demonstrations(
         self, states: Vocabulary, actions: Vocabulary, end: int = NONE
@@ -82,6 +84,13 @@ class Log:
     def renamed(self, error: InputError) -> InputError:
         """An error about "demonstrations", with the table's own name."""
         return InputError(re.sub(r"\Ademonstrations", lambda _: self.table.name, str(error)))
+
+    def visited(self) -> list[str]:
+        """The labels in the `state` column, but for stray rows such as a footer."""
+        codes, labels = self.table.labels("state")
+        stray = self.stops & ~np.isin(np.arange(len(codes)), self.following)
+        named = self.table.filled(*TRAJECTORY)
+        return labels if named else [labels[code] for code in np.unique(codes[~stray])]
 
     def ends_unnamed(self, states: Vocabulary) -> Array:
         """The rows that end an episode without saying in which state."""
@@ -133,6 +142,7 @@ class Log:
         if column := table.filled(*TRAJECTORY):
             known = Vocabulary.of("trajectory", [], table.labels(column)[1])
             self.trajectory, self.names = table.indices(column, known), known.labels
+            self._check_names(known, steps)
         else:
             self.trajectory = np.append(0, np.cumsum(self._breaks(steps)))
             self.names = [str(number) for number in range(self.trajectory[-1] + 1)]
@@ -145,6 +155,17 @@ class Log:
         adjacent = steps[later] == steps[earlier] + 1
         self.following = np.full(len(table), NONE)
         self.following[earlier[adjacent]] = later[adjacent]
+
+    def _check_names(self, known: Vocabulary, steps: Array | None) -> None:
+        """Names that differ only in case or spacing are two trajectories if they share a step."""
+        for group in cells.lookalikes(known.labels)[: cells.CHECKED_LOOKALIKES]:
+            one, other = (self.trajectory == index for index in known.find(group[:2]))
+            if steps is None or not np.isin(steps[one], steps[other]).any():
+                raise self.table.error(
+                    first(other),
+                    f'the trajectory "{group[1]}" is also spelt "{group[0]}". Spell it one way '
+                    "or, if they differ, rename one.",
+                )
 
     def _written_steps(self) -> Array | None:
         if not self.table.filled("step"):

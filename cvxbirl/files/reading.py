@@ -11,7 +11,7 @@ from cvxbirl.files.logs import Log, endings, refuse_false_ends
 from cvxbirl.files.tables import Table
 from cvxbirl.files.transitions import Settings, Transitions
 from cvxbirl.files.valued import ValuedTables
-from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 
 
@@ -47,45 +47,47 @@ def from_tables(
     settings = Settings(discount, _texts(terminal), _texts(states), _texts(actions))
     feature_table = None if features is None else Table(features, "features", ["state"])
     if transitions is not None:
-        model = Transitions(transitions, settings)
-        log = None if demonstrations is None else Log(demonstrations, model.mdp.actions)
-        mdp, demos, notes = model.mdp, _checked_against(model, log), []
+        mdp, log, parts = _given(transitions, demonstrations, settings, with_reward=reward is None)
     elif estimate and demonstrations is not None:
-        model = None
         log = Log(demonstrations, known_actions(settings, feature_table), complete=False)
         estimated = estimated_problem(log, feature_table, settings, unseen)
-        mdp, demos, notes = estimated.mdp, estimated.demos, [*estimated.notes, *log.notes]
+        mdp = estimated.mdp
+        parts = {"demos": estimated.demos, "notes": [*estimated.notes, *log.notes]}
     else:
         raise InputError(
             "There is no transitions table (transitions.csv). Add one, or estimate it from the "
             "demonstrations with estimate=True (--estimate)."
         )
-    tables = ValuedTables(mdp, strict=model is not None)
-    parts: dict[str, Any] = {}
+    tables = ValuedTables(mdp, strict=transitions is not None)
     if initial is not None:
         mdp = mdp.replace(initial=tables.initial(initial))
     if feature_table is not None:
-        parts["features"], parts["feature_names"] = tables.features(feature_table, notes)
+        parts["features"], parts["feature_names"] = tables.features(feature_table, parts["notes"])
     if reward is not None:
         parts["reward"] = tables.reward(reward)
-    elif model is not None:
-        parts["reward"] = model.reward()
     if policy is not None:
         parts["policy"] = tables.policy(policy)
     try:
-        return Problem(mdp, demos, **parts, allow_impossible=allow_impossible, notes=notes)
+        return Problem(mdp, **parts, allow_impossible=allow_impossible)
     except InputError as error:
         raise (error if log is None else log.renamed(error)) from None
 
 
-def _checked_against(model: Transitions, log: Log | None) -> Demonstrations | None:
-    """The demonstrations, if any, once the endings that either table marks fit the model."""
+def _given(
+    transitions: Any, demonstrations: Any, settings: Settings, with_reward: bool
+) -> tuple[MDP, Log | None, dict[str, Any]]:
+    """The model, the log, and arguments of `Problem`. Marked endings must fit the model."""
+    model = Transitions(transitions, settings)
     marked = endings(model.table)[0] & model.acts & (model.amounts > 0)
     refuse_false_ends(model.table, marked, model.successor, model.states, model.mdp.ends)
-    if log is None:
-        return None
-    log.check_ends(model.states, model.mdp.ends)
-    return log.demonstrations(model.states, model.actions)
+    parts: dict[str, Any] = {"notes": [], "reward": model.reward() if with_reward else None}
+    mdp, states, actions = model.mdp, model.states, model.actions
+    del model  # its table may be the largest thing in memory
+    if demonstrations is None:
+        return mdp, None, parts
+    log = Log(demonstrations, mdp.actions)
+    log.check_ends(states, mdp.ends)
+    return mdp, log, parts | {"demos": log.demonstrations(states, actions)}
 
 
 def _texts(labels: Iterable[Any]) -> list[str]:

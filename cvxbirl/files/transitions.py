@@ -19,7 +19,6 @@ from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.numerics.arrays import Array, first
 
 MAX_DENOMINATOR = 2**50  # counts up to this size, and their sums, are exact as floats
-CHECKED_LOOKALIKES = 20  # each takes a pass over the table; more than these are no slip
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ def refuse_slips(
     apart: Callable[[int, int], bool],
 ) -> None:
     """Two labels that differ only in case are a slip, unless listed or plainly `apart`."""
-    for group in cells.lookalikes(known.labels)[:CHECKED_LOOKALIKES]:
+    for group in cells.lookalikes(known.labels)[: cells.CHECKED_LOOKALIKES]:
         for one, other in permutations(known.find(group[:2])):
             if not set(group) <= set(listed) and one in column and not apart(one, other):
                 raise table.error(

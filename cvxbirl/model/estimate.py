@@ -154,7 +154,7 @@ class _Log:
             f"The model is estimated from {support.sum():.12g} observed steps. Of its "
             f"{len(support)} state-action pairs, {(support < THIN).sum()} rest on fewer than "
             f"{THIN} observations and {(support == 0).sum()} on none. "
-            f"{(~offered[~self.ends]).sum()} other pairs are unavailable. Standard errors and "
+            f"Unavailable pairs: {(~offered[~self.ends]).sum()}. Standard errors and "
             "proofs take these probabilities as exact.",
             f"Each action's outcomes are shrunk toward a pool. {'; '.join(described)}.",
         ]
@@ -178,7 +178,7 @@ class _Log:
             state, action = divmod(first(lacking), len(self.actions))
             raise InputError(
                 f'demonstrations: action "{self.actions[action]}" is never chosen in state '
-                f'"{self.states[state]}" ({lacking.sum()} such pairs in all), and a log cannot '
+                f'"{self.states[state]}" (such pairs in all: {lacking.sum()}), and a log cannot '
                 'show whether it was on offer. Pass unseen="open" (--unseen open) if every '
                 'action is always available, or unseen="closed" (--unseen closed) if only those '
                 "seen are. Or give a features table with a row for each available pair."

@@ -148,6 +148,7 @@ def test_a_count_gives_the_log_odds_of_the_totals():
         ("trajectory,state,action,next_state/1,a,go,b/1,a,go,b", 'row 0.*"b", but the next.*"a"'),
         ("trajectory,state,action,done/1,b,go,1/1,a,go,0", "row 1.*follows the episode's end"),
         ("state,action,next_state,done/a,go,b,1", '"b", which is not terminal.*"truncated"'),
+        ("trajectory,step,state,action/van 1,0,a,go/Van\xa01,1,b,go", r"trajectory.*is also spelt"),
         ("state,action,done/a,go,maybe", 'row 0: "done" is "maybe"'),
         ("state,action,next_state/a,go,a", "1 of 1 steps are impossible"),
     ],
@@ -155,6 +156,11 @@ def test_a_count_gives_the_log_odds_of_the_totals():
 def test_a_log_that_could_be_misread_is_refused(log, message):
     with pytest.raises(cb.InputError, match=message):
         cb.from_tables(MODEL, discount=0.9, terminal="out", demonstrations=frame(log))
+
+
+def test_a_footer_is_no_state():
+    with pytest.raises(cb.InputError, match=r'row 1.*no state "Total"'):
+        estimated("state,action,next_state/a,go,a/Total,,", unseen="open")
 
 
 def test_two_spellings_in_a_log_are_not_two_labels():
