@@ -1,5 +1,6 @@
 """Array types, and small operations on dense and sparse arrays."""
 
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ Sparse: TypeAlias = sp.csr_array
 Seed: TypeAlias = int | np.random.Generator | None
 
 EPSILON = float(np.finfo(float).eps)
+THIN = 16  # columns
 
 
 def is_sparse(value: Any) -> bool:
@@ -51,3 +53,23 @@ def shares(weights: Array) -> Array:
     """Each row divided by its sum. Rows of zeros stay zero."""
     totals = weights.sum(axis=-1, keepdims=True)
     return weights / np.where(totals > 0, totals, 1)
+
+
+def largest(vector: Array) -> float:
+    """max |x|, with no copy."""
+    return max(vector.max(), -vector.min())
+
+
+def row_maxima(table: Array) -> Array:
+    """numpy is slow to reduce along a short last axis, so a thin table is taken by columns."""
+    return reduce(np.maximum, table.T) if table.shape[1] <= THIN else table.max(axis=1)
+
+
+def overwrite_rows(matrix: Sparse, rows: Array, new: Sparse) -> bool:
+    """Put `new` in place of these rows. False, with nothing done, unless the lengths are equal."""
+    starts, lengths = matrix.indptr[rows], np.diff(new.indptr)
+    if (matrix.indptr[rows + 1] - starts != lengths).any():
+        return False
+    entries = np.repeat(starts - new.indptr[:-1], lengths) + np.arange(new.nnz)
+    matrix.indices[entries], matrix.data[entries] = new.indices, new.data
+    return True

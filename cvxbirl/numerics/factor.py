@@ -1,87 +1,123 @@
-"""Sparse LU factors of matrices that need no pivoting."""
+"""LU factors of matrices that need no pivoting: M-matrices, and positive definite ones."""
 
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import lapack
 from scipy.sparse.linalg import splu
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.threads import THREADS, in_threads
 
 Solve = Callable[..., Array]  # (right-hand sides, transpose=False) -> solutions
 Ordering = Literal["NATURAL", "COLAMD", "MMD_AT_PLUS_A"]
-_SHARED = 50_000  # numbers in a right-hand side from which threads pay
+
+THREADED = 50_000  # numbers in a right-hand side from which threads pay
+LIKE_PATTERN = 0.01  # a matrix whose count of entries is this near the last one's keeps its order
+WIDE_PANELS = 200_000  # equations from which supernodes are large enough for 8 columns at a time
 
 
 class Factoriser:
-    """Factors M-matrices and positive definite ones, reusing the ordering of a like pattern."""
+    """Factors one sparse matrix after another, and reuses the ordering of a like pattern."""
 
     def __init__(self) -> None:
-        self._entries = -1
-        self._order: Array = np.empty(0, int)
-        self._place = self._order
+        self._entries = 0
+        self._place: Array = np.empty(0, int)  # of each row and column, in the last ordering
 
     def __call__(self, matrix: Sparse) -> Solve:
-        known = abs(matrix.nnz - self._entries) <= matrix.nnz // 100
-        order, place = self._order, self._place
-        if known:
+        same_size = matrix.shape[0] == len(self._place)
+        if same_size and abs(matrix.nnz - self._entries) <= LIKE_PATTERN * matrix.nnz:
+            order = np.argsort(self._place)
             rows = matrix.tocsr()[order]
-            matrix = sp.csr_array((rows.data, place[rows.indices], rows.indptr), shape=rows.shape)
-        # Minimum degree halves the fill, but takes quadratic time on a dense row or column.
-        ordering: Ordering = (
-            "NATURAL" if known else "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
-        )
-        with _plain_failures(matrix.shape[0]):
-            factors = splu(
-                matrix.tocsc(),
-                permc_spec=ordering,
-                diag_pivot_thresh=0,
-                relax=1,
-                panel_size=2 if matrix.shape[0] < 200_000 else 8,
-                options={"SymmetricMode": True},
-            )
-        if not known:
-            self._entries, self._place = matrix.nnz, factors.perm_c.copy()
-            self._order = np.argsort(self._place)
-
-        def direct(right: Array, transpose: bool) -> Array:
-            how: Literal["T", "N"] = "T" if transpose else "N"
-            return factors.solve(right[order], how)[place] if known else factors.solve(right, how)
-
-        @_plain_failures(matrix.shape[0])
-        def solve(right: Array, transpose: bool = False) -> Array:
-            if right.ndim == 2 and right.shape[1] > 1 and right.size >= _SHARED:
-                # SuperLU releases the interpreter's lock, so the columns can be shared out.
-                parts = np.array_split(right, min(right.shape[1], os.cpu_count() or 1, 4), axis=1)
-                with ThreadPoolExecutor(len(parts)) as pool:
-                    return np.hstack(list(pool.map(lambda part: direct(part, transpose), parts)))
-            return direct(right, transpose)
-
-        return solve
+            rows = sp.csr_array((rows.data, self._place[rows.indices], rows.indptr), rows.shape)
+            return factor_in_order(rows.tocsc(), order, self._place)
+        factors = _superlu(matrix.tocsc(), _ordering(matrix))
+        self._entries, self._place = matrix.nnz, factors.perm_c.copy()
+        return _solver(factors.solve, matrix.shape[0])
 
 
-@contextmanager
-def _plain_failures(size: int) -> Iterator[None]:
-    """SuperLU fails on a zero pivot or for lack of memory, which it reports in three ways."""
-    try:
-        yield
-    except (RuntimeError, SystemError, MemoryError) as error:
-        if "singular" in str(error):
-            raise SolverError(
-                "A linear system is singular in double precision: episodes last too long. "
-                "Use a discount further below 1."
-            ) from None
-        raise MemoryError(
-            f"The sparse factors of a system of {size:,} equations do not fit in memory."
-        ) from error
+def elimination_places(matrix: Sparse) -> Array:
+    """Where to move each row and column, so that the factors of this pattern stay sparse."""
+    return _superlu(matrix.tocsc(), _ordering(matrix)).perm_c.copy()
+
+
+def factor_in_order(permuted: sp.csc_array, order: Array, place: Array) -> Solve:
+    """Solves with a matrix, given as `matrix[order][:, order]`. `place` inverts `order`."""
+    factors = _superlu(permuted, "NATURAL")
+    return _solver(lambda right, how: factors.solve(right[order], how)[place], len(order))
+
+
+def factor_dense(matrix: Array) -> Solve | None:
+    """Overwrites a matrix whose rows are diagonally dominant. None if it is all but singular.
+
+    LAPACK sees the transpose, and so has no reason to pivot. If rounding makes it do so, its
+    answers would lose the relative accuracy that an M-matrix's have.
+    """
+    factors, pivots, failure = lapack.dgetrf(matrix.T, overwrite_a=True)
+    if failure or (pivots != np.arange(len(pivots))).any():
+        return None
+
+    def solve(right: Array, transpose: bool = False) -> Array:
+        # The wrapper shifts the pivots in place while it runs, so each call needs its own.
+        return lapack.dgetrs(factors, pivots.copy(), right, trans=int(not transpose))[0]
+
+    return solve
 
 
 def hubs(matrix: Sparse) -> Array:
     """The states linked to very many others, such as the one that a reset leads to."""
     degree = np.diff(matrix.indptr) + np.bincount(matrix.indices, minlength=matrix.shape[0])
-    return degree > 100 + 10 * np.sqrt(matrix.shape[0])
+    return degree > 100 + 10 * np.sqrt(matrix.shape[0])  # about where COLAMD calls a row dense
+
+
+def singular() -> SolverError:
+    return SolverError(
+        "A linear system is singular in double precision: episodes last too long. "
+        "Use a discount further below 1."
+    )
+
+
+def _ordering(matrix: Sparse) -> Ordering:
+    """Minimum degree halves the fill, but takes quadratic time on a dense row or column."""
+    return "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
+
+
+def _superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs omit `trans`
+    with _plain_failures(matrix.shape[0]):
+        return splu(
+            matrix,
+            permc_spec=ordering,
+            diag_pivot_thresh=0,
+            relax=1,
+            panel_size=2 if matrix.shape[0] < WIDE_PANELS else 8,
+            options={"SymmetricMode": True},
+        )
+
+
+def _solver(substitute: Callable[[Array, str], Array], size: int) -> Solve:
+    def solve(right: Array, transpose: bool = False) -> Array:
+        how = "T" if transpose else "N"
+        with _plain_failures(size):
+            if right.ndim == 1 or right.shape[1] == 1 or right.size < THREADED:
+                return substitute(right, how)
+            parts = np.array_split(right, min(right.shape[1], THREADS), axis=1)
+            return np.hstack(in_threads(lambda part: substitute(part, how), parts))
+
+    return solve
+
+
+@contextmanager
+def _plain_failures(size: int) -> Iterator[None]:
+    """SuperLU fails on a zero pivot, or for lack of memory, which it reports in three ways."""
+    try:
+        yield
+    except (RuntimeError, SystemError, MemoryError) as error:
+        if "singular" in str(error):
+            raise singular() from None
+        raise MemoryError(
+            f"The sparse factors of a system of {size:,} equations do not fit in memory."
+        ) from error

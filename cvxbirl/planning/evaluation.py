@@ -10,22 +10,43 @@ from cvxbirl.model.checks import floats
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import EPSILON, Array, entry_rows
-from cvxbirl.planning.linear import SMALL, Resolvent
-from cvxbirl.planning.width import is_narrow
+from cvxbirl.numerics.arrays import EPSILON, Array, entry_rows, first
+from cvxbirl.planning.linear import NARROW_ATTEMPTS, Resolvent
 
-UNDERFLOW = 1e-295
-MAX_STEPS = 1e13
+UNDERFLOW = 1e-295  # a residual below this has lost its relative accuracy
+MAX_STEPS = 1e13  # in an episode; past it, rounding leaves a value fewer than three digits
+SOLVER_ERROR = 1e-7  # in an optimiser's answer, as a share of the reward
+CORRECTION = 1e-6  # the accuracy asked of each step of iterative refinement
+MAX_CORRECTIONS = 60  # enough, at six digits each, for values that span all of a float's range
+FULL_CORRECTION = 4  # every so many steps, even residuals that are only rounding are corrected
 
 
 def evaluate(mdp: MDP, reward: Any, policy: Any) -> Array:
-    """V^π, (S,): the expected discounted return from each state. Terminal states are worth 0."""
+    """The expected discounted return of a policy from each state.
+
+    Args:
+        mdp: the model.
+        reward: (S,), (S, A) or (S, A, S).
+        policy: (S,) action indices, or (S, A) probabilities.
+
+    Returns:
+        V^π, (S,). Terminal states are worth 0.
+    """
     resolvent = Resolvent(mdp, ending_policy(mdp, policy))
     return accurate_values(resolvent, resolvent.average(pair_reward(mdp, reward).ravel()))[0]
 
 
 def occupancy(mdp: MDP, policy: Any, start: Any = None) -> Array:
-    """Expected discounted visits to each pair, (S, A), from `start` or the model's `initial`."""
+    """The expected discounted visits of a policy to each state and action.
+
+    Args:
+        mdp: the model.
+        policy: (S,) action indices, or (S, A) probabilities.
+        start: (S,) probabilities of the first state. By default, the model's `initial`.
+
+    Returns:
+        The visits, (S, A).
+    """
     start = mdp.start if start is None else mdp.replace(initial=floats(start, "start")).start
     return np.maximum(Resolvent(mdp, ending_policy(mdp, policy)).occupancy(start), 0)
 
@@ -39,7 +60,7 @@ def advantages(resolvent: Resolvent, reward: Array) -> Array:
 def stakes(mdp: MDP, reward: Array) -> Array:
     """Advantages under the uniform policy; all zero if actions tie within a solver's error."""
     gains = advantages(Resolvent(mdp, mdp.uniform_policy), reward)
-    return 0 * gains if np.abs(gains).max() <= 1e-7 * np.abs(reward).max() else gains
+    return 0 * gains if np.abs(gains).max() <= SOLVER_ERROR * np.abs(reward).max() else gains
 
 
 def accurate_values(
@@ -54,36 +75,51 @@ def accurate_values(
         steps = resolvent.solve(np.ones(mdp.n_states), accuracy=1e-3)
         if not 0 < steps.min() <= steps.max() < MAX_STEPS:
             raise _too_long(mdp, int(np.abs(steps).argmax()))
-    paid = reward != 0
-    earning = np.ones(len(paid), bool)
-    if mdp.n_states > SMALL and not paid.all():  # iterations never reach an exact zero
-        earning = np.isfinite(graph.distances(resolvent.chain.T, paid))
-    size = _refine(resolvent, np.abs(reward), resolvent.solve(np.abs(reward)), None, earning)
+    if resolvent.is_direct:
+        guess, earning = None, np.ones(mdp.n_states, bool)
+    else:  # iterations never reach the exact zero of a state that can earn nothing
+        earning = graph.reaching(resolvent.chain, reward != 0)
+    refinement = _Refinement(resolvent, earning & ~mdp.ends)
+    size = refinement.refine(np.abs(reward), resolvent.solve(np.abs(reward)))
     values = resolvent.solve(reward) if guess is None else guess
-    return _refine(resolvent, reward, values, size, earning), size
+    return refinement.refine(reward, values, size), size
 
 
-def _refine(
-    resolvent: Resolvent, reward: Array, values: Array, size: Array | None, earning: Array
-) -> Array:
-    mdp, chain = resolvent.mdp, resolvent.chain
-    rows = entry_rows(chain)
-    noise = EPSILON * (8 + np.diff(chain.indptr))
-    values = values * earning
-    for attempt in range(60):
-        # Written in differences, the residual ignores the rounding of each row's sum, which a
-        # discount near 1 would magnify.
-        rise = np.bincount(rows, chain.data * (values[chain.indices] - values[rows]), len(values))
-        residual = reward + mdp.discount * rise - np.where(mdp.ends, 1, 1 - mdp.discount) * values
-        wrong = ~(np.abs(residual) <= noise * np.abs(values if size is None else size) + UNDERFLOW)
-        if not wrong.any() and (attempt or size is None):
-            return values
-        if attempt == 3 and is_narrow(mdp):
-            resolvent.factor()
-        # Leaving out residuals that are already rounding lets the next solve see smaller ones.
-        step = resolvent.solve(residual * wrong if attempt % 4 else residual, accuracy=1e-6)
-        values = (values + step) * earning * ~mdp.ends
-    raise _too_long(mdp, int(wrong.argmax()))
+class _Refinement:
+    """Iterative refinement, until the residual in each state is rounding beside its own size."""
+
+    def __init__(self, resolvent: Resolvent, earning: Array) -> None:
+        self.resolvent, self.earning = resolvent, earning
+        self.rows = entry_rows(resolvent.chain)
+        # One rounding for each successor, and a few for the other terms and the solve.
+        self.rounding = EPSILON * (8 + np.diff(resolvent.chain.indptr))
+
+    def refine(self, reward: Array, values: Array, size: Array | None = None) -> Array:
+        """With no `size`, the reward is not negative and the values are their own size."""
+        resolvent, values = self.resolvent, values * self.earning
+        for step in range(MAX_CORRECTIONS):
+            residual = self._residual(reward, values)
+            allowed = self.rounding * np.abs(values if size is None else size) + UNDERFLOW
+            wrong = ~(np.abs(residual) <= allowed)
+            # Values get one correction in any case: the horizon magnifies even a tiny residual.
+            if not wrong.any() and (step or size is None):
+                return values
+            if step == NARROW_ATTEMPTS and resolvent.factors_cheaply:
+                resolvent.factor()
+            if step % FULL_CORRECTION:
+                residual *= wrong  # so that the solve can see residuals far below the others
+            values = (values + resolvent.solve(residual, accuracy=CORRECTION)) * self.earning
+        raise _too_long(resolvent.mdp, first(wrong))
+
+    def _residual(self, reward: Array, values: Array) -> Array:
+        """R + γT^π V - V, written in differences of V.
+
+        That ignores the rounding of each row's sum, which a discount near 1 would magnify.
+        """
+        mdp, chain = self.resolvent.mdp, self.resolvent.chain
+        differences = values[chain.indices] - values[self.rows]
+        rise = np.bincount(self.rows, chain.data * differences, len(values))
+        return reward + mdp.discount * rise - np.where(mdp.ends, 1, 1 - mdp.discount) * values
 
 
 def _too_long(mdp: MDP, state: int) -> SolverError:

@@ -1,4 +1,8 @@
-"""Compiled loops over the states, for the sweeps that cannot be written as array operations."""
+"""Compiled loops over the states, for the sweeps that cannot be written as array operations.
+
+Loading the compiler takes longer than solving a small model, so import this module only where a
+large one needs it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +13,11 @@ import numpy as np
 from cvxbirl.numerics.arrays import Array, Sparse
 
 Index = np.uint32  # unsigned, so that the loops need no test for negative indices
+Raw = tuple[Array, Array, Array]  # a CSR matrix: where its rows start, its columns and its entries
+# A strictly triangular matrix: those three, and apart from them the diagonal next to the main one.
+# Substitution then keeps the value just found in a register, which makes it three times as fast.
+Triangle = tuple[Array, Array, Array, Array]
+SMALLEST_PIVOT = 1e-300  # in place of 0; the residual then shows that the system is singular
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,82 +30,135 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(function, **options)
 
 
-def raw(matrix: Sparse) -> tuple[Array, Array, Array]:
+def raw(matrix: Sparse) -> Raw:
     """A CSR matrix as the kernels take it."""
     starts = matrix.indptr.astype(np.int32, copy=False).view(Index)
     return starts, matrix.indices.astype(np.int32, copy=False).view(Index), matrix.data
 
 
 @compiled
-def improve(
-    moves: Any,
+def sweep(
+    moves: Raw,
     reward: Array,
     discount: float,
+    states: Array,
     values: Array,
     out: Array,
     policy: Array,
     margin: Array,
-    backwards: bool,
+    gaps: Array | None,
 ) -> None:
-    """One Bellman sweep into `out`, which is Gauss-Seidel when `out` is `values`.
+    """Bellman backups of these states in turn, into `out`: Gauss-Seidel when `out` is `values`.
 
     The action in `policy` changes only for a gain above `margin`, or rounding makes it cycle.
+    `gaps` receives how far each state's best action is ahead of its second best.
     """
     starts, successors, chances = moves
-    n_states, n_actions = reward.shape
+    n_actions = reward.shape[1]
     q = np.empty(n_actions)
-    for i in range(n_states):
-        state = Index(n_states - 1 - i if backwards else i)
-        best = -np.inf
-        for a in range(n_actions):
-            pair = Index(state * n_actions + a)
+    for state in states:
+        best = second = -np.inf
+        for action in range(n_actions):
+            pair = Index(state * n_actions + action)
             low, high = starts[pair], starts[pair + Index(1)]
-            total = 0.0
+            later = 0.0
             for j in range(low, high):
-                total += chances[j] * values[successors[j]]
-            q[a] = reward[state, a] + discount * total if high > low else -np.inf
-            best = max(best, q[a])
+                later += chances[j] * values[successors[j]]
+            q[action] = reward[state, action] + discount * later if high > low else -np.inf
+            if gaps is not None:
+                second = max(second, min(best, q[action]))
+            best = max(best, q[action])
         if best > q[policy[state]] + margin[state]:
             policy[state] = q.argmax()
         out[state] = q[policy[state]] if best > -np.inf else values[state]
+        if gaps is not None:
+            gaps[state] = best - second if second > -np.inf else np.inf
 
 
 @compiled
-def split(chain: Any, discount: float) -> tuple[Any, Array]:
-    """I - γP as D(I - L - U): the rows of L and U interleaved in one CSR matrix, and 1/D."""
+def soft_sweep(moves: Raw, reward: Array, discount: float, states: Array, values: Array) -> None:
+    """Soft Bellman backups of these states in turn, in place."""
+    starts, successors, chances = moves
+    n_actions = reward.shape[1]
+    q = np.empty(n_actions)
+    for state in states:
+        best = -np.inf
+        for action in range(n_actions):
+            pair = Index(state * n_actions + action)
+            low, high = starts[pair], starts[pair + Index(1)]
+            later = 0.0
+            for j in range(low, high):
+                later += chances[j] * values[successors[j]]
+            q[action] = reward[state, action] + discount * later if high > low else -np.inf
+            best = max(best, q[action])
+        total = 0.0
+        for action in range(n_actions):
+            total += np.exp(q[action] - best)
+        values[state] = best + np.log(total) if best > -np.inf else 0.0
+
+
+@compiled
+def solve_acyclic(chain: Raw, discount: float, states: Array, x: Array) -> None:
+    """Replace x, (S, m), by (I - γP)⁻¹x. `states` has each after all others that it leads to."""
+    starts, successors, chances = chain
+    for state in states:
+        diagonal = 1.0
+        for j in range(starts[state], starts[state + Index(1)]):
+            successor, weight = successors[j], discount * chances[j]
+            if successor == state:
+                diagonal -= weight
+            else:
+                for column in range(x.shape[1]):
+                    x[state, column] += weight * x[successor, column]
+        for column in range(x.shape[1]):
+            x[state, column] = x[state, column] / diagonal if diagonal > 0 else np.nan
+
+
+@compiled
+def split(chain: Raw, discount: float) -> tuple[Triangle, Triangle, Array]:
+    """I - γP as D(I - L - U): the triangles L and U, and 1/D."""
     starts, successors, chances = chain
     size = len(starts) - 1
-    cuts = np.zeros(2 * size + 1, Index)
-    columns, entries = np.empty(len(chances), Index), np.empty(len(chances))
     scale = np.empty(size)
-    count = 0
     for state in range(size):
         diagonal = 1.0
         for j in range(starts[state], starts[state + 1]):
             if successors[j] == state:
                 diagonal -= discount * chances[j]
-        scale[state] = 1 / max(diagonal, 1e-300)
-        for upper in range(2):
-            for j in range(starts[state], starts[state + 1]):
-                if successors[j] > state if upper else successors[j] < state:
-                    columns[count] = successors[j]
-                    entries[count] = discount * chances[j] * scale[state]
-                    count += 1
-            cuts[2 * state + 1 + upper] = count
-    return (cuts, columns, entries), scale
+        scale[state] = 1 / max(diagonal, SMALLEST_PIVOT)
+    return _triangle(chain, discount, scale, -1), _triangle(chain, discount, scale, 1), scale
 
 
 @compiled
-def substitute(parts: Any, right: Array, upper: bool) -> Array:
+def _triangle(chain: Raw, discount: float, scale: Array, side: int) -> Triangle:
+    starts, successors, chances = chain
+    cuts, adjacent = np.zeros(len(starts), Index), np.zeros(len(scale))
+    columns, entries = np.empty(len(chances), Index), np.empty(len(chances))
+    count = Index(0)
+    for state in range(len(scale)):
+        for j in range(starts[state], starts[state + 1]):
+            distance, entry = side * (successors[j] - state), discount * chances[j] * scale[state]
+            if distance == 1:
+                adjacent[state] += entry
+            elif distance > 1:
+                columns[count], entries[count] = successors[j], entry
+                count = Index(count + 1)
+        cuts[state + 1] = count
+    return cuts, columns, entries, adjacent
+
+
+@compiled
+def substitute(triangle: Triangle, right: Array, upper: bool) -> Array:
     """(I - U)⁻¹b or (I - L)⁻¹b."""
-    cuts, columns, entries = parts
+    cuts, columns, entries, adjacent = triangle
     size = len(right)
-    solution = np.empty(size)
+    solution, last = np.empty(size), 0.0
     for i in range(size):
         state = Index(size - 1 - i if upper else i)
-        row = Index(2 * state + upper)
         total = right[state]
-        for j in range(cuts[row], cuts[row + Index(1)]):
+        j, stop = np.uint64(cuts[state]), cuts[state + Index(1)]
+        while j < stop:
             total += entries[j] * solution[columns[j]]
-        solution[state] = total
+            j += np.uint64(1)
+        solution[state] = last = total + adjacent[state] * last
     return solution

@@ -1,25 +1,35 @@
 """Solves with I - γT^π. No one method wins, so each system picks its own.
 
-Small and deterministic systems are factored, as is a narrow model at discount 1 or with many
-right-hand sides. The rest try extrapolated sweeps (fast on random graphs), then BiCGSTAB with a
-Gauss-Seidel preconditioner (fast on grids), and are factored only if both stall. Every iterative
-answer is judged by its recomputed residual.
+A large acyclic model takes one pass. A deterministic system is factored, as is a narrow model
+that is small, at discount 1, or has many right-hand sides. The rest try extrapolated sweeps (fast
+on random graphs), then BiCGSTAB (fast on grids), and are factored only if both stall. Every
+iterative answer is judged by its recomputed residual.
 """
 
-from functools import cached_property
-from typing import Any
+import copy
+from functools import cache, cached_property
+from typing import TypeVar
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import LinearOperator, bicgstab
 
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import EPSILON, Array, Sparse
-from cvxbirl.numerics.factor import Factoriser, Solve
-from cvxbirl.planning.width import is_narrow
+from cvxbirl.numerics.arrays import EPSILON, Array, Sparse, largest, overwrite_rows
+from cvxbirl.numerics.factor import Factoriser, Solve, singular
+from cvxbirl.planning.iterative import Krylov, extrapolate, krylov
+from cvxbirl.planning.small import SMALL, TINY, systems
+from cvxbirl.planning.width import backward_order, is_narrow, once_per_model
 
-SMALL = 1500  # states; up to here a factorisation costs less than iterating
+OnPairs = TypeVar("OnPairs", Array, Sparse)
+
+ACCURACY = 1e-13  # of a solve by default: its residual, as a share of the right side
+BEST_ACCURACY = 1e-14  # all that one run of BiCGSTAB can reach
+ROUNDING = 16 * EPSILON  # of a computed residual, as a share of the solution
+MANY_COLUMNS = 4  # right-hand sides for which factoring costs no more than iterating
+FEW_CHANGES = 0.25  # the share of a chain's rows that is quicker to overwrite than to build anew
+# Runs of an iterative method before factoring instead: if the factors stay sparse, and if not.
+NARROW_ATTEMPTS, MAX_ATTEMPTS = 3, 40
 
 
 class Resolvent:
@@ -27,125 +37,161 @@ class Resolvent:
 
     def __init__(self, mdp: MDP, policy: Array, factoriser: Factoriser | None = None) -> None:
         self.mdp, self.policy = mdp, policy
-        self.chain = self.average(mdp.transitions)
         self.factoriser = factoriser or Factoriser()
-        self._factors: Solve | None = None
-        self._splits: dict[bool, Any] = {}
         self.mixes = not len(mdp.terminal)  # until extrapolated sweeps prove slow
+        self._factors: Solve | None = None
+        self._krylov: dict[bool, Krylov] = {}  # by whether the system is transposed
 
     @cached_property
-    def _picker(self) -> Any:
-        if self.policy.ndim == 2:
-            return graph.mixture(self.policy)
-        return np.arange(self.mdp.n_states) * self.mdp.n_actions + self.policy
+    def chain(self) -> Sparse:
+        """T^π, (S, S)."""
+        return self.average(self.mdp.transitions)
 
-    def average(self, on_pairs: Any) -> Any:
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether even a single right-hand side is solved without iterating."""
+        mdp = self.mdp
+        if mdp.n_states <= SMALL:
+            if mdp.n_states <= TINY or mdp.discount == 1 or is_narrow(mdp):
+                return True
+        elif backward_order(mdp) is not None or (mdp.discount == 1 and is_narrow(mdp)):
+            return True
+        return self.chain.nnz <= mdp.n_states
+
+    @cached_property
+    def _pairs(self) -> Array:
+        return np.arange(0, self.mdp.available.size, self.mdp.n_actions) + self.policy
+
+    @cached_property
+    def _mixture(self) -> Sparse:
+        return graph.mixture(self.policy)
+
+    def average(self, on_pairs: OnPairs) -> OnPairs:
         """E^π x, for a vector or matrix with a row for each pair."""
-        return self._picker @ on_pairs if self.policy.ndim == 2 else on_pairs[self._picker]
+        return self._mixture @ on_pairs if self.policy.ndim == 2 else on_pairs[self._pairs]
 
     def values(self, reward: Array) -> Array:
         """V^π, (S,), for a reward on pairs."""
         return self.solve(self.average(reward.ravel()))
 
-    def jacobian(self, features: Sparse, accuracy: float = 1e-13) -> Array:
+    def jacobian(self, features: Sparse, accuracy: float = ACCURACY) -> Array:
         """∇V^π, (S, K): the value of each feature."""
         return self.solve(self.average(features).toarray(), accuracy=accuracy)
 
-    def occupancy(self, start: Array, accuracy: float = 1e-13) -> Array:
+    def occupancy(self, start: Array, accuracy: float = ACCURACY) -> Array:
         """Discounted visits to each pair, (S, A), from any weights on the states."""
         visits = self.solve(start, transpose=True, accuracy=accuracy) * ~self.mdp.ends
         if self.policy.ndim == 2:
             return visits[:, None] * self.policy
         occupancy = np.zeros(self.mdp.shape)
-        occupancy.ravel()[self._picker] = visits
+        occupancy.ravel()[self._pairs] = visits
         return occupancy
 
-    def pull_back(self, slope: Array, accuracy: float = 1e-13) -> Array:
+    def pull_back(self, slope: Array, accuracy: float = ACCURACY) -> Array:
         """A gradient in Q^π, (S, A), as a gradient in the reward: slopeᵀ(I - γTE^π)⁻¹."""
-        arrivals = self.mdp.discount * (slope.ravel() @ self.mdp.transitions)
+        arrivals = self.mdp.discount * (_transposed(self.mdp) @ slope.ravel())
         return slope + self.occupancy(arrivals, accuracy)
 
     def factor(self) -> Solve:
         """Factor now; every later solve uses the factors."""
-        if self._factors is None:
-            identity = sp.eye_array(self.mdp.n_states, format="csr")
-            self._factors = self.factoriser(identity - self.mdp.discount * self.chain)
+        mdp = self.mdp
+        if self._factors is not None:
+            return self._factors
+        if mdp.n_states <= SMALL:
+            self._factors = systems(mdp).factor(self.policy)
+        elif (order := backward_order(mdp)) is not None:
+            self._factors = _substitution(self.chain, mdp.discount, order)
+        else:
+            identity = sp.eye_array(mdp.n_states, format="csr")
+            self._factors = self.factoriser(identity - mdp.discount * self.chain)
         return self._factors
 
-    def solve(self, right: Array, transpose: bool = False, accuracy: float = 1e-13) -> Array:
+    def solve(self, right: Array, transpose: bool = False, accuracy: float = ACCURACY) -> Array:
         """For (S,) or (S, m), to a residual of `accuracy` times the right side, or rounding."""
-        size = self.mdp.n_states
-        costly = self.mdp.discount == 1 or (right.ndim == 2 and right.shape[1] >= 4)
-        cheap = self._factors or size <= SMALL or self.chain.nnz <= size
-        if cheap or (costly and is_narrow(self.mdp)):
+        if self._factors or self.is_direct:
             return self.factor()(right, transpose)
-        if right.ndim == 2:
-            return np.column_stack([self.solve(column, transpose, accuracy) for column in right.T])
-        with np.errstate(all="ignore"):  # a breakdown shows in the residual
+        if right.ndim == 1:
             solution = self._iterate(right, transpose, accuracy)
-        return self.factor()(right, transpose) if solution is None else solution
+            return self.factor()(right, transpose) if solution is None else solution
+        if right.shape[1] >= MANY_COLUMNS and self.factors_cheaply:
+            return self.factor()(right, transpose)
+        return np.column_stack([self.solve(column, transpose, accuracy) for column in right.T])
+
+    def borrowed(self) -> "Resolvent":
+        """A copy that shares the factors, and whose solves leave this one as it is."""
+        if self.is_direct:
+            self.factor()
+        other = copy.copy(self)
+        other.factoriser = copy.copy(self.factoriser)
+        return other
+
+    def switched(self, actions: Array) -> "Resolvent":
+        """For other (S,) actions. It may take over this one's chain, so use this one no more."""
+        other = Resolvent(self.mdp, actions.copy())
+        other.mixes = self.mixes
+        changed = np.flatnonzero(actions != self.policy)
+        if not len(changed):
+            return self
+        if len(changed) <= FEW_CHANGES * len(actions) and self.mdp.n_states > SMALL:
+            rows = self.mdp.transitions[other._pairs[changed]]
+            if overwrite_rows(self.chain, changed, rows):
+                other.chain = self.chain
+        return other
 
     def extrapolate(self, right: Array, span: float) -> Array | None:
-        """Sweep until the residual spans so little, then sum its constant part in closed form.
+        """A solution whose residual spans so little. None if the states mix too slowly."""
+        solution = extrapolate(self.chain, self.mdp.discount, right, span) if self.mixes else None
+        self.mixes = solution is not None
+        return solution
 
-        None if the states mix too slowly for that to pay.
-        """
-        solution, residual, current = np.zeros(len(right)), right, np.ptp(right)
-        while self.mixes and current > span:
-            for _ in range(2):
-                solution += residual
-                residual = self.chain @ residual
-                residual *= self.mdp.discount
-            before, current = current, np.ptp(residual)
-            self.mixes = current < 0.75 * before
-        if not self.mixes:
-            return None
-        middle = (residual.max() + residual.min()) / 2
-        return solution + residual + middle * self.mdp.discount / (1 - self.mdp.discount)
-
+    @np.errstate(all="ignore")  # a breakdown shows in the residual
     def _iterate(self, right: Array, transpose: bool, accuracy: float) -> Array | None:
         chain, discount = self.chain.T if transpose else self.chain, self.mdp.discount
-        target = accuracy * _largest(right)
+        target = accuracy * largest(right)
         solution = None if transpose else self.extrapolate(right, target)
-        residual = right
-        for attempt in range(40):
-            if solution is None:
-                solution = np.zeros(len(right))
-            else:
-                residual = right - solution + discount * (chain @ solution)
-            size = _largest(residual)
-            if size <= target + 16 * EPSILON * _largest(solution):
+        if solution is None:
+            solution, residual = np.zeros(len(right)), right
+        else:
+            residual = right - solution + discount * (chain @ solution)
+        for attempt in range(MAX_ATTEMPTS):
+            size = largest(residual)
+            if size <= target + ROUNDING * largest(solution):
                 return solution
-            if not np.isfinite(size) or (attempt == 3 and is_narrow(self.mdp)):
+            if not np.isfinite(size) or (attempt == NARROW_ATTEMPTS and self.factors_cheaply):
                 break
-            solution += size * self._krylov(residual / size, transpose, max(target / size, 1e-14))
+            if transpose not in self._krylov:
+                self._krylov[transpose] = krylov(self.chain, discount, transpose)
+            # BiCGSTAB's tests for a breakdown are absolute, so give it a residual of unit size.
+            step = self._krylov[transpose](residual / size, max(target / size, BEST_ACCURACY))
+            solution += size * step
+            residual = right - solution + discount * (chain @ solution)
         return None
 
-    def _krylov(self, right: Array, transpose: bool, accuracy: float) -> Array:
-        from cvxbirl.planning import kernels  # small models never pay for loading the compiler
-
-        if transpose not in self._splits:
-            starts, successors, chances = kernels.raw(
-                self.chain.T.tocsr() if transpose else self.chain
-            )
-            self._splits[transpose] = kernels.split(
-                (starts, successors, chances), self.mdp.discount
-            )
-        parts, scale = self._splits[transpose]
-
-        def apply(vector: Array) -> Array:
-            # Eisenstat's form of (I - L)⁻¹(I - L - U)(I - U)⁻¹ reads each entry once.
-            upper = kernels.substitute(parts, vector, True)
-            return upper + kernels.substitute(parts, vector - upper, False)
-
-        operator = LinearOperator(self.chain.shape, apply, dtype=float)
-        lower = kernels.substitute(parts, right * scale, False)
-        # Started at zero, BiCGSTAB breaks down on the sparse right sides of occupancies.
-        middle, _ = bicgstab(
-            operator, lower, lower if transpose else None, rtol=accuracy / 2, maxiter=60
-        )
-        return kernels.substitute(parts, middle, True)
+    @property
+    def factors_cheaply(self) -> bool:
+        return self.mdp.n_states <= SMALL or is_narrow(self.mdp)
 
 
-def _largest(vector: Array) -> float:
-    return max(vector.max(), -vector.min())
+@once_per_model
+def _transposed(mdp: MDP) -> sp.csc_array:
+    """A view of Tᵀ, which on a small model takes longer to make than to multiply by."""
+    return mdp.transitions.T
+
+
+def _substitution(chain: Sparse, discount: float, order: Array) -> Solve:
+    """An acyclic system is triangular in the backward order, and is its own factor."""
+    from cvxbirl.planning.kernels import raw, solve_acyclic
+
+    @cache
+    def triangle(transpose: bool) -> tuple[Sparse, Array]:
+        return (chain.T.tocsr(), order[::-1].copy()) if transpose else (chain, order)
+
+    def solve(right: Array, transpose: bool = False) -> Array:
+        matrix, states = triangle(transpose)
+        solution = np.array(right, float, order="C")
+        solve_acyclic(raw(matrix), discount, states, solution.reshape(len(solution), -1))
+        if np.isnan(solution).any() and np.isfinite(right).all():
+            raise singular()
+        return solution
+
+    return solve

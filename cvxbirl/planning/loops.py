@@ -11,6 +11,8 @@ from cvxbirl.model.policies import never_ending, one_hot
 from cvxbirl.numerics.arrays import Array, first
 from cvxbirl.numerics.factor import Factoriser
 
+ROUNDING = 1e-14  # of a loop's mean reward, as a share of the mean of its |R|
+
 
 def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:
     """Undo, in `better`, the changes from `policy` that close a loop which gains only rounding.
@@ -20,7 +22,7 @@ def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:
     while (lost := never_ending(mdp, one_hot(mdp, better))).any():
         states, time = _closed_class(mdp, better, lost)
         earned = reward[states, better[states]]
-        if time @ earned > 1e-14 * (time @ np.abs(earned)):
+        if time @ earned > ROUNDING * (time @ np.abs(earned)):
             loop = np.zeros(mdp.shape)
             loop[states, better[states]] = time
             raise UnboundedError(

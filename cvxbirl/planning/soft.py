@@ -1,23 +1,37 @@
-"""Soft-optimal behaviour: V(s) = log Σ_a exp(R(s,a) + γ T(s,a)·V), by Newton's method."""
+"""Soft-optimal behaviour: V(s) = log Σ_a exp(R(s,a) + γ T(s,a)·V), by Newton's method.
+
+The Jacobian of the right side is γT^π for the softmax policy π, so a Newton step is one solve with
+that policy's resolvent. An earlier policy's serves for as long as the residual falls fast.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
-from cvxbirl.numerics.factor import Factoriser
+from cvxbirl.numerics.arrays import Array, largest, row_maxima
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
+from cvxbirl.planning.small import SMALL
+from cvxbirl.planning.width import backward_order
 
 MAX_STEPS = 1e9  # at discount 1, longer episodes cannot be told from endless ones
+MAX_ITERATIONS = 200  # tens are usual. A discounted model, sure to converge, gets one more a state
+ABSOLUTE, RELATIVE = 1e-11, 2e-14  # the final residual: in log-odds, and the rounding of values
+# An earlier resolvent is kept while the residual is this small, falls by this factor at each
+# step, and has risen no more than so many times.
+NEARBY, FAST_DECREASE, MAX_SETBACKS = 0.1, 4, 2
+# The range of an iterative solve's accuracy. Past the finest, a further step is cheaper.
+FINEST, COARSEST = 1e-3, 0.03
+UNDISCOUNTED_ACCURACY = 1e-10  # a rough step could give a policy that never ends
 
 
 @dataclass(frozen=True, eq=False)
 class SoftPlan:
+    """Soft values, Q = R + γT·V, and the policy softmax(Q)."""
+
     values: Array  # (S,)
     q: Array  # (S, A)
     policy: Array  # (S, A)
@@ -25,8 +39,7 @@ class SoftPlan:
 
 def softmax(q: Array) -> tuple[Array, Array]:
     """Each row's softmax and log-sum-exp. Minus infinity has probability 0."""
-    # numpy is slow to reduce along a short last axis.
-    top = reduce(np.maximum, q.T) if q.shape[1] <= 16 else q.max(axis=1)
+    top = row_maxima(q)
     odds = np.exp(q - top[:, None])
     total = odds @ np.ones(q.shape[1])
     odds /= total[:, None]
@@ -38,8 +51,11 @@ def soft_plan(
 ) -> SoftPlan:
     """Solve the soft Bellman equation at temperature 1, for an (S, A) reward.
 
-    `near` belongs to a similar policy. Its factors serve for as long as they converge fast.
+    `near` belongs to a similar policy. The call may factor it, and changes it in no other way.
     """
+    near = near and near.borrowed()
+    if mdp.n_states > SMALL and (order := backward_order(mdp)) is not None:
+        guess = _backward_induction(mdp, reward, order, guess)
     if mdp.discount < 1:
         return _newton(mdp, reward, np.zeros(mdp.n_states) if guess is None else guess, near)
     if guess is not None:
@@ -48,33 +64,50 @@ def soft_plan(
     return _newton(mdp, reward, optimise(mdp, reward)[0], near)
 
 
+def _backward_induction(mdp: MDP, reward: Array, order: Array, guess: Array | None) -> Array:
+    """The soft values of an acyclic model. Only a state that can stay put relies on the guess."""
+    from cvxbirl.planning.kernels import raw, soft_sweep
+
+    values = np.zeros(mdp.n_states) if guess is None else np.array(guess, float)
+    reward = np.require(reward, float, ["C", "W"])
+    soft_sweep(raw(mdp.transitions), reward, mdp.discount, order, values)
+    return values
+
+
 def _newton(mdp: MDP, reward: Array, values: Array, resolvent: Resolvent | None) -> SoftPlan:
-    undiscounted, factoriser = (
-        mdp.discount == 1,
-        resolvent.factoriser if resolvent else Factoriser(),
-    )
+    undiscounted = mdp.discount == 1
     before, setbacks = np.inf, 0
-    for _ in range(200 if undiscounted else 200 + mdp.n_states):
-        q = q_values(mdp, reward, values)
-        policy, backed_up = softmax(q)
-        policy[mdp.terminal] = backed_up[mdp.terminal] = 0
-        residual = backed_up - values
-        size = np.abs(residual).max()
-        tolerance = 1e-11 + 2e-14 * np.abs(values).max()
+    for _ in range(MAX_ITERATIONS + (0 if undiscounted else mdp.n_states)):
+        plan = _backup(mdp, reward, values)
+        residual = plan.values - values
+        size, tolerance = largest(residual), ABSOLUTE + RELATIVE * largest(values)
         setbacks += size > before
-        slow = size > tolerance and (size > min(0.1, before / 4) or setbacks > 2)
-        if resolvent is None or undiscounted or slow:
-            resolvent = Resolvent(mdp, policy, factoriser)
+        slow = size > min(NEARBY, before / FAST_DECREASE) or setbacks > MAX_SETBACKS
+        if resolvent is None or undiscounted or (slow and size > tolerance):
+            resolvent = Resolvent(mdp, plan.policy, resolvent.factoriser if resolvent else None)
         if undiscounted:
             _require_finite(resolvent, values)
         if size <= tolerance:
-            return SoftPlan(backed_up, q, policy)
-        accuracy = 1e-10 if undiscounted else max(min(0.03, size), 0.2 * tolerance / size, 1e-3)
+            return plan
+        accuracy = UNDISCOUNTED_ACCURACY if undiscounted else _accuracy(size, tolerance)
         values, before = values + resolvent.solve(residual, accuracy=accuracy), size
     raise SolverError("The soft values did not settle. Rescale the reward, or lower the discount.")
 
 
+def _backup(mdp: MDP, reward: Array, values: Array) -> SoftPlan:
+    q = q_values(mdp, reward, values)
+    policy, backed_up = softmax(q)
+    policy[mdp.terminal] = backed_up[mdp.terminal] = 0
+    return SoftPlan(backed_up, q, policy)
+
+
+def _accuracy(residual: float, tolerance: float) -> float:
+    """A Newton step squares the residual at best, and the last need only pass the tolerance."""
+    return max(min(COARSEST, residual), FINEST, tolerance / residual / 5)
+
+
 def _require_finite(resolvent: Resolvent, values: Array) -> None:
+    """Soft values diverge when the entropy of a loop outweighs its cost: episodes never end."""
     mdp = resolvent.mdp
     with suppress(SolverError):
         steps = resolvent.solve(np.ones(mdp.n_states), accuracy=1e-6)

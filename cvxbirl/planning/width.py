@@ -1,5 +1,8 @@
-"""Whether a model's factors stay sparse."""
+"""The shape of a model's graph, which decides how its linear systems are best solved."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -7,32 +10,74 @@ from scipy.sparse import csgraph
 
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, entry_rows
 from cvxbirl.numerics.factor import hubs
 
-_widths: WeakKeyDictionary[MDP, int] = WeakKeyDictionary()
+T = TypeVar("T")
 
 
-def _width(mdp: MDP) -> int:
+def once_per_model(function: Callable[[MDP], T]) -> Callable[[MDP], T]:
+    """Remember the answer for as long as the model lives. The answer must not refer to it."""
+    answers: WeakKeyDictionary[MDP, T] = WeakKeyDictionary()
+
+    @wraps(function)
+    def remembered(mdp: MDP) -> T:
+        if mdp not in answers:
+            answers[mdp] = function(mdp)
+        return answers[mdp]
+
+    return remembered
+
+
+@once_per_model
+def width(mdp: MDP) -> int:
     """About how many states it takes to cut the model in two: √S for a grid, S/2 at random.
 
     A factor holds a dense block of this size. The estimate is the widest level of a
     breadth-first search, with hubs and dangling trees left out since they cause no fill.
     """
-    if mdp not in _widths:
-        links = graph.moves(mdp.transitions, mdp.available)
-        core = ~hubs(links)
-        links = links[core][:, core]
-        links = (links + links.T).tocsr()
-        count, component = csgraph.connected_components(links, directed=False)
-        roots = np.zeros(len(component), bool)
-        roots[np.unique(component, return_index=True)[1]] = True
-        levels = component * len(component) * 1.0 + graph.distances(links, roots)
-        cycles = (links.nnz - np.count_nonzero(links.diagonal())) // 2 - len(component) + count
-        widest = np.unique(levels, return_counts=True)[1].max(initial=0)
-        _widths[mdp] = int(min(widest, cycles))
-    return _widths[mdp]
+    links = graph.moves(mdp.transitions, mdp.available)
+    core = ~hubs(links)
+    links = links[core][:, core]
+    links = (links + links.T).tocsr()
+    count, component = csgraph.connected_components(links, directed=False)
+    size = len(component)
+    roots = np.zeros(size, bool)
+    roots[np.unique(component, return_index=True)[1]] = True
+    levels = component * float(size) + graph.distances(links, roots)  # distinct between components
+    widest = np.unique(levels, return_counts=True)[1].max(initial=0)
+    edges = (links.nnz - np.count_nonzero(links.diagonal())) // 2
+    cycles = edges - (size - count)  # the edges that a spanning forest leaves out
+    return int(min(widest, cycles))
 
 
 def is_narrow(mdp: MDP) -> bool:
-    """Whether factors stay sparse."""
-    return _width(mdp) <= 200 + 6 * np.sqrt(mdp.n_states)
+    """Whether factors stay sparse: the dense block is small, or at most a few times a grid's."""
+    return width(mdp) <= 200 + 6 * np.sqrt(mdp.n_states)
+
+
+@once_per_model
+def backward_order(mdp: MDP) -> Array | None:
+    """The states, each after all the others that it can lead to; None if some form a cycle.
+
+    A model with a finite horizon has such an order, and one pass in it solves the model.
+    """
+    if not (len(mdp.terminal) or _may_absorb(mdp)):
+        return None
+    links = graph.moves(mdp.transitions, mdp.available)
+    sources, targets = entry_rows(links), links.indices
+    if ((sources <= targets) | mdp.ends[targets]).all():  # this order reads memory in sequence
+        return np.append(mdp.terminal, np.flatnonzero(~mdp.ends)[::-1]).astype(np.uint32)
+    # The search numbers a component once it is done with it. scipy does not promise that, so check.
+    count, number = csgraph.connected_components(links, connection="strong")
+    if count < mdp.n_states or (number[sources] < number[targets]).any():
+        return None
+    return np.argsort(number).astype(np.uint32)
+
+
+def _may_absorb(mdp: MDP) -> bool:
+    """A quick test that most models fail: some state's first and last moves both stay put."""
+    moves, states = mdp.transitions, np.arange(mdp.n_states)
+    bounds = moves.indptr[:: mdp.n_actions]
+    first, last = moves.indices[bounds[:-1]], moves.indices[bounds[1:] - 1]
+    return bool(((first == states) & (last == states)).any())

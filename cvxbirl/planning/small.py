@@ -1,0 +1,99 @@
+"""Factors of I - γT^π on a small model, where building a sparse matrix costs more than solving it.
+
+The entries are linear in the policy, and every policy's lie within one pattern. So the pattern,
+its ordering and that linear map are worked out once, and each policy takes one product.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.model import graph
+from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, entry_rows
+from cvxbirl.numerics.factor import (
+    Factoriser,
+    Solve,
+    elimination_places,
+    factor_dense,
+    factor_in_order,
+)
+from cvxbirl.planning.width import once_per_model, width
+
+SMALL = 1500  # states; up to here numpy and a factorisation cost less than loading compiled loops
+TINY = 128  # states; up to here dense factors are the quickest for any pattern
+# Dense factors are also the quickest if the sparse ones would fill in: when the width is this
+# share of the states, or the matrix has this share of all possible entries.
+FULL_WIDTH, FULL_PATTERN = 0.25, 0.1
+
+
+class Systems:
+    """The matrices I - γT^π of one small model."""
+
+    def __init__(self, mdp: MDP) -> None:
+        size, moves = mdp.n_states, mdp.transitions
+        self._shape, self._states = mdp.shape, np.arange(size)
+        pairs = entry_rows(moves)
+        rows: Array = np.append(self._states, pairs // mdp.n_actions)  # of I's entries, then T's
+        columns: Array = np.append(self._states, moves.indices)
+        place = None if size <= TINY else _sparse_places(mdp)
+        self._dense = place is None
+        self._place: Array = self._states if place is None else place
+        self._order = np.argsort(self._place)
+        # Number the pattern's entries as a CSC matrix in that ordering stores them.
+        keys: Array = self._place[columns] * size + self._place[rows]
+        keys, entry = np.unique(keys, return_inverse=True)
+        columns, rows = np.divmod(keys, size)
+        self._cells = rows * size + columns  # where they lie in a dense matrix
+        self._rows = rows.astype(np.int32)
+        self._starts = np.searchsorted(columns, np.arange(size + 1)).astype(np.int32)
+        self._diagonal = entry[:size]
+        terms = -mdp.discount * moves.data, (entry[size:], pairs)
+        self._from_policy = sp.csr_array(terms, (len(keys), moves.shape[0]))
+        self._last: tuple[bytes, Solve] | None = None
+
+    def factor(self, policy: Array) -> Solve:
+        """For (S, A) probabilities, or (S,) actions.
+
+        The last factors for actions are kept. A gradient needs those of the policy just planned,
+        and the next plan starts from it.
+        """
+        if policy.ndim == 2:
+            return self._factor(policy)
+        key, last = policy.tobytes(), self._last
+        if last is None or last[0] != key:
+            probabilities = np.zeros(self._shape)
+            probabilities[self._states, policy] = 1
+            self._last = last = key, self._factor(probabilities)
+        return last[1]
+
+    def _factor(self, probabilities: Array) -> Solve:
+        size = len(self._states)
+        entries = self._from_policy @ probabilities.ravel()
+        entries[self._diagonal] += 1
+        used = int(np.count_nonzero(entries))
+        deterministic = used <= 2 * size  # with one move from each state, nothing fills in
+        if self._dense and (size <= TINY or not deterministic):
+            dense = np.zeros(size * size)
+            dense[self._cells] = entries
+            if solve := factor_dense(dense.reshape(size, size)):
+                return solve
+        matrix = sp.csc_array(
+            (entries, self._rows, self._starts), (size, size), copy=used < len(entries)
+        )
+        if used < len(entries):
+            matrix.eliminate_zeros()
+        if self._dense:
+            return Factoriser()(matrix.tocsr())
+        return factor_in_order(matrix, self._order, self._place)
+
+
+def _sparse_places(mdp: MDP) -> Array | None:
+    """An ordering that keeps every policy's factors sparse, or None if they would fill in."""
+    links, size = graph.moves(mdp.transitions, mdp.available), mdp.n_states
+    if links.nnz > FULL_PATTERN * size**2 or width(mdp) > FULL_WIDTH * size:
+        return None
+    # Any matrix with this pattern will do, and a dominant diagonal makes it safe to factor.
+    return elimination_places(links + (mdp.n_actions + 1) * sp.eye_array(size, format="csr"))
+
+
+systems = once_per_model(Systems)
