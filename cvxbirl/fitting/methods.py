@@ -19,12 +19,12 @@ from cvxbirl.priors import Flat, RewardNorm, Simplex
 
 def ng_russell() -> Posterior:
     """Ng and Russell (2000), on decisions: make the demonstrated actions lose least."""
-    return DecisionGap(scale="pin") * RewardNorm()
+    return DecisionGap(scale="pin") * RewardNorm(centred=True)
 
 
 def max_margin() -> Posterior:
     """Ratliff, Bagnell and Zinkevich (2006), on decisions: make them win by a margin."""
-    return DecisionGap(scale="margin") * RewardNorm()
+    return DecisionGap(scale="margin") * RewardNorm(centred=True)
 
 
 def mwal(signed: bool = False) -> Posterior:

@@ -11,11 +11,11 @@ from cvxbirl.errors import InputError, SolverError
 from cvxbirl.fitting.ascent import by_bundle, by_newton, by_smoothing
 from cvxbirl.fitting.convex import by_cutting_planes, by_interior_point, by_program
 from cvxbirl.fitting.task import Solution, Task
-from cvxbirl.likelihoods.convex_form import Bordered, Concave, Planned
+from cvxbirl.likelihoods.convex_form import ConvexForm
 from cvxbirl.likelihoods.objectives import Differentiable
 
-# States. Up to here a general solver takes under a second; at 10,000 it stops short.
-SMALL_PROGRAM = 1000
+# Transitions. Up to here a general solver is the quickest; at 10,000 states it stops short.
+SMALL_PROGRAM = 5000
 # Weights. Cutting planes need several plans for each, and past this the whole program is quicker.
 FEW_WEIGHTS = 64
 # Weights. Past this a maximum lies on too many region boundaries to collect them one by one.
@@ -30,7 +30,7 @@ class Route:
 
 
 def _is_convex(task: Task[Any]) -> bool:
-    return isinstance(task.objective, Concave)
+    return isinstance(task.objective, ConvexForm)
 
 
 def _is_smooth(task: Task[Any]) -> bool:
@@ -50,12 +50,12 @@ def _is_kinked(task: Task[Any]) -> bool:
 
 
 def _is_planned(task: Task[Any]) -> bool:
-    return isinstance(task.objective, Planned)
+    return _is_convex(task) and task.objective.oracle is not None
 
 
 def _is_small(task: Task[Any]) -> bool:
     problem = task.objective.problem
-    return _is_convex(task) and problem.mdp.n_states * problem.n_goals <= SMALL_PROGRAM
+    return _is_convex(task) and problem.mdp.transitions.nnz * problem.n_goals <= SMALL_PROGRAM
 
 
 def _has_few_weights(task: Task[Any]) -> bool:
@@ -63,7 +63,7 @@ def _has_few_weights(task: Task[Any]) -> bool:
 
 
 def _is_quadratic_program(task: Task[Any]) -> bool:
-    return isinstance(task.objective, Bordered) and task.prior.is_boxed_quadratic
+    return _is_convex(task) and task.objective.link.power == 1 and task.prior.is_boxed_quadratic
 
 
 ROUTES = (

@@ -35,7 +35,8 @@ class Task(Generic[Form]):
     @cached_property
     def finite(self) -> FiniteValues:
         """The weights that keep values finite, which matters at discount 1."""
-        return FiniteValues(self.objective.problem, self.prior, self.objective.loop_cost)
+        objective = self.objective
+        return FiniteValues(objective.problem, self.prior, objective.loop_cost, objective.soft)
 
     @cached_property
     def origin(self: "Task[Differentiable]") -> Origin:

@@ -1,68 +1,49 @@
-"""Likelihoods that are concave in the weights, and so can be fitted as convex programs."""
+"""What a likelihood offers if it is concave in the weights, and so is fitted as a convex program.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+The log-likelihood is link(f(w)), where f is the value of a linear program in V.
+"""
 
-from cvxbirl.likelihoods.objectives import (
-    Objective,
-)
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+from cvxbirl.errors import InputError
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.concave import Link, Oracle
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.optimise.master import Link, Plane
+from cvxbirl.optimise.lazy import cp
+
+# Transitions, in all the goals' copies of the model. A program takes about 700 bytes for each.
+MAX_PROGRAM = 4_000_000
 
 
-@dataclass(frozen=True, eq=False)
-class Audit:
-    """A solver's answer, checked: the gap at its weights, and a plane above the gap everywhere."""
+@runtime_checkable
+class ConvexForm(Protocol):
+    problem: Problem
+    link: Link = Link()
+    oracle: Oracle | None = None  # f by planning alone, where f is written in V*
 
-    gap: float
-    ceiling: Plane
+    def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+        """An objective and constraints, whose maximum over their own variables is f(weights)."""
 
+    def scales(self, prior: LogDensity) -> tuple[Array, float]:
+        """The sizes that each weight, and the reward, are likely to have."""
 
-@dataclass(frozen=True, eq=False)
-class Program:
-    """The gap, divided by `size`, as a cvxpy expression; `audit` reads the solved variables."""
+    def on(self, problem: Problem) -> ConvexForm:
+        """The same likelihood for another problem."""
 
-    expression: Any
-    size: float
-    constraints: list[Any]
-    audit: Callable[[Array], Audit | None]
-
-
-class Concave(Objective, ABC):
-    """The log-likelihood is link(gap), for a gap that is concave in the weights."""
-
-    link = Link()
-    is_game = False  # then the answer is the mixed policy of the dual, and its value the objective
-
-    @abstractmethod
-    def unit(self, prior: LogDensity) -> Array:
-        """The size that each weight is likely to have."""
-
-    @abstractmethod
-    def program(self, unit: Array, step: Any) -> Program:
-        """For the weights unit·step."""
+    def mixed_policy(self, weights: Array, multipliers: Callable[[], Array]) -> Array | None:
+        """For a game, the policy that is its answer. `multipliers` gives those of δ >= 0."""
+        return None
 
 
-class Planned(Concave, ABC):
-    @abstractmethod
-    def wall(self, loop: Array) -> Plane:
-        """A loop's gain as a function of the weights. Values are finite only where it is <= 0."""
-
-    @abstractmethod
-    def plane(self, weights: Array, slack: float = 0) -> Plane:
-        """A plane above the gap that comes within `slack` of it here."""
-
-    @abstractmethod
-    def mixture(self, planes: list[Plane], shares: Array) -> Plane:
-        """The plane of one policy that mixes theirs."""
-
-
-class Bordered(Concave, ABC):
-    @abstractmethod
-    def iterates(
-        self, prior: LogDensity, limit: int, tick: Callable[[float, float], None]
-    ) -> Iterator[tuple[Array, Callable[[Array], Audit | None]]]:
-        """Ever better weights, each with its audit, for a prior that is quadratic on a box."""
+def require_few_goals(problem: Problem) -> None:
+    """Refuse at once, before the model is copied for each goal."""
+    if problem.n_goals > 1 and problem.n_goals * problem.mdp.transitions.nnz > MAX_PROGRAM:
+        raise InputError(
+            f"This method copies the model for each goal, and {problem.n_goals} goals times "
+            f"{problem.mdp.transitions.nnz:,} transitions is past its limit of {MAX_PROGRAM:,}. "
+            "Use causal-maxent, or fit the trajectories of fewer goals."
+        )

@@ -1,46 +1,43 @@
-"""The slack of the demonstrated decisions: the likelihood of `ng-russell` and `max-margin`.
+"""The programs of `ng-russell` and `max-margin`: make the demonstrated decisions' slack small.
 
-With V a variable and δ(s,a) = V(s) - R(s,a) - γ T(s,a)·V, the program is
-
-    maximise  -Σ count·(δ - loss)   subject to   δ >= loss,   lead >= floor,   and a pin.
-
-`lead` is the demonstrated actions' mean advantage under the uniformly random policy. Without its
-floor, V could rise in unvisited states and meet the pin or the margin alone, with R = 0.
+V is a variable, and δ(s,a) = V(s) - R(s,a) - γ T(s,a)·V is an action's slack. Both programs put a
+floor under the `lead`: the demonstrated actions' mean advantage under the uniformly random policy.
+Without it, V could rise in unvisited states and meet the pin or the margin alone, with R = 0.
 """
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, UnexplainedError
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.convex_form import Audit, Bordered, Program
+from cvxbirl.likelihoods.convex_form import ConvexForm, require_few_goals
+from cvxbirl.likelihoods.objectives import Objective
+from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.policies import pooled
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise import interior
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.master import Plane
-from cvxbirl.optimise.solvers import solved
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.planning.width import is_narrow
-from cvxbirl.regions.optimality import slack_matrix
+from cvxbirl.regions.optimality import bellman_slack, linear_reward
 
-FEASIBLE = 1e-7
+PINNED_LEAD = 0.5  # half the mean slack that the pin asks of a random action
+ROUNDING = 1e-11  # a lead below this share of its terms is zero
 
 
 @dataclass(frozen=True)
 class DecisionGap(Likelihood):
-    """Minus the summed slack of the demonstrated decisions. `scale` sets the reward's size.
+    """Minus the summed slack of the demonstrated decisions.
 
-    "pin": a random action at the demonstrated decisions has a mean slack of at least 1.
-    "margin": in a visited state, an action's slack is at least 1 - count / the largest count.
+    Args:
+        scale: what sets the reward's size. With "pin", a random action at the demonstrated
+            decisions has a mean capped slack of at least 1. With "margin", an action's slack in a
+            visited state is at least 1 - its count / the largest count.
     """
 
     scale: str = "pin"
@@ -49,138 +46,105 @@ class DecisionGap(Likelihood):
         if self.scale not in ("pin", "margin"):
             raise InputError(f'DecisionGap: scale must be "pin" or "margin", not {self.scale!r}.')
 
-    def objective(self, problem: Problem, cache: bool = True) -> "_Slack":
-        return _Slack(problem, self.scale == "pin")
+    def objective(self, problem: Problem, cache: bool = True) -> DecisionGapForm:
+        return DecisionGapForm(problem, self.scale == "pin")
 
 
-class _Slack(Bordered):
-    """The program as: minimise cost·x + constant, with rows·x >= floors, for x = (V, w)."""
+class DecisionGapForm(Objective, ConvexForm):
+    """Twins have one slack, so one pair stands for each group of them, with their pooled counts."""
 
-    loop_cost = 2.0
+    loop_cost = 2.0  # the largest loss, and as much again
 
     def __init__(self, problem: Problem, pinned: bool) -> None:
-        self.problem, self.task = problem, problem.stacked
-        mdp, features, counts = self.task.mdp, self.task.features, self.task.counts
-        chance = counts.sum(axis=1, keepdims=True) * mdp.uniform_policy
-        excess = (counts - chance) / counts.sum()
-        loss = np.zeros(mdp.shape) if pinned else _loss(self.task)
-        floor = 0.5 if pinned else -np.vdot(excess, loss)
-        self.lead = _lead(self.task, excess)
-        if not self.lead.any() or floor < 1e-12:
+        require_few_goals(problem)
+        self.problem, self.pinned = problem, pinned
+        mdp, counts = problem.stacked.mdp, problem.stacked.counts
+        self.features, twins = (
+            _without_offsets(problem.stacked.features),
+            problem.stacked.features.twins,
+        )
+        self.pairs = mdp.available & (twins.ravel() == np.arange(twins.size)).reshape(mdp.shape)
+        chance = counts.sum(axis=1, keepdims=True) * mdp.uniform_policy  # a random expert's counts
+        self.counts, self.chance = (pooled(n, twins)[self.pairs] for n in (counts, chance))
+        states = np.nonzero(self.pairs)[0]
+        self.n_actions = mdp.available.sum(axis=1)[states]
+        most = pooled(counts, twins).max(axis=1)[states]
+        self.loss = (most - self.counts) / np.where(most > 0, most, 1)
+        saved = (self.chance - self.counts) @ self.loss / counts.sum()
+        self.floor = PINNED_LEAD if pinned else saved
+        self.lead = _lead(self.features, (counts - chance) / counts.sum())
+        if not self.lead.any() or self.floor < ROUNDING:
             raise UnexplainedError(
                 "The features cannot explain the data: under any weights, the demonstrated actions "
                 "do no better than random ones. Add a feature that tells them apart."
             )
-        pairs = np.flatnonzero(mdp.available)
-        self.slacks = sp.hstack([slack_matrix(mdp), -features.matrix], format="csr")[pairs]
-        self.counts, self.loss = counts.ravel()[pairs], loss.ravel()[pairs]
-        self.firsts = np.flatnonzero(np.diff(pairs // mdp.n_actions, prepend=-1))
-        self.n_values = self.slacks.shape[1] - len(features)
-        # Summed over decisions, not averaged: solvers lose accuracy on small shares.
-        rows = [np.append(np.zeros(self.n_values), self.lead) * counts.sum()]
-        rows += [chance.ravel()[pairs] @ self.slacks] if pinned else []
-        self.scale_rows = np.array(rows)
-        self.scale_floors = counts.sum() * np.array([floor, 1])[: len(rows)]
-        self.cost = self.counts @ self.slacks
-        self.reward_size = max(1, floor / np.abs(self.lead / features.sizes).sum())
+
+    def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+        reward = linear_reward(self.features, weights)
+        _, slack = bellman_slack(self.features.mdp, reward, self.pairs)
+        objective, constraints = self.ng_russell(slack) if self.pinned else self.max_margin(slack)
+        decisions = self.counts.sum()  # summed, not averaged: solvers lose accuracy on small shares
+        return objective, [*constraints, decisions * self.lead @ weights >= decisions * self.floor]
+
+    def ng_russell(self, slack: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+        """Minimise Σ count·δ, with δ >= 0 and a random action's mean min(δ, cap) at least 1.
+
+        The cap is twice what a state's other actions would need evenly. Without it, a few sure
+        decisions would meet the pin, and the reward would be flat everywhere else.
+        """
+        choices = np.flatnonzero((self.chance > 0) & (self.n_actions > 1))
+        chance, n_actions = self.chance[choices], self.n_actions[choices]
+        cap = 2 * n_actions / (n_actions - 1)
+        pin = chance @ cp.minimum(slack[choices], cap) >= chance.sum()
+        return -self.counts @ slack, [slack >= 0, pin]
+
+    def max_margin(self, slack: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+        """Minimise Σ count·(δ - loss), with δ >= loss."""
+        return -self.counts @ (slack - self.loss), [slack >= self.loss]
+
+    def scales(self, prior: LogDensity) -> tuple[Array, float]:
+        """The reward must be large enough for the lead to reach its floor."""
+        varies = np.bincount(self.features.matrix.indices, minlength=len(self.lead)) > 0
+        sizes = np.where(varies, self.features.sizes, self.problem.features.sizes)
+        size = max(1, self.floor / np.abs(self.lead / sizes).sum())
+        return np.maximum(size / sizes, np.abs(np.clip(0, prior.low, prior.high))), size
+
+    def on(self, problem: Problem) -> DecisionGapForm:
+        return DecisionGapForm(problem, self.pinned)
 
     def check_prior(self, prior: LogDensity) -> None:
-        ends = np.where(self.lead > 0, prior.high, np.where(self.lead < 0, prior.low, 0))
-        if self.lead @ ends < self.scale_floors[0] / self.counts.sum():
+        corner = np.where(self.lead > 0, prior.high, np.where(self.lead < 0, prior.low, 0))
+        if self.lead @ corner < self.floor * (1 - ROUNDING):
             raise UnexplainedError(
                 "The features cannot explain the data with any weights that the prior allows: the "
                 "demonstrated actions do not beat random ones by enough. Widen its bounds."
             )
 
-    def unit(self, prior: LogDensity) -> Array:
-        unit = self.reward_size / self.task.features.sizes
-        return np.maximum(unit, np.abs(np.clip(0, prior.low, prior.high)))
-
-    def program(self, unit: Array, step: Any) -> Program:
-        values = cp.Variable(self.n_values)
-        x = cp.hstack([self.reward_size * values, cp.multiply(unit, step)])
-        constraints = [self.slacks @ x >= self.loss, self.scale_rows @ x >= self.scale_floors]
-
-        def audit(weights: Array) -> Audit | None:
-            duals = np.concatenate([np.ravel(rows.dual_value) for rows in constraints])
-            return self._audit(self.reward_size * solved(values), duals, weights)
-
-        return Program(self.counts @ self.loss - self.cost @ x, 1, constraints, audit)
-
-    def iterates(
-        self, prior: LogDensity, limit: int, tick: Callable[[float, float], None]
-    ) -> Iterator[tuple[Array, Callable[[Array], Audit | None]]]:
-        unit = self.unit(prior)
-        scale = np.append(np.full(self.n_values, self.reward_size), unit)
-        stretch = sp.diags_array(scale)
-        own = sp.eye_array(len(scale), format="csr")[self.n_values :]
-        # The interior must not be empty, so a fixed weight gets a sliver of room.
-        sliver = 1e-9 * (prior.low == prior.high)
-        bounds = np.append(prior.low / unit - sliver, -prior.high / unit - sliver)
-        box = sp.vstack([own, -own], format="csr")[np.isfinite(bounds)]
-        per_decision = 1 / np.sqrt(self.counts.sum())
-        program = interior.BorderedProgram(
-            scale * (self.cost - prior.gradient(0 * unit) @ own),
-            (stretch @ own.T @ prior.precision @ own @ stretch).tocsr(),
-            sp.vstack([box, self.slacks @ stretch], format="csr"),
-            self.scale_rows * scale * per_decision,
-            np.concatenate(
-                [bounds[np.isfinite(bounds)], self.loss, self.scale_floors * per_decision]
-            ),
-            len(unit) if len(unit) <= 200 else 0,
-            not is_narrow(self.task.mdp),
-        )
-        for x, duals, complementarity in interior.iterates(program, limit):
-            values, weights = np.split(scale * x, [self.n_values])
-            value = self.counts @ self.loss - self.cost @ (scale * x) + prior.value(weights)
-            tick(value, complementarity)
-            if complementarity < 1e-6 * max(abs(value), 1e-3):
-                duals = duals[box.shape[0] :].copy()
-                duals[len(self.loss) :] *= per_decision
-                yield prior.project(weights), partial(self._audit, values, duals)
-
     def details(self, weights: Array) -> dict[str, float]:
         """V may exceed V*, so the program is a relaxation: give the slack under V* as well."""
-        mdp, counts = self.task.mdp, self.task.counts
-        reward = self.task.features.reward(weights)
+        mdp, counts = self.features.mdp, self.problem.stacked.counts
+        reward = self.features.reward(weights)
         values = optimise(mdp, reward, 1e-9 * np.abs(reward).max())[0]
         slack = (values[:, None] - q_values(mdp, reward, values))[counts > 0].clip(0)
         return {"mean_slack": float(counts[counts > 0] @ slack / counts.sum())}
 
-    def _audit(self, values: Array, duals: Array, weights: Array) -> Audit | None:
-        x = np.append(values, weights)
-        # Solvers leave traces of violation. Raising V where they are removes them.
-        for _ in range(100):
-            room = self.slacks @ x - self.loss
-            violation = max(0, -room.min())
-            if violation <= 1e-13 * self.reward_size:
-                break
-            x[: self.n_values] -= np.minimum(np.minimum.reduceat(room, self.firsts), 0)
-        shortfall = (1 - self.scale_rows @ x / self.scale_floors).max()
-        if not max(violation / self.reward_size, shortfall) <= FEASIBLE:
-            return None
-        # Weak duality. What the multipliers leave unbalanced in V is charged at V's own size,
-        # its level and its variation apart, since near discount 1 the level dwarfs the rest.
-        on_slacks, on_scale = np.split(duals.clip(0), [len(room)])
-        left = on_slacks @ self.slacks + on_scale @ self.scale_rows - self.cost
-        unbalanced, slope = np.split(left, [self.n_values])
-        level = np.median(values)
-        charge = abs(unbalanced.sum() * level) + np.abs(unbalanced) @ np.abs(values - level)
-        height = (self.counts - on_slacks) @ self.loss - on_scale @ self.scale_floors + charge
-        # Raising V everywhere clears what violation remains, and adds as much to each slack.
-        return Audit(-float(self.counts @ (room + violation)), Plane(float(height), slope))
+
+def _without_offsets(features: Features) -> Features:
+    """Where nothing ends V absorbs a constant, so a feature of one sign is moved to start at 0.
+
+    Such a feature has no zeros to lose, and a large offset would cost the solvers their digits.
+    """
+    mdp = features.mdp
+    rows = features.matrix[mdp.available.ravel()]
+    offsets = np.clip(0, rows.min(axis=0).toarray(), rows.max(axis=0).toarray()).reshape(1, -1)
+    if mdp.ends.any() or not offsets.any():
+        return features
+    shift = sp.csr_array(1.0 * mdp.available.reshape(-1, 1)) @ sp.csr_array(offsets)
+    return as_features(mdp, features.matrix - shift, features.names)
 
 
-def _loss(problem: Problem) -> Array:
-    counts = pooled(problem.counts, problem.features.twins)
-    most = counts.max(axis=1, keepdims=True)
-    return (most - counts) / np.where(most > 0, most, 1) * problem.mdp.available
-
-
-def _lead(problem: Problem, excess: Array) -> Array:
-    """The gradient of Σ excess·Q under the uniformly random policy, with rounding set to zero."""
-    mdp, features = problem.mdp, problem.features
-    slope = Resolvent(mdp, mdp.uniform_policy).pull_back(excess)
+def _lead(features: Features, excess: Array) -> Array:
+    """The gradient of Σ excess·Q under the uniformly random policy."""
+    slope = Resolvent(features.mdp, features.mdp.uniform_policy).pull_back(excess)
     lead = features.totals(slope)
-    noise = 1e-11 * (1 + np.abs(slope).sum()) * features.sizes
-    return np.where(np.abs(lead) > noise, lead, 0)
+    return np.where(np.abs(lead) > ROUNDING * (1 + np.abs(slope).sum()) * features.sizes, lead, 0)

@@ -1,32 +1,41 @@
 """The paper's f_V = V^E - α·V*: the likelihood of Ng and Russell, and of MMP (Lemmas 1 and 2)."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
-from scipy.optimize import nnls
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.convex_form import Audit, Planned, Program
+from cvxbirl.likelihoods.convex_form import ConvexForm, require_few_goals
+from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model.checks import positive
-from cvxbirl.model.policies import never_ending, one_hot, require_ending
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.concave import Link, OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.master import Link, Plane
-from cvxbirl.planning.linear import Resolvent
+from cvxbirl.planning.linear import SMALL, Resolvent
+from cvxbirl.regions.expert import sampled_occupancy
 from cvxbirl.regions.gradients import Planner
-from cvxbirl.regions.optimality import value_upper_bound
+from cvxbirl.regions.optimality import bellman_slack, linear_reward
+
+OCCUPANCY_ACCURACY = 1e-11  # far below the relative gap at which a fit stops
+ROUNDING = 1e-13  # a slope below this share of its terms is zero
 
 
 @dataclass(frozen=True)
 class ValueGap(Likelihood):
     """β·f_V at power 1, and -β·max(0, -f_V)² at power 2.
 
-    V^E is the mean discounted return of the trajectories. `margin` is MMP's loss: it is added to
-    the reward of every action that was not demonstrated, when planning for V*.
+    V^E is the mean discounted return of the trajectories.
+
+    Args:
+        margin: MMP's loss. It is added to the reward of every action that was not demonstrated,
+            when planning for V*.
     """
 
     power: int = 1
@@ -39,96 +48,60 @@ class ValueGap(Likelihood):
         positive(self.margin, "ValueGap: margin", or_zero=True)
         positive(self.beta, "ValueGap: beta")
 
-    def objective(self, problem: Problem, cache: bool = True) -> "ValueGapObjective":
-        return ValueGapObjective(problem, Link(self.power, self.beta), self.margin, cache)
+    def objective(self, problem: Problem, cache: bool = True) -> ValueGapForm:
+        return ValueGapForm(problem, Link(self.power, self.beta), self.margin, cache)
 
 
-class ValueGapObjective(Planned):
+class ValueGapForm(Objective, ConvexForm):
     planner: Planner
+    expert_occupancy: Callable[[Problem], Array] = staticmethod(sampled_occupancy)
 
-    def __init__(self, problem: Problem, link: Link, margin: float, cache: bool) -> None:
-        self.problem, self.link, self.loop_cost = problem, link, 1 + margin
-        task = problem.stacked
-        self.mdp, self.features, self.start = task.mdp, task.features, task.start
-        self.loss = margin * ((task.counts == 0) & task.mdp.available)
-        self.expert = self.features.totals(_expert_occupancy(task))
-        self.planner = Planner(self.features, cache)
-        self._greedy = np.zeros(task.mdp.n_states, int)
+    def __init__(self, problem: Problem, link: Link, margin: float, cache: bool = True) -> None:
+        require_few_goals(problem)
+        self.problem, self.link, self.margin, self.loop_cost = problem, link, margin, 1 + margin
+        stacked = problem.stacked
+        self.mdp, self.features, self.start = stacked.mdp, stacked.features, stacked.start
+        self.loss = margin * ((stacked.counts == 0) & self.mdp.available)
+        self.expert = self.features.totals(self.expert_occupancy(stacked))  # V^E = expert·w
+        self.planner, self.oracle = Planner(self.features, cache), self.evaluate
 
-    def unit(self, prior: LogDensity) -> Array:
-        sizes, precision = self.features.sizes, prior.precision.diagonal()
-        unit = max(1, self.loss.max()) / sizes
-        if precision.all():
-            balance = self.link.beta * sizes / precision  # where the prior's slope meets the gap's
-            unit = (
-                balance
-                if self.link.power == 1 and not self.loss.any()
-                else np.minimum(unit, balance)
-            )
-            unit = np.maximum(unit, np.abs(prior.gradient(0 * unit)) / precision)
-            return np.minimum(unit, prior.extent(unit))
-        return prior.extent(unit)
+    def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+        """Maximise V^E - α·V with δ >= loss, which pushes V down to V* (Theorem 2)."""
+        values, slack = bellman_slack(self.mdp, linear_reward(self.features, weights))
+        return self.expert @ weights - self.start @ values, [slack >= self.loss[self.mdp.available]]
 
-    def plane(self, weights: Array, slack: float = 0) -> Plane:
-        _, region = self.planner(self.features.reward(weights) + self.loss, slack=slack)
-        self._greedy = region.policy
-        return self._plane(
-            region.resolvent, region.policy.astype(np.min_scalar_type(self.mdp.n_actions))
-        )
-
-    def mixture(self, planes: list[Plane], shares: Array) -> Plane:
-        # Each policy costs a solve, and K + 2 of them make the same plane (Carathéodory).
-        table = np.array(
-            [[*plane.slope / self.features.sizes, plane.height, 1] for plane in planes]
-        ).T
-        shares = nnls(table, table @ shares, maxiter=100 * len(planes))[0]
-        visits = sum(
-            share * Resolvent(self.mdp, plane.source).occupancy(self.start)
-            for plane, share in zip(planes, shares)
-            if share > 0
-        )
-        return self._plane_of_visits(visits)
-
-    def program(self, unit: Array, step: Any) -> Program:
-        size = max((unit * self.features.sizes).max(), self.loss.max())
-        reward = (
-            self.features.matrix.multiply(unit / size).tocsr() @ step + self.loss.ravel() / size
-        )
-        values, constraints = value_upper_bound(self.mdp, cp.reshape(reward, self.mdp.shape, "C"))
-
-        def audit(weights: Array) -> Audit:
-            gap = self.plane(weights)(weights)
-            visits = np.zeros(self.mdp.shape)
-            visits[self.mdp.available] = constraints[0].dual_value
-            return Audit(gap, self._plane_of_visits(visits))
-
-        gap = (self.expert * unit / size) @ step - self.start @ values
-        return Program(gap, size, constraints, audit)
-
-    def wall(self, loop: Array) -> Plane:
-        return Plane(float(loop @ self.loss.ravel()), self.features.totals(loop))
-
-    def _plane(self, resolvent: Resolvent, policy: Array) -> Plane:
-        """Any policy's value is at most V*, so its gap lies above the true one."""
-        visits = resolvent.occupancy(self.start, accuracy=1e-11)
+    def evaluate(self, weights: Array, accuracy: float = 0) -> tuple[float, Plane]:
+        """No policy's value is above V*, so V^E less that value is a plane above f_V."""
+        accuracy = accuracy if self.mdp.n_states > SMALL else 0  # a small model's plan is exact
+        try:
+            _, region = self.planner(self.features.reward(weights) + self.loss, None, accuracy)
+        except UnboundedError as error:
+            loop = error.loop.reshape(self.mdp.shape)
+            gain = float(np.vdot(loop, self.loss)), self.features.totals(loop)
+            raise OutsideDomain(error, Plane(*gain, loop[self.mdp.available].copy)) from None
+        visits = region.resolvent.occupancy(self.start, OCCUPANCY_ACCURACY)
         slope = self.expert - self.features.totals(visits)
-        slope[np.abs(slope) < 1e-13 * visits.sum() * self.features.sizes] = 0
-        return Plane(-float(np.vdot(visits, self.loss)), slope, policy)
+        slope[np.abs(slope) < ROUNDING * visits.sum() * self.features.sizes] = 0
+        policy = region.policy.astype(np.min_scalar_type(self.mdp.n_actions))  # many are kept
+        plane = Plane(-float(np.vdot(visits, self.loss)), slope, partial(self._visits, policy))
+        return plane(weights) - accuracy, plane
 
-    def _plane_of_visits(self, visits: Any) -> Plane:
-        """Of the policy with these visits. Where there are none, it follows the last plan."""
-        policy = shares(np.maximum(visits, 0))
-        greedy = one_hot(self.mdp, self._greedy)
-        policy = np.where(policy.any(axis=1, keepdims=True), policy, greedy)
-        lost = never_ending(self.mdp, policy)
-        policy[lost] += 1e-9 * (greedy - policy)[lost]
-        return self._plane(Resolvent(self.mdp, policy), policy)
+    def scales(self, prior: LogDensity) -> tuple[Array, float]:
+        """f_V has no scale of its own but the loss, so the prior sets it."""
+        sizes, curvatures = self.features.sizes, prior.curvatures
+        unit = max(1, self.margin) / sizes
+        if curvatures.all():
+            balance = self.link.beta * sizes / curvatures  # where the prior's slope meets f_V's
+            scale_free = self.link.power == 1 and not self.loss.any()
+            unit = balance if scale_free else np.minimum(unit, balance)
+            unit = np.maximum(unit, np.abs(prior.gradient(0 * unit)) / curvatures)
+            unit = np.minimum(unit, prior.extent(unit))
+        else:
+            unit = prior.extent(unit)
+        return unit, max((unit * sizes).max(), self.loss.max())
 
+    def on(self, problem: Problem) -> ValueGapForm:
+        return type(self)(problem, self.link, self.margin)
 
-def _expert_occupancy(problem: Problem) -> Array:
-    mdp, demos = problem.mdp, problem.demos
-    if demos is None:
-        require_ending(mdp, problem.counts)
-        return Resolvent(mdp, problem.counts).occupancy(problem.start)
-    elapsed = demos.step - demos.step[demos.firsts][demos.trajectory]
-    return demos.counts(mdp, mdp.discount**elapsed / demos.weights.sum())
+    def _visits(self, policy: Array) -> Array:
+        return Resolvent(self.mdp, policy).occupancy(self.start)[self.mdp.available]

@@ -1,13 +1,22 @@
 """The paper's f_G = min_i (V_i^π - V_i^E): the likelihood of MWAL (Lemma 3)."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.value_gap import ValueGapObjective
+from cvxbirl.likelihoods.value_gap import ValueGapForm
+from cvxbirl.model.policies import one_hot
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.optimise.concave import Link
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.optimise.master import Link
+from cvxbirl.regions.expert import completed_occupancy
+from cvxbirl.regions.finite_values import entering_loops
 
 
 @dataclass(frozen=True)
@@ -16,19 +25,17 @@ class WorstFeatureGap(Likelihood):
 
     f_G is piecewise constant in the weights, and its best policy may be mixed. By duality the
     opponent's weights maximise f_V, and the multipliers of that program are the policy's occupancy.
+
+    V^E is the value of the demonstrated frequencies. The trajectories' own returns would pay every
+    policy for the tail that they miss.
     """
 
-    def objective(self, problem: Problem, cache: bool = True) -> "_Game":
-        if problem.has_goals:
-            raise InputError(
-                "mwal answers with one mixed policy, but trajectories with goals need one for each "
-                "goal. Use max-margin or causal-maxent, or fit each goal apart."
-            )
-        return _Game(problem, Link(), 0, cache)
+    def objective(self, problem: Problem, cache: bool = True) -> GameForm:
+        return GameForm(problem, Link(), 0, cache)
 
 
-class _Game(ValueGapObjective):
-    is_game = True
+class GameForm(ValueGapForm):
+    expert_occupancy = staticmethod(completed_occupancy)
 
     def check_prior(self, prior: LogDensity) -> None:
         if not prior.is_uniform or not (prior.is_bounded or prior.custom):
@@ -36,3 +43,11 @@ class _Game(ValueGapObjective):
                 "WorstFeatureGap is a game against the worst weights in a bounded set, so its "
                 "prior must be such a set, with no density. Use Simplex or Box."
             )
+
+    def mixed_policy(self, weights: Array, multipliers: Callable[[], Array]) -> Array:
+        """(goals*S, A). In states that it never reaches, it is optimal for the weights."""
+        visits = np.zeros(self.mdp.shape)
+        visits[self.mdp.available] = multipliers()
+        visits = entering_loops(self.mdp, self.start, visits.clip(0))
+        planned = one_hot(self.mdp, self.planner(self.features.reward(weights))[1].policy)
+        return shares(np.where(visits.any(axis=1, keepdims=True), visits, planned))

@@ -52,6 +52,11 @@ class LogDensity:
     def precision(self) -> Sparse:
         return (2 * self.root.T @ self.root).tocsr()
 
+    @cached_property
+    def curvatures(self) -> Array:
+        """The precision's diagonal."""
+        return 2 * self.root.power(2).sum(axis=0)
+
     @property
     def support(self) -> LogDensity:
         """The uniform density on the same weights."""
@@ -69,7 +74,7 @@ class LogDensity:
     @property
     def is_proper(self) -> bool:
         """Whether it holds every weight back, whatever the likelihood."""
-        return self.is_bounded or bool(self.precision.diagonal().all())
+        return self.is_bounded or bool(self.curvatures.all())
 
     @property
     def is_boxed_quadratic(self) -> bool:

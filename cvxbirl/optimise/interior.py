@@ -1,177 +1,199 @@
-"""An interior-point method for programs with one large sparse block and a thin dense border.
+"""An interior-point method for a large `Polyhedral` function under a quadratic prior on a box.
 
-    minimise cost·x + ½ xᵀPx   subject to   Gx >= h (sparse rows)  and  Fx >= f (a few dense rows)
+    minimise  cost·x + ½ xᵀPx   subject to   Gx - h = surplus >= 0
 
-General solvers stall on these at 10,000 states. This one factors only the sparse block of the
-normal equations, and takes the last `border` variables and the dense rows by a Schur complement.
-It is Mehrotra's predictor-corrector with Gondzio's centrality correctors.
+General solvers stall on these at 10,000 variables. This is Mehrotra's predictor-corrector with
+Gondzio's centrality correctors, on normal equations that keep dense rows and columns apart.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import LinAlgError, cho_factor, cho_solve, lu_factor, lu_solve
 
-from cvxbirl.numerics.arrays import Array, Sparse, with_data
-from cvxbirl.numerics.factor import Factoriser, Solve
+from cvxbirl.errors import SolverError
+from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.optimise.concave import Answer, Concave
+from cvxbirl.optimise.normal_equations import NormalEquations, Solve
+from cvxbirl.optimise.polyhedral import Polyhedral, checked
+from cvxbirl.optimise.solvers import FAR
 
 # Caps each row's weight in the normal equations, which would otherwise swamp the objective's own
 # curvature. It acts on steps only, so the solution stays the same.
 SOFTNESS = 1e-11
+START = 10.0  # every surplus and multiplier
+TO_BOUNDARY = 0.995  # the share of the longest step that is taken
+CENTRING = (1e-3, 0.3)  # the range of the next mean product, as a share of the present one
+CORRECTORS = 4  # each costs a solve, about a tenth of an iteration
+CORRECTOR_REACH = 0.25  # how much longer a corrector tries to make the step
+CORRECTOR_GAIN = 1.02  # and how much it must gain
+CENTRAL = 10  # products within this factor of their mean are left alone
+LONG_STEP = 0.9  # needs no corrector
+REFINEMENTS = 5
+BALANCED = 1e-4  # an imbalance of this share of the complementarity needs no refinement
+PATIENCE = 25  # iterates that may fail their check once the complementarity is small
+DIVERGED = 1e30  # a complementarity that only a program with no solution reaches
+
+
+def maximise(target: Concave, function: Polyhedral, fills_in: bool = False) -> Answer:
+    """Stop at the first iterate at which the best value and the best bound so far meet."""
+    unit, beta, size = target.unit, target.link.beta, function.size
+    scales = function.scales(unit)
+    program, lengths = _scaled(target, function)
+    best, failures = None, 0
+    for _, point in zip(target.trace.allowance(), iterates(program, fills_in)):
+        x, complementarity = scales * point.x, beta * size * (point.surplus @ point.multipliers)
+        value = target.value(function.constant + function.gain @ x, x[-len(unit) :])
+        target.trace.tick(value, complementarity)
+        if complementarity > target.tolerance(value):
+            continue
+        multipliers = beta * point.multipliers[: len(lengths)] / lengths
+        if answer := checked(target, function, x, multipliers, beta):
+            lower = answer if best is None or answer.value > best.value else best
+            upper = answer if best is None or answer.bound < best.bound else best
+            best = target.answer(lower.weights, lower.value, upper.bound, upper.multipliers)
+        if (best and best.converged) or (failures := failures + 1) > PATIENCE:
+            break
+    if best is None:
+        raise SolverError("The interior-point method found no point that passed its check.")
+    return best
 
 
 @dataclass(frozen=True, eq=False)
-class BorderedProgram:
+class QuadraticProgram:
     cost: Array
     quadratic: Sparse  # P
-    sparse_rows: Sparse  # G
-    dense_rows: Array  # F
-    floors: Array  # h, then f
-    border: int
-    fills_in: bool  # the block's factors would be full, so LAPACK finds them far faster
+    rows: Sparse  # G
+    floors: Array  # h
+
+    @cached_property
+    def columns(self) -> Sparse:
+        return self.rows.T.tocsr()
 
 
-def iterates(program: BorderedProgram, limit: int) -> Iterator[tuple[Array, Array, float]]:
-    """Yield x, the multipliers and their complementarity, until the caller is content."""
-    rows = sp.vstack([program.sparse_rows, sp.csr_array(program.dense_rows)], format="csr")
-    columns, normal = rows.T.tocsr(), _NormalEquations(program)
-    x, (slack, dual) = np.zeros(rows.shape[1]), np.full((2, rows.shape[0]), 10.0)
-    for _ in range(limit):
-        mu = slack @ dual / len(slack)
-        solve = normal.factor(dual / (slack + SOFTNESS * dual))
-        infeasible = rows @ x - program.floors - slack
-        unbalanced = program.cost + program.quadratic @ x - columns @ dual
-        state = _State(rows, columns, program.quadratic, solve, slack, dual)
-        _, d_slack, d_dual = state.direction(-slack * dual, infeasible, unbalanced)
-        primal, dual_length = _length(slack, d_slack), _length(dual, d_dual)
-        reached = (slack + primal * d_slack) @ (dual + dual_length * d_dual) / len(slack)
-        aim = mu * np.clip((reached / mu) ** 2, 1e-3, 0.3)
-        centring = aim - slack * dual - primal * dual_length * d_slack * d_dual
-        move = state.direction(centring, infeasible, unbalanced)
-        d_x, d_slack, d_dual = state.refined(state.recentred(move, aim), unbalanced)
-        if not np.isfinite(d_x).all():
+class Point(NamedTuple):
+    """An iterate, or a step from one."""
+
+    x: Array
+    surplus: Array
+    multipliers: Array
+
+    def plus(self, step: "Point", primal: float = 1, dual: float = 1) -> "Point":
+        return Point(
+            self.x + primal * step.x,
+            self.surplus + primal * step.surplus,
+            self.multipliers + dual * step.multipliers,
+        )
+
+    def products(self, step: "Point", primal: float, dual: float) -> Array:
+        return (self.surplus + primal * step.surplus) * (self.multipliers + dual * step.multipliers)
+
+    def lengths(self, step: "Point") -> Array:
+        """The longest primal and dual shares of the step, up to 1, that leave nothing negative."""
+        falls = (step.surplus / self.surplus).min(), (step.multipliers / self.multipliers).min()
+        return 1 / np.maximum(1, np.negative(falls))
+
+
+def iterates(program: QuadraticProgram, fills_in: bool = False) -> Iterator[Point]:
+    """Points that approach the solution, for as long as the arithmetic holds."""
+    equations, start = NormalEquations(program.rows, program.quadratic, fills_in), program.floors
+    point = Point(0 * program.cost, np.full_like(start, START), np.full_like(start, START))
+    while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED:
+        step = _Newton(program, point, equations).step()
+        if not np.isfinite(step.x).all():
             return
-        primal, dual_length = 0.995 * _length(slack, d_slack), 0.995 * _length(dual, d_dual)
-        if (
-            min(primal, dual_length) > 0.5
-        ):  # only equal lengths shrink a quadratic's imbalance evenly
-            primal = dual_length = min(primal, dual_length)
-        x, slack, dual = x + primal * d_x, slack + primal * d_slack, dual + dual_length * d_dual
-        yield x, dual, float(slack @ dual)
-        if not 1e-30 < slack @ dual < 1e30:
-            return
+        lengths = TO_BOUNDARY * point.lengths(step)
+        # Only equal lengths shrink a quadratic's imbalance evenly, but short steps need them apart.
+        point = point.plus(step, *(lengths if lengths.min() < 1 / 2 else 2 * [lengths.min()]))
+        yield point
 
 
-Move = tuple[Array, Array, Array]  # in x, the slacks and the multipliers
+class _Newton:
+    """The optimality conditions, linearised at one point and factored."""
 
+    def __init__(self, program: QuadraticProgram, point: Point, equations: NormalEquations) -> None:
+        self.program, self.point = program, point
+        self.softened = point.surplus + SOFTNESS * point.multipliers
+        self.solve: Solve = equations.factor(point.multipliers / self.softened)
+        self.infeasibility = program.rows @ point.x - program.floors - point.surplus
+        self.imbalance = program.cost + self._imbalance(point)
 
-@dataclass(frozen=True, eq=False)
-class _State:
-    rows: Sparse
-    columns: Sparse
-    quadratic: Sparse
-    solve: Callable[[Array], Array]
-    slack: Array
-    dual: Array
+    def step(self) -> Point:
+        point, residuals = self.point, (self.infeasibility, self.imbalance)
+        products = point.surplus * point.multipliers
+        predictor = self._direction(-products, *residuals)
+        primal, dual = point.lengths(predictor)
+        progress = point.products(predictor, primal, dual).mean() / products.mean()
+        aim = products.mean() * np.clip(progress**2, *CENTRING)
+        second_order = primal * dual * predictor.surplus * predictor.multipliers
+        corrector = self._direction(aim - products - second_order, *residuals)
+        return self._refined(self._recentred(corrector, aim))
 
-    def direction(
-        self, centring: Array, infeasible: Array | float, unbalanced: Array | float
-    ) -> Move:
-        """The Newton step that changes each slack·dual by `centring` and clears both residuals."""
-        soft = self.slack + SOFTNESS * self.dual
-        d_x = self.solve(self.columns @ ((centring - self.dual * infeasible) / soft) - unbalanced)
-        d_rows = self.rows @ d_x + infeasible
-        d_dual = (centring - self.dual * d_rows) / soft
-        return d_x, d_rows + SOFTNESS * d_dual, d_dual
+    def _direction(
+        self, change: Array | float, infeasibility: Array | float, imbalance: Array | float
+    ) -> Point:
+        """The step that changes each surplus·multiplier by `change`, and clears both residuals."""
+        program, multipliers = self.program, self.point.multipliers
+        pull = (change - multipliers * infeasibility) / self.softened
+        in_x = self.solve(program.columns @ pull - imbalance)
+        in_rows = program.rows @ in_x + infeasibility
+        in_multipliers = (change - multipliers * in_rows) / self.softened
+        return Point(in_x, in_rows + SOFTNESS * in_multipliers, in_multipliers)
 
-    def refined(self, move: Move, unbalanced: Array) -> Move:
+    def _recentred(self, step: Point, aim: float) -> Point:
+        """Lengthen the step by pulling outlying products towards the aim."""
+        point, lengths = self.point, self.point.lengths(step)
+        for _ in range(CORRECTORS):
+            if lengths.min() > LONG_STEP:
+                break
+            products = point.products(step, *np.minimum(1, lengths + CORRECTOR_REACH))
+            change = np.clip(products, aim / CENTRAL, aim * CENTRAL) - products
+            trial = step.plus(self._direction(np.maximum(change, -CENTRAL * aim), 0, 0))
+            longer = point.lengths(trial)
+            if longer.prod() < CORRECTOR_GAIN * lengths.prod():
+                break
+            step, lengths = trial, longer
+        return step
+
+    def _refined(self, step: Point) -> Point:
         """Iterative refinement, against the imbalance that the step would really leave."""
-        best, least = move, np.inf
-        for _ in range(6):
-            left = unbalanced + self.quadratic @ move[0] - self.columns @ move[2]
-            size = np.abs(left).sum()
-            if not size < least:
+        best, least = step, np.inf
+        for _ in range(REFINEMENTS + 1):
+            left = self.imbalance + self._imbalance(step)
+            if not np.abs(left).sum() < least:
                 break
-            best, least = move, size
-            if size < 1e-4 * (self.slack @ self.dual):
+            best, least = step, np.abs(left).sum()
+            if least < BALANCED * (self.point.surplus @ self.point.multipliers):
                 break
-            move = _sum(move, self.direction(0 * self.slack, 0, left))
+            step = step.plus(self._direction(0, 0, left))
         return best
 
-    def recentred(self, move: Move, aim: float) -> Move:
-        """Lengthen the step by pulling outlying products towards the aim."""
-        lengths = self._lengths(move)
-        for _ in range(4):
-            if lengths.min() > 0.9:
-                break
-            primal, dual = np.minimum(1, lengths + 0.25)
-            products = (self.slack + primal * move[1]) * (self.dual + dual * move[2])
-            pull = np.maximum(np.clip(products, aim / 10, aim * 10) - products, -10 * aim)
-            trial = _sum(move, self.direction(pull, 0, 0))
-            longer = self._lengths(trial)
-            if longer.prod() < 1.02 * lengths.prod():
-                break
-            move, lengths = trial, longer
-        return move
-
-    def _lengths(self, move: Move) -> Array:
-        return np.array([_length(self.slack, move[1]), _length(self.dual, move[2])])
+    def _imbalance(self, point: Point) -> Array:
+        return self.program.quadratic @ point.x - self.program.columns @ point.multipliers
 
 
-class _NormalEquations:
-    """Solves with P + GᵀDG + FᵀDF, for a new diagonal D at each iteration."""
-
-    def __init__(self, program: BorderedProgram) -> None:
-        self.program = program
-        self.factoriser = _full_factors if program.fills_in else Factoriser()
-        self.split = split = len(program.cost) - program.border
-        self.inner, self.outer = program.sparse_rows[:, :split], program.sparse_rows[:, split:]
-        self.inner_t, self.outer_t = self.inner.T.tocsr(), self.outer.T.tocsr()
-        self.inner_quadratic = program.quadratic[:split, :split]
-
-    def factor(self, scaling: Array) -> Callable[[Array], Array]:
-        program, split = self.program, self.split
-        dense, border = program.dense_rows, program.border
-        weighted = with_data(self.inner_t, self.inner_t.data * scaling[self.inner_t.indices])
-        block = weighted @ self.inner + self.inner_quadratic
-        # The ridge gives a pivot to a weight that nothing constrains.
-        solve = self.factoriser(block + sp.diags_array(1e-16 * block.diagonal() + 1e-30))
-        edge = np.hstack([(weighted @ self.outer).toarray(), dense[:, :split].T])
-        weighted = with_data(self.outer_t, self.outer_t.data * scaling[self.outer_t.indices])
-        corner = (weighted @ self.outer + program.quadratic[split:, split:]).toarray()
-        corner += np.diag(1e-16 * corner.diagonal() + 1e-30)
-        corner = np.block(
-            [[corner, dense[:, split:].T], [dense[:, split:], -np.diag(1 / scaling[-len(dense) :])]]
-        )
-        through = solve(edge)
-        schur = corner - edge.T @ through
-
-        def solve_all(right: Array) -> Array:
-            inner = solve(right[:split])
-            outer = np.linalg.solve(
-                schur, np.append(right[split:], np.zeros(len(dense))) - inner @ edge
-            )
-            return np.append(inner - through @ outer, outer[:border])
-
-        return solve_all
-
-
-def _full_factors(matrix: Sparse) -> Solve:
-    try:
-        factors = cho_factor(matrix.toarray(order="F"), overwrite_a=True, check_finite=False)
-    except LinAlgError:  # rounding has made a pivot negative
-        lu = lu_factor(matrix.toarray(order="F"), overwrite_a=True, check_finite=False)
-        return partial(lu_solve, lu, check_finite=False)
-    return partial(cho_solve, factors, check_finite=False)
-
-
-def _length(point: Array, direction: Array) -> float:
-    """The longest step up to 1 that keeps the point non-negative."""
-    return 1 / max(1.0, -float((direction / point).min()))
-
-
-def _sum(one: Move, other: Move) -> Move:
-    return one[0] + other[0], one[1] + other[1], one[2] + other[2]
+def _scaled(target: Concave, function: Polyhedral) -> tuple[QuadraticProgram, Array]:
+    """The program in units where x is near 1, and what each of f's rows was divided by."""
+    prior, unit, size = target.prior, target.unit, function.size
+    scales = function.scales(unit)
+    rows = function.rows @ sp.diags_array(scales / size)
+    lengths = np.sqrt(np.maximum(1, np.abs(function.floors / size)))
+    step = sp.eye_array(len(scales), format="csr")[-len(unit) :]
+    # The interior must not be empty, so a fixed weight gets a sliver of room.
+    sliver = 1e-9 * (prior.low == prior.high)
+    bounds = np.append(prior.low / unit - sliver, -prior.high / unit - sliver)
+    near = bounds > -FAR
+    root = prior.root @ sp.diags_array(unit) @ step
+    program = QuadraticProgram(
+        -(function.gain * scales + prior.gradient(0 * unit) * unit @ step / target.link.beta)
+        / size,
+        (2 * root.T @ root / target.link.size(size)).tocsr(),
+        sp.vstack(
+            [sp.diags_array(1 / lengths) @ rows, sp.vstack([step, -step]).tocsr()[near]]
+        ).tocsr(),
+        np.append(function.floors / size / lengths, bounds[near]),
+    )
+    return program, lengths

@@ -12,8 +12,8 @@ import numpy as np
 
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.optimise.concave import Plane
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.optimise.master import Plane
 
 FARTHEST = 1e12  # in x; beyond this a double cannot tell a unit step from rounding for long
 FLOOR = 0.01  # near a value of zero, the tolerance is relative to this share of the target's size

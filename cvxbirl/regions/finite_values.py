@@ -1,6 +1,18 @@
-"""At discount 1, weights under which every loop costs something, so that values are finite."""
+"""Discount 1: the weights under which no loop gains for ever, so that values are finite.
+
+Only pairs that a policy can repeat for ever matter. Say that each step of a loop is given a bonus
+ε. Values are still finite exactly when some V has, on those pairs,
+
+    δ(s,a) >= ε                          for an optimal agent, and
+    Σ_a exp(ε - δ(s,a)) <= 1             for a soft one, which also earns its entropy.
+
+Both are convex in the weights. The largest such ε is the weights' `room`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -8,93 +20,215 @@ from typing import TypeVar
 import numpy as np
 from scipy.sparse.linalg import lsqr
 
-from cvxbirl.errors import UnboundedError
+from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model import graph
 from cvxbirl.model.features import Features
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.concave import Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.master import Plane
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, dual_bound, solved
 from cvxbirl.planning.hard import optimise
-from cvxbirl.regions.optimality import slack_matrix
+from cvxbirl.planning.linear import Resolvent
+from cvxbirl.regions.optimality import bellman_slack, linear_reward
 
 T = TypeVar("T")
+
+DOUBLINGS = 6  # of a least-squares guess, before a solver is asked
+RIDGE = 1e-6  # prefers small weights among those with enough room
+MAX_STACKED = 200_000  # transitions in all the goals' copies; past this no program is tried on them
+PROOF_REACH = 100  # a proof of no room covers this many times the solver's own weights
+LEAST_SOFT_ROOM = 1e-6  # with less, the soft agent loops a million times before it ends
+CUT_ROOM = 3e-8  # a cut is drawn this share of the way inside, to leave room for rounding
+NUDGES = (0, 1e-12, 1e-10, 1e-9, 1e-8, 1e-7)  # shares of the way inside; the last costs accuracy
+PROJECTIONS = 30  # each finds a loop that gains by rounding
+ENTRY = 1e-8  # the share of visits that is spent on entering loops
 
 
 @dataclass(frozen=True, eq=False)
 class FiniteValues:
-    """Values are finite if every step of every loop costs `loop_cost`."""
+    """Below discount 1, and in a model with no loops, all weights qualify.
+
+    Attributes:
+        loop_cost: the room that a start should have, or 0 if the likelihood needs none.
+        soft: whether the agent earns its entropy.
+    """
 
     problem: Problem
     prior: LogDensity
     loop_cost: float
+    soft: bool = False
 
     def starts(self) -> Iterator[Array]:
-        """At discount 1, candidates for weights with finite values."""
-        if self.loop_cost:
-            yield from costly_loops(self.problem.features, self.prior, self.loop_cost)
+        """Candidates for weights with finite values, the cheapest to find first."""
+        if self.problem.mdp.discount < 1 or not self.loop_cost:
+            return
+        for loops in self._loops():
+            yield from loops.guesses(self.loop_cost)
+            yield from loops.costly(self.loop_cost)
+            yield from loops.roomiest(soft=False)
+            yield from loops.roomiest(soft=True)
 
     def first_finite(self, evaluate: Callable[[Array], T], fallback: Array) -> tuple[Array, T]:
-        """A point of the prior to start from, and the result of evaluating it."""
+        """A point of the prior to start from, and the result of evaluating it.
+
+        Raises:
+            UnboundedError: if it is proved that there is none.
+            SolverError: if none was found, but there may be one.
+        """
         for weights in self.starts():
-            try:
+            with suppress(UnboundedError):
                 return weights, evaluate(weights)
-            except UnboundedError:
-                continue
         try:
             return fallback, evaluate(fallback)
         except UnboundedError as error:
-            raise UnboundedError(
-                f"No weights that the prior allows give finite values. {error} A feature that is "
-                "-1 at every step can carry that cost."
+            if any(loops.is_exact and loops.has_no_room(self.soft) for loops in self._loops()):
+                raise no_finite_values(str(error)) from None
+            raise SolverError(
+                "No weights with finite values were found within the prior, though there may be "
+                f"some. {error} Widen the prior, or add a feature that is -1 at every step."
             ) from None
 
+    def cut(self, loop: Array) -> Plane:
+        """The feasibility cut of a gaining loop, given as its share of time on each pair."""
+        gain = Plane(0, self.problem.stacked.features.totals(loop))
+        room = 0 if self._inside is None else max(-gain(self._inside), 0)
+        return Plane(CUT_ROOM * room, gain.slope)
+
+    def repair(self, weights: Array, plan: Callable[[Array], object] | None = None) -> Array | None:
+        """An optimum often leaves a loop free, and a solver's error then makes it gain.
+
+        These weights if `plan` accepts them, or else some very near that it does, or None.
+        """
+        if self.problem.mdp.discount < 1:
+            return weights
+        plan = plan or self._plan
+        for share in NUDGES:
+            if share and self._inside is None:
+                break
+            nudged = weights + share * (self._inside - weights) if share else weights
+            with suppress(UnboundedError):
+                plan(nudged)
+                return nudged
+        return self._onto_loops(weights, plan)
+
+    def _onto_loops(self, weights: Array, plan: Callable[[Array], object]) -> Array | None:
+        """For loops that no weights give any room: make the gain of each exactly zero."""
+        features, gains = self.problem.stacked.features, []
+        for _ in range(PROJECTIONS):
+            try:
+                plan(weights)
+                return weights
+            except UnboundedError as error:
+                gains.append(features.totals(error.loop) / features.sizes)
+            scaled = weights * features.sizes
+            free = (self.prior.low < weights) & (weights < self.prior.high)
+            scaled -= np.linalg.lstsq(np.array(gains) * free, np.array(gains) @ scaled)[0]
+            scaled[np.abs(scaled) < 1e-12 * max(np.abs(scaled).max(), 1)] = 0
+            weights = scaled / features.sizes
+        return None
+
+    def _plan(self, weights: Array) -> object:
+        stacked = self.problem.stacked
+        return optimise(stacked.mdp, stacked.features.reward(weights))
+
     @cached_property
-    def _refuge(self) -> Array | None:
+    def _inside(self) -> Array | None:
+        """Weights under which as many loops as possible have a cost."""
         return next(self.starts(), None)
 
-    def cut(self, loop: Array) -> Plane:
-        """A gaining loop's constraint, drawn a hair inside to leave room for rounding."""
-        wall = Plane(0, self.problem.stacked.features.totals(loop))
-        inside = 0 if self._refuge is None else min(wall(self._refuge), 0)
-        return Plane(wall.height - 3e-8 * inside, wall.slope)
-
-    def retreats(self, weights: Array) -> Iterator[Array]:
-        """The weights, then points a hair further inside: an optimum often leaves a loop free."""
+    def _loops(self) -> Iterator[_Loops]:
+        """The model's loops, and then those that the goals leave open, which may be fewer."""
         problem = self.problem
-        if problem.mdp.discount < 1 or self._refuge is None:
-            yield weights
-            return
-        for share in (1e-12, 1e-10, 1e-9, 1e-8, 1e-7):
-            inside = weights + share * (self._refuge - weights)
-            try:
-                optimise(problem.stacked.mdp, problem.stacked.features.reward(inside))
-            except UnboundedError:
-                continue
-            yield inside
+        yield _Loops(problem.features, self.prior, is_exact=not problem.has_goals)
+        if problem.has_goals and problem.n_goals * problem.mdp.transitions.nnz <= MAX_STACKED:
+            yield _Loops(problem.stacked.features, self.prior, is_exact=True)
 
 
-def costly_loops(features: Features, prior: LogDensity, cost: float) -> Iterator[Array]:
-    """Candidates for weights that charge each step of a loop `cost`, the cheapest to find first.
+class _Loops:
+    """Searches for weights with room. `is_exact` says that every one of these loops needs it."""
 
-    Nothing if the model has no loops, or a discount below 1.
+    def __init__(self, features: Features, prior: LogDensity, is_exact: bool) -> None:
+        self.features, self.prior, self.is_exact = features, prior, is_exact
+        self.pairs = graph.end_components(features.mdp.transitions, features.mdp.available)[0]
+        self.unit = 1 / features.sizes
+
+    def guesses(self, cost: float) -> Iterator[Array]:
+        """By least squares, weights that charge each step `cost`, and multiples of them."""
+        if self.pairs.any() and not self.prior.custom:
+            rows = self.features.matrix[self.pairs.ravel()].multiply(self.unit).tocsr()
+            guess = lsqr(rows, np.full(rows.shape[0], -cost), atol=1e-10, btol=1e-10)[0]
+            if (rows @ guess).max() < -RIDGE * cost:
+                multiples = (self.unit * guess * 2**power for power in range(DOUBLINGS))
+                yield from filter(self.prior.contains, multiples)
+
+    def costly(self, cost: float) -> Iterator[Array]:
+        """Weights that bring every pair's slack as near to `cost` as they can."""
+        if self.pairs.any():
+            step, slack, support = self._slack()
+            yield from self._solutions(
+                cp.sum(cp.minimum(slack, cost)), [slack >= 0, *support], step
+            )
+
+    def roomiest(self, soft: bool) -> Iterator[Array]:
+        if self.pairs.any():
+            yield from self._solutions(*self._room(soft))
+
+    def has_no_room(self, soft: bool) -> bool:
+        """Whether a dual bound proves that no weights of the prior give finite values."""
+        if not self.pairs.any():
+            return False
+        room, constraints, _ = self._room(soft)
+        return dual_bound(room, constraints, PROOF_REACH) < (LEAST_SOFT_ROOM if soft else 0)
+
+    def _room(self, soft: bool) -> tuple[cp.Expression, list[cp.Constraint], cp.Variable]:
+        (step, slack, support), room = self._slack(), cp.Variable()
+        by_state = graph.mixture(self.pairs)[np.flatnonzero(self.pairs.any(axis=1))][
+            :, self.pairs.ravel()
+        ]
+        finite = by_state @ cp.exp(room - slack) <= 1 if soft else slack >= room
+        return room, [finite, room <= 1, *support], step
+
+    def _slack(self) -> tuple[cp.Variable, cp.Expression, list[cp.Constraint]]:
+        step = cp.Variable(len(self.unit))
+        reward = linear_reward(self.features, cp.multiply(self.unit, step))
+        _, slack = bellman_slack(self.features.mdp, reward, self.pairs)
+        return step, slack, self.prior.constraints(0 * self.unit, self.unit, step)
+
+    def _solutions(
+        self, goal: cp.Expression, constraints: list[cp.Constraint], step: cp.Variable
+    ) -> Iterator[Array]:
+        for _, outcome in attempts(
+            goal - RIDGE * cp.sum_squares(step), constraints, INTERIOR_FIRST
+        ):
+            if outcome == "solved":
+                weights = self.prior.project(self.unit * solved(step))
+                yield from filter(self.prior.contains, [weights])
+
+
+def no_finite_values(example: str = "") -> UnboundedError:
+    """For a caller that has proved it."""
+    example = example or "With discount 1, some loop gains for ever under each of them."
+    return UnboundedError(
+        f"No weights that the prior allows give finite values. {example} A feature that is -1 at "
+        "every step can carry a loop's cost."
+    )
+
+
+def entering_loops(mdp: MDP, start: Array, visits: Array) -> Array:
+    """Visits that one policy can make, from any that meet the flow equations.
+
+    At discount 1 those equations allow a loop that nothing enters. A policy matches it by entering
+    rarely and staying long, so a trace of random actions is mixed in.
     """
-    mdp, unit = features.mdp, 1 / features.sizes
-    if mdp.discount < 1:
-        return
-    looping = np.flatnonzero(graph.end_components(mdp.transitions, mdp.available)[0])
-    if not len(looping):
-        return
-    rows = features.matrix[looping].multiply(unit).tocsr()
-    guess = lsqr(rows, np.full(len(looping), -cost), atol=1e-10, btol=1e-10)[0]
-    if (rows @ guess).max() < -1e-6 * cost and not prior.custom:
-        yield from filter(prior.contains, (unit * guess * 2**power for power in range(6)))
-    step, values = cp.Variable(len(unit)), cp.Variable(int((~mdp.ends).sum()))
-    slack = slack_matrix(mdp)[looping] @ values - rows @ step
-    goal = cp.sum(cp.minimum(slack, cost)) - 1e-6 * cp.sum_squares(step)
-    constraints = [slack >= 0, *prior.constraints(0 * unit, unit, step)]
-    for _, outcome in attempts(goal, constraints, INTERIOR_FIRST):
-        if outcome == "solved":
-            yield prior.project(unit * solved(step))
+    if mdp.discount < 1 or not graph.end_components(mdp.transitions, visits > 0)[0].any():
+        return visits
+    random = Resolvent(mdp, mdp.uniform_policy)
+    share = ENTRY * min(1, visits.sum() / random.occupancy(start).sum())
+    visits = (
+        (1 - share) * visits * graph.reached(mdp.transitions, mdp.available, start > 0)[:, None]
+    )
+    missing = start + visits.ravel() @ mdp.transitions - visits.sum(axis=1)
+    return (visits + random.occupancy(missing)).clip(0)

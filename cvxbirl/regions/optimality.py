@@ -23,20 +23,22 @@ from cvxbirl.optimise.solvers import solved
 
 
 def bellman_slack(
-    mdp: MDP, reward: cp.Expression | ArrayLike
+    mdp: MDP, reward: cp.Expression | ArrayLike, pairs: Array | None = None
 ) -> tuple[cp.Expression, cp.Expression]:
     """New values V, and the slack δ(s,a) = V(s) - R(s,a) - γ T(s,a)·V under them.
 
     Args:
         reward: an affine (S, A) or (S,) expression, or an array.
+        pairs: an (S, A) mask of the pairs that are wanted; by default the available ones.
 
     Returns:
-        V, (S,), which is free except that it is 0 at terminal states; and δ, with an entry for
-        each available pair, in the order of `array[mdp.available]`.
+        V, (S,), which is free except that it is 0 at terminal states; and δ, in the order of
+        `array[pairs]`.
     """
-    free, pairs = cp.Variable(int((~mdp.ends).sum())), np.flatnonzero(mdp.available)
+    rows = np.flatnonzero(mdp.available if pairs is None else pairs)
+    free = cp.Variable(int((~mdp.ends).sum()))
     values = sp.eye_array(mdp.n_states, format="csr")[:, ~mdp.ends] @ free
-    return values, slack_matrix(mdp)[pairs] @ free - _on_pairs(mdp, reward)[pairs]
+    return values, slack_matrix(mdp)[rows] @ free - _on_pairs(mdp, reward)[rows]
 
 
 def optimality_region(

@@ -6,6 +6,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 from oracles import all_policies, dense, feature_array, random_problem, value_iteration
+from programs import frequency_visits
 from scipy.optimize import linprog, minimize
 from scipy.special import logsumexp, softmax
 
@@ -82,20 +83,15 @@ def test_lemma_2_maximum_margin_planning(power, margin, optimiser):
 @pytest.mark.parametrize("signed", [False, True])
 def test_lemma_3_mwal(signed, optimiser):
     problem = random_problem(2, states=4)
-    rows = shortfalls(problem)
+    expert = np.tensordot(frequency_visits(problem), feature_array(problem), 2)
+    rows = np.tensordot(occupancies(problem), feature_array(problem), 2) - expert
     payoffs = np.hstack([rows, -rows]) if signed else rows
     mix = cp.Variable(len(rows), nonneg=True)
     value = cp.Problem(cp.Maximize(cp.min(mix @ payoffs)), [cp.sum(mix) == 1]).solve(solver="HIGHS")
     fit = cb.fit(problem, cb.methods.mwal(signed), optimiser=optimiser)
     assert fit.objective == pytest.approx(value, abs=1e-6)
-    own = (
-        np.tensordot(
-            cb.occupancy(problem.mdp, fit.policy, problem.start) - occupancies(problem)[0],
-            feature_array(problem),
-            2,
-        )
-        + rows[0]
-    )
+    visits = cb.occupancy(problem.mdp, fit.policy, problem.start)
+    own = np.tensordot(visits, feature_array(problem), 2) - expert
     assert (-np.abs(own) if signed else own).min() == pytest.approx(value, abs=1e-6)
 
 

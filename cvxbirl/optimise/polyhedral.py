@@ -1,0 +1,192 @@
+"""A concave function given by a linear program, and its maximum by cvxpy's solvers.
+
+    f(w) = max over v of  constant + gain·x   subject to   rows·x >= floors,   where x = (v, w).
+
+Any multipliers y >= 0 give a plane above f (weak duality), so no solver's word is taken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.errors import SolverError
+from cvxbirl.numerics.arrays import Array, Sparse, compressed
+from cvxbirl.optimise.concave import Answer, Concave, Oracle, OutsideDomain, Plane, widening
+from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.solvers import attempts, is_infeasible, solved
+
+FEASIBLE = 1e-7  # a row's violation, relative to its terms, that is put down to rounding
+DRIFTED = 100  # units; larger weights may have slid along a direction in which the target is level
+FIRST_BOX = 3  # units
+
+Formula = Callable[["cp.Expression"], tuple["cp.Expression", list["cp.Constraint"]]]
+
+
+class Infeasible(Exception):
+    """A checked certificate shows that f is minus infinity wherever the prior allows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Polyhedral:
+    """The function f above. Its first `equalities` rows hold with equality.
+
+    Attributes:
+        size: the size that the entries of v are likely to have.
+        oracle: another way to evaluate f, which then checks the value of each answer.
+    """
+
+    constant: float
+    gain: Array
+    rows: Sparse
+    floors: Array
+    equalities: int
+    n_weights: int
+    size: float = 1
+    oracle: Oracle | None = None
+
+    @classmethod
+    def of(cls, formula: Formula, n_weights: int) -> Polyhedral:
+        """From a piecewise linear objective and constraints, written in cvxpy for any weights."""
+        weights = cp.Variable(n_weights)
+        objective, constraints = formula(weights)
+        problem = cp.Problem(cp.Maximize(objective), constraints)
+        data, _, inverse = problem.get_problem_data("CLARABEL", solver_opts={})
+        own = data["param_prob"].var_id_to_col[weights.id] + np.arange(n_weights)
+        order = np.append(np.delete(np.arange(len(data["c"])), own), own)
+        rows, constant = compressed(-data["A"][:, order]), -float(inverse[-1]["offset"])
+        return cls(constant, -data["c"][order], rows, -data["b"], data["dims"].zero, n_weights)
+
+    def scales(self, unit: Array) -> Array:
+        """The size that each entry of x is likely to have."""
+        return np.append(np.full(len(self.gain) - self.n_weights, self.size), unit)
+
+    def value(self, x: Array, multipliers: Array, unit: Array) -> float:
+        """The objective at x, less each row's violation at the price that its multiplier sets."""
+        violation = self.floors - self.rows @ x
+        violation[self.equalities :] = violation[self.equalities :].clip(0)
+        if (np.abs(violation) > FEASIBLE * (self._magnitudes @ self.scales(unit))).any():
+            return -np.inf
+        return float(self.constant + self.gain @ x - np.abs(multipliers) @ np.abs(violation))
+
+    def plane(self, x: Array, multipliers: Array, rate: float) -> Plane:
+        """The Lagrangian, above rate·f. What it leaves unbalanced in v is charged at v's size."""
+        hidden = len(x) - self.n_weights
+        unbalanced, slope = np.split(rate * self.gain + multipliers @ self.rows, [hidden])
+        charge = np.abs(unbalanced) @ np.maximum(np.abs(x[:hidden]), self.size)
+        return Plane(float(rate * self.constant - multipliers @ self.floors + charge), slope)
+
+    @cached_property
+    def _magnitudes(self) -> Sparse:
+        return abs(self.rows)
+
+
+def checked(
+    target: Concave, function: Polyhedral, x: Array, multipliers: Array, rate: float
+) -> Answer | None:
+    """A solver's point and multipliers as an answer with a gap, or None if it is infeasible.
+
+    `rate` is the link's slope at the point.
+    """
+    hidden, prior = len(x) - function.n_weights, target.prior
+    weights = target.repair(prior.project(x[hidden:]))
+    if weights is None or not prior.contains(weights):
+        return None
+    x, signed = np.append(x[:hidden], weights), np.arange(len(multipliers)) < function.equalities
+    multipliers = np.where(signed, multipliers, multipliers.clip(0))
+    try:
+        oracle = function.oracle
+        f = oracle(weights)[0] if oracle else function.value(x, multipliers / rate, target.unit)
+    except OutsideDomain:
+        return None
+    if not np.isfinite(f):
+        return None
+    plane = function.plane(x, multipliers, rate)
+    plane = replace(plane, height=plane.height + target.link.intercept(rate))
+    bound = target.bound(plane, weights, weights, 2 * np.maximum(target.unit, np.abs(weights)))
+    return target.answer(weights, target.value(f, weights), bound, lambda: multipliers)
+
+
+def maximise(target: Concave, function: Polyhedral, solvers: tuple[str, ...]) -> Answer:
+    """Try each solver on the whole program, and if need be again within growing boxes.
+
+    A box keeps the weights from drifting, and shows whether an "unbounded" program really is.
+    """
+    outcomes: dict[str, str] = {}
+    solve = partial(_best_answer, target, function, solvers, outcomes)
+    free = solve(None)
+    if free and free.converged and np.abs(free.weights / target.unit).max() <= DRIFTED:
+        return free
+    if free is None and is_infeasible(_Program(target, function, None).constraints):
+        raise Infeasible
+    boxed = widening(target, solve, 0 * target.unit, FIRST_BOX * target.unit)
+    if free and boxed and free.value > boxed.value + target.tolerance(free.value):
+        return free  # which refutes the box's bound
+    if answer := _better(boxed, free):
+        return answer
+    report = ", ".join(f"{name} {outcome}" for name, outcome in outcomes.items())
+    raise SolverError(
+        f"No solver gave an answer that passed its check ({report}). Try another `solver`, a "
+        "simpler prior, or a discount further below 1."
+    )
+
+
+class _Program:
+    """The target in cvxpy, with x = scales·y so that y is near 1, and |w| <= radius if given."""
+
+    def __init__(self, target: Concave, function: Polyhedral, radius: Array | None) -> None:
+        prior, link = target.prior, target.link
+        stretch = 1 if radius is None else (radius / target.unit).max() / FIRST_BOX
+        unit, self.size = stretch * target.unit, stretch * function.size
+        self.scales, self.link = stretch * function.scales(target.unit), link
+        self.y = y = cp.Variable(len(self.scales))
+        step, relative = y[-len(unit) :], self.scales / self.size
+        rows, floors = function.rows @ sp.diags_array(relative), function.floors / self.size
+        split = function.equalities
+        self.rows = [floors[:split] - rows[:split] @ y == 0] if split else []
+        self.rows.append(floors[split:] <= rows[split:] @ y)
+        self.f = function.constant / self.size + (function.gain * relative) @ y
+        self.constraints = [*self.rows, *prior.constraints(0 * unit, unit, step)]
+        self.constraints += [] if radius is None else [step <= FIRST_BOX, step >= -FIRST_BOX]
+        if link.power == 2:  # this constraint's multiplier is the link's slope
+            shortfall = cp.Variable()
+            self.constraints.append(-shortfall <= self.f)
+            likelihood = -cp.square(shortfall)
+        else:
+            likelihood = self.f
+        self.goal = likelihood + prior.change(0 * unit, unit, step) / link.size(self.size)
+
+    def solution(self) -> tuple[Array, Array, float]:
+        """x, the rows' multipliers and the link's slope, in the function's own units."""
+        factor = self.link.size(self.size) / self.size
+        multipliers = np.concatenate([np.ravel(rows.dual_value) for rows in self.rows])
+        rate = 1 if self.link.power == 1 else np.ravel(self.constraints[-1].dual_value)[0]
+        return self.scales * solved(self.y), factor * multipliers, factor * max(rate, 1e-300)
+
+
+def _best_answer(
+    target: Concave,
+    function: Polyhedral,
+    solvers: tuple[str, ...],
+    outcomes: dict[str, str],
+    radius: Array | None,
+) -> Answer | None:
+    program, best = _Program(target, function, radius), None
+    for name, outcome in attempts(program.goal, program.constraints, solvers):
+        outcomes.setdefault(name, "failed" if outcome == "failed" else f'said "{outcome}"')
+        if outcome == "solved" and (answer := checked(target, function, *program.solution())):
+            target.trace.tick(answer.value, answer.gap)
+            if answer.converged:
+                return answer
+            best = _better(best, answer)
+    return best
+
+
+def _better(one: Answer | None, other: Answer | None) -> Answer | None:
+    """The first that converged, or else the one with the smaller gap."""
+    answers = [answer for answer in (one, other) if answer]
+    return min(answers, key=lambda answer: 0 if answer.converged else answer.gap + 1, default=None)

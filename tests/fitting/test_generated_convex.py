@@ -1,0 +1,91 @@
+"""Every convex method, prior and route on generated problems, against programs written directly.
+
+Set CVXBIRL_FITS for a longer run.
+"""
+
+import os
+from functools import partial
+
+import cvxpy as cp
+import numpy as np
+import programs
+import pytest
+from generator import case, priors
+from oracles import feature_array
+
+import cvxbirl as cb
+from cvxbirl.fitting import routes
+
+L = cb.likelihoods
+METHODS = {
+    "pin": (L.DecisionGap("pin"), partial(programs.decision_gap, pinned=True)),
+    "margin": (L.DecisionGap("margin"), partial(programs.decision_gap, pinned=False)),
+    "value": (L.ValueGap(), programs.value_gap),
+    "mmp": (L.ValueGap(margin=0.5), partial(programs.value_gap, margin=0.5)),
+    "squared": (L.ValueGap(2, 0.5), partial(programs.value_gap, power=2, margin=0.5)),
+    "game": (L.WorstFeatureGap(), partial(programs.value_gap, completed=True)),
+}
+BOUNDED = ("box", "simplex", "signed", "ball")
+
+
+def draw(seed):
+    """A case, the names of a method and a prior, and whether to treat the problem as large."""
+    rng, made = np.random.default_rng([seed, 1]), case(seed)
+    method = str(rng.choice(list(METHODS)))
+    prior = str(rng.choice(BOUNDED if method == "game" else list(priors(made))))
+    return made, method, prior, rng.random() < 0.4
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CVXBIRL_FITS", 150))))
+def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch):
+    made, method, prior, large = draw(seed)
+    (likelihood, program), prior, problem = METHODS[method], priors(made)[prior], made.problem
+    if large:
+        monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
+    weights = cp.Variable(len(problem.features))
+    try:
+        fit = cb.fit(problem, likelihood * prior.prior)
+    except cb.InputError as error:
+        if "no better than random" in str(error):
+            assert_no_better_than_random(problem.stacked, method)
+            return
+        goal, constraints = program(problem.stacked, weights)
+        optima = programs.maximum(
+            goal + prior.log_density(weights), constraints + prior.constraints(weights)
+        )
+        assert (np.inf if "posterior is unbounded" in str(error) else -np.inf) in optima, error
+        return
+    goal, constraints = program(problem.stacked, weights)
+    optima = programs.maximum(
+        goal + prior.log_density(weights), constraints + prior.constraints(weights)
+    )
+    value = -fit.objective if method == "game" else fit.objective
+    size = max(abs(value), np.abs(fit.reward).max(), 1)
+    assert any(abs(optimum - value) <= fit.gap + 2e-6 * size for optimum in optima)
+    assert fit.gap <= 1e-5 * max(size, problem.features.sizes.max())
+    if method == "game":
+        assert_secures_its_value(problem.stacked, fit, prior.constraints)
+
+
+def assert_no_better_than_random(problem, method):
+    """Then the lead is zero for all weights, or the margin asks for none."""
+    weights = cp.Variable(len(problem.features))
+    lead = programs.decision_gap(problem, weights, pinned=False)[1][-1]
+    weights.value = np.random.default_rng(0).random(weights.size) / problem.features.sizes
+    floor, reached = (abs(side.value) for side in lead.args)
+    assert reached < 1e-7 or (method == "margin" and floor < 1e-9)
+
+
+def assert_secures_its_value(problem, fit, support):
+    """Against all the weights; or if some state is out of reach, those with finite values."""
+    mdp, weights = problem.mdp, cp.Variable(len(fit.weights))
+    if fit.policy.shape != mdp.shape:
+        return
+    visits = programs.chain_solve(mdp, fit.policy, problem.start, True)[:, None] * fit.policy
+    lead = np.tensordot(visits - programs.frequency_visits(problem), feature_array(problem), 2)
+    constraints = support(weights)
+    if not cb.occupancy(mdp, mdp.uniform_policy, problem.start)[mdp.available].min() > 1e-12:
+        constraints += programs.value_gap(problem, weights)[1]
+    worst = -next(programs.maximum(-lead @ weights, constraints))
+    size = problem.features.sizes.max() * max(1, 1e-2 * visits.sum())
+    assert worst >= fit.objective - 1e-5 * size

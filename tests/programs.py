@@ -1,0 +1,87 @@
+"""The convex methods' programs written directly, in dense cvxpy, from their formulas."""
+
+import warnings
+from contextlib import suppress
+
+import cvxpy as cp
+import numpy as np
+from oracles import dense, feature_array
+
+
+def slack_of(problem, weights):
+    """V, the (S, A) slack, and V = 0 at terminal states."""
+    mdp, values = problem.mdp, cp.Variable(problem.mdp.n_states)
+    moves = np.eye(mdp.n_states)[:, None] - mdp.discount * dense(mdp)
+    moves = (moves * mdp.available[..., None]).reshape(mdp.available.size, -1)
+    slack = moves @ values - problem.features.matrix.toarray() @ weights
+    return values, cp.reshape(slack, mdp.shape, "C"), [values[s] == 0 for s in mdp.terminal]
+
+
+def chain_solve(mdp, policy, right, transpose=False):
+    system = np.eye(mdp.n_states) - mdp.discount * np.einsum("sa,sat->st", policy, dense(mdp))
+    return np.linalg.solve(system.T if transpose else system, right)
+
+
+def twins(problem):
+    """(S, A, A): which actions of a state have the same transitions and features."""
+    rows = np.concatenate([dense(problem.mdp), feature_array(problem)], axis=2)
+    return np.isclose(rows[:, :, None], rows[:, None], rtol=1e-13, atol=1e-14).all(axis=3)
+
+
+def decision_gap(problem, weights, pinned):
+    mdp, counts, features = problem.mdp, problem.counts, feature_array(problem)
+    _, slack, constraints = slack_of(problem, weights)
+    uniform, open_ = mdp.uniform_policy, mdp.available
+    random_values = chain_solve(mdp, uniform, np.einsum("sa,sak->sk", uniform, features))
+    advantages = features + mdp.discount * dense(mdp) @ random_values - random_values[:, None]
+    lead = np.tensordot(counts, advantages, 2) @ weights
+    chance = counts.sum(axis=1, keepdims=True) * uniform
+    if pinned:
+        n_actions = open_.sum(axis=1, keepdims=True) + 0 * open_
+        choices = (chance > 0) & (n_actions > 1)
+        cap = 2 * n_actions[choices] / (n_actions[choices] - 1)
+        pin = chance[choices] @ cp.minimum(slack[choices], cap) >= chance[choices].sum()
+        loss, scale = 0 * counts, [pin, lead >= counts.sum() / 2]
+    else:
+        together = np.einsum("sab,sb->sa", twins(problem), counts)
+        most = together.max(axis=1, keepdims=True)
+        loss = (most - together) / np.maximum(most, 1e-300)
+        scale = [lead >= np.vdot(chance - counts, loss)]
+    excess = slack[open_] - loss[open_]
+    return -counts[open_] @ excess, [*constraints, excess >= 0, *scale]
+
+
+def frequency_visits(problem):
+    """Of the demonstrated frequencies, with one more decision wherever they would never end."""
+    mdp, uniform = problem.mdp, problem.mdp.uniform_policy
+    counts = np.where(problem.counts.any(axis=1, keepdims=True), problem.counts, uniform)
+    ends = mdp.ends | (mdp.discount < 1)
+    for _ in range(mdp.n_states):
+        ends = ends | ((counts * (dense(mdp) @ ends)).sum(axis=1) > 0)
+    counts = counts + ~ends[:, None] * uniform
+    policy = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-300)
+    return chain_solve(mdp, policy, problem.start, transpose=True)[:, None] * policy
+
+
+def value_gap(problem, weights, power=1, margin=0, completed=False):
+    mdp, demos, features = problem.mdp, problem.demos, feature_array(problem)
+    values, slack, constraints = slack_of(problem, weights)
+    if completed or demos is None:
+        expert = np.tensordot(frequency_visits(problem), features, 2)
+    else:
+        shares = mdp.discount**demos.step * demos.copies / demos.weights.sum()
+        expert = shares @ features[demos.state, demos.action]
+    gap = expert @ weights - problem.start @ values
+    constraints.append(slack[mdp.available] >= margin * (problem.counts == 0)[mdp.available])
+    return gap if power == 1 else -cp.square(cp.neg(gap)), constraints
+
+
+def maximum(goal, constraints):
+    """The optimum that each solver claims: infinite if it says infeasible or unbounded."""
+    options = {
+        "CLARABEL": {"tol_gap_abs": 1e-10, "tol_gap_rel": 1e-10, "tol_feas": 1e-10},
+        "HIGHS" if goal.is_pwl() else "SCS": {},
+    }
+    for solver in options:
+        with warnings.catch_warnings(action="ignore"), suppress(cp.SolverError, ValueError):
+            yield cp.Problem(cp.Maximize(goal), constraints).solve(solver, **options[solver])
