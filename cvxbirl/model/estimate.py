@@ -226,6 +226,8 @@ def _outcomes(
         entries.append((block.data, block.row.astype(np.int64) * n_actions + own, block.col))
         evidence = f"strength {shrunk.strength:.7g}" if observed.nnz else "no outcome was seen"
         pools[own] = f"{shrunk.pool} ({evidence})"
+        if shrunk.unseen_pool != shrunk.pool:
+            pools[own] += f", but {shrunk.unseen_pool} where it was never seen"
     if not entries:
         raise InputError("demonstrations: every decision is in a terminal state. Check `terminal`.")
     data, rows, columns = map(np.concatenate, zip(*entries))

@@ -4,7 +4,8 @@
 
 The pool is the action's next states, the state's next states, or the action's increments. For each
 action, the pool and the strength κ are those with the best leave-one-out likelihood. A pair with
-no observation takes the pool. Counts and pools are sparse (S, S) matrices throughout.
+no observation takes the pool that best predicts whole pairs left out: single steps cannot tell the
+pools apart if each seen pair predicts itself. Counts and pools are sparse (S, S) matrices.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,8 @@ from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
 
 OFF_GRID = -1  # the coordinates of a state that has no place in the order
 STRENGTHS = (0.0, *2.0 ** np.arange(-4, 21))  # from the pair's own counts alone to the pool alone
-TIE = 1e-9  # of log-likelihood per step: within it, the earlier pool and the weaker strength win
+DIGITS = 9  # of log-likelihood per step; on a tie, the earlier pool and the weaker strength win
+NO_COUNT = 1e-9  # what rounding may leave of a count that is taken from itself
 # A pool keeps its commonest outcomes: as many as fit in POOL_ENTRIES, and at least POOL_WIDTH.
 POOL_ENTRIES = 250_000
 POOL_WIDTH = 16
@@ -36,6 +38,7 @@ class Shrunk:
     outcomes: Sparse
     pool: str
     strength: float
+    unseen_pool: str
 
 
 def shrink(
@@ -50,19 +53,16 @@ def shrink(
         live: (S,) mask of the states that can be entered.
         grids: (S, D) coordinates, one array for each way to order the states.
     """
-    sources = np.flatnonzero(offered)
-    candidates = [
-        (*_best_strength(counts, pool), name, pool)
-        for name, pool in _pools(counts, all_counts, sources, live, grids)
-    ]
-    best = max(score for score, *_ in candidates)
-    candidates.sort(key=lambda candidate: -min(candidate[0], best - TIE))
-    _, strength, name, pool = candidates[0]
-    for *_, runner_up in candidates[1:]:  # a state that was never left has no pool of its own
-        pool = pool + _scaled(runner_up, pool.sum(axis=1) == 0)
-    totals, seen = pool.sum(axis=1), counts.sum(axis=1) > 0
-    pooled = _scaled(pool, np.where(seen, strength / np.where(totals > 0, totals, 1), 1))
-    return Shrunk(counts + pooled, name, strength)
+    pools = list(_pools(counts, all_counts, np.flatnonzero(offered), live, grids))
+    # In this order, the pool for unseen pairs also wins a tie for the seen ones.
+    pools.sort(key=lambda named: -round(_unseen_score(counts, named[1]), DIGITS))
+    fits = [(*_best_strength(counts, pool), name, pool) for name, pool in pools]
+    _, strength, name, pool = max(fits, key=lambda fit: round(fit[0], DIGITS))
+    seen = counts.sum(axis=1) > 0
+    outcomes = counts + _scaled(pool, seen * _ratio(strength, pool.sum(axis=1), 0))
+    for _, stand_in in pools:  # a pool may have nothing for a state, as for one never left
+        outcomes = outcomes + _scaled(stand_in, outcomes.sum(axis=1) == 0)
+    return Shrunk(outcomes, name, strength, pools[0][0] if (offered & ~seen).any() else name)
 
 
 def _pools(
@@ -70,12 +70,19 @@ def _pools(
 ) -> Iterator[tuple[str, Sparse]]:
     """Each pool, as counts in the rows of `sources`."""
     size, width = len(live), max(POOL_WIDTH, POOL_ENTRIES // len(sources))
-    yield STATE_POOL, _scaled(all_counts, np.isin(np.arange(size), sources))
-    arrivals = (counts if counts.nnz else all_counts).sum(axis=0)
-    common = _commonest(arrivals, width)
-    yield ACTION_POOL, _spread(sources, np.tile(common, (len(sources), 1)), arrivals[common], live)
-    for grid in grids if counts.nnz else ():
+    by_state = STATE_POOL, _scaled(all_counts, np.isin(np.arange(size), sources))
+    if not counts.nnz:  # only the other actions can stand in for this one
+        yield from (by_state, (ACTION_POOL, _arrival_pool(all_counts, sources, live, width)))
+        return
+    yield from ((ACTION_POOL, _arrival_pool(counts, sources, live, width)), by_state)
+    for grid in grids:
         yield INCREMENT_POOL, _increment_pool(counts, sources, live, grid, width)
+
+
+def _arrival_pool(counts: Sparse, sources: Array, live: Array, width: int) -> Sparse:
+    arrivals = counts.sum(axis=0)
+    common = _commonest(arrivals, width)
+    return _spread(sources, np.tile(common, (len(sources), 1)), arrivals[common], live)
 
 
 def _increment_pool(counts: Sparse, sources: Array, live: Array, grid: Array, width: int) -> Sparse:
@@ -116,15 +123,30 @@ def _best_strength(counts: Sparse, pool: Sparse) -> tuple[float, float]:
     one = np.minimum(observed, 1)
     own, own_total = observed - one, counts.sum(axis=1)[origin] - one
     pooled = _ratio((pool[origin, counts.indices] - one).clip(0), pool.sum(axis=1)[origin] - one, 0)
-    # An outcome that nothing else predicts costs as much as a blind guess, made once in the log.
-    surprise = 1 / (counts.shape[0] * (observed.sum() + 1))
     chances = (_ratio(own + k * pooled, own_total + k, pooled) for k in STRENGTHS)
-    scores = np.array([np.average(np.log(p + surprise), weights=observed) for p in chances])
-    return scores.max(), float(STRENGTHS[np.argmax(scores >= scores.max() - TIE)])
+    scores = np.array([_score(counts, chance, observed) for chance in chances])
+    return scores.max(), float(STRENGTHS[np.argmax(scores.round(DIGITS))])
 
 
-def _ratio(part: Array, total: Array, otherwise: Array | float) -> Array:
-    return np.where(total > TIE, part / np.maximum(total, TIE), otherwise)
+def _unseen_score(counts: Sparse, pool: Sparse) -> float:
+    """The mean log-probability of a pair's steps when all of them are left out of the pool."""
+    if not counts.nnz:
+        return 0.0
+    origin = entry_rows(counts)
+    own_total = counts.sum(axis=1)[origin]
+    others = (pool[origin, counts.indices] - counts.data).clip(0)
+    chances = _ratio(others, pool.sum(axis=1)[origin] - own_total, 0)
+    return _score(counts, chances, counts.data / own_total)
+
+
+def _score(counts: Sparse, chances: Array, weights: Array) -> float:
+    # An outcome that nothing else predicts costs as much as a blind guess, made once in the log.
+    surprise = 1 / (counts.shape[0] * (counts.data.sum() + 1))
+    return float(np.average(np.log(chances + surprise), weights=weights))
+
+
+def _ratio(part: Array | float, total: Array, otherwise: Array | float) -> Array:
+    return np.where(total > NO_COUNT, part / np.maximum(total, NO_COUNT), otherwise)
 
 
 def _commonest(frequency: Array, width: int) -> Array:

@@ -61,6 +61,14 @@ def test_outcomes_that_never_vary_are_not_shrunk():
     np.testing.assert_array_equal(dense(cb.estimate(demos, 0.9).mdp), dense(mdp))
 
 
+def test_unseen_pairs_follow_the_pattern_even_if_the_seen_ones_need_no_pool():
+    lives = [[*((age, 0) for age in range(end)), (end, 1), (0, None)] for end in (3, 4, 5)]
+    demos = cb.Demonstrations(lives, weights=[10, 10, 10])
+    moves = dense(cb.estimate(demos, 0.9, states=range(8), unseen="open").mdp)
+    np.testing.assert_array_equal(moves[:, 0], np.eye(8)[[1, 2, 3, 4, 5, 6, 7, 7]])
+    np.testing.assert_array_equal(moves[:, 1], np.eye(8)[[0] * 8])
+
+
 def test_increments_are_taken_in_each_coordinate_and_stop_at_the_edge():
     cells = np.argwhere(np.ones((4, 3)))
     diagonal = [(0, 0), (4, 0), (8, 0), (11, 0), (11, None)]
