@@ -10,6 +10,7 @@ from cvxbirl.fitting.methods import (
     mmp_paper,
     mwal,
     ng_russell,
+    ng_russell_lp,
     ng_russell_paper,
     policy_matching,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "mmp_paper",
     "mwal",
     "ng_russell",
+    "ng_russell_lp",
     "ng_russell_paper",
     "policy_matching",
 ]

@@ -16,19 +16,15 @@ from cvxbirl.optimise.basis import better_basis
 from cvxbirl.optimise.concave import Answer, Concave, NoMaximum
 from cvxbirl.optimise.density import LogDensity, nearest
 from cvxbirl.optimise.polyhedral import Infeasible, Polyhedral
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.finite_values import no_finite_values
 
 MAX_INTERLINKED = 15_000  # states; the full factors of so many take 1.8 GB
-MAX_SIMPLEX = 1000  # states; the simplex method is the most accurate, and past this the slowest
 
 
 def by_program(task: Task) -> Solution:
     """Hand the whole program to cvxpy, and try the next solver when an answer fails its check."""
-    small = task.objective.problem.stacked.mdp.n_states <= MAX_SIMPLEX
-    solvers = (task.solver,) if task.solver else SIMPLEX_FIRST if small else INTERIOR_FIRST
-    return _solution(task, partial(_whole, task, partial(polyhedral.maximise, solvers=solvers)))
+    return _solution(task, partial(_whole, task, partial(polyhedral.maximise, solver=task.solver)))
 
 
 def by_interior_point(task: Task) -> Solution:
@@ -111,21 +107,20 @@ def _solution(task: Task, maximise: Callable[[], Answer]) -> Solution:
 
 def _beats_zero(task: Task, answer: Answer) -> bool:
     """Whether it does better than zero weights, and than its own part that changes no behaviour."""
-    oracle, prior, target = task.objective.oracle, task.prior, _target(task)
-    if oracle is None:  # the other programs rule those out by their constraints
-        return True
+    form, prior, target = task.objective, task.prior, _target(task)
     spread, null = task.identification.spread, task.identification.null
     level = null @ (null.T @ (answer.weights * spread)) / spread
     level = level / level.sum() if prior.sums_to_one and level.sum() > 0 else level
 
     def value(weights: Array) -> float:
         try:
-            return target.value(oracle(weights)[0], weights)
+            return target.value(form.oracle(weights)[0] if form.oracle else form.at_zero, weights)
         except UnboundedError:
             return -np.inf
 
-    idle = max((value(w) for w in (0 * level, level) if prior.contains(w)), default=-np.inf)
-    return answer.value > idle + answer.gap + target.tolerance(answer.value) / 100
+    idle = [0 * level, level] if form.oracle else [0 * level]
+    best_idle = max(map(value, filter(prior.contains, idle)), default=-np.inf)
+    return answer.value > best_idle + answer.gap + target.tolerance(answer.value) / 100
 
 
 def _require_factors(form: ConvexForm) -> None:

@@ -7,6 +7,7 @@ from cvxbirl.likelihoods import (
     Boltzmann,
     CausalMaxEnt,
     DecisionGap,
+    PolicyMargin,
     PolicyMismatch,
     TrajectoryMaxEnt,
     ValueGap,
@@ -52,6 +53,11 @@ def boltzmann(beta: float = 1) -> Posterior:
     return Boltzmann(beta) * Flat()
 
 
+def ng_russell_lp(penalty: float | None = None) -> Posterior:
+    """Ng and Russell (2000, section 3): the linear program for a policy known in every state."""
+    return PolicyMargin(penalty) * Flat()
+
+
 def ng_russell_paper() -> Posterior:
     """Lemma 1 as printed, on the simplex."""
     return ValueGap() * Simplex()
@@ -71,7 +77,11 @@ DEFAULT: dict[str, Callable[..., Posterior]] = {
     "causal-maxent": causal_maxent,
     "boltzmann": boltzmann,
 }
-METHODS = DEFAULT | {"ng-russell-paper": ng_russell_paper, "mmp-paper": mmp_paper}
+METHODS = DEFAULT | {
+    "ng-russell-lp": ng_russell_lp,
+    "ng-russell-paper": ng_russell_paper,
+    "mmp-paper": mmp_paper,
+}
 
 
 def resolve(method: str | Posterior | Likelihood) -> tuple[str, Posterior]:

@@ -4,6 +4,7 @@ from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.boltzmann import Boltzmann
 from cvxbirl.likelihoods.causal_maxent import CausalMaxEnt
 from cvxbirl.likelihoods.decision_gap import DecisionGap
+from cvxbirl.likelihoods.policy_margin import PolicyMargin
 from cvxbirl.likelihoods.policy_mismatch import PolicyMismatch
 from cvxbirl.likelihoods.q_likelihood import QLikelihood
 from cvxbirl.likelihoods.trajectory_maxent import TrajectoryMaxEnt
@@ -15,6 +16,7 @@ __all__ = [
     "CausalMaxEnt",
     "DecisionGap",
     "Likelihood",
+    "PolicyMargin",
     "PolicyMismatch",
     "QLikelihood",
     "TrajectoryMaxEnt",

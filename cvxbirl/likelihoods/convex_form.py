@@ -5,6 +5,7 @@ The log-likelihood is link(f(w)), where f is the value of a linear program in V.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
@@ -24,6 +25,8 @@ class ConvexForm(Protocol):
     problem: Problem
     link: Link = Link()
     oracle: Oracle | None = None  # f by planning alone, where f is written in V*
+    has_interior: bool = True  # false if the program has equality constraints
+    at_zero: float = -math.inf  # f(0), where there is no oracle to ask
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """An objective and constraints, whose maximum over their own variables is f(weights)."""

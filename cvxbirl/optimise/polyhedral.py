@@ -18,11 +18,12 @@ from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse, compressed
 from cvxbirl.optimise.concave import Answer, Concave, Oracle, OutsideDomain, Plane, widening
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import attempts, is_infeasible, solved
+from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts, is_infeasible, solved
 
 FEASIBLE = 1e-7  # a row's violation, relative to its terms, that is put down to rounding
 DRIFTED = 100  # units; larger weights may have slid along a direction in which the target is level
 FIRST_BOX = 3  # units
+MAX_SIMPLEX = 5000  # rows; the simplex method is the most accurate, and past this the slowest
 
 Formula = Callable[["cp.Expression"], tuple["cp.Expression", list["cp.Constraint"]]]
 
@@ -111,11 +112,13 @@ def checked(
     return target.answer(weights, target.value(f, weights), bound, lambda: multipliers)
 
 
-def maximise(target: Concave, function: Polyhedral, solvers: tuple[str, ...]) -> Answer:
+def maximise(target: Concave, function: Polyhedral, solver: str | None = None) -> Answer:
     """Try each solver on the whole program, and if need be again within growing boxes.
 
     A box keeps the weights from drifting, and shows whether an "unbounded" program really is.
     """
+    small = function.rows.shape[0] <= MAX_SIMPLEX
+    solvers = (solver,) if solver else SIMPLEX_FIRST if small else INTERIOR_FIRST
     outcomes: dict[str, str] = {}
     solve = partial(_best_answer, target, function, solvers, outcomes)
     free = solve(None)

@@ -46,6 +46,8 @@ def optimality_region(
     policy: ArrayLike,
     reward: cp.Expression | ArrayLike,
     margin: cp.Expression | float = 0,
+    *,
+    twins: Array | None = None,
 ) -> list[cp.Constraint]:
     """Corollary 1: constraints that hold exactly when the policy is optimal in every state.
 
@@ -57,10 +59,13 @@ def optimality_region(
         margin: by how much each action not taken must lose: a number, a scalar expression, or an
             (S,) expression with one for each state. Twins of a taken action, with the same
             transitions and reward, are exempt.
+        twins: `Features.twins`, if the reward comes from features. By default they are worked out.
     """
     taken = ending_policy(mdp, policy) > 0
-    probe = solved(_at_random(_on_pairs(mdp, reward), np.random.default_rng(0), {}))
-    rivals = rival_pairs(mdp, taken, twin_groups(mdp, probe.reshape(mdp.shape)))
+    if twins is None:
+        probe = solved(_at_random(_on_pairs(mdp, reward), np.random.default_rng(0), {}))
+        twins = twin_groups(mdp, probe.reshape(mdp.shape))
+    rivals = rival_pairs(mdp, taken, twins)
     if not isinstance(margin, cp.Expression):
         margin = positive(margin, "margin", or_zero=True)
     elif margin.shape == (mdp.n_states,):

@@ -174,7 +174,7 @@ def test_a_solver_that_claims_optimality_too_soon_is_caught(method, monkeypatch)
     monkeypatch.setitem(solvers._OPTIONS, "SCS", {"eps_abs": 0.1, "eps_rel": 0.1, "max_iters": 5})
     with pytest.raises(cb.SolverError):
         cb.fit(problem, method, solver="SCS")
-    monkeypatch.setattr("cvxbirl.fitting.convex.SIMPLEX_FIRST", ("SCS", "CLARABEL"))
+    monkeypatch.setattr("cvxbirl.optimise.polyhedral.SIMPLEX_FIRST", ("SCS", "CLARABEL"))
     assert cb.fit(problem, method).objective == pytest.approx(right.objective)
     with pytest.raises(cb.InputError, match="not installed"):
         cb.fit(problem, method, solver="abacus")

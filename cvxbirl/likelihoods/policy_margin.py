@@ -1,0 +1,101 @@
+"""The linear program of Ng and Russell (2000, section 3), for a policy known in every state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.likelihoods.base import Likelihood
+from cvxbirl.likelihoods.convex_form import ConvexForm
+from cvxbirl.likelihoods.objectives import Objective
+from cvxbirl.model.checks import positive
+from cvxbirl.model.policies import ending_policy
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise import polyhedral
+from cvxbirl.optimise.concave import Concave
+from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.lazy import cp
+from cvxbirl.regions.optimality import linear_reward, optimality_region, rival_pairs
+
+JUST_BELOW = 0.99  # the default penalty, as a share of the one that makes the answer zero
+
+
+@dataclass(frozen=True)
+class PolicyMargin(Likelihood):
+    """The policy's lead over the best other action, summed over states, less `penalty`·Σ|R|.
+
+    The reward must make `problem.policy` optimal, and have |R| <= 1. It has an entry for each
+    state or for each pair, as the features do. Demonstrations are not read.
+
+    Args:
+        penalty: λ. By default it is just below the value at which the answer becomes zero.
+    """
+
+    penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.penalty is not None:
+            positive(self.penalty, "PolicyMargin: penalty", or_zero=True)
+
+    def objective(self, problem: Problem, cache: bool = True) -> PolicyMarginForm:
+        if problem.policy is None:
+            raise InputError(
+                "ng-russell-lp needs the expert's policy in every state. Give `policy` "
+                "(policy.csv), or use ng-russell, which reads demonstrations."
+            )
+        return PolicyMarginForm(problem.replace(demos=None), self.penalty)
+
+
+class PolicyMarginForm(Objective, ConvexForm):
+    has_interior = False
+    at_zero = 0.0
+
+    def __init__(self, problem: Problem, penalty: float | None) -> None:
+        mdp, features = problem.mdp, problem.features
+        self.problem, self.policy = problem, ending_policy(mdp, problem.policy)
+        self.contested = rival_pairs(mdp, self.policy > 0, features.twins).any(axis=1)
+        self.entries = features.given[
+            np.flatnonzero(~mdp.closed if features.per_state else mdp.available)
+        ]
+        self.given_penalty = penalty
+
+    def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+        reward, (lead, region) = self.entries @ weights, self.lead(weights)
+        return lead - self.penalty * cp.norm1(reward), [*region, reward <= 1, reward >= -1]
+
+    def lead(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+        """Σ margin, where in each state every other action loses by that state's margin."""
+        mdp, features = self.problem.mdp, self.problem.features
+        margin, reward = cp.Variable(mdp.n_states), linear_reward(features, weights)
+        region = optimality_region(mdp, self.policy, reward, margin, twins=features.twins)
+        return 1.0 * self.contested @ margin, [*region, margin >= 0]
+
+    @cached_property
+    def penalty(self) -> float:
+        """Both terms scale with the reward, so the answer is zero once λ >= max lead / Σ|R|."""
+        if self.given_penalty is not None:
+            return self.given_penalty
+
+        def lead_at_unit_norm(weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
+            lead, region = self.lead(weights)
+            return lead, [*region, cp.norm1(self.entries @ weights) <= 1]
+
+        prior = LogDensity.flat(len(self.problem.features))
+        target = Concave(prior, self.scales(prior)[0], negligible=1)
+        function = polyhedral.Polyhedral.of(lead_at_unit_norm, len(target.unit))
+        answer = polyhedral.maximise(target, function)
+        # If no weights give the policy a lead, any penalty makes the answer zero.
+        return JUST_BELOW * answer.value if answer.value > target.tolerance(0) else 1.0
+
+    def scales(self, prior: LogDensity) -> tuple[Array, float]:
+        return 1 / self.problem.features.sizes, 1
+
+    def on(self, problem: Problem) -> PolicyMarginForm:
+        return PolicyMarginForm(problem, self.given_penalty)
+
+    def details(self, weights: Array) -> dict[str, float]:
+        return {"penalty": self.penalty}
