@@ -6,10 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvxbirl.model.demonstrations import NONE
-from cvxbirl.model.goals import open_pairs
+from cvxbirl.agents.demand import (
+    DRAWN,
+    Assignment,
+    check_routes,
+    drawn_starts,
+    joined,
+    rows_by_goal,
+)
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.planning.linear import Resolvent
+from cvxbirl.planning.sampling import simulate
 from cvxbirl.planning.soft import softmax
 
 EVEN_ODDS = 1e-6  # log-odds below this are a tie
@@ -42,6 +52,63 @@ class Agent(ABC):
         for goal in goals:
             own = mdp if goal == NONE else mdp.restricted(open_pairs(mdp, goal))
             yield self.act(own, reward * own.available)
+
+    def log_probabilities(self, mdp: MDP, reward: Array, demos: Demonstrations) -> Array:
+        """Of each demonstrated decision, given its trajectory's goal."""
+        goals, groups = rows_by_goal(demos.goals[demos.trajectory])
+        chances = np.empty(len(demos.state))
+        for rows, behaviour in zip(groups, self.bound_for(mdp, reward, goals)):
+            chances[rows] = behaviour.policy[demos.state[rows], demos.action[rows]]
+        with np.errstate(divide="ignore"):
+            return np.log(chances)
+
+    def assign(
+        self, mdp: MDP, reward: Array, starts: Array, goals: Array, counts: Array
+    ) -> Assignment:
+        """The values and flows of `counts` trips from each of `starts` to its goal, or to NONE."""
+        values, flows = np.zeros(len(starts)), np.zeros(mdp.shape)
+        for _, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
+            values[rows] = behaviour.values[starts[rows]]
+            entering = np.bincount(starts[rows], counts[rows], mdp.n_states)
+            flows += Resolvent(mdp, behaviour.policy * pairs).occupancy(entering).clip(0)
+        return Assignment(values, flows)
+
+    def simulate(
+        self,
+        mdp: MDP,
+        reward: Array,
+        starts: Array,
+        goals: Array,
+        horizon: int,
+        generator: np.random.Generator,
+        noise: float = 0,
+    ) -> Demonstrations:
+        """A trajectory from each of `starts` to its goal, named by its place among them.
+
+        One that starts where it ends has no decision, and is left out. With probability `noise`
+        a decision is uniform over the open actions.
+        """
+        parts = []
+        for goal, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
+            begin, acts = starts[rows], np.asarray(pairs.any(axis=1))
+            if (drawn := begin == DRAWN).any():
+                begin[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
+            policy = shares((1 - noise) * behaviour.policy + noise * shares(1.0 * pairs))
+            log = simulate(mdp, policy, begin[acts[begin]], horizon, generator)
+            parts.append((rows[acts[begin]], log))
+        return joined(parts, goals)
+
+    def _serving(
+        self, mdp: MDP, reward: Array, starts: Array, goals: Array
+    ) -> Iterator[tuple[int, Array, Array, Behaviour]]:
+        """Each goal that some trip must move to reach: its rows, open pairs and behaviour."""
+        for goal, rows in zip(*rows_by_goal(goals)):
+            pairs, given = open_pairs(mdp, goal), rows[starts[rows] != DRAWN]
+            arrived = arrivals(mdp, goal)[starts[given]]
+            has_route = arrived | pairs[starts[given]].any(axis=1)
+            check_routes(mdp, starts[given], goals[given], has_route)
+            if arrived.sum() < len(rows):
+                yield goal, rows, pairs, next(self.bound_for(mdp, reward, [goal]))
 
     def in_another_model(self) -> "Agent":
         """Itself, unless it was fitted together with its policy."""

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvxbirl.agents.base import Agent, Behaviour
-from cvxbirl.errors import InputError
+from cvxbirl.agents.demand import Assignment, check_goals, rows_by_goal
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.planning.sampling import check_sample_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,21 +23,28 @@ class Setting:
     reward: Array
 
     def behaviour(self, goal: int | None = None) -> Behaviour:
-        if goal is not None and not self.mdp.ends[indices(goal, self.mdp.n_states, "goal")]:
-            raise InputError(f'goal: "{self.mdp.states[goal]}" is not a terminal state.')
-        return next(self.agent.bound_for(self.mdp, self.reward, [NONE if goal is None else goal]))
+        goals = [NONE] if goal is None else indices([goal], self.mdp.n_states, "goal")
+        check_goals(self.mdp, np.asarray(goals))
+        return next(self.agent.bound_for(self.mdp, self.reward, goals))
 
     def by_goal(self, demos: Demonstrations) -> Iterator[tuple[Array, Behaviour]]:
         """For each goal, the rows of the decisions bound for it, and the behaviour."""
-        goals, group = np.unique(demos.goals, return_inverse=True)
-        group = group[demos.trajectory]
-        rows = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
+        goals, rows = rows_by_goal(demos.goals[demos.trajectory])
         return zip(rows, self.agent.bound_for(self.mdp, self.reward, goals))
 
     def log_probabilities(self, demos: Demonstrations) -> Array:
         """Of each demonstrated action."""
-        chances = np.empty(len(demos.state))
-        for rows, behaviour in self.by_goal(demos):
-            chances[rows] = behaviour.policy[demos.state[rows], demos.action[rows]]
-        with np.errstate(divide="ignore"):
-            return np.log(chances)
+        return self.agent.log_probabilities(self.mdp, self.reward, demos)
+
+    def assign(self, starts: Array, goals: Array, counts: Array) -> Assignment:
+        """Each entry's value, and the flows of all. A goal of NONE leaves every end open."""
+        check_goals(self.mdp, goals)
+        return self.agent.assign(self.mdp, self.reward, starts, goals, counts)
+
+    def simulate(
+        self, starts: Array, goals: Array, horizon: int, generator: np.random.Generator
+    ) -> Demonstrations:
+        """A trajectory of at most `horizon` decisions from each start, bound for its goal."""
+        check_goals(self.mdp, goals)
+        check_sample_size(self.mdp, len(starts), horizon)
+        return self.agent.simulate(self.mdp, self.reward, starts, goals, horizon, generator)

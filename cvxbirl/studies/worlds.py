@@ -6,19 +6,20 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.spatial import Delaunay, KDTree
 
+from cvxbirl.agents.demand import DRAWN
+from cvxbirl.agents.optimal import Optimal
+from cvxbirl.agents.route_choice import RouteChoice
+from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import positive, whole
-from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP, check_size
-from cvxbirl.model.policies import one_hot
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, Seed, Sparse
-from cvxbirl.planning.hard import plan
-from cvxbirl.planning.sampling import sample
-from cvxbirl.planning.soft import soft_plan
+from cvxbirl.planning.sampling import check_sample_size
 
 
 def gridworld(size: int = 8, discount: float = 0.95, slip: float = 0.3, rng: Seed = 0) -> Problem:
@@ -144,25 +145,21 @@ def demonstrate(
     soft = choice(expert, ("optimal", "soft"), "expert") == "soft"
     if world.reward is None or positive(noise, "noise", or_zero=True) > 1:
         raise InputError("Demonstrating needs a known reward, and a noise from 0 to 1.")
-    generator, reward = np.random.default_rng(rng), pair_reward(world.mdp, world.reward)
+    count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
+    mdp, generator = world.mdp, np.random.default_rng(rng)
+    check_sample_size(mdp, count, horizon)
+    ends = _possible_goals(mdp)
+    goals = np.sort(generator.choice(ends, count)) if len(ends) > 1 else np.full(count, NONE)
+    agent, reward = Soft() if soft else Optimal(), pair_reward(mdp, world.reward)
+    demos = agent.simulate(mdp, reward, np.full(count, DRAWN), goals, horizon, generator, noise)
+    return world.replace(demos=demos)
 
-    def run(mdp: MDP, number: int) -> Demonstrations:
-        best = soft_plan(mdp, reward).policy if soft else one_hot(mdp, plan(mdp, reward).policy)
-        policy = (1 - noise) * best + noise * mdp.uniform_policy
-        return sample(mdp, policy, number, horizon, generator)
 
-    mdp = world.mdp
-    ends = np.flatnonzero(mdp.ends & ~mdp.closed & ~mdp.horizons)
-    reachable = [goal for goal in ends if mdp.discount == 1 and open_pairs(mdp, goal).any()]
-    if len(reachable) < 2:
-        return world.replace(demos=run(mdp, count))
-    goals = np.sort(generator.choice(reachable, whole(count, "count", 1)))
-    trips = [
-        trip
-        for goal, number in zip(*np.unique(goals, return_counts=True))
-        for trip in run(mdp.restricted(open_pairs(mdp, goal)), number)
-    ]
-    return world.replace(demos=Demonstrations(trips, goals))
+def _possible_goals(mdp: MDP) -> list[int]:
+    """At discount 1, the terminal states that some state is sure to reach."""
+    ends = np.flatnonzero(mdp.ends & ~mdp.closed & ~mdp.horizons & (mdp.discount == 1))
+    certain = RouteChoice.suits(mdp)  # then whatever enters an end is sure to reach it
+    return [goal for goal in ends.tolist() if certain or open_pairs(mdp, goal).any()]
 
 
 def _rows(successors: Array, chances: Array, n_states: int) -> Sparse:

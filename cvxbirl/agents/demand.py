@@ -1,0 +1,76 @@
+"""Trips that are wanted, each from a start state to a goal, and what an agent makes of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, first, shares
+
+DRAWN = -1  # in place of a start state: draw one
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    """A demand, spread over the model."""
+
+    values: Array  # (n,): the agent's value of one trip of each entry
+    flows: Array  # (S, A): expected discounted visits, summed over all trips
+
+
+def rows_by_goal(goals: Array) -> tuple[Array, list[Array]]:
+    """The distinct goals in rising order, and the rows at which each stands."""
+    order = np.argsort(goals, kind="stable")
+    distinct, firsts = np.unique(goals[order], return_index=True)
+    return distinct, np.split(order, firsts)[1:]
+
+
+def check_goals(mdp: MDP, goals: Array) -> None:
+    wrong = (goals != NONE) & ~mdp.ends[goals]
+    if wrong.any():
+        raise InputError(f'goal: "{mdp.states[goals[first(wrong)]]}" is not a terminal state.')
+
+
+def check_routes(mdp: MDP, starts: Array, goals: Array, has_route: Array) -> None:
+    """Refuse the entries outside the mask, and those that start in a closed state."""
+    wrong = ~has_route | mdp.closed[starts]
+    if wrong.any():
+        start, goal = starts[first(wrong)], goals[first(wrong)]
+        end = "any end" if goal == NONE else f'the goal "{mdp.states[goal]}"'
+        raise InputError(
+            f'No route from "{mdp.states[start]}" is sure to reach {end} in this model. Take '
+            "that trip out of the demand, or open a route for it."
+        )
+
+
+def drawn_starts(
+    mdp: MDP, goal: int, acts: Array, count: int, generator: np.random.Generator
+) -> Array:
+    """From the model's `initial`, or uniformly, among the states under the mask `acts`."""
+    chances = (shares(1.0 * acts) if mdp.initial is None else mdp.start) * acts
+    if not chances.any():
+        end = "an end" if goal == NONE else f'the goal "{mdp.states[goal]}"'
+        raise InputError(f"initial: none of its states has a step to take towards {end}.")
+    return generator.choice(mdp.n_states, count, p=shares(chances))
+
+
+def joined(parts: list[tuple[Array, Demonstrations]], goals: Array) -> Demonstrations:
+    """One log, in the order of `goals`, from logs that each come with their trips' numbers."""
+    if not parts:
+        raise InputError("Every trip starts where it ends, so none has a step.")
+    number = np.concatenate([numbers[log.trajectory] for numbers, log in parts])
+    order = np.argsort(number, kind="stable")
+    columns = {
+        name: np.concatenate([getattr(log, name) for _, log in parts])[order]
+        for name in ("step", "state", "action", "next_state")
+    }
+    kept, trajectory = np.unique(number, return_inverse=True)
+    return parts[0][1].replace(
+        trajectory=trajectory[order],
+        goals=goals[kept],
+        names=tuple(map(str, kept)),
+        weights=np.ones(len(kept)),
+        **columns,
+    )
