@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cvxbirl.files.settings import toml_text
-from cvxbirl.model.problem import Problem
 
 _NOTE = re.compile(r'^# note: ("(?:[^"\\\x00-\x1f]|\\u[0-9a-f]{4})*")$', re.MULTILINE)
 
@@ -18,8 +17,3 @@ def note_lines(notes: Iterable[str]) -> list[str]:
 def saved_notes(settings: Path) -> list[str]:
     """The notes that `save` wrote. Any other comment is passed over."""
     return [json.loads(text) for text in _NOTE.findall(settings.read_text(encoding="utf-8-sig"))]
-
-
-def with_saved_notes(problem: Problem, settings: Path) -> Problem:
-    notes = saved_notes(settings)
-    return problem.replace(notes=dict.fromkeys([*notes, *problem.notes])) if notes else problem
