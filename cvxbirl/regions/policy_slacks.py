@@ -17,7 +17,7 @@ from cvxbirl.model import graph
 from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import solved
+from cvxbirl.optimise.solvers import SIMPLEX_FIRST, solved
 from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.gradients import Region
@@ -56,6 +56,7 @@ class PolicySlacks(ABC):
     """
 
     spread: Array
+    solvers: tuple[str, ...] = SIMPLEX_FIRST
 
     def __init__(self, features: Features, policy: Array) -> None:
         self.features, self.region = features, Region(features, policy)
@@ -72,6 +73,7 @@ class PolicySlacks(ABC):
         self.strict = rivals[self.pairs]
         self._rounding = rounding[visible]  # when the largest term of the reward is 1
         self._leeway = rounding[visible] / lengths[visible]
+        self._sizes = abs(features.matrix).max(axis=0).toarray()  # 0 for a feature that is zero
         self._by_frame: dict[Frame, Array] = {}
 
     @abstractmethod
@@ -128,11 +130,11 @@ class PolicySlacks(ABC):
         gradient = self.gradient(amounts)
         return np.where(np.abs(gradient) > CANCELLED * self._summed(amounts), gradient, 0)
 
-    def are_clear(self, weights: Array) -> bool:
-        """Whether rivals lose by more than rounding. A row that is mostly rounding need not."""
-        rounding = self._rounding * np.abs(self.features.sizes * weights).max()
+    def are_clear(self, weights: Array, by: float = CLEAR) -> bool:
+        """Whether rivals lose by so many times their rounding. One that is mostly so need not."""
+        rounding = self._rounding * np.abs(self._sizes * weights).max()
         sharp = self.strict & (self._leeway < FEASIBLE)
-        return bool((self.slacks(weights) >= np.where(sharp, CLEAR, -1) * rounding).all())
+        return bool((self.slacks(weights) >= np.where(sharp, by, -1) * rounding).all())
 
     def _summed(self, amounts: Array) -> Array:
         """The size of the terms in each entry of the gradient of amounts·slacks."""
@@ -140,7 +142,7 @@ class PolicySlacks(ABC):
 
     def _allowance(self, floors: Floors) -> Array:
         """A row's rounding must not cut off weights that are really inside."""
-        needed = (self._leeway > TOLERATED) & (floors.lenient | ~self.strict)
+        needed = (self._leeway > FEASIBLE) & (floors.lenient | ~self.strict)
         return np.where(needed, self._leeway, 0)
 
     def _keep(self, rows: Array) -> None:

@@ -19,7 +19,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import attempts, solved
 from cvxbirl.regions.support import Frame, Support
 
 # All are shares of the size of the terms in question.
@@ -27,7 +27,7 @@ FEASIBLE = 1e-9  # ten times what the solvers are asked for; a thinner margin is
 VIOLATION = 1e-8  # the most by which an accepted answer misses an inequality
 GAP = 1e-7  # the most by which it misses its bound
 RAY_GAIN = 1e-6  # a direction that gains less may owe that to its violations
-DUST = 1e-12  # a solver's zero
+DUST = 1e-11  # a solver's zero
 EDGE = 0.99  # of a frame: beyond it, the frame may be what holds an answer back
 
 
@@ -42,11 +42,10 @@ class Cut:
 
 
 class Inequalities(Protocol):
-    """n concave slacks. A solver sees each divided by its length."""
+    """n concave slacks that zero weights meet. A solver sees each divided by its length."""
 
     strict: Array  # (n,) mask of those that can be above zero; the others are halves of equations
-
-    def slacks(self, weights: Array) -> Array: ...
+    solvers: tuple[str, ...]  # in the order that suits the program
 
     def lengths(self, frame: Frame) -> Array:
         """The size of each slack within a frame."""
@@ -79,7 +78,7 @@ class Answer:
     margin: float
     frame: Frame
     cut: Cut | None  # None if the solver's multipliers give none
-    floors: Floors
+    rates: Array  # of the floors that it met
 
 
 _Goal = Callable[["cp.Variable"], "cp.Expression"]
@@ -99,6 +98,9 @@ class Polyhedron:
 
         They come from the widest margin on every inequality, a program that is always feasible.
         """
+        zero = 0 * self.support.spread
+        if self.support.surely_contains(zero):
+            return Answer(zero, 0, self.support.frames[0], None, 0.0 * self.mask)
         for answer in self._search(None, lambda frame: 1.0 * self.mask, lenient=True):
             if answer.margin >= -FEASIBLE or self._margin_bound(answer) < -FEASIBLE:
                 return answer
@@ -217,7 +219,7 @@ class Polyhedron:
         objective = goal(step) if goal else floors.margin
         while True:
             constraints, read_cut = inequalities.pose(frame, step, floors)
-            for _, outcome in attempts(objective, [*prior, *constraints], SIMPLEX_FIRST):
+            for _, outcome in attempts(objective, [*prior, *constraints], inequalities.solvers):
                 if outcome != "solved":
                     continue
                 moves = np.where(np.abs(solved(step)) > DUST, solved(step), 0)
@@ -230,7 +232,7 @@ class Polyhedron:
                 if worst <= VIOLATION and support.rest.contains(weights):
                     cut = read_cut()
                     margin = float(solved(floors.margin))
-                    yield Answer(weights, margin, frame, cut and prior_cut(cut), floors)
+                    yield Answer(weights, margin, frame, cut and prior_cut(cut), floors.rates)
             else:
                 return
 
@@ -250,7 +252,7 @@ class Polyhedron:
 
     def _margin_bound(self, answer: Answer) -> float:
         """No weights that the prior allows have a wider margin."""
-        share = answer.cut.multipliers @ answer.floors.rates if answer.cut else 0
+        share = answer.cut.multipliers @ answer.rates if answer.cut else 0
         return self._gap(answer, 0 * answer.weights) / share if share > DUST else np.inf
 
     def _distance_gap(self, answer: Answer, away: Array, size: float) -> float:

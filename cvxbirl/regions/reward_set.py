@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,20 +19,22 @@ from numpy.typing import ArrayLike
 from cvxbirl.errors import InputError, UnexplainedError
 from cvxbirl.model.features import as_features
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.policies import checked_policy, ending_policy, visited
-from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.model.policies import ending_policy
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.planning.linear import Resolvent
 from cvxbirl.priors import Box, Prior
+from cvxbirl.regions.near import NearSet
 from cvxbirl.regions.optimality import linear_reward, optimality_region
-from cvxbirl.regions.policy_slacks import SlackMatrix, policy_slacks
+from cvxbirl.regions.policy_slacks import CLEAR, SlackMatrix, policy_slacks
 from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Answer, Polyhedron
 from cvxbirl.regions.support import Rows, Support, support_of
+from cvxbirl.regions.visits import visits_of
 from cvxbirl.regions.weight_set import WeightSet, density_of, has_choices, only_ties, ranges_in
 
 MAX_MATRIX = 100_000_000  # pairs times features, for relative ranges: 800 MB
-INWARD_SHARES = 10.0 ** np.arange(-12, 1)  # of the way to the centre, shortest first
+INWARD_SHARES = 10.0 ** np.arange(-12, -2)  # of the way to a centre; more would spoil an answer
 ZOOM = 100  # `nearest` searches again if its answer is this much nearer than it knew
 ZOOMS = 4  # by then the distance is rounding
 _UNIT_BOX = Box(-1, 1)
@@ -63,6 +66,25 @@ class RewardSet(WeightSet):
         density = density_of(prior, self.features)
         self._slacks = policy_slacks(self.features, self.policy)
         self._set = self._within(support_of(density, self._slacks.spread))
+
+    @staticmethod
+    def near(problem: Problem, slack: float, prior: Prior) -> NearSet:
+        """The weights under which noisy or partial demonstrations are nearly optimal.
+
+        The set is α·V*(w) - V^E(w) <= slack. The expert behind V^E takes each action as often as
+        the demonstrations do, and acts at random in states that they never show. α is the
+        model's `initial` if it has one, and otherwise the trajectories' first states.
+
+        Args:
+            problem: its demonstrations, or failing those its policy, stand for the expert.
+            slack: the most that the expert loses against the best policy, in discounted reward.
+            prior: the weights to consider. Only its support counts, which must be bounded.
+
+        Returns:
+            A set with `ranges`, `range_of`, `worst_regret`, `safest_policy`, `least_slack` and
+            `constraints`.
+        """
+        return NearSet(problem, slack, prior)
 
     def relative_ranges(self) -> Array:
         """Each weight's least and greatest value, (K, 2), with what no policy reveals set aside.
@@ -147,11 +169,11 @@ class RewardSet(WeightSet):
         Raises:
             UnexplainedError: if the set is empty, or `all_tie`.
         """
-        visits = Resolvent(self.mdp, self._completed(other_policy)).occupancy(self.mdp.start)
+        visits = visits_of(self.mdp, other_policy, self.mdp.start)
         self._require_members()
         if self.all_tie:
             raise only_ties()
-        rivals = np.maximum(visits.ravel()[self._slacks.pairs], 0) * self._slacks.strict
+        rivals = visits.ravel()[self._slacks.pairs] * self._slacks.strict
         return max(self._set.most(self._slacks.total(rivals)), 0.0)
 
     @cached_property
@@ -194,16 +216,18 @@ class RewardSet(WeightSet):
         return Polyhedron(self._slacks, support, np.ones(len(self._slacks.pairs), bool))
 
     def _step_inside(self, answer: Answer) -> Array:
-        """Move an answer towards a centre of the set, just until it is clear of rounding."""
+        """Move an answer towards a centre of the set, just until it is clear of rounding.
+
+        Where the reward's own rounding is wider than a short move, being inside has to do.
+        """
         polyhedron, weights = self._set, answer.weights
         if not polyhedron.has_interior:
             return weights
         centres = polyhedron.centre_of(answer.frame).weights, polyhedron.centre.weights
-        for share in INWARD_SHARES:
-            for centre in centres:
-                inside = polyhedron.support.project(weights + share * (centre - weights))
-                if self._slacks.are_clear(inside):
-                    return inside
+        for room, share, centre in product((CLEAR, 0), INWARD_SHARES, centres):
+            inside = polyhedron.support.project(weights + share * (centre - weights))
+            if self._slacks.are_clear(inside, room):
+                return inside
         return weights
 
     def _suspects(self) -> Array:
@@ -227,9 +251,3 @@ class RewardSet(WeightSet):
     def _contradict(self, states: Array) -> bool:
         mask = np.isin(self._slacks.pairs // self.mdp.n_actions, states)
         return not replace(self._set, mask=mask).has_interior
-
-    def _completed(self, policy: ArrayLike) -> Array:
-        """Where another policy never goes, it need not end."""
-        chances = shares(checked_policy(self.mdp, policy))
-        reached = visited(self.mdp, chances)
-        return ending_policy(self.mdp, np.where(reached[:, None], chances, self.policy))

@@ -15,6 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
+from cvxbirl.model.checks import floats
 from cvxbirl.numerics.arrays import Array, Sparse, compressed
 from cvxbirl.optimise.density import LogDensity, nearest
 from cvxbirl.optimise.lazy import cp
@@ -176,9 +177,22 @@ class Support:
         ends = self.outline if self.rest.custom else np.array([self.rest.low, self.rest.high])
         steepness = abs(self.rows.matrix) @ (1 / self.spread)
         distances = np.abs(self.rows.offset[steepness > 0]) / steepness[steepness > 0]
-        marks = np.concatenate([np.abs(ends * self.spread).ravel(), distances, self.scales])
+        bounds = np.abs(ends * self.spread).ravel()
+        marks = np.concatenate([bounds, distances, self._curved_reach(), self.scales])
         marks = marks[np.isfinite(marks) & (marks > 0)]
         return marks if len(marks) else np.ones(1)
+
+    def _curved_reach(self) -> list[float]:
+        """The effects between which a curved constraint binds, to judge by its numbers."""
+        if not self.rest.custom:
+            return []
+        size = len(self.spread)
+        curved = LogDensity.flat(size, custom=self.rest.custom)
+        constraints = curved.constraints(np.zeros(size), np.ones(size), cp.Variable(size))
+        leaves = [leaf for each in constraints for leaf in each.constants() + each.parameters()]
+        numbers = np.concatenate([[1], *(floats(leaf.value, "prior").ravel() for leaf in leaves)])
+        numbers = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
+        return [self.spread.min(), self.spread.max() * numbers.max() / numbers.min()]
 
 
 def support_of(density: LogDensity, spread: Array, *more: Rows) -> Support:

@@ -45,7 +45,7 @@ def random_bounds(rng, weight):
 
 
 def as_prior(seed, low, high):
-    """The same box as a Box, as linear constraints, or with a curved one that never binds."""
+    """The same box as a Box, or as linear constraints."""
 
     def bounds(w):
         return [w[k] >= x for k, x in enumerate(low) if x > -np.inf] + [

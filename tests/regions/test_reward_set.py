@@ -1,11 +1,14 @@
 import itertools
 
+import cvxpy as cp
 import numpy as np
 import pytest
-from oracles import dense, random_actions, random_mdp
+from oracles import dense, feature_array, random_actions, random_mdp
 from scipy.optimize import linprog, minimize
 
 import cvxbirl as cb
+from cvxbirl.priors import Box, Constrained, Fixed
+from cvxbirl.regions import policy_slacks, polyhedron
 
 
 def case(seed, size=3, discount=0.9, states=6):
@@ -120,3 +123,130 @@ def test_a_weight_per_state_takes_the_sparse_form():
     leads = q[:, -1:] - q[:, :-1]
     assert leads[leads > 1e-12].min() == pytest.approx(margin, rel=1e-5)
     assert cb.certify(mdp, weights, policy).verdict == "optimal"
+
+
+def machines():
+    world = cb.worlds.machine_replacement()
+    policy, features = cb.plan(world.mdp, world.reward).policy, feature_array(world)
+    rows = gain_rows(world.mdp, features, policy)
+    ratios = -rows[:, 0] / np.where(rows[:, 1], rows[:, 1], np.nan)
+    return world, policy, (ratios[rows[:, 1] < 0].max(), ratios[rows[:, 1] > 0].min())
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        Box([1, 0], [1, 1e9]),
+        Box([1, -np.inf], [1, np.inf]),
+        Fixed({"replacement_cost": 1}),
+        Fixed({"replacement_cost": 1}) * cb.priors.Auto(),
+        Constrained(lambda w: [w[0] == 1, w[0] + w[1] <= 1e5]),
+        Constrained(lambda w: [w[0] == 1, cp.norm(w) <= 1e5]),
+        Constrained(lambda w: [w[0] == 1, cp.square(w[0]) <= 10 * w[1]]),
+    ],
+    ids=repr,
+)
+def test_a_bound_that_does_not_bind_changes_nothing(prior):
+    world, policy, upkeep = machines()
+    rewards = cb.RewardSet(world.mdp, policy, world.features, prior)
+    assert rewards.conflict() == []
+    assert rewards.ranges()[1] == pytest.approx(upkeep)
+    assert rewards.nearest([1, 7])[1] == pytest.approx(upkeep[1])
+
+
+def test_a_range_is_infinite_only_along_a_ray():
+    world, policy, upkeep = machines()
+
+    def greatest(constraint):
+        prior = Constrained(lambda w: [constraint(w)])
+        return cb.RewardSet(world.mdp, policy, world.features, prior).ranges()[0, 1]
+
+    assert greatest(lambda w: w <= 1e15) == pytest.approx(1e15)
+    assert greatest(lambda w: w[0] - w[1] <= 1e9) == pytest.approx(1e9 / (1 - upkeep[1]))
+    assert greatest(lambda w: cp.abs(w[0] - w[1]) <= 1e3) == pytest.approx(1e3 / (1 - upkeep[1]))
+    assert greatest(lambda w: cp.norm(w) <= 1e5) == pytest.approx(1e5 / np.hypot(1, upkeep[0]))
+    assert greatest(lambda w: cp.abs(w[0] - w[1]) <= 1e9) == pytest.approx(1e9 / (1 - upkeep[1]))
+    assert greatest(lambda w: w[0] >= w[1]) == np.inf
+    assert greatest(lambda w: cp.abs(w[1]) <= w[0] + 1) == np.inf
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+@pytest.mark.parametrize("signed", [False, True])
+def test_a_simplex_at_any_scale(scale, signed):
+    world, policy, upkeep = machines()
+    features = feature_array(world) * [1, scale]
+    rewards = cb.RewardSet(world.mdp, policy, features, cb.priors.Simplex(signed))
+    assert rewards.conflict() == []
+    assert rewards.ranges()[:, 1] == pytest.approx(
+        [scale / (scale + upkeep[0]), upkeep[1] / (scale + upkeep[1])], 1e-6, 0
+    )
+
+
+def test_relative_ranges_follow_a_feature_s_units_and_ignore_its_origin():
+    world, policy, _ = machines()
+    features = feature_array(world)
+    rows = gain_rows(world.mdp, features, policy)
+    scale = {"A_eq": [-rows.mean(axis=0)], "b_eq": [1], "bounds": (None, None)}
+    ends = [
+        [s * linprog(s * k, rows, 0 * rows[:, 0], **scale).fun for s in (1, -1)] for k in np.eye(2)
+    ]
+    changed = np.dstack([features * [1e8, 1] + [0, 100], np.ones(world.mdp.shape)])
+    found = cb.RewardSet(world.mdp, policy, changed).relative_ranges()
+    np.testing.assert_allclose(found * [[1e8], [1], [1]], [*ends, [0, 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("prior", [Box(-1, 1), cb.priors.Flat(), Box(0, 1e9)], ids=repr)
+def test_a_set_in_which_all_actions_tie_gives_no_all_clear(prior):
+    mixed = cb.RewardSet(cb.MDP([[[1.0], [1.0]]], 0.5), [[0.9, 0.1]], [[[1.0], [0.0]]], prior)
+    mdp = cb.MDP(np.eye(2)[:, None].repeat(2, axis=1), 0.5)
+    torn = cb.RewardSet(mdp, [0, 1], [[[1, 1], [0, 1]]] * 2, prior)  # the second is a constant
+    for query in (lambda: mixed.worst_regret([1]), lambda: torn.worst_regret([1, 0])):
+        with pytest.raises(cb.UnexplainedError, match="all actions tie"):
+            query()
+    with pytest.raises(cb.UnexplainedError, match="all actions tie"):
+        torn.relative_ranges()
+
+
+@pytest.mark.parametrize(
+    ("prior", "message"),
+    [
+        (Box(0, 1) * Fixed({"upkeep_cost": 2}), "No weights meet"),
+        (Constrained(lambda w: [w[0] >= w[1] + 1, w[1] >= w[0]]), "No weights meet"),
+        (Constrained(lambda w: [w[0] == cp.Variable(integer=True)]), "integer"),
+    ],
+)
+def test_a_prior_that_gives_no_convex_set_is_refused(prior, message):
+    world, policy, _ = machines()
+    with pytest.raises(cb.InputError, match=message):
+        cb.RewardSet(world.mdp, policy, world.features, prior).ranges()
+
+
+def test_a_solver_that_only_says_infeasible_is_not_believed(monkeypatch):
+    world, policy, _ = machines()
+    monkeypatch.setattr(polyhedron, "attempts", lambda *program: [("HIGHS", "infeasible")])
+    with pytest.raises(cb.SolverError, match="passed its check"):
+        cb.RewardSet(world.mdp, policy, world.features).conflict()
+
+
+def test_its_constraints_give_the_same_range_in_cvxpy():
+    world, policy, upkeep = machines()
+    rewards = cb.RewardSet(world.mdp, policy, world.features, Box([0, 0], [1e8, np.inf]))
+    weights = cp.Variable(2)
+    program = cp.Problem(cp.Maximize(weights[1]), rewards.constraints(weights))
+    assert program.solve(solver="HIGHS") == pytest.approx(1e8 * upkeep[1])
+    with pytest.raises(cb.InputError, match=r"cp.Variable\(2\)"):
+        rewards.constraints(cp.Variable(3))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_sparse_form_agrees_with_the_matrix(seed, monkeypatch):
+    mdp, features, policy = case(seed, discount=[0.9, 1][seed % 2])
+    prior = Box([-1, -np.inf, -1e6], [1, np.inf, 1e6])
+    matrix = cb.RewardSet(mdp, policy, features, prior)
+    monkeypatch.setattr(policy_slacks, "FEW_FEATURES", 0)
+    monkeypatch.setattr(policy_slacks, "SMALL_MATRIX", 0)
+    sparse = cb.RewardSet(mdp, policy, features, prior)
+    for query in ("ranges", "relative_ranges"):
+        np.testing.assert_allclose(getattr(sparse, query)(), getattr(matrix, query)(), atol=1e-7)
+    assert sparse.nearest([2, 2, 2]) == pytest.approx(matrix.nearest([2, 2, 2]), abs=1e-4)
+    assert sparse.worst_regret(0 * policy) == pytest.approx(matrix.worst_regret(0 * policy))

@@ -1,0 +1,187 @@
+"""The rewards under which an expert is nearly optimal: Theorem 2 put to work.
+
+The weights with α·V*(w) - V^E(w) <= slack form a convex set, however noisy or partial the data.
+On it, a policy's regret α·V* - α·V^π is at most V^E - α·V^π + slack, which is linear in w.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError
+from cvxbirl.model.checks import floats, positive
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.policies import never_ending
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.solvers import is_infeasible
+from cvxbirl.priors import Prior
+from cvxbirl.regions.expert import completed_occupancy, completed_policy
+from cvxbirl.regions.optimality import linear_reward, value_upper_bound
+from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Answer, Polyhedron
+from cvxbirl.regions.shortfall import PolicyCut, shortfall
+from cvxbirl.regions.support import support_of
+from cvxbirl.regions.visits import or_else, visits_of
+from cvxbirl.regions.weight_set import WeightSet, density_of, has_choices, only_ties
+
+ByGoal = Mapping[int | None, ArrayLike]
+
+
+class NearSet(WeightSet):
+    """The weights under which the expert loses at most `slack`. `RewardSet.near` makes one."""
+
+    def __init__(self, problem: Problem, slack: float, prior: Prior) -> None:
+        if not isinstance(problem, Problem):
+            raise InputError(f"problem must be a cvxbirl.Problem, not {type(problem).__name__}.")
+        self.problem, self.features = problem, problem.features
+        self.slack = positive(slack, "slack", or_zero=True)
+        self._task = task = problem.stacked
+        support = support_of(density_of(prior, self.features), task.features.sizes)
+        support.require_some()
+        if not np.isfinite(support.outline).all():
+            raise InputError(
+                f"The prior must bound every weight, and {prior} does not: a slack is measured in "
+                "reward, so it means nothing until the reward has a scale. Use Box or Simplex."
+            )
+        self._shortfall = shortfall(
+            task.features, task.start, completed_occupancy(task), self.slack
+        )
+        support = replace(support, scales=(self.slack / self._shortfall.horizon,))
+        self._set = Polyhedron(self._shortfall, support, np.ones(1, bool))
+
+    @cached_property
+    def least_slack(self) -> float:
+        """The smallest slack at which the set is not empty. It is 0 if the prior allows zero."""
+        least = self._shortfall.at(self._best_fit.weights)
+        return least if least > FEASIBLE * self._value_size(self._best_fit) else 0.0
+
+    def worst_regret(self, policy: ArrayLike | ByGoal) -> float:
+        """A bound on what a policy loses against the best one, under any reward in the set.
+
+        It is max (V^E - α·V^π) + slack, which exceeds the true worst regret by at most the slack.
+
+        Args:
+            policy: (S,) actions or (S, A) probabilities; with goals, also {goal: policy}.
+
+        Raises:
+            UnexplainedError: if the set is empty, or if with no slack it holds only rewards
+                under which all actions tie.
+        """
+        return self._bound(self._stacked(policy))
+
+    def safest_policy(self) -> Array | dict[int | None, Array]:
+        """The (S, A) policy with the least `worst_regret`, which is `slack - least_slack`.
+
+        By duality its visits are the multipliers of the program for `least_slack`. Where it never
+        goes, it follows the expert. With several goals the result is {goal: policy}.
+        """
+        self._require_evidence()
+        task, cut = self._task, self._best_fit.cut
+        assert isinstance(cut, PolicyCut)
+        visits, expert = cut.visits().clip(0), completed_policy(task)
+        visits[visits < FEASIBLE * visits.sum() / visits.size] = 0
+        policy = or_else(visits, expert)
+        policy = np.where(never_ending(task.mdp, policy)[:, None], expert, policy)
+        # No policy has a lower bound than the expert's shortfall leaves of the slack.
+        excess = self._bound(policy) - (self.slack - self.least_slack)
+        if excess > GAP * (self._value_size(self._best_fit) + self.slack):
+            raise SolverError(
+                f"The policy that the solver found is {excess:.3g} from the safest. Give the prior "
+                "bounds nearer to the weights that you expect."
+            )
+        by_goal = dict(zip(self._goals, np.split(policy, len(self._goals))))
+        return by_goal if len(by_goal) > 1 else policy
+
+    def __repr__(self) -> str:
+        return f"RewardSet.near({self.problem}, slack={self.slack:g})"
+
+    def _fitting(self, weights: cp.Expression) -> list[cp.Constraint]:
+        task = self._task
+        values, bellman = value_upper_bound(task.mdp, linear_reward(task.features, weights))
+        return [*bellman, task.start @ values - self._shortfall.totals @ weights <= self.slack]
+
+    def _require_members(self) -> None:
+        if self.least_slack - self.slack > FEASIBLE * self.slack or self._set.is_empty:
+            raise UnexplainedError(
+                f"No weights that the prior allows bring the expert within a slack of "
+                f"{self.slack:g} of optimal. The least slack that fits is "
+                f"{_rounded_up(self.least_slack):g}. Raise the slack, or widen the prior."
+            )
+
+    def _require_evidence(self) -> None:
+        """Refuse an all-clear that holds even for acting at random."""
+        self._require_members()
+        if self._all_tie:
+            raise only_ties()
+
+    @cached_property
+    def _all_tie(self) -> bool:
+        mdp = self._task.mdp
+        if self.slack or not has_choices(mdp):
+            return False
+        return self._lead_over(mdp.uniform_policy) <= GAP * self._value_size(self._set.member)
+
+    @cached_property
+    def _best_fit(self) -> Answer:
+        """The weights under which the expert falls least short."""
+        exact, support = self._shortfall.with_no_slack(), replace(self._set.support, scales=())
+        try:
+            best = Polyhedron(exact, support, self._set.mask).widest()
+        except SolverError:
+            self._require_finite_values()
+            raise
+        assert best is not None  # the prior is bounded
+        return best
+
+    def _require_finite_values(self) -> None:
+        task, step = self._task, cp.Variable(len(self.features))
+        weights = cp.multiply(1 / task.features.sizes, step)
+        _, bellman = value_upper_bound(task.mdp, linear_reward(task.features, weights))
+        if is_infeasible([*bellman, *self._set.support.constraints(weights)]):
+            raise UnboundedError(
+                "With discount 1, some loop gains for ever under all weights that the prior "
+                "allows. Let the prior give every loop a cost, or use a discount below 1."
+            ) from None
+
+    def _bound(self, policy: ArrayLike) -> float:
+        self._require_evidence()
+        return max(self._lead_over(policy) + self.slack, 0.0)
+
+    def _lead_over(self, policy: ArrayLike) -> float:
+        """max V^E - α·V^π over the set."""
+        task = self._task
+        visits = visits_of(task.mdp, policy, task.start)
+        return self._set.most(task.features.totals(self._shortfall.expert - visits))
+
+    def _value_size(self, answer: Answer) -> float:
+        return float(self._shortfall.horizon * (self._task.features.sizes @ answer.frame.span))
+
+    @property
+    def _goals(self) -> list[int | None]:
+        return [None if goal == NONE else int(goal) for goal in self.problem.copy_goals]
+
+    def _stacked(self, policy: ArrayLike | ByGoal) -> Array:
+        """One policy for all the goals' copies of the states."""
+        by_goal = policy if isinstance(policy, Mapping) else dict.fromkeys(self._goals, policy)
+        if not set(self._goals) <= set(by_goal):
+            raise InputError(f"policy must have an entry for each of the goals {self._goals}.")
+        parts = [floats(by_goal[goal], "policy") for goal in self._goals]
+        shape = self.problem.mdp.shape
+        if {part.shape for part in parts} not in ({shape}, {shape[:1]}):
+            raise InputError(
+                f"policy must be ({shape[0]},) action indices or {shape} probabilities, and in "
+                "the same form for every goal."
+            )
+        return np.concatenate(parts)
+
+
+def _rounded_up(value: float) -> float:
+    """To the six digits that a message shows, so that the figure can be used as it stands."""
+    unit = 10.0 ** (np.floor(np.log10(value or 1)) - 5)
+    return float(np.ceil(value / unit - FEASIBLE) * unit)

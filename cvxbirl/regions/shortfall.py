@@ -1,0 +1,209 @@
+"""Theorem 2 as one inequality on the weights: α·V*(w) - V^E(w) <= slack.
+
+The left side is the expert's shortfall, which is convex. A solver gets it through
+`value_upper_bound`, or as one plane for each policy that has been optimal so far. Planes take
+many rounds, so they serve only large models whose factors would be dense.
+
+Either way its multipliers are the visits of a mixed policy, x, and give the
+cut (x - x^E)·Φw <= slack.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvxbirl.errors import UnboundedError
+from cvxbirl.model.features import Features
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, solved
+from cvxbirl.planning.linear import Resolvent
+from cvxbirl.planning.width import is_narrow
+from cvxbirl.regions.optimality import linear_reward, slack_matrix, value_upper_bound
+from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Cut, Floors, multipliers
+from cvxbirl.regions.support import Frame
+from cvxbirl.regions.visits import replan
+
+FEW_FEATURES = 64  # with more, planes take too many rounds
+SMALL_MODEL = 1000  # states; up to here one program with V in it is quicker than planes
+SIMPLEX_MODEL = 300  # states; past this an interior point is many times quicker
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyCut(Cut):
+    visits: Callable[[], Array]  # (S, A), in proportion to those of the cut's mixed policy
+
+
+def shortfall(features: Features, start: Array, expert: Array, slack: float) -> Shortfall:
+    mdp = features.mdp
+    planes = len(features) <= FEW_FEATURES and mdp.n_states > SMALL_MODEL and not is_narrow(mdp)
+    return (_Planes if planes else _ValueProgram)(features, start, expert, slack)
+
+
+class Shortfall(ABC):
+    """The inequality, for α = `start` and V^E = `expert`·R."""
+
+    strict = np.ones(1, bool)
+    solvers: tuple[str, ...] = SIMPLEX_FIRST
+
+    def __init__(self, features: Features, start: Array, expert: Array, slack: float) -> None:
+        self.features, self.start, self.expert, self.slack = features, start, expert, slack
+        self.totals = features.totals(expert)
+        self.horizon = max(float(expert.sum()), 1)
+        self._policy: Array | None = None  # the last optimal one, from which the next plan starts
+
+    def with_no_slack(self) -> Shortfall:
+        """A copy that shares whatever planes either of the two finds."""
+        exact = copy(self)
+        exact.slack = 0
+        return exact
+
+    def at(self, weights: Array) -> float:
+        """α·V* - V^E, by planning.
+
+        Raises:
+            UnboundedError: at discount 1, if a loop gains.
+        """
+        features = self.features
+        size = float(features.sizes @ np.abs(weights))
+        values, self._policy = replan(features.mdp, features.reward(weights), size, self._policy)
+        return float(self.start @ values - self.totals @ weights)
+
+    def lengths(self, frame: Frame) -> Array:
+        return np.array([self.horizon * self._reward_size(frame) + self.slack])
+
+    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+        try:
+            spare = self.slack - self.at(weights)
+        except UnboundedError as error:
+            self._met(error.loop)
+            return np.array([np.inf])
+        return solved(floors.margin) * floors.rates - spare / self.lengths(frame)
+
+    @abstractmethod
+    def pose(
+        self, frame: Frame, step: cp.Variable, floors: Floors
+    ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]: ...
+
+    @abstractmethod
+    def admit(self, violations: Array) -> bool: ...
+
+    @abstractmethod
+    def _met(self, loop: Array) -> None:
+        """Take note of a loop that gained."""
+
+    def _reward_size(self, frame: Frame) -> float:
+        return float((self.features.sizes * frame.span).max())
+
+    def _cut(
+        self, frame: Frame, multiplier: float, totals: Array, visits: Callable[[], Array]
+    ) -> PolicyCut:
+        """From the inequality's multiplier, and feature totals that are already scaled by it."""
+        amount = multiplier / self.lengths(frame)[0]
+        terms = amount * self.horizon * self.features.sizes + np.abs(totals)
+        slope = amount * self.totals - totals
+        return PolicyCut(amount * self.slack, slope, terms, np.array([multiplier]), visits)
+
+
+class _ValueProgram(Shortfall):
+    def __init__(self, features: Features, start: Array, expert: Array, slack: float) -> None:
+        super().__init__(features, start, expert, slack)
+        self.solvers = INTERIOR_FIRST if features.mdp.n_states > SIMPLEX_MODEL else SIMPLEX_FIRST
+
+    def pose(
+        self, frame: Frame, step: cp.Variable, floors: Floors
+    ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
+        features, mdp = self.features, self.features.mdp
+        size, length = self._reward_size(frame), self.lengths(frame)[0]
+        weights = frame.weights(step) / size
+        values, (bellman,) = value_upper_bound(mdp, linear_reward(features, weights))
+        spare = self.slack / size - (self.start @ values - self.totals @ weights)
+        within = spare >= floors.margin * floors.rates[0] * length / size
+
+        def cut() -> Cut | None:
+            mass, flows = multipliers(within)[0], np.zeros(mdp.shape)
+            flows[mdp.available] = multipliers(bellman)
+            visits = self._conserved(flows, mass)
+            if visits is None:
+                return None
+            totals = features.totals(visits) / size
+            return self._cut(frame, mass * length / size, totals, lambda: visits)
+
+        return [bellman, within], cut
+
+    def admit(self, violations: Array) -> bool:
+        return False
+
+    def _met(self, loop: Array) -> None:
+        """The program already rules every such loop out."""
+
+    def _conserved(self, flows: Array, mass: float) -> Array | None:
+        """A solver's flows, made to meet the flow equations for starts of mass·α."""
+        mdp = self.features.mdp
+        if mdp.discount < 1:
+            policy = shares(np.where(flows.any(axis=1, keepdims=True), flows, mdp.available))
+            return mass * Resolvent(mdp, policy).occupancy(self.start)
+        # Flows may also go round loops, which no policy would reproduce, so they are only checked.
+        leaks = flows.ravel() @ slack_matrix(mdp) - mass * self.start[~mdp.ends]
+        return flows if np.abs(leaks).sum() <= VIOLATION * max(flows.sum(), 1) else None
+
+
+class _Planes(Shortfall):
+    def __init__(self, features: Features, start: Array, expert: Array, slack: float) -> None:
+        super().__init__(features, start, expert, slack)
+        self._policies: list[Array | None] = [None]  # None is the expert's
+        self._totals = [self.totals]
+        self._loops: list[Array] = []
+        self._loop: Array | None = None
+
+    def pose(
+        self, frame: Frame, step: cp.Variable, floors: Floors
+    ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
+        length, count = self.lengths(frame)[0], len(self._totals)
+        totals = np.array(self._totals + self._loops)
+        is_policy = np.arange(len(totals)) < count
+        rows = (np.outer(is_policy, self.totals) - totals) / length
+        spare = rows * frame.unit @ step + rows @ frame.centre + is_policy * self.slack / length
+        within = spare >= floors.margin * floors.rates[0] * is_policy
+
+        def cut() -> Cut:
+            duals = multipliers(within)
+            mix = duals[:count]
+            return self._cut(frame, mix.sum(), duals @ totals / length, lambda: self._mixed(mix))
+
+        return [within], cut
+
+    def admit(self, violations: Array) -> bool:
+        if violations[0] <= FEASIBLE:
+            return False
+        if np.isinf(violations[0]):
+            return _append_new(self._loops, self._loop)
+        new = _append_new(self._totals, self.features.totals(self._visits(self._policy)))
+        if new:
+            self._policies.append(self._policy)
+        return new
+
+    def _met(self, loop: Array) -> None:
+        self._loop = self.horizon * self.features.totals(loop)
+
+    def _visits(self, policy: Array | None) -> Array:
+        if policy is None:
+            return self.expert
+        return Resolvent(self.features.mdp, policy).occupancy(self.start)
+
+    def _mixed(self, mix: Array) -> Array:
+        used = np.flatnonzero(mix > FEASIBLE * mix.sum())
+        return sum((mix[at] * self._visits(self._policies[at]) for at in used), 0 * self.expert)
+
+
+def _append_new(planes: list[Array], plane: Array | None) -> bool:
+    """A plane that a solver has already missed would only make the search cycle."""
+    if plane is None or any(np.array_equal(plane, known) for known in planes):
+        return False
+    planes.append(plane)
+    return True
