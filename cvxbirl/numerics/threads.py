@@ -21,5 +21,4 @@ one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
 def in_threads(function: Callable[[Array], T], parts: Sequence[Array]) -> list[T]:
     """Apply a function, which must release the interpreter's lock, to each part at once."""
     with ThreadPoolExecutor(THREADS) as pool:
-        others = [pool.submit(function, part) for part in parts[1:]]
-        return [function(parts[0]), *(other.result() for other in others)]
+        return list(pool.map(function, parts))

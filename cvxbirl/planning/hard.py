@@ -27,7 +27,7 @@ from cvxbirl.planning.inexact import inexact_policy_iteration
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.loops import keep_ending, tied_model
 from cvxbirl.planning.small import SMALL, TINY
-from cvxbirl.planning.width import backward_order, is_narrow
+from cvxbirl.planning.width import backward_order, has_horizon, is_narrow
 
 TIE = 1e-14  # gains below this share of a state's value are rounding; proofs allow ten times more
 LEAST_GAIN = 100 * UNDERFLOW  # well above the error of values that underflow
@@ -105,10 +105,11 @@ def optimise(
     bellman = bellman_operator(mdp, reward)
     policy = _first_policy(mdp, reward) if policy is None else policy.copy()
     if mdp.discount == 1:
+        if _by_induction(mdp):
+            _backward_induction(bellman, policy)
         return *_policy_iteration(bellman, policy, None, accurate_values), np.inf
     if mdp.n_states > SMALL and backward_order(mdp) is not None:
-        values = np.zeros(mdp.n_states)
-        bellman.relax(values, policy)  # backward induction
+        values = _backward_induction(bellman, policy)
         error = _error(bellman, values, policy)
     elif mdp.n_states <= TINY or (mdp.n_states <= SMALL and is_narrow(mdp)):
         values, policy = _policy_iteration(bellman, policy, None, _plain_values)
@@ -123,10 +124,22 @@ def optimise(
 
 def _first_policy(mdp: MDP, reward: Array) -> Array:
     """The best paid actions, or at discount 1 a policy that ends."""
-    if mdp.discount == 1:
+    if mdp.discount == 1 and not _by_induction(mdp):
         return graph.towards(mdp.transitions, mdp.available, mdp.ends).clip(0)
     paid = np.where(mdp.available, reward, -np.inf) if len(unavailable_pairs(mdp)) else reward
     return paid.argmax(axis=1)
+
+
+def _by_induction(mdp: MDP) -> bool:
+    """Whether one compiled sweep solves the model, and every policy ends."""
+    return mdp.n_states > SMALL and has_horizon(mdp)
+
+
+def _backward_induction(bellman: Bellman, policy: Array) -> Array:
+    """One sweep of a large acyclic model, which gives V* unless some state can stay put."""
+    values = np.zeros(len(policy))
+    bellman.relax(values, policy)
+    return values
 
 
 def _error(bellman: Bellman, values: Array, policy: Array) -> float:
@@ -171,6 +184,10 @@ def _undiscounted_bound(mdp: MDP, reward: Array, values: Array) -> float:
     """
     gains = q_values(mdp, reward, values) - values[:, None]
     residual = largest(row_maxima(gains)) + backup_rounding(mdp) * largest(values)
+    if _by_induction(mdp):  # then the longest run of any actions will do
+        count = bellman_operator(mdp, 1.0 * mdp.available)
+        steps = _backward_induction(count, np.zeros(mdp.n_states, int)).max()
+        return residual * steps * (1 + STEPS_ERROR)
     threshold = USUAL_STEPS * residual
     while True:
         tied, cost, free = tied_model(mdp, gains >= -threshold)

@@ -1,13 +1,15 @@
 """Solves with I - γT^π. No one method wins, so each system picks its own.
 
 A large acyclic model takes one pass. A deterministic system is factored, as is a narrow model
-that is small, at discount 1, or has many right-hand sides. The rest try extrapolated sweeps (fast
-on random graphs), then BiCGSTAB (fast on grids), and are factored only if both stall. Every
-iterative answer is judged by its recomputed residual.
+that is small, at discount 1, or has enough right-hand sides. The rest try extrapolated sweeps (fast
+on random graphs), then BiCGSTAB (fast on grids), a column to each core, and are factored only if
+both stall. Every iterative answer is judged by its recomputed residual.
 """
 
 import copy
+import threading
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import TypeVar
 
 import numpy as np
@@ -17,19 +19,24 @@ from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import EPSILON, Array, Sparse, largest, overwrite_rows
 from cvxbirl.numerics.factor import Factoriser, Solve, singular
+from cvxbirl.numerics.threads import THREADS, in_threads
 from cvxbirl.planning.iterative import Krylov, extrapolate, krylov
 from cvxbirl.planning.small import SMALL, TINY, systems
-from cvxbirl.planning.width import backward_order, is_narrow, once_per_model
+from cvxbirl.planning.width import backward_order, is_narrow, once_per_model, width
 
 OnPairs = TypeVar("OnPairs", Array, Sparse)
 
 ACCURACY = 1e-13  # of a solve by default: its residual, as a share of the right side
 BEST_ACCURACY = 1e-14  # all that one run of BiCGSTAB can reach
 ROUNDING = 16 * EPSILON  # of a computed residual, as a share of the solution
-MANY_COLUMNS = 4  # right-hand sides for which factoring costs no more than iterating
+MANY_COLUMNS = 4  # right-hand sides from which factoring is considered
 FEW_CHANGES = 0.25  # the share of a chain's rows that is quicker to overwrite than to build anew
 # Runs of an iterative method before factoring instead: if the factors stay sparse, and if not.
 NARROW_ATTEMPTS, MAX_ATTEMPTS = 3, 40
+THREADED_STATES = 20_000  # below this, iterating in threads mostly waits for the interpreter's lock
+# BiCGSTAB takes about 0.8 / √(1 - γ) products for each digit, and a factorisation as long as 0.65
+# products for each state of the model's width. Factors would also serve a couple of later solves.
+PRODUCTS_PER_DIGIT, PRODUCTS_PER_WIDTH, LATER_SOLVES = 0.8, 0.65, 2
 
 
 class Resolvent:
@@ -57,6 +64,11 @@ class Resolvent:
         elif backward_order(mdp) is not None or (mdp.discount == 1 and is_narrow(mdp)):
             return True
         return self.chain.nnz <= mdp.n_states
+
+    @property
+    def factors_cheaply(self) -> bool:
+        """Whether the factors are sure to fit in memory."""
+        return self.mdp.n_states <= SMALL or is_narrow(self.mdp)
 
     @cached_property
     def _pairs(self) -> Array:
@@ -106,16 +118,22 @@ class Resolvent:
             self._factors = self.factoriser(identity - mdp.discount * self.chain)
         return self._factors
 
+    def prepare(self, columns: int, accuracy: float = ACCURACY) -> None:
+        """So many right-hand sides will follow: factor now, if that is quicker than iterating."""
+        if self.is_direct or (
+            self.factors_cheaply and _factoring_pays(self.mdp, columns, accuracy)
+        ):
+            self.factor()
+
     def solve(self, right: Array, transpose: bool = False, accuracy: float = ACCURACY) -> Array:
         """For (S,) or (S, m), to a residual of `accuracy` times the right side, or rounding."""
-        if self._factors or self.is_direct:
-            return self.factor()(right, transpose)
-        if right.ndim == 1:
-            solution = self._iterate(right, transpose, accuracy)
-            return self.factor()(right, transpose) if solution is None else solution
-        if right.shape[1] >= MANY_COLUMNS and self.factors_cheaply:
-            return self.factor()(right, transpose)
-        return np.column_stack([self.solve(column, transpose, accuracy) for column in right.T])
+        if right.ndim == 2 and right.shape[1] >= MANY_COLUMNS:
+            self.prepare(right.shape[1], accuracy)
+        solution = None
+        if not (self._factors or self.is_direct):
+            iterate = self._iterate if right.ndim == 1 else self._iterate_columns
+            solution = iterate(right, transpose, accuracy)
+        return self.factor()(right, transpose) if solution is None else solution
 
     def borrowed(self) -> "Resolvent":
         """A copy that shares the factors, and whose solves leave this one as it is."""
@@ -167,9 +185,29 @@ class Resolvent:
             residual = right - solution + discount * (chain @ solution)
         return None
 
-    @property
-    def factors_cheaply(self) -> bool:
-        return self.mdp.n_states <= SMALL or is_narrow(self.mdp)
+    def _iterate_columns(self, right: Array, transpose: bool, accuracy: float) -> Array | None:
+        solution, stalled = np.empty(right.shape, order="F"), threading.Event()
+
+        def iterate(columns: Array) -> None:
+            for column in takewhile(lambda _: not stalled.is_set(), columns):
+                found = self._iterate(right[:, column].copy(), transpose, accuracy)
+                if found is None:
+                    stalled.set()
+                else:
+                    solution[:, column] = found
+
+        threads = THREADS if len(right) >= THREADED_STATES else 1
+        in_threads(iterate, np.array_split(np.arange(right.shape[1]), threads))
+        return None if stalled.is_set() else solution
+
+
+def _factoring_pays(mdp: MDP, columns: int, accuracy: float) -> bool:
+    """Compare the costs, in products with the preconditioned matrix, as measured on grids."""
+    if mdp.n_states < THREADED_STATES or mdp.discount == 1:
+        return True
+    per_digit = PRODUCTS_PER_DIGIT / np.sqrt(1 - mdp.discount)
+    in_turn = columns / min(THREADS, 2) + LATER_SOLVES
+    return bool(in_turn * per_digit * -np.log10(accuracy) > PRODUCTS_PER_WIDTH * width(mdp))
 
 
 @once_per_model

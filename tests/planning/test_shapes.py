@@ -14,6 +14,7 @@ from scipy.special import logsumexp
 
 import cvxbirl as cb
 from cvxbirl.numerics import factor
+from cvxbirl.planning import linear
 from cvxbirl.planning.bellman import Bellman, CompiledBellman
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.linear import Resolvent
@@ -88,7 +89,9 @@ def test_a_finite_horizon_is_backward_induction_and_factors_nothing(discount, sh
         for t in reversed(range(steps)):
             values[t] = best(paid[t] + discount * dense(base) @ values[t + 1], axis=1)
         np.testing.assert_allclose(solve(mdp, reward).values[number], values[:-1].ravel(), 0, 1e-11)
-    assert_solves_agree(mdp, cb.plan(mdp, reward).policy)
+    found = cb.plan(mdp, reward)
+    assert 0 < found.error_bound < 1e-9
+    assert_solves_agree(mdp, found.policy)
 
 
 @pytest.mark.parametrize("discount", [0.99, 1])
@@ -156,3 +159,15 @@ assert "numba" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_columns_iterated_in_threads_agree_with_a_direct_solver(stalls, monkeypatch):
+    mdp = cb.worlds.gridworld(40, 0.9).mdp
+    monkeypatch.setattr(linear, "THREADED_STATES", 0)
+    monkeypatch.setattr(linear, "PRODUCTS_PER_WIDTH", np.inf)
+    if stalls:
+        monkeypatch.setattr(linear, "MAX_ATTEMPTS", 1)
+    else:
+        monkeypatch.setattr(factor, "splu", None)
+    assert_solves_agree(mdp, np.arange(mdp.n_states) % 4)
