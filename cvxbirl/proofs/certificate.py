@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,12 +111,18 @@ def statement(
     if verdict == "optimal":
         text = f"optimal: the policy's regret is exactly 0 {scope}."
         if radius:
-            text += f" It stays optimal if no reward moves by more than {radius:.3g}."
+            text += f" It stays optimal if no reward moves by more than {_three_digits(radius, ROUND_FLOOR)}."
         return text
     if verdict == "near-optimal":
-        return f"near-optimal: the policy's regret is at most {upper:.3g} {scope}."
+        most = _three_digits(upper, ROUND_CEILING)
+        return f"near-optimal: the policy's regret is at most {most} {scope}."
     scope = scope if from_initial else "in its worst state"
     return f"{verdict}: the policy's regret {scope} is between {lower:.9g} and {upper:.9g}."
+
+
+def _three_digits(bound: float, rounding: str) -> str:
+    """Rounded in the direction that keeps the sentence true."""
+    return f"{float(Context(3, rounding).create_decimal(repr(bound))):.3g}"
 
 
 def outward(bound: Fraction | None, side: int) -> float:

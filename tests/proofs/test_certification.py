@@ -176,3 +176,9 @@ def test_a_mixed_policys_witness_gains_over_the_mix_and_not_over_itself():
     assert mistake["policy"] == {"stay": 0.6, "switch": 0.4}
     five = cb.certify(cb.MDP(np.ones((1, 5, 1)), 0), [[5, 4, 3, 0, 1]], np.full((1, 5), 0.2))
     assert str(five).endswith('"2" (20%) and 2 more.') and five.mistakes[0][1:] == (3, 0, 2.4)
+
+
+def test_a_printed_bound_is_rounded_so_that_it_stays_true():
+    # At discount 0 the radius is half the gap between the arms, and the regret is that gap.
+    assert "more than 0.123." in str(cb.certify(two_arms(0), [[0.2479, 0]], [0]))
+    assert "at most 0.124 " in str(cb.certify(two_arms(0), [[0.1231, 0]], [1], tolerance=1))
