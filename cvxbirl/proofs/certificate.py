@@ -111,7 +111,8 @@ def statement(
     if verdict == "optimal":
         text = f"optimal: the policy's regret is exactly 0 {scope}."
         if radius:
-            text += f" It stays optimal if no reward moves by more than {_three_digits(radius, ROUND_FLOOR)}."
+            move = _three_digits(radius, ROUND_FLOOR)
+            text += f" It stays optimal if no reward moves by more than {move}."
         return text
     if verdict == "near-optimal":
         most = _three_digits(upper, ROUND_CEILING)
