@@ -8,8 +8,8 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Mapping
-from operator import attrgetter
-from typing import Any
+from dataclasses import asdict
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,12 +17,18 @@ from cvxbirl import likelihoods, priors
 from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.model.fingerprint import fingerprint
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.priors import Product
-from cvxbirl.studies.study import Data, Study, World
+from cvxbirl.studies.study import Data, Expert, OwnWorld, Study, World
+
+Description: TypeAlias = Any  # text, or lists of descriptions
+Identity: TypeAlias = dict[str, list[Description]]
 
 # For each class: the name that is stored, and the attributes, each stored under its own name.
 SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
-    World: ("World", ("name", "parameters", "expert")),
+    World: ("World", ("name", "parameters")),
+    OwnWorld: ("OwnWorld", ("problem",)),
+    Expert: ("Expert", ("expert", "noise", "horizon")),
     Data: ("Data", ("problem",)),
     Posterior: ("Posterior", ("likelihood", "prior")),
     Product: ("Product", ("left", "right")),
@@ -43,29 +49,80 @@ SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     priors.RewardNorm: ("RewardNorm", ("weight", "centred")),
     priors.Simplex: ("Simplex", ("signed",)),
 }
-_ONLY_IF_SET = ("centred",)  # format 1 has no such keys
+_FLAT = ["Flat", []]
 
 
-def identity(study: Study) -> dict[str, Any]:
-    """The `study` entry of study.json."""
+def identity(study: Study) -> Identity:
+    """The `study` entry of study.json: the items along each of the study's axes."""
     return {
         "sources": _describe(study.sources),
         "methods": _describe(study.methods),
         "amounts": _describe(study.amounts),
         "seeds": _describe(study.seeds),
+        "experts": _describe(study.experts),
     }
 
 
-def _describe(value: Any) -> Any:
+def changes_since_format_1(stored: Identity, study: Study) -> list[str]:
+    """The axes on which a study differs from a stored one, changes of defaults aside."""
+    now = identity(study)
+    estimated = {label for label, source in study.sources.items() if _is_estimated(source)}
+    same = {
+        "sources": _sources(stored, estimated) == _sources(now, estimated),
+        "methods": _without_defaults(stored["methods"]) == _without_defaults(now["methods"]),
+        "amounts": stored["amounts"] == now["amounts"],
+        "seeds": stored["seeds"] == now["seeds"],
+        "experts": all(study.experts == [expert] for expert in _format_1_experts(stored)),
+    }
+    return [axis for axis, unchanged in same.items() if not unchanged]
+
+
+def _is_estimated(source: object) -> bool:
+    return isinstance(source, Data) and source.estimated
+
+
+def _sources(described: Identity, estimated: set[str]) -> list[Description]:
+    """What both formats record of each source. Models are estimated differently now."""
+    shared = []
+    for label, (kind, fields) in described["sources"]:
+        own = fields[:2] if kind == "World" else fields[0][1][:2]
+        shared.append([label, kind, None if label in estimated else own])
+    return shared
+
+
+def _format_1_experts(stored: Identity) -> list[Expert]:
+    """Format 1 keeps the expert in each world, with only the keys that the study gave."""
+    experts = []
+    for _, (kind, fields) in stored["sources"]:
+        if kind == "World":
+            given = asdict(Expert()) | dict(dict(fields)["expert"])
+            name = given["expert"].strip().lower()
+            experts.append(Expert(name, float(given["noise"]), int(given["horizon"])))
+    return experts
+
+
+def _without_defaults(item: Description) -> Description:
+    """Auto stands where Flat stood, and also multiplies a constraint. Norms have been centred."""
+    match item:
+        case ["Auto", []]:
+            return _FLAT
+        case ["Product", [["left", left], ["right", right]]]:
+            factors = [part for part in map(_without_defaults, (left, right)) if part != _FLAT]
+            return factors if len(factors) > 1 else [*factors, _FLAT][0]
+        case ["RewardNorm", [weight, *_]]:
+            return ["RewardNorm", [weight]]
+        case list():
+            return [_without_defaults(part) for part in item]
+    return item
+
+
+def _describe(value: Any) -> Description:
     if type(value) in SCHEMA:
         name, keys = SCHEMA[type(value)]
-        stored = {key: attrgetter(key)(value) for key in keys}
-        return [name, _describe({k: v for k, v in stored.items() if k not in _ONLY_IF_SET or v})]
+        return [name, _describe({key: getattr(value, key) for key in keys})]
     if isinstance(value, Problem):
-        reward = (
-            None if value.reward is None else hashlib.sha256(value.reward.tobytes()).hexdigest()
-        )
-        return [fingerprint(value), reward]
+        policy = [] if value.policy is None else [_hash(value.policy)]
+        return [fingerprint(value), _hash(value.reward), *policy]
     if isinstance(value, Mapping):
         return [[str(key), _describe(item)] for key, item in value.items()]
     if isinstance(value, list | tuple | np.ndarray):
@@ -80,6 +137,10 @@ def _describe(value: Any) -> Any:
         ours = type(value).__module__.startswith("cvxbirl.")  # such as an MDP in a closure
         return [type(value).__name__ if ours else _source(type(value)), _describe(vars(value))]
     return str(value)
+
+
+def _hash(array: Array | None) -> str | None:
+    return None if array is None else hashlib.sha256(array.tobytes()).hexdigest()
 
 
 def _source(code: Any) -> str:

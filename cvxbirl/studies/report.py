@@ -3,86 +3,113 @@
 import base64
 import io
 import warnings
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
 
-from cvxbirl import plots
+from cvxbirl.errors import CvxbirlError
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.fitting.result import Fit
-from cvxbirl.studies.comparison import Comparison, display
-from cvxbirl.studies.plots.fits import MAX_REGION_STATES
+from cvxbirl.model.policies import one_hot
+from cvxbirl.model.problem import Problem
+from cvxbirl.studies.columns import FIT_TABLE, FORECAST_TABLE, display
+from cvxbirl.studies.comparison import Comparison
+from cvxbirl.studies.conclusion import conclusion
+from cvxbirl.studies.metrics import best_plan
+from cvxbirl.studies.normalised import normalised_reward, normalised_weights
+from cvxbirl.studies.plots import comparisons, fits
+from cvxbirl.studies.plots.canvas import Figure
 
 MAX_WEIGHTS = 300
+DOTS_PER_INCH = 130
+ZERO_WEIGHT = 5e-4  # normalised, and at its feature's largest value: shown as 0
 
 
 def write_report(comparison: Comparison, path: PathLike, title: str = "Comparison") -> None:
-    fits, judge = comparison.fits, comparison.judge
-    problem, table = judge.problem, comparison.table
-    remarks: dict[str, list[str]] = {}
-    for label, fit in fits.items():
-        for remark in fit.remarks():
-            remarks.setdefault(remark, []).append(label)
-    names = problem.feature_names[:MAX_WEIGHTS]
-    columns = [_weights(fit) for fit in fits.values()]
-    pictures = {label: _pictures(fit, judge.training) for label, fit in fits.items()}
-    if problem.reward is not None and _is_grid(problem):
-        pictures = {
-            "The known reward": [
-                ("reward on the grid", _image(plots.grid(problem.mdp, problem.reward)))
-            ]
-        } | pictures
+    table, training = comparison.table, comparison.training
+    panels, key = _reward_pictures(comparison)
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(
         title=title,
-        problem=problem,
-        held_out=judge.held_out,
-        table=display(table),
+        comparison=comparison,
+        problem=comparison.problem,
+        conclusion=conclusion(comparison),
+        differences=None if comparison.best is None else _image(comparisons.differences(table)),
+        forecasts=display(table, FORECAST_TABLE),
+        fits=display(table, FIT_TABLE),
         errors=table["error"].dropna().to_dict(),
-        methods=list(fits),
-        weights={name: [column.get(name, "") for column in columns] for name in names},
-        remarks=remarks,
-        pictures=pictures,
+        is_grid=comparisons.is_grid(training.mdp),
+        panels=panels,
+        key=key,
+        weights=_weight_table(comparison),
+        remarks=_remarks(comparison.fits),
+        methods=list(comparison.fits),
+        pictures={label: _pictures(fit, training) for label, fit in comparison.fits.items()},
     )
     write_files({Path(path): page})
 
 
-def _weights(fit: Fit) -> dict[str, str]:
-    errors = (
-        np.full(len(fit.weights), np.nan) if fit.standard_errors is None else fit.standard_errors
+def _reward_pictures(comparison: Comparison) -> tuple[dict[str, str], str | None]:
+    mdp = comparison.problem.mdp
+    rewards = {label: normalised_reward(mdp, raw) for label, raw in comparison.rewards.items()}
+    if not rewards:
+        return {}, None
+    policies = {}
+    for label, reward in rewards.items():
+        if comparisons.is_grid(mdp) and reward.any():
+            with suppress(CvxbirlError):  # a reward with no finite values has no arrows
+                policies[label] = one_hot(mdp, best_plan(mdp, reward).policy)
+    panels, key = comparisons.reward_panels(mdp, rewards, policies)
+    return {label: _image(panel) for label, panel in panels.items()}, _image(key) if key else None
+
+
+def _weight_table(comparison: Comparison) -> list[list[str]]:
+    """The header, and a row for each feature. A fit to other features has no column."""
+    problem = comparison.problem
+    names = problem.feature_names[:MAX_WEIGHTS]
+    columns = [["feature", *names]]
+    for label, fit in comparison.fits.items():
+        if _fits_features(fit, problem):
+            weights, errors = normalised_weights(problem, fit)
+            weights = np.where(np.abs(weights) * problem.features.sizes < ZERO_WEIGHT, 0, weights)
+            columns.append([label, *map(_weight, weights[: len(names)], errors)])
+    return [list(row) for row in zip(*columns)] if len(columns) > 1 else []
+
+
+def _weight(weight: float, error: float) -> str:
+    return f"{weight:.3g}" + (f" ± {error:.2g}" if np.isfinite(error) else "")
+
+
+def _fits_features(fit: Fit, problem: Problem) -> bool:
+    return fit.feature_names == problem.feature_names and np.allclose(
+        problem.features.reward(fit.weights), fit.reward
     )
-    return {
-        name: f"{weight:.4g}" + (f" ± {error:.2g}" if np.isfinite(error) else "")
-        for name, weight, error in zip(fit.feature_names[:MAX_WEIGHTS], fit.weights, errors)
-    }
 
 
-def _is_grid(problem: Any) -> bool:
-    side = round(problem.mdp.n_states**0.5)
-    return side * side == problem.mdp.n_states <= 2500 and {"up", "down", "left", "right"} <= set(
-        problem.mdp.actions
-    )
+def _remarks(results: dict[str, Fit]) -> dict[str, list[str]]:
+    """Each remark, with the methods that make it."""
+    remarks: dict[str, list[str]] = {}
+    for label, fit in results.items():
+        for remark in fit.remarks():
+            remarks.setdefault(remark, []).append(label)
+    return remarks
 
 
-def _pictures(fit: Fit, problem: Any) -> list[tuple[str, str]]:
-    figures = {
-        "weights": plots.weights(fit),
-        "predicted against observed frequencies": plots.frequencies(fit, problem),
-    }
-    if _is_grid(problem):
-        figures["reward and policy on the grid"] = plots.grid(problem.mdp, fit.reward, fit.policy)
-    if len(fit.weights) == len(problem.features) == 2 and problem.mdp.n_states <= MAX_REGION_STATES:
-        figures["optimality regions and the optimiser's path"] = plots.regions(problem, fit)
-    return [(caption, _image(figure)) for caption, figure in figures.items()]
+def _pictures(fit: Fit, problem: Problem) -> dict[str, str]:
+    figures = {"weights, on the method's own scale": fits.weights(fit)}
+    if _fits_features(fit, problem):
+        figures["predicted against observed frequencies"] = fits.frequencies(fit, problem)
+        if len(fit.weights) == 2 and problem.mdp.n_states <= fits.MAX_REGION_STATES:
+            figures["optimality regions and the optimiser's path"] = fits.regions(problem, fit)
+    return {caption: _image(figure) for caption, figure in figures.items()}
 
 
-def _image(figure: Any) -> str:
+def _image(figure: Figure) -> str:
     stream = io.BytesIO()
-    with warnings.catch_warnings(
-        action="ignore", category=UserWarning
-    ):  # glyphs missing from the font
-        figure.savefig(stream, format="png", dpi=110, metadata={"Software": None})
+    # A label may hold glyphs that the font lacks.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        figure.savefig(stream, format="png", dpi=DOTS_PER_INCH, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()

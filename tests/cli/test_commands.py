@@ -90,7 +90,7 @@ def test_explain_and_compare_work_on_the_demo(demo, tmp_path):
     record = run("explain", demo, "--other", demo / "policy.csv", "--json")
     assert record["conflict"] == [] and record["widest_margin"] > 0 and record["worst_regret"] == 0
     record = run("compare", demo, "--report", tmp_path / "report.html", "--json")
-    assert len(record["methods"]) == 9 and record["methods"]["ng-russell"]["regret"] < 0.1
+    assert "truth" in record["methods"] and record["methods"]["ng-russell"]["regret"] < 0.1
     assert "cell_a1" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

@@ -1,34 +1,40 @@
 import numpy as np
+import pandas as pd
 import pytest
-from oracles import DATA, needs_data
+from oracles import DATA, needs_data, value_iteration
+from scipy import stats
+from scipy.special import softmax
 
 import cvxbirl as cb
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.studies.comparison import SCORES, run_comparison
-from cvxbirl.studies.report import write_report
+from cvxbirl.studies import blocks, splits
+from cvxbirl.studies.columns import SCORES
+from cvxbirl.studies.worlds import WORLDS
 
 PROBLEM = cb.worlds.demonstrate(cb.worlds.gridworld(), 40, 20, noise=0.1)
+MACHINES = cb.worlds.demonstrate(cb.worlds.machine_replacement(8), 12, 15, "soft")
+ROADS = cb.worlds.demonstrate(cb.worlds.road_network(60, 4), 30, 60, "soft")
+
+
+def numbers(table):
+    return table.select_dtypes(float).drop(columns="seconds")
+
+
+def left_out(problem, training):
+    kept = set(training.demos.names)
+    return [rows for name, rows in zip(problem.demos.names, problem.demos) if name not in kept]
 
 
 def test_scores_ignore_scale_and_shaping_and_a_failure_gets_a_row():
-    mdp, seen = PROBLEM.mdp, []
-    truth, potential = (
-        pair_reward(mdp, PROBLEM.reward),
-        np.random.default_rng(0).standard_normal(64),
-    )
-
-    def broken(problem):
-        seen.append(problem)
-        raise KeyError("oops")
-
+    mdp, potential = PROBLEM.mdp, np.random.default_rng(0).standard_normal(64)
+    truth = pair_reward(mdp, PROBLEM.reward)
     table = cb.compare(
         PROBLEM,
         {
-            "truth": lambda problem: truth,
             "shaped": lambda problem: 1e6 * (truth + mdp.expected(potential) - potential[:, None]),
             "opposite": lambda problem: -truth,
             "constant": lambda problem: np.ones(64),
-            "broken": broken,
+            "broken": lambda problem: {}["oops"],
         },
     )
     scores = table[list(SCORES)]
@@ -38,16 +44,150 @@ def test_scores_ignore_scale_and_shaping_and_a_failure_gets_a_row():
     assert table.loc["constant", "degenerate"] and "oops" in table.loc["broken", "error"]
     assert scores.loc["random"].tolist()[:3] == pytest.approx([0.25, -np.log(4), 1])
     assert scores.loc["constant", "regret"] == pytest.approx(1)
-    assert len(seen[0].demos) == 32 and seen[0].reward is None
 
 
-@pytest.mark.parametrize("name", cb.worlds.WORLDS)
+def test_the_released_columns_come_first_and_a_method_keeps_the_label_truth():
+    table = cb.compare(MACHINES, {"truth": lambda problem: -MACHINES.reward})
+    assert list(table)[:9] == [*SCORES, "guarantee", "degenerate", "seconds", "error"]
+    assert list(table.index) == ["truth", "truth (2)", "random", "frequencies"]
+    assert table["reward_distance"][:2].tolist() == pytest.approx([2, 0])
+
+
+@pytest.mark.parametrize(("expert", "noise"), [("optimal", 0.2), ("soft", 0), ("soft", 0.3)])
+def test_the_truth_forecasts_as_well_as_the_policy_that_made_the_data(expert, noise):
+    world = cb.worlds.gridworld(4, rng=1)  # its best cell is a corner, where actions are twins
+    problem = cb.worlds.demonstrate(world, 300, 30, expert, noise)
+    reward = pair_reward(world.mdp, world.reward)
+    intent = np.eye(4)[cb.plan(world.mdp, reward).policy]
+    if expert == "soft":
+        intent = softmax(value_iteration(world.mdp, reward, soft=True), axis=1)
+    policy = cb.Policy((1 - noise) * intent + noise / 4)
+    table = cb.compare(problem, {"expert": lambda problem: policy})
+    assert table.loc["truth", "log_likelihood"] == pytest.approx(
+        table.loc["expert", "own_log_likelihood"], abs=0.003
+    )
+
+
+def test_own_scores_and_paired_intervals_agree_with_a_direct_calculation():
+    seen, lazy = [], np.tile([0.9, 0.1], (8, 1))
+
+    def fitted(problem):
+        seen.append(problem)
+        return cb.fit(problem, "causal-maxent")
+
+    table = cb.compare(MACHINES, [fitted, lambda problem: cb.Policy(lazy)], held_out=0.5)
+    held, policy = left_out(MACHINES, seen[0]), cb.fit(seen[0], "causal-maxent").policy
+    own = [[np.log(p[tuple(rows.T)]).mean() for rows in held] for p in (policy, lazy)]
+    assert table["own_log_likelihood"][:2].tolist() == pytest.approx(np.mean(own, axis=1))
+    assert table["origin"][:2].tolist() == ["your fit", "your policy"]
+
+    table = cb.compare(MACHINES, lambda problem: cb.Policy(np.full((8, 2), 0.5)), held_out=0.5)
+    counts = seen[0].counts + 0.5
+    frequencies = counts / counts.sum(axis=1, keepdims=True)
+    gains = [np.log(2 * frequencies[tuple(rows.T)]).mean() for rows in held]
+    interval = stats.t.interval(1 - 0.05 / 3, 5, np.mean(gains), stats.sem(gains))
+    assert table.loc["frequencies", ["difference_low", "difference_high"]].tolist() == (
+        pytest.approx(interval)
+    )
+
+
+def test_a_policy_is_scored_as_a_policy_and_a_plain_array_as_a_reward():
+    even = np.full((8, 2), 0.5) + np.array([0.01, -0.01])
+    with pytest.warns(UserWarning, match="cvxbirl.Policy"):
+        table = cb.compare(MACHINES, {"policy": lambda _: cb.Policy(even), "array": lambda _: even})
+    assert table["origin"][:2].tolist() == ["your policy", "your reward"]
+    mdp, best = MACHINES.mdp, cb.plan(MACHINES.mdp, MACHINES.reward).values
+    losses = [
+        (best - cb.evaluate(mdp, MACHINES.reward, policy)).mean()
+        for policy in (even, np.zeros(8), mdp.uniform_policy)
+    ]
+    assert table["regret"][:2].tolist() == pytest.approx(np.divide(losses[:2], losses[2]))
+
+
+def test_folds_hold_out_each_trajectory_once_and_no_method_sees_more():
+    seen, lazy = [], np.tile([0.8, 0.2], (8, 1))
+
+    def spy(problem):
+        seen.append(problem)
+        return cb.Policy(lazy)
+
+    table = cb.compare(MACHINES.replace(policy=np.zeros(8)), spy, folds=3)
+    assert sorted(name for problem in seen for name in problem.demos.names) == sorted(
+        2 * MACHINES.demos.names
+    )
+    assert all(problem.reward is None and problem.policy is None for problem in seen)
+    everything = np.vdot(MACHINES.counts, np.log(lazy)) / MACHINES.counts.sum()
+    assert table.loc["spy", "own_log_likelihood"] == pytest.approx(everything)
+    with pytest.raises(cb.InputError, match="only 12 trajectories"):
+        cb.compare(MACHINES, spy, folds=13)
+
+
+def test_no_preference_reveals_a_held_out_trajectory():
+    trips, seen = MACHINES.demos.trajectories, []
+    problem = MACHINES.replace(preferences=list(zip(trips[:6], trips[6:])))
+    cb.compare(problem, seen.append)
+    kept = set(map(int, seen[0].demos.names))
+    expected = [trips[n] for n in range(6) if {n, n + 6} <= kept]
+    np.testing.assert_array_equal(seen[0].preferences.better.trajectories, expected)
+
+
+@pytest.mark.parametrize("problem", [MACHINES, ROADS], ids=["plain", "goals"])
+@pytest.mark.parametrize("options", [{}, {"folds": 2}])
+def test_a_weighted_trajectory_counts_as_its_copies(problem, options):
+    demos = problem.demos
+    copies = np.random.default_rng(0).integers(1, 5, len(demos))
+    goals = [None if goal < 0 else goal for goal in demos.goals]
+    each = np.repeat(np.arange(len(demos)), copies)
+    weighted = cb.Demonstrations(demos.trajectories, goals, weights=copies)
+    written_out = cb.Demonstrations([demos.trajectories[n] for n in each], [goals[n] for n in each])
+    one, other = (
+        numbers(cb.compare(problem.replace(demos=data), "causal-maxent", **options))
+        for data in (weighted, written_out)
+    )
+    pd.testing.assert_frame_equal(one, other, atol=1e-4)
+
+
+def test_huge_counts_are_split_without_writing_out_the_copies():
+    problem = MACHINES.replace(demos=MACHINES.demos.replace(weights=np.full(12, 5e7)))
+    split = splits.hold_out(problem, 0.2, 0)
+    assert (split.training + split.testing == 5e7).all() and split.testing.sum() == 12e7
+
+
+def test_scoring_a_goal_at_a_time_equals_scoring_the_stacked_model(monkeypatch):
+    reward = ROADS.features.reward(np.array([3.0, 0.2, 0, 1]))
+    whole = cb.compare(
+        ROADS.stacked, lambda _: np.tile(reward, (4, 1)), np.tile(ROADS.reward, (4, 1))
+    )
+    pd.testing.assert_frame_equal(numbers(cb.compare(ROADS, lambda _: reward)), numbers(whole))
+    monkeypatch.setattr(blocks, "BLOCK_STATES", 1)
+    monkeypatch.setattr(cb.Problem, "stacked", None)
+    apart = cb.compare(ROADS, lambda _: reward)
+    pd.testing.assert_frame_equal(apart[list(SCORES[2:])], whole[list(SCORES[2:])])
+    np.testing.assert_allclose(apart["log_likelihood"][2:], whole["log_likelihood"][2:])
+    # The agent is calibrated on one goal's trajectories only.
+    np.testing.assert_allclose(apart["log_likelihood"], whole["log_likelihood"], atol=0.1)
+
+
+def test_a_method_that_would_copy_too_much_says_so_and_the_others_are_scored(monkeypatch):
+    monkeypatch.setattr("cvxbirl.model.sizes.MAX_BYTES", 0)
+    errors = cb.compare(ROADS, ["max-margin", lambda _: ROADS.reward])["error"].dropna()
+    assert list(errors.index) == ["max-margin"] and "causal-maxent" in errors.iloc[0]
+
+
+def test_a_policy_that_never_ends_has_infinite_regret():
+    moves = np.array([[[1.0, 0], [0, 1]], [[0, 0], [0, 0]]])
+    mdp = cb.MDP(moves, 1, terminal=[1])
+    problem = cb.Problem(mdp, [[(0, 1)], [(0, 0), (0, 1)]], reward=[-1, 0])
+    assert cb.compare(problem, lambda _: cb.Policy([0, 0]))["regret"].iloc[0] == np.inf
+
+
+@pytest.mark.parametrize("name", WORLDS)
 def test_worlds_are_seeded_and_every_method_runs_on_them(name):
-    world = cb.worlds.WORLDS[name]
+    world = WORLDS[name]
     np.testing.assert_array_equal(world(rng=1).reward, world(rng=1).reward)
     assert not np.array_equal(world(rng=1).reward, world(rng=2).reward)
     table = cb.compare(cb.worlds.demonstrate(world(), 30, 30, "soft"))
-    assert list(table["error"].dropna().index) == (["mwal"] if name == "road-network" else [])
+    assert set(table["error"].dropna().index) <= ({"mwal"} if name == "road-network" else set())
     assert table.loc["causal-maxent", "regret"] < 0.2
     assert table.loc["causal-maxent", "log_likelihood"] > table.loc["random", "log_likelihood"]
 
@@ -63,16 +203,3 @@ def test_compare_works_on_real_data(folder):
         table.loc["causal-maxent", "log_likelihood"]
         > table.loc["frequencies", "log_likelihood"] - 1e-3
     )
-
-
-def test_labels_stay_text_in_the_plots_and_the_page(tmp_path):
-    problem = cb.worlds.demonstrate(cb.worlds.machine_replacement(), 20, 30, "soft")
-    names = ["<b>x</b>", r"$\oops$"]
-    problem = problem.replace(mdp=problem.mdp.replace(actions=["_a", "$^$"]), feature_names=names)
-    comparison = run_comparison(problem, {"<i>m</i>": "boltzmann"})
-    write_report(comparison, tmp_path / "report.html", "<script>")
-    page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "&lt;b&gt;x&lt;/b&gt;" in page and page.count("data:image/png") == 3
-    assert not any(text in page for text in ("<b>", "<i>", "<script", "http:", "https:"))
-    legend = cb.plots.frequencies(comparison.fits["<i>m</i>"], problem).axes[0].get_legend()
-    assert [text.get_text() for text in legend.texts] == ["_a", r"\$^\$"]

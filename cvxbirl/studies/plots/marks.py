@@ -32,7 +32,7 @@ def draw_nodes(ax: Axes, points: Array, visits: Array | None, terminal: Array) -
     area = min(NODE_AREA, ALL_NODES_AREA / len(points))
     sizes = 0.5 if visits is None else (visits / (visits.max() or 1)).clip(SMALLEST_NODE)
     x, y = points.T
-    outline = np.where(terminal, 1.6, 0.4)
+    outline = np.where(terminal, 1.6, 0.4).tolist()
     return ax.scatter(x, y, area * sizes, "0.9", edgecolors="0.2", linewidths=outline, zorder=3)
 
 

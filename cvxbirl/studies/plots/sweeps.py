@@ -9,7 +9,8 @@ from matplotlib.lines import Line2D
 
 from cvxbirl.errors import InputError
 from cvxbirl.studies.plots.canvas import Axes, Figure, figure_of, text
-from cvxbirl.studies.sweeps import summarise
+from cvxbirl.studies.store import EXPERT_KEYS
+from cvxbirl.studies.summary import summarise
 
 PANELS_IN_A_ROW = 3
 PANEL_INCHES = (3.6, 3.0)
@@ -30,7 +31,7 @@ def regret(results: pd.DataFrame, ax: Axes | None = None) -> Figure:
     summary = summary[np.isfinite(summary["regret"])]
     if summary.empty:
         raise InputError("These results hold no regret. It needs a world, or a known reward.")
-    varied = [key for key in ("expert", "noise", "horizon") if key in summary]
+    varied = [key for key in EXPERT_KEYS if key in summary]
     keys = ["world", *(key for key in varied if summary[key].nunique() > 1)]
     panels = summary.groupby(keys, sort=False, dropna=False)
     methods, axes, lines = list(summary["method"].unique()), _panels(len(panels), ax), {}

@@ -1,0 +1,56 @@
+"""A problem cut into blocks of goals, so that scoring needs the memory of one block only.
+
+Each goal has its own policy. Within a block each goal has a copy of the states, which makes the
+block an ordinary model without goals.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.goals import stack
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.studies.splits import Split
+
+BLOCK_STATES = 50_000  # about 50 MB while a block is scored
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    problem: Problem  # the whole of it
+    goals: Array
+    mdp: MDP  # with a copy of the states for each goal
+    counts: Array  # the training decisions, in the shape of `mdp`
+    members: Array  # the indices of the trajectories that are bound for these goals
+    demos: Demonstrations | None  # those trajectories, each with its held-out weight
+
+    def for_each_goal(self, table: Array) -> Array:
+        """An (S, A) table of the problem, repeated for each goal on the pairs that are open."""
+        return np.tile(table, (len(self.goals), 1)) * self.mdp.available
+
+
+def blocks(problem: Problem, split: Split) -> Iterator[Block]:
+    """The blocks in turn. The first has the goals with the most training decisions."""
+    demos = problem.demos
+    if demos is None:
+        only_preferences = problem.policy is None and problem.preferences is not None
+        counts = np.zeros(problem.mdp.shape) if only_preferences else problem.counts
+        yield Block(problem, np.array([NONE]), problem.mdp, counts, np.arange(0), None)
+        return
+    goals, goal_of = np.unique(demos.goals, return_inverse=True)
+    decisions = np.bincount(goal_of, split.training * np.bincount(demos.trajectory))
+    goals = goals[np.argsort(-decisions, kind="stable")]
+    size = max(1, BLOCK_STATES // problem.mdp.n_states)
+    for begin in range(0, len(goals), size):
+        chosen = np.sort(goals[begin : begin + size])
+        members = np.flatnonzero(np.isin(demos.goals, chosen))
+        mdp, own = (
+            stack(problem.mdp, demos.select(members)) if problem.has_goals else (problem.mdp, demos)
+        )
+        counts = own.replace(weights=split.training[members]).counts(mdp)
+        held_out = own.replace(weights=split.testing[members])
+        yield Block(problem, chosen, mdp, counts, members, held_out)

@@ -1,0 +1,49 @@
+"""The columns of a comparison, and their cells as text."""
+
+import numpy as np
+import pandas as pd
+
+HELD_OUT_SCORES = ("agreement", "log_likelihood")
+TRUTH_SCORES = ("regret", "disagreement", "reward_distance")
+SCORES = (*HELD_OUT_SCORES, *TRUTH_SCORES)
+OWN_SCORE = "own_log_likelihood"
+DIFFERENCE = ("difference", "difference_low", "difference_high")
+BASIC = (*SCORES, "guarantee", "degenerate", "seconds", "error")
+COLUMNS = (*BASIC, OWN_SCORE, "origin")
+# What is shown, as two tables that each fit a page.
+FORECAST_TABLE = ["method", *HELD_OUT_SCORES, OWN_SCORE, "difference"]
+FIT_TABLE = ["method", "origin", *TRUTH_SCORES, "guarantee", "degenerate", "seconds"]
+
+_FORMATS = {"seconds": ".2f", "log_likelihood": ".4f", OWN_SCORE: ".4f", "noise": "g"}
+_HUGE = 1e4  # a wildly overconfident score is shown with an exponent
+
+
+def display(table: pd.DataFrame, columns: list[str]) -> list[list[str]]:
+    """Rows of text, the header first. Columns that are absent or empty are left out."""
+    table = table.reset_index(drop=table.index.name is None)
+    cells = {
+        name.replace("_", " "): [_cell(name, value) for value in table[name]]
+        for name in columns
+        if name in table and table[name].notna().any()
+    }
+    if "difference" in cells:
+        cells["difference"] = [_difference(*row) for row in table[list(DIFFERENCE)].to_numpy()]
+    return [list(cells), *map(list, zip(*cells.values()))]
+
+
+def _cell(column: str, value: object) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return format(value, ".1e" if abs(value) >= _HUGE else _FORMATS.get(column, ".3f"))
+    return str(value)
+
+
+def _difference(mean: float, low: float, high: float) -> str:
+    if np.isnan(mean):
+        return ""
+    if mean == low == high == 0:
+        return "0"
+    return f"{mean:+.4f}" + (f" ± {(high - low) / 2:.4f}" if np.isfinite(low) else "")

@@ -1,0 +1,122 @@
+"""What can be scored: a reward, a policy, or the demonstrated frequencies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvxbirl.errors import SolverError, UnboundedError
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.policies import checked_policy, one_hot, twin_groups
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.studies import calibration, metrics
+from cvxbirl.studies.blocks import Block
+
+ADDED_COUNT = 0.5  # Jeffreys' prior, so that the frequencies rule nothing out
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Marks what your own method returns to `compare` as a policy. A plain array is a reward.
+
+    Args:
+        probabilities: (S, A) probabilities or (S,) actions. With goals, it may be a function from
+            a goal's index (None for no goal) to such an array. Actions that a goal closes are
+            dropped, and the others share their probability.
+    """
+
+    probabilities: ArrayLike | Callable[[int | None], ArrayLike]
+
+    def on(self, block: Block) -> Array:
+        """The probabilities for each of a block's goals, in the shape of its model."""
+        given, mdp = self.probabilities, block.problem.mdp
+        goals = [None if goal == NONE else goal for goal in block.goals.tolist()]
+        tables = [checked_policy(mdp, given(goal) if callable(given) else given) for goal in goals]
+        policy = shares(np.vstack(tables) * block.mdp.available)
+        return np.where(policy.any(axis=1, keepdims=True), policy, block.mdp.uniform_policy)
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """An entrant's behaviour in one block. All are in the shape of the block's model."""
+
+    policy: Array  # how it would act, for regret
+    forecast: Array  # of the expert's actions, after recalibration
+    own_forecast: Array | None = None  # before it
+    canonical: Array | None = None  # its reward, without shaping
+
+
+class Entrant(Protocol):
+    def respond(self, block: Block, forecast: bool) -> Response:
+        """Blocks come in turn, and whatever is calibrated is so on the first."""
+
+
+class RewardEntrant:
+    """An (S, A) reward. It acts by its optimal policy, unless it brings a policy of its own."""
+
+    def __init__(self, reward: Array, own_policy: Policy | None = None) -> None:
+        self.reward, self.own_policy = reward, own_policy
+        self._agents: list[calibration.NoisyAgent] = []
+
+    def respond(self, block: Block, forecast: bool) -> Response:
+        mdp, reward = block.mdp, block.for_each_goal(self.reward)
+        canonical = metrics.canonical(mdp, reward)
+        policy = predicted = mdp.uniform_policy
+        if canonical.any():  # otherwise all actions tie, and a plan would follow the rounding
+            plan = metrics.best_plan(mdp, reward)
+            policy = one_hot(mdp, plan.policy)
+            if forecast and (self._agents or block.counts.any()):
+                predicted = self._forecast(block, metrics.optimal_advantages(plan))
+        if self.own_policy is not None:
+            policy = self.own_policy.on(block)
+        return Response(policy, predicted, None, canonical)
+
+    def _forecast(self, block: Block, advantages: Array) -> Array:
+        self._agents = self._agents or calibration.calibrate(block.mdp, advantages, block.counts)
+        try:
+            policy = self._agents[0].policy(block.mdp, advantages)
+        except (UnboundedError, SolverError):  # soft values can diverge for later goals only
+            policy = self._agents[1].policy(block.mdp, advantages)
+        return calibration.with_habits(policy, self._twins(block), block.counts)
+
+    def _twins(self, block: Block) -> Array:
+        """Groups of actions that neither this reward nor the features tell apart."""
+        features = block.problem.features
+        probe = features.reward(np.random.default_rng(0).random(len(features)) / features.sizes)
+        marks = probe + self.reward / np.abs(self.reward).max()
+        return twin_groups(block.mdp, block.for_each_goal(marks))
+
+
+class PolicyEntrant:
+    """A policy. Its forecast gets a fitted rate of random actions, and no other change."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._random_rate: float | None = None
+
+    def respond(self, block: Block, forecast: bool) -> Response:
+        mdp, policy, taken = block.mdp, self.policy.on(block), block.counts > 0
+        if not forecast:
+            return Response(policy, policy)
+        if self._random_rate is None:
+            self._random_rate, _ = calibration.fit_random_rate(
+                policy[taken], mdp.uniform_policy[taken], block.counts[taken]
+            )
+        predicted = calibration.with_random_actions(mdp, policy, self._random_rate)
+        return Response(policy, predicted, policy)
+
+
+class Frequencies:
+    """How often each action was taken in training, in each state and for each goal."""
+
+    def respond(self, block: Block, forecast: bool) -> Response:
+        policy = shares((block.counts + ADDED_COUNT) * block.mdp.available)
+        return Response(policy, policy, policy)
+
+
+class RandomActions:
+    def respond(self, block: Block, forecast: bool) -> Response:
+        policy = block.mdp.uniform_policy
+        return Response(policy, policy, policy)

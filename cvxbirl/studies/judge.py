@@ -1,0 +1,161 @@
+"""Runs methods on the training trajectories of one split, and scores them on the rest."""
+
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvxbirl.errors import CvxbirlError
+from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.result import Fit
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.problem import Problem
+from cvxbirl.model.rewards import pair_reward
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.threads import one_thread
+from cvxbirl.studies.blocks import blocks
+from cvxbirl.studies.entrants import (
+    Entrant,
+    Frequencies,
+    Policy,
+    PolicyEntrant,
+    RandomActions,
+    RewardEntrant,
+)
+from cvxbirl.studies.lineup import REFERENCE, Fitted, Method, Reference, needs_policy, origin
+from cvxbirl.studies.metrics import Truth
+from cvxbirl.studies.scorecard import Scorecard
+from cvxbirl.studies.splits import Split, reweighted, training_problem
+
+Row: TypeAlias = dict[str, float | bool | str | None]
+
+
+@dataclass(eq=False)
+class Entry:
+    """One method's attempt, and its row of the table."""
+
+    card: Scorecard
+    row: Row = field(default_factory=dict)
+    entrant: Entrant | None = None  # None once it has failed
+    fit: Fit | None = None
+    reward: Array | None = None  # (S, A)
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a user's method may fail in any way, and the others still run
+            kind = "" if isinstance(error, CvxbirlError) else f"{type(error).__name__}: "
+            self.row["error"], self.entrant = f"{kind}{error}", None
+
+
+class Judge:
+    """`training` is all that a method sees: no true reward, and no held-out trajectory."""
+
+    def __init__(self, problem: Problem, split: Split, truth: ArrayLike | None) -> None:
+        self.problem, self.split = problem, split
+        self.truth = None if truth is None else pair_reward(problem.mdp, truth)
+        self.training = training_problem(problem, split)
+
+    def enter(self, method: Method | Reference) -> Entry:
+        """Run a method. If it fails, the reason becomes its row's `error`."""
+        entry = Entry(Scorecard(len(self.split.testing)))
+        if isinstance(method, Reference):
+            self._enter_reference(entry, method)
+            return entry
+        entry.row["origin"] = "yours" if callable(method) else origin(method)
+        with entry.recording_failure():
+            begin = time.perf_counter()
+            try:
+                answer = method(self.training) if callable(method) else self._fit(method)
+            finally:
+                entry.row["seconds"] = time.perf_counter() - begin
+            kind = self._accept(entry, answer)
+            if callable(method):
+                entry.row["origin"] = f"your {kind}"
+        return entry
+
+    @one_thread
+    def score(self, entries: Iterable[Entry]) -> None:
+        """Fill in the entries' rows, in one pass over the blocks of goals."""
+        entries, forecast = list(entries), bool(self.split.testing.any())
+        if not any(entry.entrant for entry in entries):
+            return
+        for block in blocks(self.problem, self.split):
+            truth = None
+            if self.truth is not None:
+                truth = Truth(block.mdp, block.for_each_goal(self.truth))
+            for entry in entries:
+                if entry.entrant is not None:
+                    with entry.recording_failure():
+                        entry.card.add(block, entry.entrant.respond(block, forecast), truth)
+        for entry in entries:
+            if entry.entrant is not None:
+                entry.row |= entry.card.scores()
+                entry.row.setdefault("degenerate", entry.card.all_tied)
+
+    def _enter_reference(self, entry: Entry, reference: Reference) -> None:
+        entry.row["origin"] = REFERENCE
+        if reference is Reference.TRUTH and self.truth is not None:
+            entry.entrant, entry.reward = RewardEntrant(self.truth), self.truth
+        elif reference is Reference.RANDOM:
+            entry.entrant = RandomActions()
+        elif reference is Reference.FREQUENCIES:
+            entry.entrant = Frequencies()
+
+    def _fit(self, method: Fitted) -> Fit:
+        problem = self.training
+        if needs_policy(method):
+            problem = problem.replace(policy=self.problem.policy)
+        return fit(problem, method, progress=False)
+
+    def _accept(self, entry: Entry, answer: object) -> str:
+        """Take a method's answer into its entry, and say what kind of answer it is."""
+        mdp = self.problem.mdp
+        if isinstance(answer, Policy):
+            entry.entrant = PolicyEntrant(answer)
+            return "policy"
+        if not isinstance(answer, Fit):
+            entry.reward = pair_reward(mdp, answer)
+            entry.entrant = RewardEntrant(entry.reward)
+            _warn_if_probabilities(mdp, entry.reward)
+            return "reward"
+        entry.fit, entry.reward = answer, pair_reward(mdp, answer.reward)
+        mixed = answer.answers_with_policy  # no plan would recover it
+        own_policy = Policy(partial(_fitted_policy, answer, mdp)) if mixed else None
+        entry.entrant = RewardEntrant(entry.reward, own_policy)
+        entry.row |= {"guarantee": answer.guarantee, "degenerate": answer.degenerate}
+        entry.row["own_log_likelihood"] = self._own_score(answer)
+        return "fit"
+
+    def _own_score(self, result: Fit) -> float | None:
+        """In the fit's own model, since a user's method may have changed the features."""
+        demos = self.problem.demos
+        if demos is None or result.problem is None or not self.split.testing.any():
+            return None
+        held_out = reweighted(demos, self.split.testing)
+        if self.problem.allow_impossible:  # only the choices are scored
+            held_out = held_out.replace(next_state=np.full(len(held_out.state), NONE))
+        return result.score(held_out)
+
+
+def _fitted_policy(result: Fit, mdp: MDP, goal: int | None) -> Array:
+    return result.policy if goal is None else result.predict(mdp, goal)
+
+
+def _warn_if_probabilities(mdp: MDP, reward: Array) -> None:
+    rows = reward[~mdp.ends]
+    if (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1) and np.ptp(rows, axis=1).any():
+        warnings.warn(
+            "A method returned a plain array whose rows are probabilities, and it is scored as a "
+            "reward. If it is a policy, return cvxbirl.Policy(array). If it is a reward, doubling "
+            "it changes no score and ends this warning.",
+            stacklevel=2,
+        )

@@ -1,0 +1,59 @@
+"""One entrant's scores, added up over the blocks of goals."""
+
+import numpy as np
+
+from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.studies import metrics
+from cvxbirl.studies.blocks import Block
+from cvxbirl.studies.entrants import Response
+
+TIED_PROBABILITY = 1e-9  # actions within this share of the likeliest one's chance tie with it
+
+
+class Scorecard:
+    def __init__(self, trajectories: int) -> None:
+        self.log_probabilities = np.zeros(trajectories)  # of each held-out trajectory's actions
+        self.all_tied: bool | None = None  # None if the entrant has no reward
+        self._ratios: dict[str, Array] = {}  # each score's numerator and denominator
+        self._distances: list[tuple[float, float, float]] = []
+
+    def add(self, block: Block, response: Response, truth: metrics.Truth | None) -> None:
+        if response.canonical is not None:
+            self.all_tied = self.all_tied is not False and not response.canonical.any()
+        if block.demos is not None and block.demos.weights.any():
+            self._add_held_out(block, block.demos, response)
+        if truth is not None:
+            self._add("regret", truth.loss(response.policy), truth.random_loss)
+            self._add("disagreement", truth.mistakes(response.policy), np.sum(~block.mdp.ends))
+            if response.canonical is not None:
+                part = metrics.lengths_and_distance(response.canonical, truth.canonical)
+                self._distances.append(part)
+
+    def scores(self) -> dict[str, float]:
+        ratios = self._ratios.items()
+        scores = {name: float(total / size) for name, (total, size) in ratios if size}
+        if self._distances:
+            scores["reward_distance"] = metrics.reward_distance(self._distances)
+        return scores
+
+    def _add_held_out(self, block: Block, demos: Demonstrations, response: Response) -> None:
+        forecast, decisions = response.forecast, demos.copies.sum()
+        best = forecast.max(axis=1, keepdims=True)
+        likeliest = shares(1.0 * (forecast >= best * (1 - TIED_PROBABILITY)))
+        self._add("agreement", demos.copies @ likeliest[demos.state, demos.action], decisions)
+        self.log_probabilities[block.members] = logs = _by_trajectory(forecast, demos)
+        self._add("log_likelihood", demos.weights @ logs, decisions)
+        if response.own_forecast is not None:
+            logs = _by_trajectory(response.own_forecast, demos)
+            self._add("own_log_likelihood", demos.weights @ logs, decisions)
+
+    def _add(self, name: str, total: float | Array, size: float) -> None:
+        self._ratios[name] = self._ratios.get(name, 0) + np.array([total, size])
+
+
+def _by_trajectory(policy: Array, demos: Demonstrations) -> Array:
+    """Each trajectory's log-probability, or zero where it has no weight."""
+    chances = np.where(demos.copies > 0, policy[demos.state, demos.action], 1)
+    with np.errstate(divide="ignore"):
+        return np.bincount(demos.trajectory, np.log(chances))

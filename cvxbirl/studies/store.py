@@ -1,0 +1,141 @@
+"""A sweep's folder: study.json, which says what was studied, and a file in runs/ for each run.
+
+In format 2 a run's file is named by a hash of all that its result depends on, so a study can grow.
+In format 1 it is named by its place in the study. Those runs were fitted with other defaults and
+scored by other rules, so their folder is read but never added to.
+"""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from cvxbirl import __version__
+from cvxbirl.errors import InputError
+from cvxbirl.files.atomic import write_files
+from cvxbirl.studies.columns import BASIC, COLUMNS, OWN_SCORE, SCORES
+from cvxbirl.studies.identity import Identity, changes_since_format_1, identity
+from cvxbirl.studies.judge import Row
+from cvxbirl.studies.study import Expert, Run, Study
+
+# Raise it whenever a default or a score changes, so that no table mixes the old with the new.
+FORMAT = 2
+KEYS = ("world", "method", "trajectories", "seed")
+EXPERT_KEYS = tuple(asdict(Expert()))
+NAME_LENGTH = 20  # hexadecimal digits: a million runs collide once in 1e12 studies
+
+Record = dict[str, Any]  # the contents of a JSON file
+
+
+def read_record(out: Path) -> Record | None:
+    """study.json, or None if the folder is free for a new study."""
+    path = out / "study.json"
+    if not path.exists():
+        if any((out / name).exists() for name in ("runs", "results.csv", "summary.csv")):
+            raise InputError(f"{out} holds results of an unknown study. Choose another folder.")
+        return None
+    record = _read(path, "Restore it, or choose another folder.")
+    if record.get("format") not in (1, FORMAT) or not isinstance(record.get("study"), dict):
+        raise InputError(
+            f"{path} is not format 1 or {FORMAT}. Upgrade cvxbirl, or choose another folder."
+        )
+    return record
+
+
+def claim(out: Path, study: Study, record: Record | None) -> dict[Run, Path]:
+    """Mark the folder as this study's, and name its runs' files. Every finished run must stay."""
+    described = identity(study)
+    paths = _paths(out, study, described)
+    if record is not None and set(_finished(out)) - set(paths.values()):
+        changed = [
+            axis
+            for axis, items in record["study"].items()
+            if any(item not in described.get(axis, []) for item in items)
+        ]
+        raise InputError(
+            f"{out} holds the results of a different study: its {' and '.join(changed) or 'runs'} "
+            "changed. A study can be added to, but what has been run must stay in it. Restore "
+            "that, or choose another folder."
+        )
+    if record is None or record["study"] != described:
+        record = {"format": FORMAT, "cvxbirl": __version__, "study": described}
+        write_files({out / "study.json": json.dumps(record, indent=1)})
+    return paths
+
+
+def check_format_1(out: Path, study: Study, record: Record) -> None:
+    """Refuse whatever would take a new run."""
+    changed = changes_since_format_1(record["study"], study)
+    if changed or not all(path.exists() for path in _numbered(out, record)):
+        cause = f"its {' and '.join(changed)} changed" if changed else "it is unfinished"
+        raise InputError(
+            f"{out} holds a sweep by cvxbirl {record.get('cvxbirl')}, and {cause}. It takes no new "
+            "runs: the default priors and the scores have changed since, so they could not be "
+            "compared. Run the study in another folder. `cvxbirl.load_sweep` reads this one."
+        )
+
+
+def write_run(path: Path, run: Run, row: Row) -> None:
+    """Infinite scores are written as text, since JSON has no number for them."""
+    cells = {name: None if pd.isna(value) else value for name, value in row.items()}
+    cells |= {name: str(value) for name, value in cells.items() if value in _INFINITE}
+    write_files({path: json.dumps(run.cells | cells, allow_nan=False)})
+
+
+def read_runs(paths: Iterable[Path]) -> pd.DataFrame:
+    numbers = dict.fromkeys((*SCORES, OWN_SCORE, "seconds", "noise"), float)
+    return _frame(paths, [*KEYS, *EXPERT_KEYS, *COLUMNS]).astype(numbers | {"horizon": "Int64"})
+
+
+def read_folder(out: Path, record: Record) -> pd.DataFrame:
+    """The finished runs, in the columns of the folder's own format."""
+    if record["format"] == 1:
+        finished = filter(Path.exists, _numbered(out, record))
+        return _frame(finished, [*KEYS, *BASIC]).astype(dict.fromkeys(SCORES, float))
+    order = ["world", *EXPERT_KEYS, *KEYS[1:]]
+    return read_runs(_finished(out)).sort_values(order, ignore_index=True)
+
+
+_INFINITE = (float("inf"), float("-inf"))
+
+
+def _paths(out: Path, study: Study, described: Identity) -> dict[Run, Path]:
+    sources, methods = (
+        {label: _digest(item) for label, item in described[axis]} for axis in ("sources", "methods")
+    )
+    return {
+        run: out
+        / "runs"
+        / f"{_digest([run.cells, sources[run.world], methods.get(run.method)])}.json"
+        for run in study.runs
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:NAME_LENGTH]
+
+
+def _finished(out: Path) -> Iterable[Path]:
+    return out.glob(f"runs/{'[0-9a-f]' * NAME_LENGTH}.json")
+
+
+def _numbered(out: Path, record: Record) -> list[Path]:
+    runs = itertools.product(*record["study"].values())
+    return [out / "runs" / f"{number}.json" for number, _ in enumerate(runs)]
+
+
+def _frame(paths: Iterable[Path], columns: list[str]) -> pd.DataFrame:
+    rows = [_read(path, "Delete it, and run the sweep again.") for path in paths]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def _read(path: Path, remedy: str) -> Record:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). {remedy}") from None

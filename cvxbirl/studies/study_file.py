@@ -1,0 +1,143 @@
+"""Reads a study from a TOML file or a dict. All of it is checked before any run."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.files.atomic import PathLike
+from cvxbirl.files.folder import load
+from cvxbirl.files.settings import known_keys, read_settings
+from cvxbirl.fitting.parsing import build_method
+from cvxbirl.model.checks import positive, whole
+from cvxbirl.model.labels import choice
+from cvxbirl.model.problem import Problem
+from cvxbirl.studies import worlds
+from cvxbirl.studies.lineup import Method, Reference, default_methods, label_methods
+from cvxbirl.studies.splits import HELD_OUT, count_copies, held_out_count
+from cvxbirl.studies.study import Data, Expert, OwnWorld, Source, Study, World
+
+Settings = Mapping[str, Any]  # as TOML or a user gives them, not yet checked
+Item = TypeVar("Item")
+
+KEYS = ("worlds", "folders", "methods", "trajectories", "seeds", "horizon", "expert", "noise")
+FOLDER_OPTIONS = ("estimate", "unseen", "allow_impossible")
+DEFAULT_AMOUNT, DEFAULT_SEEDS = 200, 5
+MAX_RUNS = 1_000_000
+
+
+def read_study(study: PathLike | Settings, unseen: str | None = None) -> Study:
+    """`unseen` is for the folders with an estimated model that do not set it themselves."""
+    if isinstance(study, Mapping):
+        settings, home, place = known_keys(study, KEYS, "study"), Path(), "study"
+    else:
+        path = Path(study)
+        settings, home, place = read_settings(path, KEYS), path.parent, path.name
+    try:
+        return _build(settings, home, unseen)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _build(settings: Settings, home: Path, unseen: str | None) -> Study:
+    listed = _listed(settings.get("trajectories", DEFAULT_AMOUNT))
+    amounts = _distinct([whole(amount, "trajectories", 1) for amount in listed], "trajectories")
+    seeds, experts = _seeds(settings.get("seeds", DEFAULT_SEEDS)), _experts(settings)
+    named = enumerate(_listed(settings.get("worlds", [])), 1)
+    sources = [_world(entry, number) for number, entry in named] + [
+        _folder(entry, home, max(amounts), unseen) for entry in _listed(settings.get("folders", []))
+    ]
+    methods = [_method(entry) for entry in _listed(settings.get("methods", default_methods()))]
+    _distinct([label for label, _ in sources], "worlds or folders")
+    _distinct([label for label, _ in methods], "methods")
+    cases = sum(len(experts) if source.simulated else 1 for _, source in sources)
+    if math.prod([cases, len(methods) + len(Reference), len(amounts), len(seeds)]) > MAX_RUNS:
+        raise InputError(f"A study is limited to {MAX_RUNS:,} runs. Split it.")
+    return Study(dict(sources), dict(methods), amounts, seeds, experts)
+
+
+def _seeds(given: Any) -> list[int]:
+    """A list, or a count. Past the limit on runs there is no need to read on."""
+    if not isinstance(given, list | tuple | range | np.ndarray):
+        given = range(min(whole(given, "seeds", 1), MAX_RUNS + 1))
+    return _distinct([whole(seed, "a seed") for seed in given[: MAX_RUNS + 1]], "seeds")
+
+
+def _experts(settings: Settings) -> list[Expert]:
+    given = {key: _listed(settings.get(key, value)) for key, value in asdict(Expert()).items()}
+    kinds = [choice(kind, ("optimal", "soft"), "expert") for kind in given["expert"]]
+    noises = [positive(noise, "noise", or_zero=True) for noise in given["noise"]]
+    horizons = [whole(horizon, "horizon", 1) for horizon in given["horizon"]]
+    if max(noises, default=0) > 1:
+        raise InputError(f"noise is a probability, so it cannot be {max(noises):g}.")
+    axes = _distinct(kinds, "expert"), _distinct(noises, "noise"), _distinct(horizons, "horizon")
+    return list(itertools.starmap(Expert, itertools.product(*axes)))
+
+
+def _world(entry: Any, number: int) -> tuple[str, Source]:
+    if isinstance(entry, Problem):
+        entry = {"name": entry, "label": f"world {number}"}
+    label, name, parameters = _entry(entry, "world")
+    world: Source
+    if not isinstance(name, Problem):
+        world = World(choice(name, worlds.WORLDS, "world"), parameters)
+    elif name.reward is None or parameters:
+        raise InputError(
+            f"{label}: a Problem as a world needs its `reward`, and takes no parameters. To use "
+            "its demonstrations instead, list it in `folders`."
+        )
+    else:
+        world = OwnWorld(name.replace(demos=None))
+    worlds.demonstrate(world.problem_for(0), count=1, horizon=1)  # refuses a faulty world now
+    return label, world
+
+
+def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[str, Source]:
+    label, folder, options = _entry(entry, "folder")
+    options = known_keys(options, FOLDER_OPTIONS, label)
+    if estimated := bool(options.get("estimate")):
+        options.setdefault("unseen", unseen)
+    problem = folder if isinstance(folder, Problem) else load(home / str(folder), **options)
+    if amount > (most := count_copies(problem) - held_out_count(problem, HELD_OUT)):
+        raise InputError(
+            f"{label} has {most} trajectories to train on. List `trajectories` up to that."
+        )
+    return label, Data(problem, estimated)
+
+
+def _method(entry: Any) -> tuple[str, Method]:
+    label, method, parameters = _entry(entry, "method")
+    if isinstance(method, str):
+        method = build_method(method, **parameters)
+    elif parameters:
+        raise InputError(f"{label}: only a named method takes parameters. Build them into it.")
+    (own,) = label_methods([method])
+    return label if isinstance(entry, Mapping) else own, method
+
+
+def _entry(entry: Any, kind: str) -> tuple[str, Any, dict[str, Any]]:
+    """A label, a name and parameters, from a name alone or a table with one."""
+    table = entry if isinstance(entry, Mapping) else {"name": entry}
+    parameters = {str(key).lower(): value for key, value in table.items()}
+    if "name" not in parameters or "rng" in parameters:
+        raise InputError(f"Each {kind} needs a `name`, and takes its seed from `seeds`.")
+    name, label = parameters.pop("name"), parameters.pop("label", None)
+    if label is None:
+        shown = ", ".join(f"{key}={value}" for key, value in parameters.items())
+        label = f"{getattr(name, '__name__', name)}" + (f" ({shown})" if shown else "")
+    return str(label), name, parameters
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
+
+
+def _distinct(values: list[Item], axis: str) -> list[Item]:
+    if not values or len(set(values)) < len(values):
+        raise InputError(f"List at least one of {axis}, and none twice. A `label` tells two apart.")
+    return values
