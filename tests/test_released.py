@@ -4,9 +4,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import cvxbirl as cb
+from cvxbirl.cli.app import app
 
 RELEASES = sorted(path for path in (Path(__file__).parent / "released").iterdir() if path.is_dir())
 
@@ -28,3 +31,42 @@ def test_a_released_problem_fit_certificate_and_sweep_still_open(release, tmp_pa
     assert (tmp_path / "sweep" / "results.csv").read_text() == (
         release / "sweep" / "results.csv"
     ).read_text()
+
+
+FIRST = Path(__file__).parent / "released" / "0.1.0" / "sweep-of-worlds"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_sweep_of_format_1_opens_though_the_defaults_in_it_have_changed(tmp_path):
+    home = shutil.copytree(FIRST, tmp_path / "study")
+    before, stored = contents(home), pd.read_csv(home / "out" / "results.csv")
+    for results in (cb.sweep(home / "study.toml", home / "out"), cb.load_sweep(home / "out")):
+        pd.testing.assert_frame_equal(results.fillna(np.nan), stored, check_dtype=False)
+    assert len(cb.plots.regret(results).axes[0].lines) == 3
+    result = CliRunner().invoke(
+        app, ["sweep", str(home / "study.toml"), "--out", str(home / "out")]
+    )
+    assert result.exit_code == 0 and "mmp-paper" in result.output
+    assert contents(home) == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("seeds = 1", "seeds = 2", "seeds changed"),
+        ("noise = 0.1", "noise = [0.1, 0.2]", "experts changed"),
+        ("methods = [", 'methods = ["maxent",', "methods changed"),
+        ("", "", "unfinished"),
+    ],
+)
+def test_a_sweep_of_format_1_takes_no_new_runs(old, new, cause, tmp_path):
+    home = shutil.copytree(FIRST, tmp_path / "study")
+    (home / "study.toml").write_text((home / "study.toml").read_text().replace(old, new))
+    (home / "out" / "runs" / "4.json").unlink()
+    before = contents(home)
+    with pytest.raises(cb.InputError, match=f"{cause}. It takes no new runs"):
+        cb.sweep(home / "study.toml", home / "out")
+    assert contents(home) == before and len(cb.load_sweep(home / "out")) == 5
