@@ -35,6 +35,7 @@ SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     likelihoods.Boltzmann: ("Boltzmann", ("beta",)),
     likelihoods.CausalMaxEnt: ("CausalMaxEnt", ()),
     likelihoods.DecisionGap: ("DecisionGap", ("scale",)),
+    likelihoods.PolicyMargin: ("PolicyMargin", ("penalty",)),
     likelihoods.PolicyMismatch: ("PolicyMismatch", ("beta",)),
     likelihoods.TrajectoryMaxEnt: ("TrajectoryMaxEnt", ()),
     likelihoods.ValueGap: ("ValueGap", ("power", "margin", "beta")),

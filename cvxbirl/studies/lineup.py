@@ -4,7 +4,8 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from enum import Enum
 from typing import TypeAlias
 
-from cvxbirl.fitting.methods import DEFAULT, METHODS, resolve
+from cvxbirl.fitting.methods import DEFAULT, resolve
+from cvxbirl.likelihoods import PolicyMargin
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.problem import Problem
 
@@ -28,7 +29,7 @@ REFERENCE, GIVEN_THE_POLICY = "reference", "given the policy"
 
 def default_methods(problem: Problem | None = None) -> list[str]:
     joins = problem is not None and problem.policy is not None and not problem.has_goals
-    return [*DEFAULT, POLICY_METHOD] if joins and POLICY_METHOD in METHODS else list(DEFAULT)
+    return [*DEFAULT, POLICY_METHOD] if joins else list(DEFAULT)
 
 
 def label_methods(methods: Methods) -> dict[str, Method]:
@@ -57,9 +58,7 @@ def references(taken: Container[str], truth_known: bool) -> dict[str, Reference]
 
 
 def needs_policy(method: Fitted) -> bool:
-    return POLICY_METHOD in METHODS and isinstance(
-        resolve(method)[1].likelihood, type(resolve(POLICY_METHOD)[1].likelihood)
-    )
+    return isinstance(resolve(method)[1].likelihood, PolicyMargin)
 
 
 def origin(method: Fitted) -> str:

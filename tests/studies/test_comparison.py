@@ -9,6 +9,8 @@ import cvxbirl as cb
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.studies import blocks, splits
 from cvxbirl.studies.columns import SCORES
+from cvxbirl.studies.comparison import run_comparison
+from cvxbirl.studies.lineup import default_methods
 from cvxbirl.studies.worlds import WORLDS
 
 PROBLEM = cb.worlds.demonstrate(cb.worlds.gridworld(), 40, 20, noise=0.1)
@@ -120,6 +122,17 @@ def test_folds_hold_out_each_trajectory_once_and_no_method_sees_more():
     assert table.loc["spy", "own_log_likelihood"] == pytest.approx(everything)
     with pytest.raises(cb.InputError, match="only 12 trajectories"):
         cb.compare(MACHINES, spy, folds=13)
+
+
+def test_the_linear_program_joins_where_the_policy_is_given_and_is_labelled_so():
+    assert "ng-russell-lp" not in default_methods(MACHINES)
+    problem = MACHINES.replace(policy=cb.plan(MACHINES.mdp, MACHINES.reward).policy)
+    assert "ng-russell-lp" in default_methods(problem)
+    comparison = run_comparison(problem, ["ng-russell-lp", "ng-russell", "ng-russell-paper"])
+    origins = comparison.table["origin"][:3].tolist()
+    assert origins == ["paper, given the policy", "variant", "paper"]
+    assert comparison.table["error"].isna().all() and comparison.best != "ng-russell-lp"
+    assert [fit.problem.policy is None for fit in comparison.fits.values()] == [False, True, True]
 
 
 def test_no_preference_reveals_a_held_out_trajectory():
