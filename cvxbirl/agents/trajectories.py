@@ -1,17 +1,20 @@
-"""The distribution over whole paths of Lemma 5: P(path) ∝ exp(Σ γ^h R) ΠT, up to a horizon.
-
-The discount follows the step number, so each horizon needs its own recursion. All is in logs.
-`depth` is each state's distance from the first states: deeper ones are skipped at that step.
-"""
+"""The agent of Lemma 5, who picks a whole path: P(path) ∝ exp(Σ γ^h R) ΠT, up to a horizon."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvxbirl.agents.base import Agent, Behaviour
+from cvxbirl.agents.path_moves import Moves
+from cvxbirl.agents.path_steps import tilted
+from cvxbirl.agents.paths import Paths, Starts
 from cvxbirl.errors import InputError
+from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.symmetric import Implicit, Symmetric, row_blocks
 from cvxbirl.planning.soft import softmax
 
 MAX_CELLS = 200_000_000  # horizon times states; two tables of this size are held
@@ -24,29 +27,75 @@ class Trajectories(Agent):
     horizon: int
 
     def act(self, mdp: MDP, reward: Array) -> Behaviour:
-        q = first_step_q(mdp, reward, self.horizon)
-        policy, values = softmax(q)
-        return Behaviour(values * ~mdp.ends, q, policy * mdp.available)
+        check_horizon(self.horizon, mdp.n_states)
+        moves = Moves.of(mdp, sp.csr_array(np.where(mdp.available, reward, 0).reshape(-1, 1)))
+        return FirstStep(mdp, moves, np.ones(1), self.horizon).behaviour
 
 
-def check_horizon(mdp: MDP, horizon: int) -> None:
-    if horizon * mdp.n_states > MAX_CELLS:
+def check_horizon(horizon: int, states: int, goals: int = 1) -> None:
+    """Refuse tables that would not fit in memory. Each goal has a copy of the states."""
+    if horizon * states * goals > MAX_CELLS:
+        copies, remedy = (f" times {goals:,} goals", " fit fewer goals,") if goals > 1 else ("", "")
         raise InputError(
-            f"maxent: {horizon:,} steps times {mdp.n_states:,} states is past the limit of "
-            f"{MAX_CELLS:,}. Cut the trajectories into shorter ones, or use causal-maxent."
+            f"maxent: {horizon:,} steps times {states:,} states{copies} is past the limit of "
+            f"{MAX_CELLS:,}. Cut the trajectories into shorter ones,{remedy} or use causal-maxent."
         )
 
 
-def first_step_q(mdp: MDP, reward: Array, horizon: int) -> Array:
-    """The log weight of all paths that begin with each pair, (S, A)."""
-    from cvxbirl.agents.path_kernels import log_partitions  # loads the compiler
-    from cvxbirl.planning.kernels import raw
+class FirstStep:
+    """The first choice of a path from each state: Q(s,a) = R(s,a) + log Σ_s' T(s,a,s') Z_1(s')."""
 
-    check_horizon(mdp, horizon)
-    depth = np.zeros(mdp.n_states)
-    later = log_partitions(raw(mdp.transitions), reward, mdp.discount, horizon, depth)[1]
-    moves, q = mdp.transitions, np.full(mdp.shape, -np.inf)
-    starts = moves.indptr[:-1][mdp.available.ravel()]
-    q[mdp.available] = np.logaddexp.reduceat(np.log(moves.data) + later[moves.indices], starts)
-    q[mdp.terminal] = 0
-    return q + reward
+    def __init__(self, mdp: MDP, moves: Moves, weights: Array, horizon: int) -> None:
+        self.mdp, self.moves, self.pairs = mdp, moves, np.flatnonzero(mdp.available)
+        reward, everywhere = moves.features @ weights, np.ones(mdp.n_states, int)
+        seconds = Starts(moves, np.arange(mdp.n_states), (horizon - 1) * everywhere, everywhere)
+        self.rest = Paths(seconds, mdp.discount * reward)
+        self.outcomes, later = tilted(mdp.transitions[self.pairs], self.rest.log_partitions)
+        q = np.full(mdp.shape, -np.inf)
+        q[mdp.available], q[mdp.terminal] = reward[moves.of_pair[self.pairs]] + later, 0
+        policy, values = softmax(q)
+        self.behaviour = Behaviour(values * ~mdp.ends, q, policy * mdp.available)
+
+    @property
+    def log_odds(self) -> Symmetric:
+        """The mean of ∇A∇Aᵀ over the available pairs, for the advantage A = Q - log Z."""
+        return Implicit(self._log_odds_times, self._log_odds_entries)
+
+    def _log_odds_times(self, vectors: Array) -> Array:
+        change = self.moves.features @ vectors
+        later = self.rest.mean_returns(self.mdp.discount * change)
+        q = self._features @ vectors + self.outcomes @ later
+        advantages = (q - (self._policy @ q)[self._state]) / len(q)
+        totals = np.add.reduceat(advantages, np.flatnonzero(np.diff(self._state, prepend=-1)))
+        slopes = advantages - self._policy[~self.mdp.ends].T @ totals
+        visits = self.rest.visits_from(self.mdp.discount * (self.outcomes.T @ slopes))
+        return self._features.T @ slopes + self.moves.features.T @ visits
+
+    def _log_odds_entries(self) -> Array:
+        features = self.moves.features
+        size = features.shape[1]
+        later = np.empty((self.mdp.n_states, size))
+        for block in self.rest.starts.wide_blocks(size):
+            later[:, block] = self.rest.mean_returns(
+                self.mdp.discount * features[:, block].toarray()
+            )
+        total = np.zeros((size, size))
+        for states in row_blocks(self.mdp.n_states, self.mdp.n_actions * size):
+            pairs = slice(*np.searchsorted(self._state, [states.start, states.stop]))
+            q = self._features[pairs] + self.outcomes[pairs] @ later
+            q -= (self._policy[states, pairs] @ q)[self._state[pairs] - states.start]
+            total += q.T @ q
+        return total / len(self.pairs)
+
+    @cached_property
+    def _state(self) -> Array:
+        return self.pairs // self.mdp.n_actions
+
+    @cached_property
+    def _features(self) -> Sparse:
+        return self.moves.features[self.moves.of_pair[self.pairs]]
+
+    @cached_property
+    def _policy(self) -> Sparse:
+        """(S, available pairs)."""
+        return graph.mixture(self.behaviour.policy)[:, self.pairs]

@@ -1,24 +1,31 @@
-"""The paper's f_E: maximum entropy over whole trajectories (Lemma 5)."""
+"""The paper's f_E: maximum entropy over whole trajectories (Lemma 5).
 
-from collections.abc import Iterator
+With X a path's discounted visits, Φ the features and Z the partition function of its start,
+
+    log P = X·Φw + log ΠT - log Z,    gradient = Φᵀ(X - E[X]),    Hessian = -Φᵀ Cov[X] Φ.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.agents.trajectories import Trajectories, check_horizon
+from cvxbirl.agents.base import Behaviour
+from cvxbirl.agents.path_moves import Moves, distinct_rows
+from cvxbirl.agents.path_steps import rewarded_steps
+from cvxbirl.agents.paths import Paths, Starts
+from cvxbirl.agents.trajectories import FirstStep, Trajectories, check_horizon
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Differentiable, Point
-from cvxbirl.likelihoods.scores import Scores
-from cvxbirl.model import graph
+from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
-
-DIFFERENCE = 1e-6  # the step of a finite difference, in the reward
 
 
 @dataclass(frozen=True)
@@ -29,138 +36,188 @@ class TrajectoryMaxEnt(Likelihood):
     one's horizon, so that its length counts as a choice. A gap in `step` starts a new trajectory.
     """
 
-    def objective(self, problem: Problem, cache: bool = True) -> "_Paths":
-        demos = problem.stacked.demos
-        if demos is None:
+    def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
+        if problem.demos is None:
             raise InputError(
                 "maxent is a distribution over whole trajectories, so it cannot fit a policy. "
                 "Give demonstrations, or use causal-maxent."
             )
-        return _Paths(problem, demos)
+        longest = int(_lengths(problem.mdp, problem.demos).max())
+        check_horizon(longest, problem.mdp.n_states, problem.n_goals)  # before any copy is made
+        return WholePaths(problem, Trajectories(longest))
 
 
-class _Paths(Differentiable):
+def _lengths(mdp: MDP, demos: Demonstrations) -> Array:
+    """Of the observed paths: trajectories, cut at each gap and each impossible step."""
+    joined = demos.continues & (demos.chances(mdp) > 0)
+    return np.diff(np.flatnonzero(~joined), prepend=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """N observed paths."""
+
+    visits: Sparse  # (N, M): X
+    luck: Array  # (N,): log ΠT
+    start: Array  # (N,): an index of `starts`
+    trajectory: Array  # (N,): the one that each is part of
+    weights: Array  # of the trajectories
+    starts: Starts
+
+    @classmethod
+    def of(cls, mdp: MDP, demos: Demonstrations, moves: Moves) -> "Observed":
+        lengths, pairs = _lengths(mdp, demos), demos.pairs(mdp)
+        longest, lasts = int(lengths.max()), np.cumsum(lengths) - 1
+        firsts, path = lasts - lengths + 1, np.repeat(np.arange(len(lengths)), lengths)
+
+        step = np.arange(len(path)) - firsts[path]
+        discounts = mdp.discount**step * (step < rewarded_steps(mdp.discount, longest))
+        visits = sp.csr_array((discounts, (path, moves.of_pair[pairs])), (len(lasts), len(moves)))
+        visits.eliminate_zeros()
+
+        # The last step counts only if the path ends there, before the horizon.
+        ending, final = (mdp.transitions @ mdp.ends)[pairs[lasts]], demos.next_state[lasts]
+        ended = (ending > 0) & ((final == NONE) | mdp.ends[final]) & (lengths < longest)
+        chances = demos.chances(mdp).astype(float)
+        chances[lasts] = np.where(ended, ending, 1)
+        luck = np.bincount(path, np.log(chances))
+
+        keys = np.where(ended, longest, lengths) * mdp.n_states + demos.state[firsts]
+        keys, start = np.unique(keys, return_inverse=True)
+        horizons, states = np.divmod(keys, mdp.n_states)
+        starts = Starts(moves, states, horizons, np.bincount(start, demos.copies[firsts]))
+        return cls(visits, luck, start, demos.trajectory[firsts], demos.weights, starts)
+
+    @cached_property
+    def totals(self) -> tuple[Array, float]:
+        """Σ X and Σ log ΠT, over all copies."""
+        copies = self.weights[self.trajectory]
+        return copies @ self.visits, float(copies @ self.luck)
+
+    @cached_property
+    def score_rows(self) -> tuple[Array, Sparse, Array, Sparse]:
+        """A score is X·Φ less its start's mean: a sum of rows for moves and for starts.
+
+        Returns:
+            The visited moves; then the rows of each distinct path, how often it was seen, and
+            the rows of each trajectory.
+        """
+        visited = np.flatnonzero(np.bincount(self.visits.indices))
+        kept, kind = distinct_rows(self.visits, self.start)
+        means = membership(np.arange(len(kept)), self.start[kept], len(self.starts))
+        paths = sp.csr_array(sp.hstack([self.visits[kept][:, visited], -means], format="csr"))
+        counts = np.bincount(kind, self.weights[self.trajectory])
+        return visited, paths, counts, membership(self.trajectory, kind, len(kept)) @ paths
+
+
+class WholePaths(Differentiable):
+    """With goals, each goal has a copy of the states."""
+
+    agent: Trajectories
     guarantee = "global"
     loop_cost = 0.0  # the horizon is finite
     is_probability = ignores_constant = True
 
-    def __init__(self, problem: Problem, demos: Demonstrations) -> None:
-        from cvxbirl.agents import path_kernels as paths  # loads the compiler
-        from cvxbirl.planning import kernels  # loads the compiler
+    def __init__(self, problem: Problem, agent: Trajectories) -> None:
+        self.problem, self.agent, stacked = problem, agent, problem.stacked
+        assert stacked.demos is not None
+        self.mdp, self.moves = stacked.mdp, Moves.of(stacked.mdp, stacked.features.matrix)
+        self.observed = Observed.of(self.mdp, stacked.demos, self.moves)
 
-        self.problem, self.stacked = problem, problem.stacked
-        mdp, chances = self.stacked.mdp, demos.chances(self.stacked.mdp)
-        joined = demos.continues & (chances > 0)
-        lasts = np.flatnonzero(~joined)
-        firsts = np.append(0, lasts[:-1] + 1)
-        lengths, pairs = lasts - firsts + 1, demos.pairs(mdp)
-        ending = (mdp.transitions @ mdp.ends)[pairs[lasts]]
-        final = demos.next_state[lasts]
-        ended = (ending > 0) & ((final == NONE) | mdp.ends[final]) & (lengths < lengths.max())
-        self.horizons = np.where(ended, lengths.max(), lengths)
-        self.origins, self.trajectory = demos.state[firsts], demos.trajectory[firsts]
-        piece = np.repeat(np.arange(len(firsts)), lengths)
-        discounts = mdp.discount ** (np.arange(len(piece)) - firsts[piece])
-        visits = sp.csr_array((discounts, (piece, pairs)), shape=(len(firsts), mdp.available.size))
-        self.sums = visits @ self.stacked.features.matrix  # (trajectories, K)
-        self.copies = demos.weights[self.trajectory]
-        self.chance = np.bincount(piece, np.log(np.where(joined, chances, 1)))  # log ΠT
-        self.chance += np.log(np.where(ended, ending, 1))
-        self.agent = Trajectories(int(lengths.max()))
-        check_horizon(mdp, int(lengths.max()))
-        sources = np.isin(np.arange(mdp.n_states), self.origins)
-        self.depth = graph.distances(graph.moves(mdp.transitions, mdp.available), sources)
-        self.paths, self.moves = paths, kernels.raw(mdp.transitions)
-        self.raw_features = kernels.raw(self.stacked.features.matrix)
+    def at(self, weights: Array, warm: Point | None = None) -> "PathPoint":
+        return PathPoint(self, weights)
 
-    def at(self, weights: Array, warm: Point | None = None) -> "_Point":
-        return _Point(self, weights)
+    def reward(self, weights: Array) -> Array:
+        """Φw on the moves, for (K,) or (K, c) weights."""
+        return self.centred(self.moves.features @ weights)
 
+    def totals(self, on_moves: Array) -> Array:
+        """Its transpose."""
+        return self._transposed @ self.centred(on_moves)
 
-class _Point(Point):
-    def __init__(self, owner: _Paths, weights: Array) -> None:
-        self.owner, self.weights, self.features = owner, weights, owner.stacked.features
-        self.model = owner.moves, self.features.reward(weights), owner.stacked.mdp.discount
-        self._logs = np.zeros((0, 0))
-        self.by_piece = owner.sums @ weights + owner.chance
-        for group, _, logs in self._groups():
-            self.by_piece[group] -= logs[0, owner.origins[group]]
-        self.value = float(owner.copies @ self.by_piece)
+    def centred(self, on_moves: Array) -> Array:
+        """Where nothing ends a constant changes no probability, and would only cost digits."""
+        return on_moves if len(self.mdp.terminal) else on_moves - on_moves.mean(axis=0)
 
     @cached_property
-    def gradient(self) -> Array:
-        visits = (
-            self.owner.paths.visits(*self.model, logs, at)[1] for _, at, logs in self._groups()
+    def _transposed(self) -> sp.csc_array:
+        return self.moves.features.T
+
+
+class PathPoint(Point):
+    def __init__(self, objective: WholePaths, weights: Array) -> None:
+        self.objective, self.observed, self.weights = objective, objective.observed, weights.copy()
+        self.paths = paths = Paths(self.observed.starts, objective.reward(weights))
+        visits, luck = self.observed.totals
+        self.value = float(
+            visits @ paths.reward + luck - paths.starts.counts @ paths.log_partitions
         )
-        return (
-            self.owner.copies @ self.owner.sums
-            - np.sum(list(visits), axis=0) @ self.features.matrix
-        )
-
-    @cached_property
-    def curvature(self) -> Symmetric:
-        return Implicit(self._gradient_fall, lambda: self._moments[0])
-
-    @cached_property
-    def log_odds(self) -> Symmetric:
-        def entries() -> Array:
-            mdp, size = self.features.mdp, len(self.weights)
-            steps = DIFFERENCE / self.features.sizes
-            here = self._advantages(self.weights)
-            moved = [
-                self._advantages(self.weights + steps[k] * np.eye(1, size, k)[0])
-                for k in range(size)
-            ]
-            changes = (np.array(moved) - here) / steps[:, None]
-            return changes @ changes.T / mdp.available.sum()
-
-        return Implicit.of(entries)
-
-    @cached_property
-    def scores(self) -> Scores:
-        owner = self.owner
-        means = self._moments[1]
-        table = owner.sums.toarray() - means
-        assert owner.stacked.demos is not None
-        return Scores.of_table(table, owner.trajectory, owner.stacked.demos.weights)
 
     @property
     def by_trajectory(self) -> Array:
-        return np.bincount(self.owner.trajectory, self.by_piece)
-
-    def _advantages(self, weights: Array) -> Array:
-        mdp = self.features.mdp
-        first_step = self.owner.agent.act(mdp, self.features.reward(weights))
-        return (first_step.q - first_step.values[:, None])[mdp.available]
-
-    def _groups(self) -> Iterator[tuple[Array, Array, Array]]:
-        """For each horizon: its trajectories, their first states' counts, and log Z."""
-        owner = self.owner
-        for horizon in np.unique(owner.horizons):
-            if len(self._logs) != horizon + 1:
-                self._logs = owner.paths.log_partitions(*self.model, horizon, owner.depth)
-            group = owner.horizons == horizon
-            start = np.bincount(owner.origins[group], owner.copies[group], len(owner.depth))
-            yield group, start, self._logs
+        seen, paths = self.observed, self.paths
+        logs = seen.visits @ paths.reward + seen.luck - paths.log_partitions[seen.start]
+        return np.bincount(seen.trajectory, logs)
 
     @cached_property
-    def _moments(self) -> tuple[Array, Array]:
-        """The covariance of the feature sums, and each trajectory's expected sums."""
-        owner, matrix, size = self.owner, self.features.matrix, len(self.weights)
-        second, means = np.zeros((size, size)), np.zeros((len(owner.origins), size))
-        for group, start, logs in self._groups():
-            presence, _, twice = owner.paths.visits(*self.model, logs, start)
-            sums, cross = owner.paths.feature_moments(
-                *self.model, logs, presence, owner.raw_features, size
-            )
-            means[group] = sums[owner.origins[group]]
-            second += (matrix.T @ matrix.multiply(twice[:, None])).toarray() + cross + cross.T
-        return second - means.T @ (owner.copies[:, None] * means), means
+    def gradient(self) -> Array:
+        return self.objective.totals(self.observed.totals[0] - self.paths.visits)
 
-    def _gradient_fall(self, directions: Array) -> Array:
-        falls = np.empty(directions.shape)
-        for column, direction in enumerate(directions.T):
-            step = DIFFERENCE / (np.abs(direction * self.features.sizes).max() or 1)
-            moved = _Point(self.owner, self.weights + step * direction)
-            falls[:, column] = (self.gradient - moved.gradient) / step
-        return falls
+    @cached_property
+    def curvature(self) -> Symmetric:
+        objective, paths, moments = self.objective, self.paths, self._moments
+        return Implicit(
+            lambda vectors: objective.totals(paths.covariance_times(objective.reward(vectors))),
+            lambda: moments()[1],
+        )
+
+    @cached_property
+    def log_odds(self) -> Symmetric:
+        return self._first_step.log_odds
+
+    @property
+    def behaviour(self) -> Behaviour:
+        return self._first_step.behaviour
+
+    @cached_property
+    def scores(self) -> Scores:
+        objective, paths, moments = self.objective, self.paths, self._moments
+        visited, observations, counts, trajectories = self.observed.score_rows
+
+        def entries() -> Array:
+            features = objective.moves.features
+            mean = 0 if len(objective.mdp.terminal) else features.mean(axis=0)
+            return np.vstack([features[visited].toarray() - mean, moments()[0]])
+
+        def push_forward(vectors: Array) -> Array:
+            change = objective.reward(vectors)
+            return np.vstack([change[visited], paths.mean_returns(change)])
+
+        def pull_back(amounts: Array) -> Array:
+            visits = paths.visits_from(amounts[len(visited) :])
+            visits[visited] += amounts[: len(visited)]
+            return objective.totals(visits)
+
+        copies = self.observed.weights
+        return Scores(entries, push_forward, pull_back, observations, counts, trajectories, copies)
+
+    @cached_property
+    def _first_step(self) -> FirstStep:
+        objective = self.objective
+        return FirstStep(objective.mdp, objective.moves, self.weights, objective.agent.horizon)
+
+    @cached_property
+    def _moments(self) -> Callable[[], tuple[Array, Array]]:
+        # Nothing cached may refer back to the point: a cycle would keep its tables alive.
+        return cache(partial(_feature_moments, self.objective, self.paths))
+
+
+def _feature_moments(objective: WholePaths, paths: Paths) -> tuple[Array, Array]:
+    """Each start's mean of ΦᵀX, (n, K), and the sum of their covariances, (K, K)."""
+    features, starts = objective.moves.features, paths.starts
+    size = features.shape[1]
+    means, half = np.empty((len(starts), size)), np.empty((size, size))
+    for block in starts.wide_blocks(size):
+        means[:, block], after = paths.moments(objective.centred(features[:, block].toarray()))
+        half[:, block] = objective.totals(after)
+    return means, half + half.T - means.T @ (starts.counts[:, None] * means)

@@ -1,0 +1,113 @@
+"""A model as a distribution over paths sees it.
+
+A path's weight is exp(return)·ΠT, so the actions of a state that always earn the same can be
+summed into one *move*. With features of states alone, each state has a single move.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, Sparse
+
+Matrix = Array | sp.csr_array | sp.csc_array
+
+# A product with a sparse matrix costs as much as with a dense one of this many entries:
+SPARSE_CALL, SPARSE_ENTRY = 10_000, 6  # for the call, and for each stored entry
+
+
+@dataclass(frozen=True, eq=False)
+class Moves:
+    """M moves, in the order of their states. A terminal state has one: it stays, and earns 0."""
+
+    transitions: Sparse  # (M, S): each row sums to the number of its actions
+    features: Sparse  # (M, K)
+    state: Array  # (M,)
+    of_pair: Array  # (S*A,): the move of each available pair
+    discount: float
+
+    @classmethod
+    def of(cls, mdp: MDP, features: Sparse) -> "Moves":
+        """For (S*A, K) features that are zero on unavailable pairs."""
+        stays = mdp.terminal * mdp.n_actions
+        pairs = np.sort(np.append(np.flatnonzero(mdp.available), stays))
+        kept, move = distinct_rows(features[pairs], pairs // mdp.n_actions)
+        of_pair = np.zeros(mdp.available.size, np.int32)
+        of_pair[pairs] = move
+        merged = _ones(move, pairs, (len(kept), len(of_pair))) @ mdp.transitions
+        transitions = merged + _ones(of_pair[stays], mdp.terminal, merged.shape)
+        state = pairs[kept] // mdp.n_actions
+        return cls(transitions, features[pairs[kept]], state, of_pair, mdp.discount)
+
+    def __len__(self) -> int:
+        return len(self.state)
+
+    @property
+    def n_states(self) -> int:
+        return self.transitions.shape[1]
+
+    @cached_property
+    def outcomes(self) -> Matrix:
+        """`transitions`, in the form that multiplies fastest."""
+        return _fastest(self.transitions)
+
+    @cached_property
+    def sources(self) -> Matrix:
+        """Its transpose."""
+        return self.outcomes.T
+
+    @cached_property
+    def firsts(self) -> Array:
+        """(S,): each state's first move."""
+        return np.searchsorted(self.state, np.arange(self.n_states))
+
+    @cached_property
+    def log_actions(self) -> float:
+        """The log of the most actions that a state has."""
+        return float(np.log(self.sum_by_state(self.transitions.sum(axis=1)).max()))
+
+    def sum_by_state(self, on_moves: Array) -> Array:
+        """(M, ...) to (S, ...)."""
+        return on_moves if self._owners is None else times(self._owners, on_moves)
+
+    def by_move(self, on_states: Array) -> Array:
+        """(S, ...) to (M, ...)."""
+        return on_states if self._owners is None else on_states.take(self.state, axis=0)
+
+    @cached_property
+    def _owners(self) -> Matrix | None:
+        if len(self) == self.n_states:
+            return None
+        return _fastest(_ones(self.state, np.arange(len(self)), (self.n_states, len(self))))
+
+
+def times(matrix: Matrix, block: Array) -> Array:
+    """The product with the leading axes of a block, as many of them as the matrix spans."""
+    return (matrix @ block.reshape(matrix.shape[1], -1)).reshape(-1, *block.shape[1:])
+
+
+def distinct_rows(matrix: Sparse, group: Array) -> tuple[Array, Array]:
+    """One row of each kind, in order, and each row's kind. Rows of one kind share a group."""
+    marks = matrix @ np.random.default_rng(0).random(matrix.shape[1])
+    order = np.lexsort((marks, group))
+    opens = np.append(True, (np.diff(marks[order]) != 0) | (np.diff(group[order]) != 0))
+    like = np.empty_like(order)
+    like[order] = order[opens][np.cumsum(opens) - 1]
+    # Rounding can give different rows one mark.
+    differs = np.flatnonzero(np.diff((matrix[like] - matrix).indptr))
+    like[differs] = differs
+    is_kept = like == np.arange(len(like))
+    return np.flatnonzero(is_kept), (np.cumsum(is_kept) - 1)[like]
+
+
+def _ones(rows: Array, columns: Array, shape: tuple[int, int]) -> Sparse:
+    places = rows.astype(np.int32), columns.astype(np.int32)
+    return sp.csr_array((np.ones(len(rows)), places), shape=shape)
+
+
+def _fastest(matrix: Sparse) -> Matrix:
+    rows, columns = matrix.shape
+    return matrix.toarray() if rows * columns <= SPARSE_CALL + SPARSE_ENTRY * matrix.nnz else matrix

@@ -1,0 +1,143 @@
+"""The partition function of the paths from each state, one step back at a time:
+
+    Z_h(s) = Σ_a exp(γ^h R(s,a)) Σ_s' T(s,a,s') Z_h+1(s'),    Z = 1 at the horizon.
+
+The discount follows the step number, so each horizon needs its own recursion. G of them run side
+by side. Arrays are (S, G, 1) or (M, G, 1), where the last axis is for derivatives.
+
+A step is one product with T while the states' Z lie within the range of a double. Past that it is
+taken in logs, at the cost of an exponential for each transition.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.agents.path_moves import Matrix, Moves, times
+from cvxbirl.numerics.arrays import EPSILON, Array, Sparse, with_data
+
+# The largest |log z|. A step's factors reach 1.5 times this, and a double ends at 709.
+MAX_LOG = 400.0
+
+
+class Partition(NamedTuple):
+    """Z = z·exp(log_scale)."""
+
+    z: Array
+    log_scale: Array  # (1, G, 1); or in logs, where z is 1, (S, G, 1)
+    reach: float  # at least |log z|; infinite in logs
+
+    @classmethod
+    def of(cls, logs: Array) -> "Partition":
+        middle, reach = _middle(logs)
+        return cls(np.exp(logs - middle), middle, reach) if reach < MAX_LOG else cls.in_logs(logs)
+
+    @classmethod
+    def in_logs(cls, logs: Array) -> "Partition":
+        return cls(np.broadcast_to(1.0, logs.shape), logs, np.inf)
+
+    @property
+    def logs(self) -> Array:
+        return np.log(self.z) + self.log_scale
+
+
+class Step(NamedTuple):
+    """z_h = Σ gain·ahead over each state's moves, where ahead = outcomes @ z_h+1."""
+
+    discount: float  # γ^h
+    gain: Array  # 0 for a horizon that has passed
+    ahead: Array
+    outcomes: Matrix  # for `times`
+    sources: Matrix  # its transpose
+
+
+class Recursion:
+    """For a reward on the moves, and horizons in ascending order."""
+
+    def __init__(self, moves: Moves, reward: Array, horizons: Array) -> None:
+        self.moves, self.reward, self.horizons = moves, reward[:, None, None], horizons[:, None]
+        self._largest, self._shortest = float(np.abs(reward).max()), int(horizons[0])
+
+    def back(self, number: int, later: Partition) -> tuple[Step, Partition]:
+        """The step with this number, and the partition function before it."""
+        discount = self.moves.discount**number
+        live = self.horizons > number if number >= self._shortest else None
+        reach = later.reach + discount * self._largest + self.moves.log_actions
+        if reach > MAX_LOG:
+            return self._in_logs(discount, live, later)
+        return self._by_product(discount, live, later, reach)
+
+    def _by_product(
+        self, discount: float, live: Array | None, later: Partition, reach: float
+    ) -> tuple[Step, Partition]:
+        moves, log_scale = self.moves, later.log_scale
+        gain, ahead = np.exp(discount * self.reward), times(moves.outcomes, later.z)
+        z = moves.sum_by_state(gain * ahead)
+        if live is not None:
+            gain, z = gain * live, np.where(live, z, 1)
+        if reach > MAX_LOG / 2:
+            middle, reach = _middle(np.log(z))
+            gain, z, log_scale = gain / np.exp(middle), z / np.exp(middle), log_scale + middle
+        step = Step(discount, gain, ahead, moves.outcomes, moves.sources)
+        return step, Partition(z, log_scale, reach)
+
+    def _in_logs(
+        self, discount: float, live: Array | None, later: Partition
+    ) -> tuple[Step, Partition]:
+        moves, in_logs = self.moves, later.reach == np.inf
+        outcomes, ahead = tilted(self._tiled, (later.log_scale if in_logs else later.logs).ravel())
+        if not in_logs:
+            outcomes.data /= later.z.ravel()[outcomes.indices]
+        q = discount * self.reward + ahead.reshape(len(moves), -1, 1)
+        top = np.maximum.reduceat(q, moves.firsts)
+        odds = np.exp(q - moves.by_move(top))
+        total = moves.sum_by_state(odds)
+        policy, logs = odds / moves.by_move(total), top + np.log(total)
+        if live is not None:
+            policy, logs = policy * live, logs * live
+        return Step(discount, policy, np.ones(1), outcomes, outcomes.T), Partition.in_logs(logs)
+
+    @cached_property
+    def _tiled(self) -> Sparse:
+        """(M*G, S*G): the transitions of each horizon."""
+        return sp.csr_array(
+            sp.kron(self.moves.transitions, sp.eye_array(len(self.horizons)), "csr")
+        )
+
+
+def tilted(transitions: Sparse, logs: Array) -> tuple[Sparse, Array]:
+    """T·exp(logs) with each row divided by its sum, and the logs of those sums. No row is empty."""
+    starts, lengths = transitions.indptr[:-1], np.diff(transitions.indptr)
+    odds = logs[transitions.indices]
+    top = np.maximum.reduceat(odds, starts)
+    odds = transitions.data * np.exp(odds - np.repeat(top, lengths))
+    total = np.add.reduceat(odds, starts)
+    return with_data(transitions, odds / np.repeat(total, lengths)), top + np.log(total)
+
+
+def rewarded_steps(discount: float, horizon: int) -> int:
+    """How many steps come before those whose discounts sum to less than a rounding error."""
+    if discount in (0, 1):
+        return horizon if discount else min(horizon, 1)
+    return min(horizon, math.ceil(math.log(EPSILON * (1 - discount), discount)))
+
+
+def unrewarded(moves: Moves, lengths: Sequence[int]) -> list[Array]:
+    """log Z, (S, 1, 1), at a reward of zero, for each of these ascending numbers of steps."""
+    recursion = Recursion(moves, np.zeros(len(moves)), np.array([1]))
+    partition, found = Partition.of(np.zeros((moves.n_states, 1, 1))), []
+    for more in np.diff(lengths, prepend=0):
+        for _ in range(more):
+            partition = recursion.back(0, partition)[1]
+        found.append(partition.logs)
+    return found
+
+
+def _middle(logs: Array) -> tuple[Array, float]:
+    """The middle of the states' range for each horizon, and the farthest that any is from it."""
+    low, high = logs.min(axis=0, keepdims=True), logs.max(axis=0, keepdims=True)
+    return (low + high) / 2, float((high - low).max()) / 2

@@ -1,0 +1,223 @@
+"""The distribution over the paths from some starts, and its derivatives in the reward.
+
+A *start* is a first state with a horizon. With X a path's discounted visits to each move,
+
+    ∇ log Z = E[X],    ∇² log Z = Cov[X].
+
+A *change* is an (M, c) block of directions in the reward, and X·change is a path's return under
+it. Every derivative is a pass over the steps, which holds the changes of one step at a time.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cvxbirl.agents.path_moves import Moves, times
+from cvxbirl.agents.path_steps import Partition, Recursion, Step, rewarded_steps, unrewarded
+from cvxbirl.numerics.arrays import Array
+
+BATCH = 2048  # moves times horizons run side by side: enough to outweigh the cost of a call
+BLOCK = 50_000  # numbers in one step's changes, so that a few such arrays stay in the cache
+FEWEST_COLUMNS = 8  # of a change at a time: with fewer, reading the transitions dominates
+KEPT = 16_000_000  # numbers kept between passes (128 MB); past this, steps are worked out again
+
+
+@dataclass(frozen=True, eq=False)
+class _Batch:
+    """The starts of a few horizons."""
+
+    horizons: Array  # (G,)
+    steps: int  # those in which a reward counts
+    tails: list[Array]  # log Z after those steps, for the horizons that go on
+    members: Array  # (n,): indices of the starts
+    places: tuple[Array, Array]  # their states and columns
+
+
+class Starts:
+    """Distinct starts, with how many paths set out from each. Nothing here depends on a reward."""
+
+    def __init__(self, moves: Moves, states: Array, horizons: Array, counts: Array) -> None:
+        self.moves, self.counts = moves, counts
+        distinct, column = np.unique(horizons, return_inverse=True)
+        steps = rewarded_steps(moves.discount, int(distinct[-1]))
+        longer = distinct[distinct > steps]
+        tails = dict(zip(longer, unrewarded(moves, (longer - steps).tolist())))
+        width = min(len(distinct), max(1, BATCH // len(moves)))
+        self.batches = []
+        for first in range(0, len(distinct), width):
+            own, members = distinct[first : first + width], column // width == first // width
+            places = states[members], column[members] - first
+            last, ends = min(steps, own[-1]), [tails[h] for h in own if h > steps]
+            self.batches.append(_Batch(own, int(last), ends, np.flatnonzero(members), places))
+        self.columns = max(FEWEST_COLUMNS, BLOCK // (width * len(moves)))
+        cells = sum(batch.steps * len(batch.horizons) for batch in self.batches)
+        one_step = moves.transitions.nnz + 2 * len(moves) + 2 * moves.n_states
+        self.are_kept = cells * one_step <= KEPT
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def blocks(self, columns: int) -> list[slice]:
+        """Slices that cut so many changes into blocks of a good size for one pass."""
+        return _slices(columns, self.columns)
+
+    def wide_blocks(self, columns: int) -> list[slice]:
+        """Likewise, as wide as memory allows: steps that are not kept are redone for each."""
+        return _slices(columns, max(self.columns, KEPT // len(self.moves)))
+
+
+def _slices(length: int, about: int) -> list[slice]:
+    width = math.ceil(length / max(1, round(length / about))) or 1
+    return [slice(first, first + width) for first in range(0, length, width)]
+
+
+class Paths:
+    """For an (M,) reward. Sums over the starts weigh each by its count."""
+
+    def __init__(self, starts: Starts, reward: Array) -> None:
+        self.starts, self.reward = starts, reward
+        self._kept = list(self._new_chains()) if starts.are_kept else None
+
+    @cached_property
+    def log_partitions(self) -> Array:
+        """(n,): log Z of each start."""
+        logs = np.empty(len(self.starts))
+        for members, chain in self._chains():
+            logs[members] = chain.first.logs[chain.places][:, 0]
+        return logs
+
+    @cached_property
+    def visits(self) -> Array:
+        """(M,): Σ E[X]."""
+        return np.sum([chain.traffic[0] for _, chain in self._chains()], axis=0)
+
+    def mean_returns(self, change: Array) -> Array:
+        """(n, c): E[X]·change for each start."""
+        means = np.empty((len(self.starts), change.shape[1]))
+        for members, chain in self._chains():
+            for block in self.starts.blocks(change.shape[1]):
+                means[members, block] = chain.backward(change[:, block])
+        return means
+
+    def visits_from(self, amounts: Array) -> Array:
+        """(M, c): Σ amounts·E[X], for (n, c) amounts. It is the transpose of `mean_returns`."""
+        visits = np.zeros((len(self.reward), amounts.shape[1]))
+        for members, chain in self._chains():
+            for block in self.starts.blocks(amounts.shape[1]):
+                visits[:, block] += chain.forward(amounts[members, block])
+        return visits
+
+    def moments(self, change: Array) -> tuple[Array, Array]:
+        """`mean_returns`, and U @ change, (M, c), for a U with U + Uᵀ = Σ E[XXᵀ]."""
+        means, half = np.empty((len(self.starts), change.shape[1])), np.zeros(change.shape)
+        for members, chain in self._chains():
+            for block in self.starts.blocks(change.shape[1]):
+                means[members, block] = chain.backward(change[:, block], half[:, block])
+            half += chain.squared_visits / 2 * change
+        return means, half
+
+    def covariance_times(self, change: Array) -> Array:
+        """(M, c): Σ Cov[X] @ change. A visit's return is what comes after, with and before it."""
+        product = np.zeros(change.shape)
+        for _, chain in self._chains():
+            for block in self.starts.blocks(change.shape[1]):
+                means = chain.backward(change[:, block], product[:, block])
+                product[:, block] += chain.forward(-chain.counts * means, change[:, block])
+            product += chain.squared_visits * change
+        return product
+
+    def _chains(self) -> Iterator[tuple[Array, "_Chain"]]:
+        return iter(self._kept or self._new_chains())
+
+    def _new_chains(self) -> Iterator[tuple[Array, "_Chain"]]:
+        for batch in self.starts.batches:
+            yield batch.members, _Chain(self.starts, batch, self.reward)
+
+
+class _Chain:
+    """The paths of one batch, as a Markov chain that differs from step to step.
+
+    Forward quantities are held divided by z, and backward ones times z, so that their products
+    are expectations and no step needs a division.
+    """
+
+    def __init__(self, starts: Starts, batch: _Batch, reward: Array) -> None:
+        self.moves, self.places, self.length = starts.moves, batch.places, batch.steps
+        self.counts = starts.counts[batch.members, None]
+        self._recursion = Recursion(self.moves, reward, batch.horizons)
+        ended = np.zeros((self.moves.n_states, len(batch.horizons) - len(batch.tails), 1))
+        partition = Partition.of(np.concatenate([ended, *batch.tails], axis=1))
+        self._later: dict[int, Partition] = {}
+        self._steps: dict[int, Step] = {}
+        for number in reversed(range(self.length)):
+            self._later[number] = partition
+            step, partition = self._recursion.back(number, partition)
+            if starts.are_kept:
+                self._steps[number] = step
+        self.first = partition
+
+    @cached_property
+    def traffic(self) -> tuple[Array, list[Array]]:
+        """Σ E[X], (M,), and how many paths are in each state at each step."""
+        here, presence = self._entering(self.counts), []
+        visits = np.zeros((len(self.moves), *here.shape[1:]))
+        for step in map(self._step, range(self.length)):
+            presence.append(here)
+            flow = step.gain * self.moves.by_move(here)
+            visits += step.discount * step.ahead * flow
+            here = times(step.sources, flow)
+        return visits.sum(axis=(1, 2)), presence
+
+    @cached_property
+    def squared_visits(self) -> Array:
+        """(M, 1): the visits with each discount squared, which is a step's part in E[XXᵀ]."""
+        visits = np.zeros((len(self.moves), *self.first.z.shape[1:]))
+        for number in range(self.length):
+            step = self._step(number)
+            visits += step.discount * step.ahead * self._flow(number, step)
+        return visits.sum(axis=1)
+
+    def backward(self, change: Array, after: Array | None = None) -> Array:
+        """The mean return from each start. To `after` is added Σ visit·(the return after it)."""
+        change, width = np.ascontiguousarray(change)[:, None], self.first.z.shape[1]
+        returns = np.zeros((self.moves.n_states, width, change.shape[2]))
+        total = np.zeros((len(change), *returns.shape[1:]))
+        for number in reversed(range(self.length)):
+            step = self._step(number)
+            by_move = times(step.outcomes, returns)
+            if after is not None:
+                total += self._flow(number, step) * by_move
+            by_move += step.discount * step.ahead * change
+            by_move *= step.gain
+            returns = self.moves.sum_by_state(by_move)
+        if after is not None:
+            after += total.sum(axis=1)
+        return returns[self.places] / self.first.z[self.places]
+
+    def forward(self, amounts: Array, change: Array | None = None) -> Array:
+        """Σ amounts·E[X] over the starts; with a change, plus Σ visit·(the return before it)."""
+        here = self._entering(amounts)
+        total = np.zeros((len(self.moves), *here.shape[1:]))
+        for number in range(self.length):
+            step = self._step(number)
+            flow = step.gain * self.moves.by_move(here)
+            total += step.discount * step.ahead * flow
+            if change is not None:
+                flow += self._flow(number, step) * change[:, None]
+            here = times(step.sources, flow)
+        return total.sum(axis=1)
+
+    def _step(self, number: int) -> Step:
+        return self._steps.get(number) or self._recursion.back(number, self._later[number])[0]
+
+    def _flow(self, number: int, step: Step) -> Array:
+        """The discounted visits to each move at this step, divided by `step.ahead`."""
+        return step.discount * step.gain * self.moves.by_move(self.traffic[1][number])
+
+    def _entering(self, amounts: Array) -> Array:
+        here = np.zeros((*self.first.z.shape[:2], amounts.shape[1]))
+        here[self.places] = amounts / self.first.z[self.places]
+        return here
