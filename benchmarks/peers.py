@@ -101,7 +101,7 @@ def _estimate(size, seed):
     if theirs is None:
         return {"cvxbirl s": seconds}
     # The default prior is flat only where the data suffice, and the peer's always is.
-    flat = cb.fit(problem, "causal-maxent", prior=cb.priors.Flat())
+    flat = cb.fit(problem, cb.likelihoods.CausalMaxEnt() * cb.priors.Flat())
     objective = cb.likelihoods.CausalMaxEnt().objective(problem)
     lead = flat.log_likelihood - objective.at(np.array(theirs["answer"])).value
     if lead < -1e-6:
