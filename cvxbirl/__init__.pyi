@@ -40,6 +40,7 @@ from .proofs.verification import verify as verify
 from .regions.optimality import optimality_region as optimality_region
 from .regions.optimality import value_upper_bound as value_upper_bound
 from .regions.reward_set import RewardSet as RewardSet
+from .regions.robust import robust_policy as robust_policy
 from .studies.comparison import compare as compare
 from .studies.entrants import Policy as Policy
 from .studies.sweeps import load_sweep as load_sweep
