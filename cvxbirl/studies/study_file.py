@@ -69,14 +69,19 @@ def _seeds(given: Any) -> list[int]:
 
 
 def _experts(settings: Settings) -> list[Expert]:
-    given = {key: _listed(settings.get(key, value)) for key, value in asdict(Expert()).items()}
-    kinds = [choice(kind, ("optimal", "soft"), "expert") for kind in given["expert"]]
-    noises = [positive(noise, "noise", or_zero=True) for noise in given["noise"]]
-    horizons = [whole(horizon, "horizon", 1) for horizon in given["horizon"]]
-    if max(noises, default=0) > 1:
-        raise InputError(f"noise is a probability, so it cannot be {max(noises):g}.")
-    axes = _distinct(kinds, "expert"), _distinct(noises, "noise"), _distinct(horizons, "horizon")
-    return list(itertools.starmap(Expert, itertools.product(*axes)))
+    """Each kind of expert with each noise and horizon: its own, or else the study's."""
+    shared = {**asdict(Expert()), **settings}
+    experts = []
+    for entry in _listed(shared["expert"]):
+        label, name, parameters = _entry(entry, "expert")
+        own = shared | known_keys(parameters, ("noise", "horizon"), label)
+        kind = choice(name, ("optimal", "soft"), "expert")
+        noises = [positive(noise, "noise", or_zero=True) for noise in _listed(own["noise"])]
+        horizons = [whole(horizon, "horizon", 1) for horizon in _listed(own["horizon"])]
+        if max(noises, default=0) > 1:
+            raise InputError(f"noise is a probability, so it cannot be {max(noises):g}.")
+        experts += [Expert(kind, *rest) for rest in itertools.product(noises, horizons)]
+    return _distinct(experts, "expert, noise and horizon")
 
 
 def _world(entry: Any, number: int) -> tuple[str, Source]:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 
 import distributed
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from scipy import stats
 
 import cvxbirl as cb
+from cvxbirl.studies.study_file import read_study
 
 STUDY = """
 worlds = [{ name = "gridworld", size = 4, label = "=1+1" }]
@@ -132,6 +134,15 @@ def test_a_problem_is_a_world_for_each_kind_of_expert(tmp_path):
     truth = results[results["method"] == "truth"].groupby(["expert", "noise"])["agreement"].mean()
     assert truth["optimal", 0] == 1 and truth["optimal", 1] == pytest.approx(0.5, abs=0.06)
     assert len(cb.plots.regret(results).axes) == 8
+
+
+def test_an_expert_may_have_a_noise_of_its_own():
+    study = read_study(SMALL | {"expert": [{"name": "optimal", "noise": [0.1, 0.2]}, "soft"]})
+    assert list(map(astuple, study.experts)) == [
+        ("optimal", 0.1, 10),
+        ("optimal", 0.2, 10),
+        ("soft", 0, 10),
+    ]
 
 
 def test_the_summary_pairs_each_row_with_the_best_method_by_seed(study):
