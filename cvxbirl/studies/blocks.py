@@ -5,7 +5,7 @@ block an ordinary model without goals.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from cvxbirl.model.goals import stack
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.studies.metrics import Truth
 from cvxbirl.studies.splits import Split
 
-BLOCK_STATES = 50_000  # about 50 MB while a block is scored
+BLOCK_STATES = 50_000  # a few tens of MB for each reward that is scored
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,13 @@ class Block:
     counts: Array  # the training decisions, in the shape of `mdp`
     members: Array  # the indices of the trajectories that are bound for these goals
     demos: Demonstrations | None  # those trajectories, each with its held-out weight
+    _solved: dict[int, tuple[Array, Truth]] = field(default_factory=dict)
+
+    def under(self, reward: Array) -> Truth:
+        """The block under an (S, A) reward of the problem. Each reward is solved once."""
+        if id(reward) not in self._solved:  # keeping the array keeps its id its own
+            self._solved[id(reward)] = reward, Truth(self.mdp, self.for_each_goal(reward))
+        return self._solved[id(reward)][1]
 
     def for_each_goal(self, table: Array) -> Array:
         """An (S, A) table of the problem, repeated for each goal on the pairs that are open."""

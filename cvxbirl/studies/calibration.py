@@ -18,7 +18,10 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 from scipy.special import softmax
 
+from cvxbirl.agents.route_choice import RouteChoice
+from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import SolverError, UnboundedError
+from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import pooled
 from cvxbirl.numerics.arrays import Array
@@ -42,7 +45,7 @@ class NoisyAgent:
 
     def policy(self, mdp: MDP, advantages: Array) -> Array:
         if self.soft:
-            intent = soft_plan(mdp, self.beta * advantages, np.zeros(mdp.n_states)).policy
+            intent, _ = _soft(mdp, self.beta * advantages, np.zeros(mdp.n_states))
         else:
             intent = _boltzmann(self.beta * advantages, mdp.available | mdp.ends[:, None])
         return with_random_actions(mdp, intent * mdp.available, self.random_rate)
@@ -61,8 +64,8 @@ def calibrate(mdp: MDP, advantages: Array, counts: Array) -> list[NoisyAgent]:
         nonlocal values
         beta = np.exp(log_beta) / unit
         if soft:
-            plan = soft_plan(mdp, beta * advantages, values)
-            intent, values = plan.policy[visited], plan.values
+            policy, values = _soft(mdp, beta * advantages, values)
+            intent = policy[visited]
         else:
             intent = _boltzmann(beta * seen, available)
         return NoisyAgent(soft, beta, *fit_random_rate(intent[taken], uniform, decisions))
@@ -110,6 +113,15 @@ def with_habits(policy: Array, twins: Array, counts: Array) -> Array:
         key=lambda even: own @ np.log((own - left_out + even / size) / (group - left_out + even)),
     )
     return pooled(policy, twins) * (counts + even / sizes) / (totals + even)
+
+
+def _soft(mdp: MDP, reward: Array, guess: Array) -> tuple[Array, Array]:
+    """The soft-optimal policy and values. Route choice takes one linear solve, and no guess."""
+    if RouteChoice.suits(mdp):
+        (behaviour,) = Soft().bound_for(mdp, reward, [NONE])
+        return behaviour.policy, behaviour.values
+    plan = soft_plan(mdp, reward, guess)
+    return plan.policy, plan.values
 
 
 def _boltzmann(q: Array, available: Array) -> Array:

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.demonstrations import NONE
-from cvxbirl.model.policies import checked_policy, one_hot, twin_groups
+from cvxbirl.model.policies import checked_policy, twin_groups
 from cvxbirl.numerics.arrays import Array, shares
-from cvxbirl.studies import calibration, metrics
+from cvxbirl.studies import calibration
 from cvxbirl.studies.blocks import Block
 
 ADDED_COUNT = 0.5  # Jeffreys' prior, so that the frequencies rule nothing out
@@ -61,17 +61,15 @@ class RewardEntrant:
         self._agents: list[calibration.NoisyAgent] = []
 
     def respond(self, block: Block, forecast: bool) -> Response:
-        mdp, reward = block.mdp, block.for_each_goal(self.reward)
-        canonical = metrics.canonical(mdp, reward)
-        policy = predicted = mdp.uniform_policy
-        if canonical.any():  # otherwise all actions tie, and a plan would follow the rounding
-            plan = metrics.best_plan(mdp, reward)
-            policy = one_hot(mdp, plan.policy)
+        solved = block.under(self.reward)
+        policy = predicted = block.mdp.uniform_policy
+        if solved.canonical.any():  # otherwise all actions tie, and a plan would follow rounding
+            policy = solved.policy
             if forecast and (self._agents or block.counts.any()):
-                predicted = self._forecast(block, metrics.optimal_advantages(plan))
+                predicted = self._forecast(block, solved.advantages)
         if self.own_policy is not None:
             policy = self.own_policy.on(block)
-        return Response(policy, predicted, None, canonical)
+        return Response(policy, predicted, None, solved.canonical)
 
     def _forecast(self, block: Block, advantages: Array) -> Array:
         self._agents = self._agents or calibration.calibrate(block.mdp, advantages, block.counts)

@@ -30,7 +30,6 @@ from cvxbirl.studies.entrants import (
     RewardEntrant,
 )
 from cvxbirl.studies.lineup import REFERENCE, Fitted, Method, Reference, needs_policy, origin
-from cvxbirl.studies.metrics import Truth
 from cvxbirl.studies.scorecard import Scorecard
 from cvxbirl.studies.splits import Split, reweighted, training_problem
 
@@ -89,9 +88,9 @@ class Judge:
         if not any(entry.entrant for entry in entries):
             return
         for block in blocks(self.problem, self.split):
-            truth = None
-            if self.truth is not None:
-                truth = Truth(block.mdp, block.for_each_goal(self.truth))
+            truth = None if self.truth is None else block.under(self.truth)
+            if truth is not None:
+                _ = truth.best  # a truth with no finite values is no method's failure
             for entry in entries:
                 if entry.entrant is not None:
                     with entry.recording_failure():

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.policies import never_ending
+from cvxbirl.model.policies import never_ending, one_hot
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.planning.evaluation import evaluate, stakes
 from cvxbirl.planning.hard import Plan, optimise
@@ -15,10 +15,35 @@ TIE = 1e-9  # a difference below this share of the largest value is rounding
 
 
 class Truth:
-    """A known (S, A) reward, against which policies are judged."""
+    """An (S, A) reward taken as true: what is best under it, and what other policies lose."""
 
     def __init__(self, mdp: MDP, reward: Array) -> None:
-        self.mdp, self.reward, self.best = mdp, reward, best_plan(mdp, reward)
+        self.mdp, self.reward = mdp, reward
+
+    @cached_property
+    def best(self) -> Plan:
+        """`plan` without the error bound at discount 1, which would double its cost."""
+        return Plan(*optimise(self.mdp, self.reward), self.mdp, self.reward)
+
+    @cached_property
+    def policy(self) -> Array:
+        return one_hot(self.mdp, self.best.policy)
+
+    @cached_property
+    def advantages(self) -> Array:
+        """Q* - V*, (S, A): zero for the best actions, their ties and the unavailable ones."""
+        values = self.best.values
+        advantages = np.where(self.mdp.available, self.best.q - values[:, None], 0)
+        return np.where(advantages < -TIE * np.abs(values).max(), advantages, 0)
+
+    @cached_property
+    def canonical(self) -> Array:
+        """The advantages under the random policy: no shaping changes them."""
+        return stakes(self.mdp, self.reward)
+
+    @cached_property
+    def random_loss(self) -> float:
+        return self._loss(self.mdp.uniform_policy) if self.advantages.any() else 0
 
     def regret(self, policy: Array) -> float:
         """The value lost: 0 is optimal, and 1 as bad as acting at random."""
@@ -26,41 +51,19 @@ class Truth:
 
     def loss(self, policy: Array) -> float:
         """Σ_s V*(s) - V^π(s). It is infinite if, at discount 1, the policy never ends."""
-        if never_ending(self.mdp, policy).any():
-            return np.inf
-        return max(float((self.best.values - evaluate(self.mdp, self.reward, policy)).sum()), 0)
+        if np.array_equal(policy, self.policy):
+            return 0
+        random = np.array_equal(policy, self.mdp.uniform_policy)
+        return self.random_loss if random else self._loss(policy)
 
     def mistakes(self, policy: Array) -> float:
         """The chance of an action that is not optimal, summed over the states."""
         return float(policy[self.advantages < 0].sum())
 
-    @cached_property
-    def random_loss(self) -> float:
-        return self.loss(self.mdp.uniform_policy) if self.advantages.any() else 0
-
-    @cached_property
-    def advantages(self) -> Array:
-        return optimal_advantages(self.best)
-
-    @cached_property
-    def canonical(self) -> Array:
-        return canonical(self.mdp, self.reward)
-
-
-def best_plan(mdp: MDP, reward: Array) -> Plan:
-    """`plan` without the error bound at discount 1, which would double its cost."""
-    return Plan(*optimise(mdp, reward), mdp, reward)
-
-
-def optimal_advantages(plan: Plan) -> Array:
-    """Q* - V*, (S, A): zero for the best actions, their ties and the unavailable ones."""
-    advantages = np.where(plan.mdp.available, plan.q - plan.values[:, None], 0)
-    return np.where(advantages < -TIE * np.abs(plan.values).max(), advantages, 0)
-
-
-def canonical(mdp: MDP, reward: Array) -> Array:
-    """The reward's advantages under the random policy, which no shaping changes."""
-    return stakes(mdp, reward)
+    def _loss(self, policy: Array) -> float:
+        if never_ending(self.mdp, policy).any():
+            return np.inf
+        return max(float((self.best.values - evaluate(self.mdp, self.reward, policy)).sum()), 0)
 
 
 def lengths_and_distance(one: Array, other: Array) -> tuple[float, float, float]:

@@ -13,12 +13,11 @@ import numpy as np
 from cvxbirl.errors import CvxbirlError
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.fitting.result import Fit
-from cvxbirl.model.policies import one_hot
 from cvxbirl.model.problem import Problem
 from cvxbirl.studies.columns import FIT_TABLE, FORECAST_TABLE, display
 from cvxbirl.studies.comparison import Comparison
 from cvxbirl.studies.conclusion import conclusion
-from cvxbirl.studies.metrics import best_plan
+from cvxbirl.studies.metrics import Truth
 from cvxbirl.studies.normalised import normalised_reward, normalised_weights
 from cvxbirl.studies.plots import comparisons, fits
 from cvxbirl.studies.plots.canvas import Figure
@@ -61,7 +60,7 @@ def _reward_pictures(comparison: Comparison) -> tuple[dict[str, str], str | None
     for label, reward in rewards.items():
         if comparisons.is_grid(mdp) and reward.any():
             with suppress(CvxbirlError):  # a reward with no finite values has no arrows
-                policies[label] = one_hot(mdp, best_plan(mdp, reward).policy)
+                policies[label] = Truth(mdp, reward).policy
     panels, key = comparisons.reward_panels(mdp, rewards, policies)
     return {label: _image(panel) for label, panel in panels.items()}, _image(key) if key else None
 

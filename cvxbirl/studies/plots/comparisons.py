@@ -33,6 +33,11 @@ def differences(table: pd.DataFrame) -> Figure:
     ax.hlines(places, rows["difference_low"], rows["difference_high"], colors=colours)
     ax.scatter(rows["difference"], places, 18, colours, zorder=3)
     ax.set_yticks(places, map(text, rows.index))
+    # Linear near zero and logarithmic beyond, so that far rows do not squeeze the close ones.
+    widths = (rows["difference_high"] - rows["difference_low"]).loc[lambda width: width > 0]
+    if len(widths):
+        ax.set_xscale("symlog", linthresh=10 ** np.round(np.log10(widths.median())))
+        ax.xaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="log-likelihood, less the best method's", ylim=(-0.6, len(rows) - 0.4))
     return figure_of(ax)
 
