@@ -145,14 +145,14 @@ def _target(
         return _may_grow(task, weights) and task.origin.typical_log_odds(weights) > NOISELESS
 
     return Target(
-        function,
         task.prior,
         task.identification.spread,
-        task.origin.size,
-        _relative_tolerance(task),
         task.origin.ignored,
-        _is_dense(task),
-        has_outgrown_the_noise,
+        function=function,
+        size=task.origin.size,
+        relative_tolerance=_relative_tolerance(task),
+        dense=_is_dense(task),
+        is_far_enough=has_outgrown_the_noise,
     )
 
 

@@ -65,6 +65,11 @@ class Point(ABC):
         """The agent's, in the problem's stacked model, if it is already at hand."""
         return None
 
+    @property
+    def ties(self) -> Array | None:
+        """For each demonstrated decision, whether it had a choice and all tie, if at hand."""
+        return None
+
     # The rest exist only if the likelihood is a probability.
 
     @property

@@ -10,11 +10,10 @@ from typing import Protocol
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import LinearOperator, cg
 
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Product, Symmetric
-from cvxbirl.optimise.target import Evaluation, Target
+from cvxbirl.optimise.target import Evaluation, Space, Target
 
 NEGATIVE = 1e-10  # a negative eigenvalue beyond this share of the largest is no rounding
 POWELL = 0.7  # the most of its curvature along a step that one BFGS update may take away
@@ -30,7 +29,11 @@ class Curvature(Protocol):
 
 
 def curvature_at(target: Target, point: Evaluation) -> Curvature:
-    return DenseCurvature.at(target, point) if target.dense else ProductCurvature(target, point)
+    return (
+        DenseCurvature.at(target, point)
+        if target.dense
+        else ProductCurvature(target, point.information, point.curvature)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,55 +100,55 @@ def _has_bounds(target: Target) -> bool:
 class ProductCurvature:
     """H by its products. Solves are by conjugate gradients."""
 
-    def __init__(self, target: Target, point: Evaluation) -> None:
-        self.target, self.point, self.matrix = target, point, point.information
+    def __init__(self, space: Space, matrix: Symmetric, stand_in: Symmetric) -> None:
+        self.space, self.matrix, self.stand_in = space, matrix, stand_in
+        self.accuracy, self.iterations = CG_ACCURACY, CG_ITERATIONS
+        self._shrink = (space.movable / space.spread)[:, None]
+        self._root, self._root_transposed = space.density.root, space.density.root.T
         self._damping = 0.0  # of the first solve, which the preconditioner is made for
 
     def __matmul__(self, vectors: Array) -> Array:
-        root = self.target.density.root
         weights = vectors.reshape(len(vectors), -1) * self._shrink
-        product = self.matrix @ weights + 2 * (self._root_transposed @ (root @ weights))
+        product = self.matrix @ weights + 2 * (self._root_transposed @ (self._root @ weights))
         return (product * self._shrink).reshape(vectors.shape)
 
     def solve(self, right: Array, damping: float) -> Array:
         self._damping = self._damping or damping
-        try:
-            return np.column_stack([self._solve(column, damping) for column in right.T])
-        except _Indefinite:
-            self.matrix = self.point.curvature
+        solution = self._conjugate_gradients(right, damping)
+        if solution is None:
+            self.matrix = self.stand_in
             return self.solve(right, damping)
+        return solution
 
-    def _solve(self, right: Array, damping: float) -> Array:
-        def product(vector: Array) -> Array:
-            image = self @ vector + damping * vector
-            if vector @ image < 0 and self.matrix is not self.point.curvature:
-                raise _Indefinite
-            return image
+    def _conjugate_gradients(self, right: Array, damping: float) -> Array | None:
+        """For all columns at once, so that they share each product. None if H is indefinite."""
+        solution, residual = np.zeros(right.shape), right.copy()
+        direction = self._preconditioned(residual)
+        size = first = np.sum(residual * direction, axis=0)
+        for _ in range(self.iterations):
+            going = size > self.accuracy**2 * first
+            if not going.any():
+                break
+            image = self @ direction + damping * direction
+            bend = np.sum(direction * image, axis=0)
+            if (bend[going] < 0).any() and self.matrix is not self.stand_in:
+                return None
+            going &= bend > 0
+            length = np.divide(size, bend, out=np.zeros(len(size)), where=going)
+            solution += length * direction
+            residual -= length * image
+            steepest, before = self._preconditioned(residual), size
+            size = going * np.sum(residual * steepest, axis=0)
+            direction = steepest + size / np.where(going, before, 1) * direction
+        return solution
 
-        def precondition(vector: Array) -> Array:
-            if self._inverse is None:
-                return vector
-            grow = self.target.spread * self.target.movable
-            return grow * self._inverse((grow * vector)[:, None])[:, 0]
-
-        shape = (len(right), len(right))
-        system, inverse = (LinearOperator(shape, f, dtype=float) for f in (product, precondition))
-        return cg(system, right, rtol=CG_ACCURACY, maxiter=CG_ITERATIONS, M=inverse)[0]
-
-    @cached_property
-    def _shrink(self) -> Array:
-        return (self.target.movable / self.target.spread)[:, None]
-
-    @cached_property
-    def _root_transposed(self) -> sp.csc_array:
-        return self.target.density.root.T
+    def _preconditioned(self, vectors: Array) -> Array:
+        if self._inverse is None:
+            return vectors.copy()
+        grow = (self.space.spread * self.space.movable)[:, None]
+        return grow * self._inverse(grow * vectors)
 
     @cached_property
     def _inverse(self) -> Product | None:
-        target = self.target
-        damping = sp.diags_array(self._damping * target.spread**2)
-        return self.matrix.preconditioner(lambda: target.density.precision + damping)
-
-
-class _Indefinite(Exception):
-    pass
+        damping = sp.diags_array(self._damping * self.space.spread**2)
+        return self.matrix.preconditioner(lambda: self.space.density.precision + damping)

@@ -64,15 +64,39 @@ class Maximum(Generic[E]):
 
 
 @dataclass(eq=False)
-class Target(Generic[E]):
-    """A function to maximise, with its prior and its scales."""
+class Space:
+    """The weights, with their prior and their scales."""
 
-    function: Callable[[Array, E | None], E]  # given a nearby evaluation; may raise OutsideDomain
     density: LogDensity
     spread: Array
+    ignored: Array | None = None  # (K, D), orthonormal in x: directions that leave f as it is
+
+    @cached_property
+    def movable(self) -> Array:
+        """The weights that the density does not fix."""
+        return self.density.low < self.density.high
+
+    @cached_property
+    def idle(self) -> Array:
+        """The ignored directions that move no fixed weight, (K, D)."""
+        if self.ignored is None or not self.ignored.size:
+            return np.zeros((len(self.spread), 0))
+        on_fixed = self.ignored[~self.movable]
+        overlaps, axes = np.linalg.eigh(on_fixed.T @ on_fixed)
+        return self.ignored @ axes[:, overlaps < 1e-14]
+
+    def visible(self, vectors: Array) -> Array:
+        """Without their parts along fixed weights and idle directions, which are only rounding."""
+        return (self.movable * vectors.T).T - self.idle @ (self.idle.T @ vectors)
+
+
+@dataclass(eq=False, kw_only=True)
+class Target(Space, Generic[E]):
+    """A function to maximise there."""
+
+    function: Callable[[Array, E | None], E]  # given a nearby evaluation; may raise OutsideDomain
     size: float = 1.0  # of the function's values
     relative_tolerance: float = 1e-10
-    ignored: Array | None = None  # (K, D), orthonormal in x: directions that leave f as it is
     dense: bool = True  # write the Hessian out, rather than use products with it
     is_far_enough: Callable[[Array], bool] = lambda weights: False  # where f has no maximum
     cuts: list[Plane] = field(default_factory=list)  # the feasibility cuts found so far
@@ -100,21 +124,3 @@ class Target(Generic[E]):
 
     def tolerance(self, value: float) -> float:
         return self.relative_tolerance * (abs(value) + FLOOR * self.size)
-
-    @cached_property
-    def movable(self) -> Array:
-        """The weights that the density does not fix."""
-        return self.density.low < self.density.high
-
-    @cached_property
-    def idle(self) -> Array:
-        """The ignored directions that move no fixed weight, (K, D)."""
-        if self.ignored is None or not self.ignored.size:
-            return np.zeros((len(self.spread), 0))
-        on_fixed = self.ignored[~self.movable]
-        overlaps, axes = np.linalg.eigh(on_fixed.T @ on_fixed)
-        return self.ignored @ axes[:, overlaps < 1e-14]
-
-    def visible(self, vectors: Array) -> Array:
-        """Without their parts along fixed weights and idle directions, which are only rounding."""
-        return (self.movable * vectors.T).T - self.idle @ (self.idle.T @ vectors)

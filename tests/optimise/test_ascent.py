@@ -34,7 +34,7 @@ class Plain:
 
 def target(function, size, dense=True, **density):
     flat = LogDensity.flat(size, **density)
-    return Target(lambda w, warm: function(w), flat, np.ones(size), dense=dense)
+    return Target(flat, np.ones(size), function=lambda w, warm: function(w), dense=dense)
 
 
 @pytest.mark.parametrize("dense", [True, False])
