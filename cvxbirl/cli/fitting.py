@@ -6,7 +6,16 @@ from typing import Annotated
 from typer import Option
 
 import cvxbirl as cb
-from cvxbirl.cli.options import AllowImpossible, Estimate, Folder, Json, Seed, given, input_files
+from cvxbirl.cli.options import (
+    AllowImpossible,
+    Estimate,
+    Folder,
+    Json,
+    Seed,
+    Unseen,
+    given,
+    input_files,
+)
 from cvxbirl.cli.output import reporting_errors, say, say_json
 
 _METHODS = (
@@ -23,7 +32,10 @@ def fit(
     ] = None,
     prior: Annotated[
         str | None,
-        Option(help='In place of the method\'s own, such as "gaussian(2) * box(0, inf)".'),
+        Option(help='Such as "flat", "gaussian(2) * box(0, inf)" or "fixed(u_turn=-20)".'),
+    ] = None,
+    start: Annotated[
+        str | None, Option(help='A first guess at the weights, in order, such as "10, 2".')
     ] = None,
     beta: Annotated[
         float | None, Option(help="For boltzmann, policy-matching and mmp-paper.")
@@ -34,19 +46,20 @@ def fit(
     power: Annotated[int | None, Option(help="For mmp-paper: 1 or 2.")] = None,
     margin: Annotated[float | None, Option(help="For mmp-paper: its loss.")] = None,
     errors: Annotated[
-        str, Option(help="Standard errors: scores, hessian or clustered.")
-    ] = "scores",
+        str, Option(help="Standard errors: auto, scores, hessian or clustered.")
+    ] = "auto",
     optimiser: Annotated[str, Option(help="auto, convex or regions.")] = "auto",
     solver: Annotated[str | None, Option(help="A cvxpy solver, for the convex methods.")] = None,
     restarts: Annotated[int | None, Option(help="Random restarts, for the other methods.")] = None,
     max_iterations: Annotated[int | None, Option(help="For each start; 1000 by default.")] = None,
     seed: Seed = 0,
     estimate: Estimate = False,
+    unseen: Unseen = None,
     allow_impossible: AllowImpossible = False,
     json: Json = False,
 ) -> None:
     """Recover a reward from demonstrations, or from a policy."""
-    from cvxbirl.fitting.parsing import build_method
+    from cvxbirl.fitting.parsing import build_method, parse_numbers
     from cvxbirl.fitting.storage import check_output, save_folder
 
     with reporting_errors(json):
@@ -55,8 +68,12 @@ def fit(
         )
         if out:
             check_output(out, input_files(folder))
-        problem = cb.load(folder, estimate=estimate, allow_impossible=allow_impossible)
+        problem = cb.load(
+            folder, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
+        )
         options = given(solver=solver, restarts=restarts, max_iterations=max_iterations)
+        if start is not None:
+            options["start"] = parse_numbers(start, "--start")
         result = cb.fit(problem, posterior, optimiser=optimiser, errors=errors, rng=seed, **options)
         if out:
             save_folder(result, out)

@@ -18,6 +18,7 @@ from cvxbirl.optimise.target import Maximum, OutsideDomain, Target
 SMOOTH_TOLERANCE = 1e-10  # the promised gain, relative to the objective, at which to stop
 KINKED_TOLERANCE = 1e-8  # likewise, for each weight
 MAX_KINKED_TOLERANCE = 1e-5
+BARRIER_TOLERANCE = 1e-6  # closer to the edge, episodes are too long for a double
 NOISELESS = 3e4  # a typical decision's log-odds; ever closer ties would draw the weights on
 MAX_RESTARTS = 4
 RESTART_WORK = 50_000  # pairs times weights, over all restarts
@@ -42,6 +43,11 @@ def by_smoothing(task: Task[Differentiable]) -> Solution:
     return _best_of_starts(task, _smoothing)
 
 
+def by_barrier(task: Task[Differentiable]) -> Solution:
+    """For a maximum at the edge of the weights with finite soft values, where Newton stalls."""
+    return _best_of_starts(task.again(restarts=0), _barrier)
+
+
 def _newton(task: Task[Differentiable], start: Array) -> Solution | None:
     target = _target(task, task.origin.evaluate)
     return _solution(task, target, newton(target, start, task.trace))
@@ -58,8 +64,7 @@ def _smoothing(task: Task[Differentiable], start: Array) -> Solution | None:
     for smooth in task.objective.smoothings():
         if here is None:
             return None
-        first = here.point
-        target = _target(task, lambda w, warm, s=smooth, first=first: s.at(w, warm or first))  # type: ignore[misc]
+        target = _target(task, _starting_from(here.point, smooth))
         solution = _solution(task, target, newton(target, weights, task.trace))
         if solution is None:
             break
@@ -75,6 +80,22 @@ def _smoothing(task: Task[Differentiable], start: Array) -> Solution | None:
     return _bundle(task, weights)
 
 
+def _barrier(task: Task[Differentiable], start: Array) -> Solution | None:
+    exact, best = _target(task, task.origin.evaluate), None
+    here = exact.at(start)
+    for barrier in task.objective.barriers():
+        target = _target(task.again(rough_tolerance=BARRIER_TOLERANCE / 100), barrier.at)
+        found = newton(target, here.weights, task.trace) if here else None
+        before, here = here, exact.at(found.at.weights) if found and found.converged else None
+        if here is None or before is None:
+            break
+        gap = abs(here.value - before.value)  # each barrier costs a tenth of the last
+        best = Maximum(here, gap, gap <= BARRIER_TOLERANCE * (abs(here.value) + exact.size))
+        if best.converged:
+            break
+    return _solution(task, exact, best)
+
+
 def _best_of_starts(task: Task[Differentiable], climb: Climb) -> Solution:
     origin, prior = task.origin, task.prior
     best = task.first_answer
@@ -82,7 +103,7 @@ def _best_of_starts(task: Task[Differentiable], climb: Climb) -> Solution:
         best = climb(task, nearest(prior, task.start, 1 / task.identification.spread))
     best = best or climb(task, origin.weights)
     if best is None:
-        raise SolverError("The prior allows only weights too large to fit. Rescale the features.")
+        raise SolverError("The likelihood cannot be climbed from any start. Rescale the features.")
     for _ in range(_restarts(task)):
         path, task.trace.path = task.trace.path, []
         other = climb(task, _random_start(task, best.weights))
@@ -93,6 +114,12 @@ def _best_of_starts(task: Task[Differentiable], climb: Climb) -> Solution:
     tolerance = _relative_tolerance(task) * origin.size
     at_zero = origin.value_at_zero + prior.value(0 * best.weights)
     return replace(best, beats_zero=_value(task, best) > at_zero + best.gap + tolerance)
+
+
+def _starting_from(
+    first: Point, objective: Differentiable
+) -> Callable[[Array, Point | None], Point]:
+    return lambda weights, warm: objective.at(weights, warm or first)
 
 
 def _restarts(task: Task[Differentiable]) -> int:

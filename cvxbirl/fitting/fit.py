@@ -1,20 +1,24 @@
 """`fit`: find the mode of a posterior, by the optimiser that its structure calls for."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from cvxbirl import __version__
+from cvxbirl.agents.base import Agent
 from cvxbirl.agents.optimal import Mixed
 from cvxbirl.errors import ConvergenceError, InputError
-from cvxbirl.fitting import uncertainty
-from cvxbirl.fitting.identification import identify, is_dense, sparse_rows
+from cvxbirl.fitting import remarks
+from cvxbirl.fitting.identification import sparse_rows
 from cvxbirl.fitting.methods import resolve
+from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
 from cvxbirl.fitting.prediction import Setting
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
-from cvxbirl.fitting.routes import solve
-from cvxbirl.fitting.task import Solution, Task
+from cvxbirl.fitting.ties import share_of_ties
+from cvxbirl.fitting.uncertainty import KINDS
+from cvxbirl.fitting.weights import checked_weights
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
@@ -23,14 +27,10 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.solvers import installed
-from cvxbirl.optimise.trace import Trace
+from cvxbirl.priors import Prior
 
-
-def checked_solver(solver: str) -> str:
-    name = str(solver).upper()
-    if name not in installed():
-        raise InputError(f'The solver "{solver}" is not installed. {suggestion(name, installed())}')
-    return name
+MOST = 0.5  # a fit is degenerate if more than this share of the choices tie
+MAX_PATH = 1_000_000  # numbers; a longer path is not kept
 
 
 @one_thread
@@ -38,9 +38,11 @@ def fit(
     problem: Problem,
     method: str | Posterior | Likelihood,
     *,
+    prior: Prior | None = None,
+    start: Array | Mapping[str, float] | None = None,
+    errors: str | None = "auto",
     optimiser: str = "auto",
     solver: str | None = None,
-    errors: str | None = "scores",
     restarts: int | None = None,
     max_iterations: int = 1000,
     cache: bool = True,
@@ -50,141 +52,134 @@ def fit(
     """The weights that maximise a named method's posterior, or any `likelihood * prior`.
 
     Args:
+        problem: the model, the expert and the features.
+        method: a name such as "causal-maxent", a likelihood, or a likelihood times a prior.
+        prior: in place of the method's own. But `Fixed` multiplies that, and a prior that is only
+            a constraint multiplies `Auto`. `Flat()` gives plain maximum likelihood.
+        start: a first guess at the weights, in order or by name. Those left out are 0.
+        errors: standard errors from "scores", the "hessian", "clustered" by trajectory, or None.
+            "auto" takes scores, unless clustered errors are larger than chance explains.
         optimiser: "auto", "convex" (the whole program, in cvxpy) or "regions" (subgradients of
             V* and Q* from the planner).
         solver: the cvxpy solver for a convex program. By default several are tried.
-        errors: standard errors from "scores", the "hessian", "clustered" by trajectory, or None.
         restarts: further random starts, where the posterior is not concave. By default up to 4,
             fewer on large problems.
         max_iterations: for each start. Reaching it raises `ConvergenceError`.
         cache: keep the last few optimality regions, to plan less often.
+        rng: a seed or generator for the restarts.
         progress: show a status line on standard error. By default, for long fits on a terminal.
     """
     if not isinstance(problem, Problem):
         raise InputError(
             f"fit takes a Problem, not {type(problem).__name__}. See Problem and load."
         )
-    name, posterior = resolve(method)
-    optimiser = choice(optimiser, ("auto", "convex", "regions"), "optimiser")
-    errors = None if errors is None else choice(errors, uncertainty.KINDS, "kind of standard error")
-    solver = None if solver is None else checked_solver(solver)
-    limit = whole(max_iterations, "max_iterations", 1)
-    restarts = None if restarts is None else whole(restarts, "restarts")
-    prior = posterior.prior.density(problem.features)
-    if (prior.low > prior.high).any():
-        raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
-    decisions = problem.counts.sum()
-    objective = posterior.likelihood.objective(problem, cache)
-    objective.check_prior(prior)
+    name, posterior = resolve(method, prior)
     with progress_line(progress) as report:
-        task = Task(
-            objective,
-            prior,
-            identify(problem),
-            Trace(limit, report),
+        options = Options(
+            choice(optimiser, ("auto", "convex", "regions"), "optimiser"),
+            None if solver is None else _checked_solver(solver),
+            None if errors is None else choice(errors, KINDS, "kind of standard error"),
+            None if restarts is None else whole(restarts, "restarts"),
+            whole(max_iterations, "max_iterations", 1),
+            cache,
+            None if start is None else checked_weights(problem.feature_names, start, "start"),
             np.random.default_rng(rng),
-            solver,
-            restarts,
+            report,
         )
-        route, solution = solve(task, optimiser)
-    provenance = {
-        "cvxbirl": __version__,
-        "posterior": repr(posterior),
-        "optimiser": optimiser,
-        "solver": solver,
-        "errors": errors,
-        "restarts": restarts,
-        "rng": rng if isinstance(rng, int) else None,
-        "discount": problem.mdp.discount,
-        "decisions": round(decisions),
-        "model_sha256": model_fingerprint(problem.mdp),
-        "problem_sha256": fingerprint(problem),
-    }
-    result = _assemble(name, route, task, solution, errors, provenance)
-    if not solution.converged:
+        mode = find_mode(problem, posterior, options)
+    result = _assemble(name, problem, posterior, mode, _provenance(problem, options, rng))
+    if not mode.solution.converged:
         raise ConvergenceError(
-            f"{name} did not converge: after {task.trace.iterations} iterations the objective is "
-            f"{result.objective:.8g}, with a gap of {result.gap:.2g}. Raise `max_iterations`, or "
-            "add a Gaussian prior. The best point found is this error's `best`.",
-            result,
+            remarks.not_converged(name, mode.task.trace, result.objective, result.gap), result
         )
     return result
 
 
+def _checked_solver(solver: str) -> str:
+    name = str(solver).upper()
+    if name not in installed():
+        raise InputError(f'The solver "{solver}" is not installed. {suggestion(name, installed())}')
+    return name
+
+
+def _provenance(problem: Problem, options: Options, rng: Seed) -> dict[str, Any]:
+    return {
+        "cvxbirl": __version__,
+        "optimiser": options.optimiser,
+        "solver": options.solver,
+        "errors": options.errors,
+        "restarts": options.restarts,
+        "rng": rng if isinstance(rng, int) else None,
+        "discount": problem.mdp.discount,
+        "decisions": round(problem.counts.sum()),
+        "model_sha256": model_fingerprint(problem.mdp),
+        "problem_sha256": fingerprint(problem),
+    }
+
+
 def _assemble(
-    name: str,
-    route: str,
-    task: Task,
-    solution: Solution,
-    errors: str | None,
-    provenance: dict[str, Any],
+    name: str, problem: Problem, posterior: Posterior, mode: Mode, provenance: dict[str, Any]
 ) -> Fit:
-    objective, known, weights = task.objective, task.identification, solution.weights
-    problem, planner = objective.problem, objective.planner
-    reward, notes = problem.features.reward(weights), list(problem.notes)
-    degenerate = not solution.beats_zero or known.is_level(problem, weights)
-    if degenerate:
-        notes.append(
-            "Degenerate: this reward explains nothing, since all actions tie under it or zero "
-            "weights do as well. Try other features, another prior or another method."
-        )
-    if not solution.scale_known:
-        notes.append(
-            "The scale of the weights is unknown: the expert makes no mistakes that the model can "
-            "see, so larger weights always fit better. A Gaussian prior gives a finite answer."
-        )
-    if not known.complete:
-        notes.append(
-            "With this many weights there are no standard errors, and a constant shift is the only "
-            "unidentified direction looked for."
-        )
-    agent = objective.agent
-    if solution.policy is not None:
-        by_goal = solution.policy.reshape(-1, *problem.mdp.shape)
-        agent = Mixed(policies=dict(zip(problem.copy_goals.tolist(), by_goal)))
+    task, solution, weights = mode.task, mode.solution, mode.weights
+    prior, planner = settled_prior(posterior.prior, mode.norm_weight), task.objective.planner
+    setting = Setting(_agent(problem, mode), problem.mdp, problem.features.reward(weights))
     at_hand = solution.point.behaviour if solution.point and not problem.has_goals else None
+    behaviour = at_hand or setting.behaviour()
+    ties = share_of_ties(problem, setting, behaviour, solution.point)
+    degenerate = _degeneracy(mode, ties)
+    path = [*task.trace.path[: MAX_PATH // len(weights)], solution.weights]
+    notes = [*problem.notes, *degenerate]
+    notes += [remarks.SCALE_UNKNOWN] * (not solution.scale_known)
+    notes += [remarks.INCOMPLETE] * (not task.identification.complete)
     return Fit(
         method=name,
-        route=route,
+        route=solution.route,
+        prior=repr(prior),
         feature_names=problem.feature_names,
         weights=weights,
-        reward=reward,
-        policy=(at_hand or Setting(agent, problem.mdp, reward).behaviour()).policy,
-        objective=float(solution.log_likelihood + task.prior.value(weights)),
+        reward=setting.reward,
+        policy=behaviour.policy,
+        objective=float(solution.log_likelihood + task.prior.value(solution.weights)),
         log_likelihood=float(solution.log_likelihood),
-        guarantee=objective.guarantee,
+        guarantee=task.objective.guarantee,
         gap=float(solution.gap),
         degenerate=bool(degenerate),
+        ties=ties,
         scale_known=solution.scale_known,
-        standard_errors=_errors(errors, task, solution),
-        unidentified=sparse_rows(known.null, known.spread),
+        undetermined=mode.undetermined,
+        unidentified=sparse_rows(mode.null, mode.conditioned.original.spread),
+        standard_errors=mode.errors.standard_errors,
+        uncertainty=mode.errors.uncertainty,
         iterations=task.trace.iterations,
         plans=planner.plans if planner else task.origin.evaluations if solution.point else 0,
         cache_hits=planner.cache_hits if planner else 0,
-        details=objective.details(weights),
-        notes=tuple(notes),
-        provenance=provenance,
-        agent=agent,
+        details=task.objective.details(solution.weights),
+        notes=(*notes, *mode.notes, *mode.errors.notes),
+        provenance=provenance
+        | {"posterior": repr(posterior.likelihood * prior), "auto_weight": mode.norm_weight},
+        agent=setting.agent,
         states=problem.mdp.states,
         actions=problem.mdp.actions,
         available=problem.mdp.available,
         unfolded_reward=problem.features.unfolded_reward(weights),
-        path=np.array([*task.trace.path, weights] if known.complete else [weights]),
+        path=np.vstack([mode.conditioned.weights(np.array(path).T).T[:-1], weights]),
         problem=problem,
     )
 
 
-def _errors(kind: str | None, task: Task, solution: Solution) -> Array | None:
-    known = task.identification
-    scores = (
-        solution.point.scores
-        if kind and solution.point and is_dense(task.objective.problem, 1500)
-        else None
-    )
-    if kind is None or solution.point is None or scores is None:
-        return None
-    if not (solution.scale_known and solution.converged):
-        return np.full(len(solution.weights), np.nan)
-    return uncertainty.standard_errors(
-        kind, solution.point, scores, solution.weights, task.prior, known
-    )
+def _agent(problem: Problem, mode: Mode) -> Agent:
+    if mode.solution.policy is None:
+        return mode.task.objective.agent
+    by_goal = mode.solution.policy.reshape(-1, *problem.mdp.shape)
+    return Mixed(policies=dict(zip(problem.copy_goals.tolist(), by_goal)))
+
+
+def _degeneracy(mode: Mode, ties: float) -> list[str]:
+    """The note that says why the reward explains nothing, if it does not."""
+    solution, conditioned = mode.solution, mode.conditioned
+    if not solution.beats_zero or conditioned.identification.is_level(
+        conditioned.problem, solution.weights
+    ):
+        return [remarks.DEGENERATE]
+    # A game's answer is its policy, and its weights make the actions that it mixes tie.
+    return [remarks.mostly_ties(ties)] if ties > MOST and solution.policy is None else []

@@ -15,7 +15,7 @@ from cvxbirl.likelihoods import (
 )
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.labels import choice
-from cvxbirl.priors import Flat, RewardNorm, Simplex
+from cvxbirl.priors import Auto, Fixed, Flat, Prior, RewardNorm, Simplex
 
 
 def ng_russell() -> Posterior:
@@ -35,22 +35,22 @@ def mwal(signed: bool = False) -> Posterior:
 
 def policy_matching(beta: float = 1) -> Posterior:
     """Neu and Szepesvári (2007): match the expert's action frequencies."""
-    return PolicyMismatch(beta) * Flat()
+    return PolicyMismatch(beta) * Auto()
 
 
 def maxent() -> Posterior:
     """Ziebart, Maas, Bagnell and Dey (2008): better trajectories are exponentially likelier."""
-    return TrajectoryMaxEnt() * Flat()
+    return TrajectoryMaxEnt() * Auto()
 
 
 def causal_maxent() -> Posterior:
     """Ziebart (2010) and Rust (1987): the expert is soft-optimal."""
-    return CausalMaxEnt() * Flat()
+    return CausalMaxEnt() * Auto()
 
 
 def boltzmann(beta: float = 1) -> Posterior:
     """Ramachandran and Amir (2007): the expert takes a softmax of Q*."""
-    return Boltzmann(beta) * Flat()
+    return Boltzmann(beta) * Auto()
 
 
 def ng_russell_lp(penalty: float | None = None) -> Posterior:
@@ -84,15 +84,31 @@ METHODS = DEFAULT | {
 }
 
 
-def resolve(method: str | Posterior | Likelihood) -> tuple[str, Posterior]:
-    """A method's name and posterior. A likelihood alone gets a flat prior."""
+def resolve(
+    method: str | Posterior | Likelihood, prior: Prior | None = None
+) -> tuple[str, Posterior]:
+    """A method's name and posterior. A likelihood alone gets its default prior."""
     if isinstance(method, str):
         name = choice(method, METHODS, "method")
-        return name, METHODS[name]()
-    posterior = method * Flat() if isinstance(method, Likelihood) else method
+        return name, with_prior(METHODS[name](), prior)
+    posterior = method * method.default_prior if isinstance(method, Likelihood) else method
     if not isinstance(posterior, Posterior):
         raise InputError(
             f'{method!r} is not a method. Give a name such as "causal-maxent", or a likelihood '
             "times a prior."
         )
+    posterior = with_prior(posterior, prior)
     return repr(posterior), posterior
+
+
+def with_prior(posterior: Posterior, prior: Prior | None) -> Posterior:
+    """`prior` replaces the method's own. But `Fixed` multiplies it, and a constraint `Auto`."""
+    if prior is None:
+        return posterior
+    if not isinstance(prior, Prior):
+        raise InputError(f"prior must be one such as cvxbirl.priors.Gaussian(1), not {prior!r}.")
+    if all(isinstance(factor, Fixed) for factor in prior.factors):
+        return posterior * prior
+    if Auto() in posterior.prior.factors and all(factor.is_constraint for factor in prior.factors):
+        return posterior.likelihood * Auto() * prior
+    return posterior.likelihood * prior

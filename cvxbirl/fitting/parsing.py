@@ -8,7 +8,7 @@ from typing import Any
 
 from cvxbirl import priors
 from cvxbirl.errors import InputError
-from cvxbirl.fitting.methods import METHODS
+from cvxbirl.fitting.methods import METHODS, with_prior
 from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.model.labels import choice
 from cvxbirl.priors import Prior
@@ -32,7 +32,7 @@ def build_method(name: str, prior: str | None = None, **parameters: Any) -> str 
     if prior is None and not parameters:
         return name
     posterior = call(METHODS[name], name, (), parameters)
-    return posterior if prior is None else posterior.likelihood * parse_prior(prior)
+    return posterior if prior is None else with_prior(posterior, parse_prior(prior))
 
 
 def parse_prior(text: str) -> Prior:
@@ -45,6 +45,14 @@ def parse_prior(text: str) -> Prior:
             f'Cannot read the prior "{text}". Write it like "gaussian(2)" or "laplace(1) * box(0, '
             'inf)".'
         ) from None
+
+
+def parse_numbers(text: str, place: str) -> list[float]:
+    """Read text such as "10, 2"."""
+    try:
+        return [float(word) for word in text.strip("[]() ").split(",")]
+    except ValueError:
+        raise InputError(f'{place}: cannot read "{text}". Write numbers like "10, 2.5".') from None
 
 
 def call(function: Callable[..., Any], name: str, values: Any, keywords: Mapping[str, Any]) -> Any:

@@ -1,15 +1,18 @@
 """The result of a fit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError
+from cvxbirl.fitting import remarks
 from cvxbirl.fitting.prediction import Setting
+from cvxbirl.fitting.uncertainty import Covariance, Uncertainty, multiplier
+from cvxbirl.fitting.weights import columns
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.labels import choice, listing
@@ -18,25 +21,65 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, frozen
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_SHOWN = 20  # weights, when a fit is printed
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
-    """The mode of a posterior, with what is known about it."""
+    """The mode of a posterior, with what is known about it.
+
+    Attributes:
+        method: its name, or its posterior written out.
+        route: the optimiser that gave the answer.
+        prior: the prior in words, with `Auto` replaced by what it settled on.
+        feature_names: the K names.
+        weights: (K,).
+        reward: (S, A).
+        policy: (S, A), the likelihood's own: optimal, mixed or a softmax. With goals, it is the
+            policy when every terminal state is open.
+        objective: the log posterior, without normalising constants.
+        log_likelihood: its first part.
+        guarantee: "global" or "stationary".
+        gap: a duality gap for a convex program, and otherwise the gain that one more step promises.
+        degenerate: the reward explains nothing: most choices tie, or zero weights do as well.
+        ties: the share of demonstrated choices at which all actions tie. Forced moves, and choices
+            among identical actions, do not count.
+        scale_known: false if larger weights always fit better, as with a flawless expert.
+        undetermined: the names of the weights that these data do not pin down.
+        unidentified: (D, K). Adding any multiple of a row to the weights changes no behaviour, so
+            no amount of data would tell.
+        standard_errors: (K,), with NaN where there is none, or None. `notes` has the reasons.
+        iterations: the optimiser's steps.
+        plans: how often it planned.
+        cache_hits: how often a remembered optimality region saved a plan.
+        details: further figures of the method, by name.
+        notes: remarks on the data and the fit.
+        provenance: the version, the options and a hash of the problem.
+        path: (n, K), the weights that the optimiser passed through.
+        problem: the one that was fitted. A loaded fit has none.
+    """
 
     method: str
-    route: str | None  # the optimiser that gave the answer; None if a stored fit does not say
+    route: str | None  # None, like `ties`, if a stored fit does not say
+    prior: str
     feature_names: tuple[str, ...]
-    weights: Array  # (K,)
-    reward: Array  # (S, A)
-    policy: Array  # (S, A); with goals, the policy when every terminal state is open
-    objective: float  # the log posterior without normalising constants
+    weights: Array
+    reward: Array
+    policy: Array
+    objective: float
     log_likelihood: float
-    guarantee: str  # "global" or "stationary"
-    gap: float  # a duality gap for the convex programs, else the gain that one more step promises
-    degenerate: bool  # all actions tie, or zero weights do as well
-    scale_known: bool  # false if the likelihood has no maximum, as with a flawless expert
-    standard_errors: Array | None  # (K,), NaN where there is none
-    unidentified: Array  # (D, K): adding any multiple of a row changes no behaviour
+    guarantee: str
+    gap: float
+    degenerate: bool
+    ties: float | None
+    scale_known: bool
+    undetermined: tuple[str, ...]
+    unidentified: Array
+    standard_errors: Array | None
+    uncertainty: Uncertainty | None
     iterations: int
     plans: int
     cache_hits: int
@@ -48,13 +91,61 @@ class Fit:
     actions: tuple[str, ...]
     available: Array  # (S, A) mask
     unfolded_reward: Array  # in the features' shape, (S,) or (S, A)
-    path: Array  # (n, K): the weights that the optimiser passed through
-    problem: Problem | None = None  # a loaded fit has none
+    path: Array
+    problem: Problem | None = None
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
             if isinstance(value, np.ndarray):
                 frozen(value)
+
+    @property
+    def covariance(self) -> Array | None:
+        """(K, K), or None. Where a weight has no standard error, its own entries mean nothing."""
+        return self._whole.matrix if self._whole else None
+
+    @property
+    def error_kind(self) -> str | None:
+        """The kind of the standard errors: "scores", "hessian" or "clustered"."""
+        if self._whole:
+            return self._whole.kind
+        asked = self.provenance["errors"]
+        return None if self.standard_errors is None or asked == "auto" else asked
+
+    def table(self, level: float = 0.95, features: Iterable[str] | None = None) -> "pd.DataFrame":
+        """A row for each feature: weight, standard_error, and an interval from low to high.
+
+        Args:
+            level: the interval's confidence.
+            features: the names of the rows wanted. With very many weights, standard errors are
+                worked out only for these.
+        """
+        import pandas as pd
+
+        names = [features] if isinstance(features, str) else features
+        rows = (
+            np.arange(len(self.weights))
+            if names is None
+            else columns(self.feature_names, names, "features")
+        )
+        errors, found = np.full(len(rows), np.nan), self._whole
+        if self.standard_errors is not None:
+            errors = self.standard_errors[rows]
+        elif self.uncertainty and names is not None:
+            found = self.uncertainty.of(1.0 * np.equal.outer(rows, np.arange(len(self.weights))))
+            errors = np.sqrt(found.matrix.diagonal()) if found else errors
+            errors[errors == 0] = np.nan  # held by the prior
+        reach = multiplier(level, found.degrees if found else np.inf) * errors
+        weights = self.weights[rows]
+        return pd.DataFrame(
+            {
+                "weight": weights,
+                "standard_error": errors,
+                "low": weights - reach,
+                "high": weights + reach,
+            },
+            pd.Index([self.feature_names[k] for k in rows], name="feature"),
+        )
 
     def predict(self, model: MDP | Problem, goal: int | None = None) -> Array:
         """The (S, A) policy that the fitted agent would follow in another model.
@@ -121,8 +212,11 @@ class Fit:
         return {
             "method": self.method,
             "route": self.route,
+            "prior": self.prior,
             "weights": dict(zip(names, self.weights.tolist())),
             "standard_errors": None if errors is None else dict(zip(names, map(finite, errors))),
+            "error_kind": self.error_kind,
+            "undetermined": list(self.undetermined),
             "unidentified": [
                 {names[k]: float(row[k]) for k in np.flatnonzero(row)} for row in self.unidentified
             ],
@@ -131,6 +225,7 @@ class Fit:
             "gap": finite(self.gap),
             "guarantee": self.guarantee,
             "degenerate": self.degenerate,
+            "ties": self.ties,
             "scale_known": self.scale_known,
             "iterations": self.iterations,
             "plans": self.plans,
@@ -142,36 +237,38 @@ class Fit:
 
     def remarks(self) -> list[str]:
         """What the data leave undetermined, and the other notes, in words."""
-        lines = []
-        for row in self.unidentified[:5]:
-            used = np.flatnonzero(row)
-            names = [self.feature_names[k] for k in used]
-            if len(used) == 1:
-                change = f"the weight of {listing(names)}"
-            elif np.ptp(row[used]) < 1e-6:
-                change = f"adding one constant to the weights of {listing(names)}"
-            else:
-                terms = " ".join(f'{row[k]:+.4g} "{self.feature_names[k]}"' for k in used[:6])
-                change = f"moving the weights along {terms}{' ...' * (len(used) > 6)}"
-            lines.append(f"Unidentified: {change} changes no behaviour.")
-        if len(self.unidentified) > 5:
-            lines.append(f"{len(self.unidentified) - 5} more directions are unidentified.")
-        return [*lines, *self.notes]
+        return [*remarks.unidentified(self.feature_names, self.unidentified), *self.notes]
 
     def __repr__(self) -> str:
-        shown = np.sort(np.argsort(-np.abs(self.weights), kind="stable")[:20])
+        shown = np.sort(np.argsort(-np.abs(self.weights), kind="stable")[:MAX_SHOWN])
         width = max(len(self.feature_names[k]) for k in shown)
+        errors = (
+            np.full(len(self.weights), np.nan)
+            if self.standard_errors is None
+            else self.standard_errors
+        )
         lines = [
             f"{self.method}: objective {self.objective:.8g} ({self.guarantee}, gap {self.gap:.1e})"
         ]
         for k in shown:
-            error = np.nan if self.standard_errors is None else self.standard_errors[k]
-            spread = f"  ± {error:.4g}" if np.isfinite(error) else ""
-            lines.append(f"  {self.feature_names[k]:<{width}} {self.weights[k]:>12.6g}{spread}")
+            error = f"  ± {errors[k]:.4g}" if np.isfinite(errors[k]) else ""
+            lines.append(f"  {self.feature_names[k]:<{width}} {self.weights[k]:>12.6g}{error}")
         if len(shown) < len(self.weights):
             lines.append(f"  ... and {len(self.weights) - len(shown)} smaller weights")
+        if self.error_kind and np.isfinite(errors).any():
+            lines.append(
+                remarks.error_kind(self.error_kind, self._whole.degrees if self._whole else np.inf)
+            )
+        lines.append(
+            f"prior: {self.prior}"
+            + ", tuned to the data" * bool(self.provenance.get("auto_weight"))
+        )
         lines += [f"{name.replace('_', ' ')}: {value:.6g}" for name, value in self.details.items()]
         return "\n".join([*lines, *self.remarks()])
+
+    @property
+    def _whole(self) -> Covariance | None:
+        return self.uncertainty.whole if self.uncertainty else None
 
     def _is_fitted(self, model: MDP | Problem, mdp: MDP, reward: Array) -> bool:
         """Whether this is the fitted model and reward, or an equal copy."""

@@ -4,11 +4,11 @@ Every row that suits a task is tried in turn, until one gives an answer that pas
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cvxbirl.errors import InputError, SolverError
-from cvxbirl.fitting.ascent import by_bundle, by_newton, by_smoothing
+from cvxbirl.fitting.ascent import by_barrier, by_bundle, by_newton, by_smoothing
 from cvxbirl.fitting.convex import by_cutting_planes, by_interior_point, by_program
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import ConvexForm
@@ -35,6 +35,10 @@ def _is_convex(task: Task[Any]) -> bool:
 
 def _is_smooth(task: Task[Any]) -> bool:
     return isinstance(task.objective, Differentiable) and not task.objective.kinked
+
+
+def _may_diverge(task: Task[Any]) -> bool:
+    return _is_smooth(task) and task.objective.soft and task.objective.problem.mdp.discount == 1
 
 
 def _has_few_kinks(task: Task[Any]) -> bool:
@@ -70,6 +74,7 @@ def _is_quadratic_program(task: Task[Any]) -> bool:
 
 ROUTES = (
     Route("newton", _is_smooth, by_newton),
+    Route("barrier", _may_diverge, by_barrier),
     Route("bundle", _has_few_kinks, by_bundle),
     Route("smoothing", _has_many_kinks, by_smoothing),
     Route("cvxpy", _is_small, by_program),
@@ -98,18 +103,18 @@ def select(task: Task[Any], optimiser: str) -> list[Route]:
     return list({route.name: route for route in ROUTES if route.suits(task)}.values())
 
 
-def solve(task: Task[Any], optimiser: str) -> tuple[str, Solution]:
-    """The route that gave the answer, and the answer: the closest, if none converged."""
+def solve(task: Task[Any], optimiser: str) -> Solution:
+    """The first answer that converged, or else the closest."""
     unconverged, failures = [], []
     for route in select(task, optimiser):
         try:
-            solution = route.run(task)
+            solution = replace(route.run(task), route=route.name)
         except SolverError as failure:
             failures.append(failure)
             continue
         if solution.converged:
-            return route.name, solution
-        unconverged.append((route.name, solution))
+            return solution
+        unconverged.append(solution)
     if not unconverged:
         raise failures[0]
-    return min(unconverged, key=lambda answer: answer[1].gap)
+    return min(unconverged, key=lambda answer: answer.gap)

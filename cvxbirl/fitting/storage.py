@@ -21,7 +21,8 @@ from cvxbirl.files.atomic import (
 )
 from cvxbirl.files.folder import own_files
 from cvxbirl.files.writing import Sheets
-from cvxbirl.fitting.result import Fit
+from cvxbirl.fitting.result import Fit, finite
+from cvxbirl.fitting.uncertainty import Covariance, Uncertainty
 from cvxbirl.model.demonstrations import NONE
 
 FORMAT = 1
@@ -71,6 +72,8 @@ def _text(fit: Fit) -> str:
         "states": fit.states,
         "actions": fit.actions,
     }
+    if fit.uncertainty:
+        tables["uncertainty"] = _uncertainty_record(fit.uncertainty)
     if isinstance(fit.agent, Mixed):
         by_goal = {goal: policy for goal, policy in fit.agent.policies.items() if goal != NONE}
         tables["goal_policies"] = {fit.states[goal]: p.tolist() for goal, p in by_goal.items()}
@@ -107,6 +110,7 @@ def _rebuild(record: dict[str, Any]) -> Fit:
     return Fit(
         method=record["method"],
         route=record.get("route"),
+        prior=record.get("prior") or record["provenance"]["posterior"].partition(" * ")[2],
         feature_names=names,
         weights=np.array(list(record["weights"].values()), float),
         reward=np.array(tables["reward"], float),
@@ -116,6 +120,9 @@ def _rebuild(record: dict[str, Any]) -> Fit:
         guarantee=record["guarantee"],
         gap=record["gap"],
         degenerate=record["degenerate"],
+        ties=record.get("ties"),
+        undetermined=tuple(record.get("undetermined", ())),
+        uncertainty=_uncertainty(tables["uncertainty"]) if "uncertainty" in tables else None,
         scale_known=record["scale_known"],
         standard_errors=None if errors is None else np.array([errors[n] for n in names], float),
         unidentified=np.array(rows, float).reshape(-1, len(names)),
@@ -131,6 +138,24 @@ def _rebuild(record: dict[str, Any]) -> Fit:
         available=np.array(tables["available"], bool),
         unfolded_reward=np.array(tables["unfolded_reward"], float),
         path=np.array(tables["path"], float),
+    )
+
+
+def _uncertainty_record(uncertainty: Uncertainty) -> dict[str, Any]:
+    record = {"scales": uncertainty.spread.tolist(), "uninformed": uncertainty.uninformed.tolist()}
+    if whole := uncertainty.whole:
+        record["covariance"] = np.where(np.isnan(whole.matrix), None, whole.matrix).tolist()  # type: ignore[call-overload]
+        record |= {"kind": whole.kind, "degrees": finite(whole.degrees)}
+    return record
+
+
+def _uncertainty(record: dict[str, Any]) -> Uncertainty:
+    whole = None
+    if "covariance" in record:
+        matrix = np.array(record["covariance"], float)
+        whole = Covariance(matrix, record["kind"], record["degrees"] or np.inf)
+    return Uncertainty(
+        np.array(record["scales"], float), np.array(record["uninformed"], float), whole
     )
 
 

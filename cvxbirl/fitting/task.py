@@ -59,3 +59,4 @@ class Solution:
     policy: Array | None = None  # where the answer is a policy that no plan recovers
     beats_zero: bool = True
     scale_known: bool = True
+    route: str = ""  # that gave it

@@ -1,52 +1,166 @@
-"""Standard errors of a maximum-likelihood or MAP estimate."""
+"""The covariance of a maximum-likelihood or MAP estimate, on the constraints that hold there.
+
+With P the prior's precision, H minus the Hessian, and O and C the outer products of the scores of
+the decisions and of whole trajectories, the three kinds are
+
+    scores: (O + P)⁻¹      hessian: (H + P)⁻¹      clustered: (H + P)⁻¹ (C + P) (H + P)⁻¹.
+
+The last stays right when a trajectory's decisions are correlated, as when people's tastes differ.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import chdtri, stdtrit
 
-from cvxbirl.fitting.identification import Identification
+from cvxbirl.errors import InputError
+from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Point
-from cvxbirl.likelihoods.scores import Scores
+from cvxbirl.model.checks import positive
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.density import LogDensity
+from cvxbirl.numerics.symmetric import Product, Symmetric
+from cvxbirl.optimise.curvature import ProductCurvature
+from cvxbirl.optimise.target import Space
 
-KINDS = ("scores", "hessian", "clustered")
+KINDS = ("auto", "scores", "hessian", "clustered")
+FALSE_ALARM = 0.05  # the chance that "auto" clusters when it need not
+SINGULAR = 1e-11  # an eigenvalue below this share of the largest is zero
+LEAST_INFORMATION = 1e-3  # for each observation, in x, if the largest is less
+RESTS_ON = 1e-5  # a gradient with this share of its length along a direction depends on it
+SOLVE_ACCURACY, SOLVE_ITERATIONS, SOLVED = 1e-7, 5000, 1e-4
 
 
-def standard_errors(
-    kind: str,
-    point: Point,
-    scores: Scores,
-    weights: Array,
-    prior: LogDensity,
-    known: Identification,
-) -> Array:
-    """(K,), with NaN for a weight that the data leave open or that the prior holds at an edge.
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    matrix: Array
+    kind: str
+    degrees: float = np.inf  # of freedom
 
-    A Gaussian prior adds its precision, but does not make an unidentified weight identified.
-    """
-    spread, size = known.spread, len(weights)
-    scale = np.outer(spread, spread)
-    if kind == "scores":
-        information = scores.outer_product.dense / scale
-    else:
-        information = point.information.dense / scale
-    free = np.flatnonzero(prior.low < prior.high)
-    block = np.ix_(free, free)
-    floor = 1e-11 * max(np.abs(information).max(), 1e-3 * scores.counts.sum())
-    variances, axes = np.linalg.eigh(information[block])
-    hidden = np.linalg.norm(axes[:, np.abs(variances) <= floor], axis=1) > 1e-5
-    precision = prior.precision.toarray() / np.outer(spread, spread)
-    variances, axes = np.linalg.eigh((information + precision)[block])
-    hidden |= np.linalg.norm(axes[:, variances < -floor], axis=1) > 1e-5
-    covariance = (axes / np.where(variances > floor, variances, np.inf)) @ axes.T
+
+def multiplier(level: float, degrees: float) -> float:
+    """The half-width of a confidence interval, in standard errors."""
+    if not positive(level, "level") < 1:
+        raise InputError(f"level must be a share between 0 and 1, such as 0.95, not {level}.")
+    return float(stdtrit(degrees, (1 + level) / 2))
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """What a fit knows of its own sampling error."""
+
+    spread: Array  # (K,): the weights' scales
+    uninformed: Array  # (K, D), orthonormal in spread·w: the data say nothing along these
+    whole: Covariance | None  # of all weights, which is zero where a constraint holds them
+    on_demand: Callable[[Array], Covariance] | None = None  # for when there are too many
+
+    def of(self, gradients: Array) -> Covariance | None:
+        """Of the functions with these (m, K) gradients; NaN for any that the data leave open."""
+        if self.whole:
+            matrix = gradients @ self.whole.matrix @ gradients.T
+            found = Covariance(matrix, self.whole.kind, self.whole.degrees)
+        elif self.on_demand:
+            found = self.on_demand(gradients * ~self.leaves_open(gradients)[:, None])
+        else:
+            return None
+        unknown = self.leaves_open(gradients)
+        found.matrix[unknown] = found.matrix[:, unknown] = np.nan
+        return found
+
+    def leaves_open(self, gradients: Array) -> Array:
+        in_x = gradients / self.spread
+        along = np.linalg.norm(in_x @ self.uninformed, axis=1)
+        return along > RESTS_ON * np.linalg.norm(in_x, axis=1)
+
+
+class DenseInverses:
+    """Products with (matrix + P)⁻¹ in the weights, within the span of `free` (K, F), in x."""
+
+    def __init__(self, space: Space, free: Array, observations: float) -> None:
+        self.free, self.observations = free, observations
+        self._basis = free / space.spread[:, None]
+        self._precision = self._basis.T @ (space.density.precision @ self._basis)
+
+    def __call__(self, matrix: Symmetric) -> Product:
+        own, floor = self._restricted(matrix)
+        eigenvalues, axes = np.linalg.eigh(own + self._precision)
+        axes = self._basis @ axes
+        inverse = (axes / np.where(eigenvalues > floor, eigenvalues, np.inf)) @ axes.T
+        return lambda vectors: inverse @ vectors
+
+    def uninformed(self, matrix: Symmetric) -> Array:
+        """The directions in x that the matrix does not see, or where it is no maximum."""
+        own, floor = self._restricted(matrix)
+        alone, alone_axes = np.linalg.eigh(own)
+        together, axes = np.linalg.eigh(own + self._precision)
+        unseen, saddle = alone_axes[:, np.abs(alone) <= floor], axes[:, together < -floor]
+        return self.free @ np.hstack([unseen, saddle])
+
+    def _restricted(self, matrix: Symmetric) -> tuple[Array, float]:
+        own = self._basis.T @ matrix.dense @ self._basis
+        largest = np.abs(own).max(initial=LEAST_INFORMATION * self.observations)
+        return own, SINGULAR * largest
+
+
+def covariance(
+    kind: str, point: Point, space: Space, inverse: Callable[[Symmetric], Product], gradients: Array
+) -> Covariance:
+    """Of the functions with these (m, K) gradients in the weights."""
+    scores = point.scores
+    assert scores is not None
+    groups = scores.copies.sum()
+    if kind in ("scores", "hessian"):
+        matrix = scores.outer_product if kind == "scores" else point.information
+        return Covariance(gradients @ inverse(matrix)(gradients.T), kind)
     if kind == "clustered":
-        groups = scores.copies.sum()
-        hidden |= groups < 2
-        scatter = (scores.clustered_outer_product.dense / scale)[block] * groups / max(
-            groups - 1, 1
-        ) + precision[block]
-        covariance = covariance @ scatter @ covariance
-    errors = np.full(size, np.nan)
-    errors[free] = np.where(hidden, np.nan, np.sqrt(covariance.diagonal().clip(0))) / spread[free]
-    edge = np.minimum(weights - prior.low, prior.high - weights)
-    edge = np.where(prior.absolute > 0, np.minimum(edge, np.abs(weights)), edge)
-    return np.where(edge > 1e-5 * errors, errors, np.nan)
+        if groups < 2:
+            return Covariance(np.full((len(gradients),) * 2, np.nan), kind)
+        bread, meat = inverse(point.information)(gradients.T), scores.clustered_outer_product
+        scatter = (meat.dense if len(gradients) == len(bread) else meat) @ bread
+        held = space.density.root @ bread
+        matrix = bread.T @ scatter * groups / (groups - 1) + 2 * held.T @ held
+        return Covariance(matrix, kind, groups - 1)
+    plain, clustered = (covariance(k, point, space, inverse, gradients) for k in KINDS[1::2])
+    lengths = np.linalg.norm(gradients / space.spread, axis=1)
+    return clustered if _is_larger_than_chance(clustered, plain, lengths) else plain
+
+
+def _is_larger_than_chance(clustered: Covariance, plain: Covariance, lengths: Array) -> bool:
+    """If decisions are independent, each ratio of variances is about χ²(d)/d. Bonferroni's test."""
+    in_x = np.nan_to_num(plain.matrix.diagonal() / np.where(lengths > 0, lengths, 1) ** 2)
+    tested = in_x > SINGULAR * in_x.max(initial=0)
+    if not tested.any() or np.isinf(clustered.degrees):
+        return False
+    variances = plain.matrix.diagonal()[tested]
+    correlations = plain.matrix[np.ix_(tested, tested)] / np.sqrt(np.outer(variances, variances))
+    tests = np.linalg.matrix_rank(correlations, SINGULAR, hermitian=True)  # copies count once
+    bound = chdtri(clustered.degrees, FALSE_ALARM / tests) / clustered.degrees
+    return bool((clustered.matrix.diagonal()[tested] > bound * variances).any())
+
+
+def covariance_by_products(
+    kind: str,
+    likelihood: Likelihood,
+    problem: Problem,
+    space: Space,
+    weights: Array,
+    gradients: Array,
+) -> Covariance:
+    """With very many weights, each function costs a solve by conjugate gradients."""
+    point, spread = likelihood.objective(problem).at(weights), space.spread[:, None]  # type: ignore[attr-defined]
+
+    def inverse(matrix: Symmetric) -> Product:
+        curvature = ProductCurvature(space, matrix, point.curvature)
+        curvature.accuracy, curvature.iterations = SOLVE_ACCURACY, SOLVE_ITERATIONS
+
+        def solve(vectors: Array) -> Array:
+            right = space.visible(vectors / spread)
+            solution = curvature.solve(right, SINGULAR)
+            missed = np.linalg.norm(curvature @ solution - right, axis=0)
+            solved = missed <= SOLVED * np.linalg.norm(right, axis=0)
+            return np.where(solved, solution, np.nan) / spread
+
+        return solve
+
+    return covariance(kind, point, space, inverse, gradients)

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model.problem import Problem
-from cvxbirl.priors import Prior
+from cvxbirl.priors import Flat, Prior
 
 
 class Likelihood(ABC):
     """How well a reward explains the expert."""
+
+    default_prior: ClassVar[Prior] = Flat()  # when it is fitted alone
 
     @abstractmethod
     def objective(self, problem: Problem, cache: bool = True) -> Objective:

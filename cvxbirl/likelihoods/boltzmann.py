@@ -12,12 +12,14 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.planning.soft import softmax
+from cvxbirl.priors import Auto
 
 
 @dataclass(frozen=True)
 class Boltzmann(QLikelihood):
     """Σ count(s,a) log softmax(βQ*)(s,a)."""
 
+    default_prior = Auto()
     beta: float = 1
 
     def __post_init__(self) -> None:

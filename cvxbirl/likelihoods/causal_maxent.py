@@ -9,11 +9,14 @@ from cvxbirl.likelihoods.choices import SoftmaxChoices
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.likelihoods.route_choice import Trips
 from cvxbirl.model.problem import Problem
+from cvxbirl.priors import Auto
 
 
 @dataclass(frozen=True)
 class CausalMaxEnt(Likelihood):
     """Σ count(s,a) log softmax(Q_soft)(s,a): Boltzmann's loss, on the soft agent."""
+
+    default_prior = Auto()
 
     def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
         def general() -> SoftmaxChoices:

@@ -29,6 +29,7 @@ from cvxbirl.regions.variance import QVariance, centred
 
 COOLING = 3.0  # each smoothing is this many times colder than the last
 SMOOTHINGS = 15
+BARRIERS = 10.0 ** -np.arange(1, 11)  # made-up decisions for each real one
 # Of the solve behind a gradient. At a kink, more digits would tell nothing.
 KINKED_ACCURACY, SMOOTH_ACCURACY = 1e-7, 1e-13
 
@@ -134,6 +135,16 @@ class SoftmaxChoices(Choices):
     def at(self, weights: Array, warm: Point | None = None) -> "SoftmaxPoint":
         return SoftmaxPoint(self, self.respond(weights, warm))
 
+    def barriers(self) -> Iterator[Differentiable]:
+        """As values diverge, some action's chance vanishes. So count a trace of every action."""
+        available = self.stacked.mdp.available
+        for trace in BARRIERS:
+            barrier = copy(self)
+            barrier.visited = Rows(self.stacked.features, np.flatnonzero(available.any(axis=1)))
+            counts = self.stacked.counts + trace * self.counts.sum() * available / available.sum()
+            barrier.counts = counts[barrier.visited.states]
+            yield barrier
+
     @cached_property
     def taken(self) -> Array:
         """For each demonstrated decision, its index among the visited pairs."""
@@ -148,8 +159,9 @@ class SoftmaxPoint(ChoicePoint):
 
     @cached_property
     def log_odds(self) -> Symmetric:
-        available = self.region.features.mdp.available
-        return self.response.variance(self.objective.beta**2 * available / available.sum())
+        mdp = self.region.features.mdp
+        amounts = self.objective.beta**2 * mdp.available / mdp.available.sum()
+        return QVariance.of(self.region, Rows(self.region.features), amounts, mdp.uniform_policy)
 
     @property
     def by_trajectory(self) -> Array:

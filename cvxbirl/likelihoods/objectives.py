@@ -108,3 +108,7 @@ class Differentiable(Objective, ABC):
     def smoothings(self) -> Iterator["Differentiable"]:
         """For a kinked likelihood, smooth ones that come ever closer to it."""
         return iter(())
+
+    def barriers(self) -> Iterator["Differentiable"]:
+        """Likewise, ones that fall without bound where soft values are about to diverge."""
+        return iter(())

@@ -14,12 +14,14 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.planning.soft import softmax
+from cvxbirl.priors import Auto
 
 
 @dataclass(frozen=True)
 class PolicyMismatch(QLikelihood):
     """-Σ μ(s) (softmax(βQ*)(s,a) - π_E(s,a))², with μ each state's share of the visits."""
 
+    default_prior = Auto()
     beta: float = 1
 
     def __post_init__(self) -> None:

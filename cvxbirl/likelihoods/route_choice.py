@@ -3,7 +3,7 @@
 A decision has the log-probability R + log z(next state) - log z(state), in its goal's column of z.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -48,6 +48,9 @@ class Trips(Differentiable):
     @cached_property
     def general(self) -> Differentiable:
         return self._general()
+
+    def barriers(self) -> Iterator[Differentiable]:
+        return self.general.barriers() if self.problem.can_stack else iter(())
 
     def at(self, weights: Array, warm: Point | None = None) -> Point:
         routes = self.links.respond(self.problem.features.reward(weights))

@@ -26,6 +26,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
+from cvxbirl.priors import Auto
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class TrajectoryMaxEnt(Likelihood):
     Z includes the paths that end sooner. A trajectory that ends is measured against the longest
     one's horizon, so that its length counts as a choice. A gap in `step` starts a new trajectory.
     """
+
+    default_prior = Auto()
 
     def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
         if problem.demos is None:

@@ -87,6 +87,8 @@ def _ordering(matrix: Sparse) -> Ordering:
 
 
 def _superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs omit `trans`
+    if not matrix.diagonal().all():  # SuperLU can write out of bounds on a pattern with no pivot
+        raise singular()
     with _plain_failures(matrix.shape[0]):
         return splu(
             matrix,

@@ -228,8 +228,11 @@ def test_a_saved_fit_loads_whole_and_predicts_in_a_changed_model(tmp_path):
     fit = cb.fit(problem, "causal-maxent")
     fit.save(tmp_path)
     loaded = cb.load_fit(tmp_path)
-    for field in dataclasses.fields(fit)[:-1]:
-        np.testing.assert_equal(getattr(loaded, field.name), getattr(fit, field.name))
+    for name in {field.name for field in dataclasses.fields(fit)} - {"problem", "uncertainty"}:
+        np.testing.assert_equal(getattr(loaded, name), getattr(fit, name))
+    np.testing.assert_equal(
+        dataclasses.asdict(loaded.uncertainty), dataclasses.asdict(fit.uncertainty)
+    )
     assert loaded.score(problem) * len(problem.demos.state) == pytest.approx(fit.log_likelihood)
     odds = np.exp(fit.reward) * problem.mdp.available
     np.testing.assert_allclose(

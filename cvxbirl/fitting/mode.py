@@ -1,0 +1,128 @@
+"""A posterior's mode, with the prior that `Auto` settles on and all that the data leave open."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.fitting import remarks
+from cvxbirl.fitting.auto import Settled, settle
+from cvxbirl.fitting.conditioning import Conditioned, as_given, condition
+from cvxbirl.fitting.routes import solve
+from cvxbirl.fitting.standard_errors import Errors, standard_errors
+from cvxbirl.fitting.task import Solution, Task
+from cvxbirl.fitting.undetermined import determination_under, undetermined
+from cvxbirl.likelihoods.base import Posterior
+from cvxbirl.likelihoods.objectives import Differentiable
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.trace import Trace
+from cvxbirl.priors import Auto, Flat, Prior, RewardNorm
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """`fit`'s arguments, checked."""
+
+    optimiser: str = "auto"
+    solver: str | None = None
+    errors: str | None = "auto"
+    restarts: int | None = None
+    max_iterations: int = 1000
+    cache: bool = True
+    start: Array | None = None
+    generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    report: Callable[[str], None] = lambda text: None
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """`task` and `solution` are in the conditioned weights, and the rest in the user's."""
+
+    task: Task[Any]
+    solution: Solution
+    conditioned: Conditioned
+    weights: Array
+    null: Array  # (K, D) in x: the unidentified directions
+    norm_weight: float | None = None  # that `Auto` chose, unless it is flat
+    undetermined: tuple[str, ...] = ()
+    errors: Errors = field(default_factory=Errors)
+    notes: tuple[str, ...] = ()
+
+
+def settled_prior(prior: Prior, norm_weight: float | None) -> Prior:
+    """The prior with `Auto` replaced by what it settled on."""
+    factors = [factor for factor in prior.factors if factor != Auto()]
+    if norm_weight is not None:
+        factors.insert(0, RewardNorm(norm_weight, centred=True))
+    return reduce(mul, factors) if factors else Flat()
+
+
+def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
+    density = posterior.prior.density(problem.features)
+    if (density.low > density.high).any():
+        raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
+    objective = posterior.likelihood.objective(problem, options.cache)
+    objective.check_prior(density)
+    if isinstance(objective, Differentiable):
+        conditioned = condition(problem, density, objective.ignores_constant)
+    else:
+        conditioned = as_given(problem)
+    if conditioned.problem is not problem:
+        objective = posterior.likelihood.objective(conditioned.problem, options.cache)
+    task: Task[Any] = Task(
+        objective,
+        conditioned.density(density),
+        conditioned.identification,
+        Trace(options.max_iterations, options.report),
+        options.generator,
+        options.solver,
+        options.restarts,
+        None if options.start is None else conditioned.start(options.start),
+    )
+    if isinstance(objective, Differentiable) and objective.evidence:
+        return _with_evidence(problem, posterior, task, conditioned, options)
+    solution = solve(task, options.optimiser)
+    weights = density.project(conditioned.weights(solution.weights))
+    errors = Errors(notes=[remarks.NO_PROBABILITY] if options.errors not in (None, "auto") else [])
+    return Mode(task, solution, conditioned, weights, conditioned.original.null, errors=errors)
+
+
+def _with_evidence(
+    problem: Problem,
+    posterior: Posterior,
+    task: Task[Differentiable],
+    conditioned: Conditioned,
+    options: Options,
+) -> Mode:
+    """A probability can judge how much the data say."""
+    maximise = partial(solve, optimiser=options.optimiser)
+    if Auto() in posterior.prior.factors:
+        norm = RewardNorm(centred=True)
+        found = settle(task, lambda: conditioned.density(norm.density(problem.features)), maximise)
+    else:
+        solution = maximise(task)
+        found = Settled(task, solution, determination_under(task, solution, maximise))
+    task, solution, names = found.task, found.solution, problem.feature_names
+    weak, boundless = undetermined(found, conditioned, maximise)
+    errors = Errors()
+    if options.errors:
+        errors = standard_errors(options.errors, posterior.likelihood, found, conditioned)
+    weights = conditioned.weights(solution.weights)
+    if conditioned.basis is not None:
+        weights = posterior.prior.density(problem.features).project(weights)
+    return Mode(
+        task,
+        solution,
+        conditioned,
+        weights,
+        conditioned.directions(task.origin.ignored),
+        found.norm_weight,
+        tuple(names[k] for k in np.flatnonzero(weak)),
+        errors,
+        tuple(remarks.undetermined(names, weak, boundless, not task.prior.is_flat)),
+    )

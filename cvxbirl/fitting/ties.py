@@ -1,0 +1,46 @@
+"""How often a fitted reward has nothing to say about a choice that the expert made."""
+
+import numpy as np
+
+from cvxbirl.agents.base import Behaviour
+from cvxbirl.fitting.prediction import Setting
+from cvxbirl.likelihoods.objectives import Point
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+
+
+def share_of_ties(
+    problem: Problem, setting: Setting, behaviour: Behaviour, point: Point | None
+) -> float:
+    """Of the demonstrated choices, forced moves and twins aside, at which all actions tie.
+
+    `behaviour` is the setting's with every terminal state open.
+    """
+    demos = problem.demos
+    if demos is None or not problem.has_goals:
+        counts = problem.counts @ np.ones(problem.mdp.n_actions)
+        states = np.flatnonzero(counts)
+        counts, tied = counts[states], _tied(problem, behaviour, states)
+    else:
+        states, counts = demos.state, demos.copies
+        if (at_hand := point.ties if point else None) is not None:
+            tied = at_hand
+        else:
+            tied = np.empty(len(states), bool)
+            for rows, bound in setting.by_goal(demos):
+                tied[rows] = _tied(problem, bound, states[rows])
+    if not tied.any():
+        return 0.0
+    choices = counts * _has_choice(problem, states, problem.mdp.available[states])
+    return float(choices @ tied / choices.sum()) if choices.any() else 0.0
+
+
+def _tied(problem: Problem, behaviour: Behaviour, states: Array) -> Array:
+    is_open = behaviour.q[states] > -np.inf
+    tied = behaviour.ties(states) & (is_open.sum(axis=1) > 1)
+    return tied & _has_choice(problem, states, is_open) if tied.any() else tied
+
+
+def _has_choice(problem: Problem, states: Array, is_open: Array) -> Array:
+    groups = problem.features.twins[states]
+    return np.where(is_open, groups, -1).max(axis=1) > np.where(is_open, groups, np.inf).min(axis=1)
