@@ -19,4 +19,4 @@ class Trembling(cb.likelihoods.QLikelihood):
 
 problem = cb.worlds.demonstrate(cb.worlds.gridworld(), count=100, horizon=30, noise=0.2)
 posterior = Trembling() * cb.priors.Gaussian(sigma=10)
-print(cb.compare(problem, {"trembling": posterior, "boltzmann": "boltzmann"})[["regret"]])
+print(cb.compare(problem, {"trembling": posterior, "boltzmann": "boltzmann"})[["regret"]].round(3))

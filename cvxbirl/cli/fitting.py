@@ -20,7 +20,7 @@ from cvxbirl.cli.output import reporting_errors, say, say_json
 
 _METHODS = (
     "ng-russell, max-margin, mwal, policy-matching, maxent, causal-maxent or boltzmann; "
-    "ng-russell-paper and mmp-paper are the programs as printed."
+    "ng-russell-paper, mmp-paper and ng-russell-lp (for a policy) are the programs as printed."
 )
 
 

@@ -55,7 +55,8 @@ def test_every_method_recovers_the_gridworld_from_a_flawless_expert(seed):
         assert truth.regret(policy) < (0.25 if method == "maxent" else 0.1), method
         if method in ("causal-maxent", "boltzmann"):
             assert not fit.scale_known and "scale" in fit.notes[0]
-            assert np.isnan(fit.standard_errors).all()
+            fit = cb.fit(problem, method, prior=P.Flat(), restarts=0)
+            assert not fit.scale_known and np.isnan(fit.standard_errors).all()
             likeliest = fit.policy > 0.99 * fit.policy.max(axis=1, keepdims=True)
             assert likeliest[problem.counts > 0].all()
 
