@@ -3,7 +3,7 @@
 import cvxbirl as cb
 
 study = {
-    "worlds": ["gridworld"],
+    "worlds": [{"name": "gridworld", "size": 6}, {"name": "random", "states": 30}],
     "methods": ["ng-russell", "max-margin", "causal-maxent"],
     "trajectories": [3, 10, 30],
     "horizon": 20,
@@ -11,5 +11,5 @@ study = {
     "seeds": 4,
 }
 results = cb.sweep(study, "sweep")
-print(results.pivot_table("regret", "method", "trajectories").round(3))
+print(results.pivot_table("regret", ["world", "method"], "trajectories").round(3))
 cb.plots.regret(results).savefig("sweep/regret.png")

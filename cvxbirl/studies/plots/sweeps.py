@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.lines import Line2D
 
 from cvxbirl.errors import InputError
+from cvxbirl.studies.lineup import REFERENCE, Reference
 from cvxbirl.studies.plots.canvas import Axes, Figure, figure_of, text
 from cvxbirl.studies.store import EXPERT_KEYS
 from cvxbirl.studies.summary import summarise
@@ -29,6 +30,9 @@ def regret(results: pd.DataFrame, ax: Axes | None = None) -> Figure:
     """
     summary = summarise(results)
     summary = summary[np.isfinite(summary["regret"])]
+    if "origin" in summary:  # the truth and random actions are at 0 and 1 by definition
+        fixed = summary["method"].str.startswith((Reference.TRUTH.value, Reference.RANDOM.value))
+        summary = summary[~(fixed & (summary["origin"] == REFERENCE))]
     if summary.empty:
         raise InputError("These results hold no regret. It needs a world, or a known reward.")
     varied = [key for key in EXPERT_KEYS if key in summary]
