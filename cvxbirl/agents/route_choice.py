@@ -1,92 +1,192 @@
-"""The soft agent when moves are certain and the discount is 1, for many goals at once.
+"""The soft agent when moves are certain and the discount is 1, for a block of goals at a time.
 
 Then z = exp(V) solves a linear system, (I - M)z = e_goal with M(s,s') = Σ_a exp R(s,a), so one
 factorisation serves every goal (Fosgerau, Frejinger and Karlström 2013).
+
+On a long route z leaves the range of a float. The reward is then shaped by a potential φ near V,
+R + φ(s') - φ(s), which changes no choice and makes z = exp(V - φ). Goals that lie close together
+share one potential, and so one factorisation.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse import csgraph
 
-from cvxbirl.agents.base import Behaviour
+from cvxbirl.agents.links import Batch, Links
 from cvxbirl.errors import SolverError
-from cvxbirl.model.goals import arrivals
+from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse, first
-from cvxbirl.numerics.factor import Factoriser, Solve
-from cvxbirl.planning.soft import divergence, softmax
+from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.factor import _superlu
+from cvxbirl.planning.soft import MAX_STEPS, divergence, soft_plan
 
-# Outside these limits exp(V) loses digits, and the values must be found in logs.
-LARGEST_REWARD = 30.0
-SMALLEST, LARGEST = 1e-250, 1e50
+# While the positive entries of z lie within this ratio, a path whose odds are below NEGLIGIBLE, or
+# underflow in the factors, has a probability under 1e-20.
+RANGE = 1e260
+NEGLIGIBLE = 1e-280
+PARTS = 4  # into which a batch is cut if its goals lie too far apart for one potential
 
 
 class RouteChoice:
-    """A model's available pairs, as links from `source` to `target`."""
+    """The agent at one (S, A) reward. Raises `UnboundedError` if the values diverge."""
 
-    def __init__(self, mdp: MDP) -> None:
-        self.mdp, self.pairs = mdp, np.flatnonzero(mdp.available)
-        self.source, self.target = self.pairs // mdp.n_actions, mdp.transitions.indices
-        self._factoriser = Factoriser()
+    def __init__(self, links: Links, reward: Array) -> None:
+        self.links, self.reward = links, reward.ravel()[links.pairs]
+        self.unshaped = self._system(np.zeros(links.mdp.n_states))
 
     @staticmethod
     def suits(mdp: MDP) -> bool:
         return mdp.discount == 1 and mdp.transitions.nnz == mdp.available.sum()
 
-    def matrix(self, on_links: Array) -> Sparse:
-        """(S, S), with these amounts on the links."""
-        return sp.csr_array((on_links, (self.source, self.target)), shape=(self.mdp.n_states,) * 2)
+    def blocks(self, batch: Batch) -> Iterator["Block"]:
+        """The batch, solved whole or in parts. The goals keep their order."""
+        block = self.unshaped and self.unshaped.block(batch)
+        return iter([block]) if block else self._shaped_blocks(batch)
 
-    def respond(self, reward: Array) -> "Routes":
-        """Factor I - M for an (S, A) reward. Raises `UnboundedError` if the values diverge."""
-        on_links = reward.ravel()[self.pairs]
-        odds = np.exp(on_links.clip(max=LARGEST_REWARD))  # if these diverge, so do the true ones
-        try:
-            solve = self._factoriser(
-                sp.eye_array(self.mdp.n_states, format="csr") - self.matrix(odds)
-            )
-        except SolverError:  # a zero pivot, which convergent values never give
-            raise divergence(self.mdp, int(self.source[odds.argmax()])) from None
-        # I - M is an M-matrix, and the values finite, exactly when this solution is positive.
-        diverging = ~(solve(np.ones(self.mdp.n_states)) > 0)
-        if diverging.any():
-            raise divergence(self.mdp, first(diverging))
-        return Routes(self, on_links, odds, solve)
+    def _shaped_blocks(self, batch: Batch) -> Iterator["Block"]:
+        if block := self._shaped(batch, self._best_routes(batch.goals)):
+            yield block
+        elif len(batch.goals) > 1:
+            for part in batch.split(-(-len(batch.goals) // PARTS)):
+                yield from self._shaped_blocks(part)
+        elif block := self._shaped(batch, self._soft_values(batch.goals[0])):
+            yield block
+        else:
+            raise SolverError("The soft values are too large for a double. Rescale the reward.")
+
+    def _shaped(self, batch: Batch, potential: Array) -> "Block | None":
+        system = self._system(potential)
+        return system.block(batch) if system else None
+
+    def _best_routes(self, goals: Array) -> Array:
+        """Minus the cost of the cheapest route to any of the goals, with gains counted as 0."""
+        ends = np.unique(np.concatenate([self.links.ends(goal) for goal in goals]))
+        backwards = self.links.matrix(-self.reward.clip(max=0)).T
+        return -csgraph.dijkstra(backwards, indices=ends, min_only=True)
+
+    def _soft_values(self, goal: int) -> Array:
+        """V for one goal, found in logs."""
+        links = self.links
+        own = links.mdp.restricted(open_pairs(links.mdp, goal))
+        values = soft_plan(own, links.on_pairs(self.reward) * own.available).values
+        potential = np.empty(len(values))
+        potential[links.node] = np.where(own.ends, -np.inf, values)
+        potential[links.ends(goal)] = 0
+        return potential
+
+    def _system(self, potential: Array) -> "System | None":
+        """None if the odds overflow. The potential is 0 at the goals, and -∞ with no route."""
+        links = self.links
+        with np.errstate(invalid="ignore", over="ignore"):
+            odds = np.exp(self.reward + (potential[links.target] - potential[links.source]))
+        odds[~(odds > NEGLIGIBLE)] = 0
+        if not odds.max() < RANGE:
+            return None
+        with suppress(SolverError):
+            return System(self, potential, odds)
+        # Round odds can cancel exactly. If slightly smaller ones diverge, so do these.
+        with suppress(SolverError):
+            System(self, potential, odds * np.exp(-1 / MAX_STEPS))
+        return None
+
+
+class System:
+    """The factors of I - M, under one potential."""
+
+    def __init__(self, routes: RouteChoice, potential: Array, odds: Array) -> None:
+        self.links, self.reward = routes.links, routes.reward
+        self.potential, self.odds = potential, odds
+        identity = sp.eye_array(len(potential), format="csc")
+        self._factors = _superlu(identity - self.links.matrix(odds).tocsc(), "NATURAL")
+        # The values are finite exactly when I - M is an M-matrix, whose pivots are all positive.
+        # One over a pivot counts the returns to its node.
+        pivots = self._factors.U.diagonal()
+        wrong = ~(pivots > 1 / MAX_STEPS)
+        if wrong.any() and np.isfinite(pivots[first(wrong)]):
+            raise divergence(self.links.mdp, first(self.links.node == first(wrong)))
+        if wrong.any():
+            raise SolverError("The factors overflow.")
+
+    def block(self, batch: Batch) -> "Block | None":
+        """None if z is out of range."""
+        z = np.zeros((len(self.potential), len(batch.goals)))
+        for column, goal in enumerate(batch.goals):
+            z[self.links.ends(goal), column] = 1
+        z = self.solve(z)
+        return Block(self, batch, z) if self._is_in_range(z) else None
+
+    def _is_in_range(self, z: Array) -> bool:
+        """A node with a link to a positive entry has a route, so its own entry must be in range."""
+        links, top = self.links, z.max()
+        small = (z < top / RANGE) & links.has_exit[:, None]
+        lost = small.any() and (small & (links.sums(np.ones(len(links)), z) > 0)).any()
+        return top < RANGE and not lost
+
+    def solve(self, table: Array, transpose: bool = False) -> Array:
+        """For an (S, goals) table, which may be overwritten."""
+        if not self.links.is_large:
+            return self._factors.solve(table, "T" if transpose else "N")
+        from cvxbirl.agents.link_kernels import substitute
+        from cvxbirl.planning.kernels import raw
+
+        lower, upper = (self._factors.U.T, self._factors.L.T) if transpose else self._by_rows
+        substitute(raw(lower), table, False)
+        substitute(raw(upper), table, True)
+        return table
+
+    @cached_property
+    def _by_rows(self) -> tuple[sp.csr_array, sp.csr_array]:
+        return self._factors.L.tocsr(), self._factors.U.tocsr()
 
 
 @dataclass(frozen=True, eq=False)
-class Routes:
-    """The agent at one reward."""
+class Block:
+    """z for a batch of goals, with a row for each node and a column for each goal.
 
-    links: RouteChoice
-    reward: Array  # on the links
-    odds: Array  # exp(reward)
-    solve: Solve  # with I - M
+    A *cell* is a node and a column. z is 0 exactly in the cells with no route.
+    """
 
-    def exp_values(self, goals: Array) -> Array:
-        """z, (S, goals)."""
-        return self.solve(1.0 * np.array([arrivals(self.links.mdp, goal) for goal in goals]).T)
+    system: System
+    batch: Batch
+    z: Array
 
-    def is_accurate(self, needed: Array) -> bool:
-        """Whether these entries of z, none of which should be 0, keep their digits."""
-        within = needed.min() > SMALLEST and needed.max() < LARGEST
-        return bool(within and self.reward.max() < LARGEST_REWARD)
+    def values(self, nodes: Array, columns: Array | int) -> Array:
+        """V in these cells; minus infinity with no route."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.z[nodes, columns]) + self.system.potential[nodes]
 
-    def behaviours(self, goals: Array) -> Iterator[Behaviour | None]:
-        """For each goal; None where z is not accurate."""
-        links, mdp = self.links, self.links.mdp
-        for z in np.ascontiguousarray(self.exp_values(goals).T):
-            reaches = z > 0
-            vanished = reaches[links.target] & ~reaches[links.source]
-            if vanished.any() or not self.is_accurate(z[reaches]):
-                yield None
-                continue
-            with np.errstate(divide="ignore"):
-                logs = np.log(z)
-            q = np.full(mdp.shape, -np.inf)
-            q.ravel()[links.pairs] = self.reward + logs[links.target]
-            acts = reaches & ~mdp.ends
-            q[~acts] = 0
-            yield Behaviour(np.where(acts, logs, 0), q, softmax(q)[0] * acts[:, None])
+    def log_probabilities(self, taken: Array, columns: Array) -> Array:
+        """Of taking these links: R + V(target) - V(source)."""
+        links = self.system.links
+        after = self.values(links.target[taken], columns)
+        before = np.where(after > -np.inf, self.values(links.source[taken], columns), 0)
+        return self.system.reward[taken] + (after - before)
+
+    def policy(self, column: int) -> tuple[Array, Array]:
+        """For one goal, each link's probability, and the mask of the nodes with a route."""
+        links, z = self.system.links, np.ascontiguousarray(self.z[:, column])
+        before = np.where(z > 0, z, 1).take(links.source)
+        return self.system.odds * z.take(links.target) / before, z > 0
+
+    def adjoint(self, nodes: Array, columns: Array, trips: Array) -> Array:
+        """The visits to each cell over its z, when so many trips set out from these cells."""
+        table = np.zeros(self.z.shape)
+        np.add.at(table, (nodes, columns), trips / self.z[nodes, columns])
+        return self.system.solve(table, transpose=True)
+
+    def flows(self, adjoint: Array, z: Array | None = None) -> Array:
+        """The visits to each link, over all the goals. They are linear in z, for which another
+        table may stand."""
+        with np.errstate(over="ignore", invalid="ignore"):  # only where the odds are negligible
+            products = self.system.links.products(adjoint, self.z if z is None else z)
+        return self.system.odds * np.where(self.system.odds > 0, products, 0)
+
+    def change(self, on_links: Array) -> Array:
+        """The derivative of z when the reward moves in this direction."""
+        system = self.system
+        return system.solve(system.links.sums(system.odds * on_links, self.z))

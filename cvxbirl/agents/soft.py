@@ -6,15 +6,18 @@ from typing import ClassVar
 
 import numpy as np
 
+from cvxbirl.agents import route_trips
 from cvxbirl.agents.base import Agent, Behaviour
+from cvxbirl.agents.demand import Assignment
+from cvxbirl.agents.links import Links
 from cvxbirl.agents.response import Response
 from cvxbirl.agents.route_choice import RouteChoice
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.planning.linear import SMALL
 from cvxbirl.planning.soft import soft_plan
 from cvxbirl.regions.gradients import Planner, Region
-
-GOALS_AT_A_TIME = 64
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,36 @@ class Soft(Agent):
         return Behaviour(self.temperature * plan.values, plan.q, plan.policy)
 
     def bound_for(self, mdp: MDP, reward: Array, goals: Iterable[int]) -> Iterator[Behaviour]:
-        if self.temperature != 1 or not RouteChoice.suits(mdp):
-            yield from super().bound_for(mdp, reward, goals)
-            return
-        routes, goals = RouteChoice(mdp).respond(reward), np.array(list(goals), int)
-        for start in range(0, len(goals), GOALS_AT_A_TIME):
-            block = goals[start : start + GOALS_AT_A_TIME]
-            for goal, behaviour in zip(block, routes.behaviours(block)):
-                yield behaviour or next(super().bound_for(mdp, reward, [goal]))
+        if routes := self._routes(mdp, reward):
+            return route_trips.behaviours(routes, np.array(list(goals), int))
+        return super().bound_for(mdp, reward, goals)
+
+    def log_probabilities(self, mdp: MDP, reward: Array, demos: Demonstrations) -> Array:
+        if routes := self._routes(mdp, reward):
+            return route_trips.log_probabilities(routes, demos)
+        return super().log_probabilities(mdp, reward, demos)
+
+    def assign(
+        self, mdp: MDP, reward: Array, starts: Array, goals: Array, counts: Array
+    ) -> Assignment:
+        if routes := self._routes(mdp, reward):
+            return route_trips.assign(routes, starts, goals, counts)
+        return super().assign(mdp, reward, starts, goals, counts)
+
+    def simulate(
+        self,
+        mdp: MDP,
+        reward: Array,
+        starts: Array,
+        goals: Array,
+        horizon: int,
+        generator: np.random.Generator,
+        noise: float = 0,
+    ) -> Demonstrations:
+        if len(goals) and mdp.n_states > SMALL and (routes := self._routes(mdp, reward)):
+            links, policies = routes.links, route_trips.soft_policies(routes, goals)
+            return route_trips.simulate(links, policies, starts, goals, horizon, generator, noise)
+        return super().simulate(mdp, reward, starts, goals, horizon, generator, noise)
 
     def respond(self, planner: Planner, weights: Array, warm: Response | None = None) -> Response:
         features, heat = planner.features, self.temperature
@@ -51,3 +76,8 @@ class Soft(Agent):
 
     def behaviour(self, response: Response) -> Behaviour:
         return Behaviour(response.values, response.q / self.temperature, response.policy)
+
+    def _routes(self, mdp: MDP, reward: Array) -> RouteChoice | None:
+        """If this is route choice, where one factorisation serves many goals."""
+        suits = self.temperature == 1 and RouteChoice.suits(mdp)
+        return RouteChoice(Links(mdp), reward) if suits else None

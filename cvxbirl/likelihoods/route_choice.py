@@ -1,148 +1,139 @@
 """The causal-entropy likelihood of trips with goals, on the route-choice agent.
 
-A decision has the log-probability R + log z(next state) - log z(state), in its goal's column of z.
+It is a sum over blocks of goals, which are independent. Nothing of the size states times goals is
+kept: the value and each kind of derivative are a pass over the blocks, made when first read.
 """
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
+import scipy.sparse as sp
 
-from cvxbirl.agents.route_choice import RouteChoice, Routes
+from cvxbirl.agents.links import Batch
+from cvxbirl.agents.route_choice import Block, RouteChoice
+from cvxbirl.agents.route_trips import cores_for
 from cvxbirl.agents.soft import Soft
 from cvxbirl.likelihoods.objectives import Differentiable, Point
-from cvxbirl.likelihoods.scores import Scores
+from cvxbirl.likelihoods.route_blocks import Choices, Decisions
+from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.numerics.symmetric import Implicit, Symmetric, row_blocks
+from cvxbirl.numerics.symmetric import Implicit, Symmetric
+from cvxbirl.numerics.workers import Workers
 
-MAX_CELLS = 100_000_000  # states times goals
+T = TypeVar("T")
+
 MAX_WEIGHTS = 200  # each costs a solve for every goal
-SAMPLED_GOALS = 8  # over which the log-odds are averaged
+# The log-odds are averaged over evenly spread goals: enough for so many links, and at least these.
+SAMPLED_LINKS, SAMPLED_GOALS = 200_000, 8
 
 
 class Trips(Differentiable):
-    """Where exp(V) leaves the range of a float, it falls back on the `general` likelihood."""
-
     agent = Soft()
     is_probability = ignores_constant = ignores_shaping = soft = True
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        affordable = problem.mdp.n_states * problem.n_goals <= MAX_CELLS
         few = len(problem.features) <= MAX_WEIGHTS
-        return problem.has_goals and RouteChoice.suits(problem.mdp) and affordable and few
+        return problem.has_goals and RouteChoice.suits(problem.mdp) and few
 
-    def __init__(self, problem: Problem, general: Callable[[], Differentiable]) -> None:
+    def __init__(self, problem: Problem, general: object = None) -> None:
         assert problem.demos is not None
-        self.problem, self.demos, self._general = problem, problem.demos, general
-        self.loop_cost = 1 + np.log(problem.mdp.n_actions)
-        self.links = RouteChoice(problem.mdp)
-        self.features = problem.features.matrix[self.links.pairs]
-        self.goals, column = np.unique(self.demos.goals, return_inverse=True)
-        self.taken = np.searchsorted(self.links.pairs, self.demos.pairs(problem.mdp))
-        # Each decision's place in an (S, goals) table, before its move and after.
-        self.before = self.demos.state, column[self.demos.trajectory]
-        self.after = self.links.target[self.taken], column[self.demos.trajectory]
-
-    @cached_property
-    def general(self) -> Differentiable:
-        return self._general()
+        self.problem, self.demos, self.decisions = problem, problem.demos, Decisions(problem)
+        self.loop_cost = 1 + np.log(problem.mdp.n_actions)  # the most entropy there is
+        self.workers: Workers = cores_for(self.decisions.links)
 
     def barriers(self) -> Iterator[Differentiable]:
         return self.general.barriers() if self.problem.can_stack else iter(())
 
     def at(self, weights: Array, warm: Point | None = None) -> Point:
-        routes = self.links.respond(self.problem.features.reward(weights))
-        z = routes.exp_values(self.goals)
-        if routes.is_accurate(np.concatenate([z[self.before], z[self.after], [z.max()]])):
-            return _Point(self, routes, z)
-        return self.general.at(weights, warm)
+        return TripsPoint(self, np.array(weights, float))
 
 
-class _Point(Point):
-    def __init__(self, trips: Trips, routes: Routes, z: Array) -> None:
-        self.trips, self.routes, self.z = trips, routes, z
-        self.logs = routes.reward[trips.taken] + np.log(z[trips.after]) - np.log(z[trips.before])
-        self.value = float(trips.demos.copies @ self.logs)
+class TripsPoint(Point):
+    def __init__(self, trips: Trips, weights: Array) -> None:
+        self.trips, self.decisions, self.weights = trips, trips.decisions, weights
+        self.logs = np.empty(len(self.decisions.taken))
+        for rows, logs in self._over_blocks(Decisions.log_probabilities):
+            self.logs[rows] = logs
+        self.value = float(self.decisions.counts @ self.logs)
 
     @cached_property
     def gradient(self) -> Array:
-        trips = self.trips
-        counts = np.bincount(trips.taken, trips.demos.copies, len(self.routes.odds))
-        return (counts + self._flow) @ trips.features
-
-    @property
-    def curvature(self) -> Symmetric:
-        return self.scores.outer_product
+        """The features' observed total, less their expected one."""
+        decisions, at_hand = self.decisions, "_moments" in vars(self)
+        expected = self._moments[0] if at_hand else sum(self._over_blocks(Decisions.expected))
+        counts = np.bincount(decisions.taken, decisions.counts, len(decisions.links))
+        return (decisions.features @ counts - expected) * decisions.sizes
 
     @cached_property
     def information(self) -> Symmetric:
-        return Implicit.of(lambda: -self._second_order[1])
+        return self._unscaled(lambda: self._moments[1])
+
+    @cached_property
+    def curvature(self) -> Symmetric:
+        return self._unscaled(lambda: self._choices.fisher)
 
     @cached_property
     def log_odds(self) -> Symmetric:
-        return Implicit.of(self._log_odds)
+        return self._unscaled(self._log_odds)
 
     @cached_property
     def scores(self) -> Scores:
-        demos = self.trips.demos
-        return Scores.of_table(self._second_order[0], demos.trajectory, demos.weights)
+        table, demos = self._choices.scores, self.trips.demos
+        return Scores(
+            lambda: table,
+            lambda vectors: table @ vectors,
+            lambda vectors: table.T @ vectors,
+            sp.eye_array(len(table), format="csr"),
+            self.decisions.counts,
+            membership(demos.trajectory, self.decisions.row, len(table)),
+            demos.weights,
+        )
+
+    @property
+    def ties(self) -> Array:
+        return self._choices.ties[self.decisions.row]
 
     @property
     def by_trajectory(self) -> Array:
-        return np.bincount(self.trips.demos.trajectory, self.logs)
+        return np.bincount(self.trips.demos.trajectory, self.logs[self.decisions.row])
+
+    def _over_blocks(self, work: Callable[[Decisions, Block], T]) -> Iterator[T]:
+        """The blocks' results in a fixed order, so that sums are the same on any workers."""
+        self.decisions.routes(self.weights)  # refuses values that diverge, and is shared by threads
+        tasks = [(work, self.weights, number) for number in range(len(self.decisions.batches))]
+        for results in self.trips.workers.map(Decisions.on_batch, self.decisions, tasks):
+            yield from results
+
+    def _unscaled(self, entries: Callable[[], Array]) -> Symmetric:
+        sizes = self.decisions.sizes
+        return Implicit.of(lambda: entries() * np.outer(sizes, sizes))
 
     @cached_property
-    def _adjoint(self) -> Array:
-        net = np.zeros(self.z.shape)
-        np.add.at(net, self.trips.after, self.trips.demos.copies)
-        np.add.at(net, self.trips.before, -self.trips.demos.copies)
-        return self.routes.solve(np.divide(net, self.z, out=net, where=net != 0), True)
+    def _moments(self) -> tuple[Array, Array]:
+        expected, hessians = zip(*self._over_blocks(Decisions.moments))
+        return sum(expected[1:], expected[0]), sum(hessians[1:], hessians[0])
 
     @cached_property
-    def _flow(self) -> Array:
-        return self._through(self.z)
-
-    def _through(self, table: Array) -> Array:
-        """The gradient in each link's reward of adjointᵀ·M·table, with the table held fixed."""
-        source, target = self.routes.links.source, self.routes.links.target
-        sums = [
-            np.einsum("pg,pg->p", self._adjoint[source[block]], table[target[block]])
-            for block in row_blocks(len(source), self.z.shape[1])
-        ]
-        return self.routes.odds * np.concatenate(sums)
-
-    def _change(self, feature: int, z: Array) -> Array:
-        """The derivative of these columns of z in one weight."""
-        on_links = self.routes.odds * self.trips.features[:, [feature]].toarray().ravel()
-        return self.routes.solve(self.routes.links.matrix(on_links) @ z)
-
-    @cached_property
-    def _second_order(self) -> tuple[Array, Array]:
-        """Each decision's score, and the Hessian."""
-        trips, features = self.trips, self.trips.features
-        size, copies = features.shape[1], trips.demos.copies[:, None]
-        before, after = np.empty((2, len(trips.taken), size))
-        cross = np.empty((size, size))
-        for k in range(size):
-            change = self._change(k, self.z)
-            before[:, k] = change[trips.before] / self.z[trips.before]
-            after[:, k] = change[trips.after] / self.z[trips.after]
-            cross[k] = self._through(change) @ features
-        hessian = (features.T @ features.multiply(self._flow[:, None])).toarray() + cross + cross.T
-        hessian += before.T @ (copies * before) - after.T @ (copies * after)
-        return features[trips.taken].toarray() + after - before, hessian
+    def _choices(self) -> Choices:
+        count, sizes = len(self.logs), self.decisions.sizes
+        scores, ties = np.empty((count, len(sizes))), np.empty(count, bool)
+        fisher = np.zeros((len(sizes), len(sizes)))
+        for part in self._over_blocks(Decisions.choices):
+            scores[part.rows], ties[part.rows] = part.scores * sizes, part.ties
+            fisher += part.fisher
+        return Choices(np.arange(count), scores, ties, fisher)
 
     def _log_odds(self) -> Array:
-        links, features = self.routes.links, self.trips.features.toarray()
-        sampled = self.z[:, :: -(-self.z.shape[1] // SAMPLED_GOALS)]
-        changes = np.stack([self._change(k, sampled) for k in range(features.shape[1])], axis=2)
-        total, count = np.zeros((features.shape[1],) * 2), 0
-        for z, change in zip(sampled.T, np.moveaxis(changes, 1, 0)):
-            reaches = z > 0
-            slopes = change / np.where(reaches, z, 1)[:, None]  # ∇V
-            advantages = features + slopes[links.target] - slopes[links.source]
-            advantages = advantages[reaches[links.target] & reaches[links.source]]
-            total, count = total + advantages.T @ advantages, count + len(advantages)
-        return total / count
+        decisions, routes = self.decisions, self.decisions.routes(self.weights)
+        goals = np.concatenate([batch.goals for batch in decisions.batches])
+        at_a_time = max(SAMPLED_LINKS // len(decisions.links), 1)
+        count = min(max(at_a_time, SAMPLED_GOALS), len(goals))
+        numbers = np.arange(count)
+        sample = Batch(goals[numbers * len(goals) // count], numbers, numbers).split(at_a_time)
+        blocks = (block for batch in sample for block in routes.blocks(batch))
+        totals, counts = zip(*map(decisions.log_odds, blocks))
+        return np.sum(totals, axis=0) / sum(counts)

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 from scipy.spatial import Delaunay, KDTree
 
 from cvxbirl.agents.demand import DRAWN
-from cvxbirl.agents.optimal import Optimal
 from cvxbirl.agents.route_choice import RouteChoice
+from cvxbirl.agents.shortest_routes import ShortestRoutes
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import positive, whole
@@ -150,7 +150,7 @@ def demonstrate(
     check_sample_size(mdp, count, horizon)
     ends = _possible_goals(mdp)
     goals = np.sort(generator.choice(ends, count)) if len(ends) > 1 else np.full(count, NONE)
-    agent, reward = Soft() if soft else Optimal(), pair_reward(mdp, world.reward)
+    agent, reward = Soft() if soft else ShortestRoutes(), pair_reward(mdp, world.reward)
     demos = agent.simulate(mdp, reward, np.full(count, DRAWN), goals, horizon, generator, noise)
     return world.replace(demos=demos)
 

@@ -1,0 +1,138 @@
+"""A model with certain moves and discount 1 as a network, and its goals in blocks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse import csgraph
+
+from cvxbirl.model import graph
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.factor import elimination_places
+from cvxbirl.planning.linear import SMALL
+from cvxbirl.planning.width import backward_order, once_per_model
+
+GOALS_AT_A_TIME = 64  # fixed, so that no sum depends on how many cores there are
+LANDMARKS = 4  # the steps from so many goals place all others on a map
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A few goals, and the rows bound for them in some list of decisions or trips."""
+
+    goals: Array
+    rows: Array
+    columns: Array  # for each row, the index of its goal in `goals`; in rising order
+
+    def split(self, size: int) -> list["Batch"]:
+        """Into batches of so many goals."""
+        firsts = np.arange(0, len(self.goals), size)
+        cuts = np.searchsorted(self.columns, firsts)[1:]
+        parts = zip(firsts, np.split(self.rows, cuts), np.split(self.columns, cuts))
+        return [Batch(self.goals[n : n + size], rows, columns - n) for n, rows, columns in parts]
+
+
+class Links:
+    """A model's available pairs, as links from `source` to `target`.
+
+    States are renumbered so that factors stay sparse: state s is the *node* `node[s]`. Links are
+    sorted by their source, and then by action.
+    """
+
+    def __init__(self, mdp: MDP) -> None:
+        self.mdp, self.node, self.is_large = mdp, _nodes(mdp), mdp.n_states > SMALL
+        pairs = np.flatnonzero(mdp.available)
+        source = self.node[pairs // mdp.n_actions]
+        order = np.argsort(source, kind="stable")
+        self.pairs, self.source = pairs[order], source[order]
+        self.target = self.node[mdp.transitions.indices[order]]
+        self.firsts = np.searchsorted(self.source, np.arange(mdp.n_states + 1)).astype(np.int32)
+        self.has_exit = np.diff(self.firsts) > 0
+        self._horizons = np.flatnonzero(mdp.horizons)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def of_pairs(self, pairs: Array) -> Array:
+        """The links of these available pairs."""
+        links = np.empty(self.mdp.available.size, np.int32)
+        links[self.pairs] = np.arange(len(self))
+        return links[pairs]
+
+    def on_pairs(self, on_links: Array, elsewhere: float = 0) -> Array:
+        """(S, A), from an amount on each link."""
+        table = np.full(self.mdp.shape, float(elsewhere))
+        table.ravel()[self.pairs] = on_links
+        return table
+
+    def matrix(self, on_links: Array) -> Sparse:
+        """From node to node, with these amounts on the links. Parallel links stay apart."""
+        return sp.csr_array((on_links, self.target, self.firsts), shape=(self.mdp.n_states,) * 2)
+
+    def leaving(self, nodes: Array) -> tuple[Array, Array]:
+        """The links that leave these nodes, and for each its node's index among them."""
+        exits = self.firsts[nodes + 1] - self.firsts[nodes]
+        owner = np.repeat(np.arange(len(nodes)), exits)
+        return np.arange(len(owner)) + (self.firsts[nodes + 1] - np.cumsum(exits))[owner], owner
+
+    def ends(self, goal: int) -> Array:
+        """The nodes where a trip with this goal may end."""
+        return self.node[self.mdp.terminal if goal == NONE else np.append(self._horizons, goal)]
+
+    def sums(self, on_links: Array, table: Array) -> Array:
+        """Σ amount·table[target] over each node's links, for an (S, goals) table."""
+        if not self.is_large:
+            return self.matrix(on_links) @ table
+        from cvxbirl.agents.link_kernels import multiply
+
+        return multiply((self.firsts.view(np.uint32), self.target.view(np.uint32), on_links), table)
+
+    def products(self, left: Array, right: Array) -> Array:
+        """left[source]·right[target] for each link, from two (S, goals) tables."""
+        if not self.is_large:
+            return np.einsum("lg,lg->l", left[self.source], right[self.target])
+        from cvxbirl.agents.link_kernels import link_products
+
+        return link_products(self.source.view(np.uint32), self.target.view(np.uint32), left, right)
+
+    def batches(self, goals: Array, by_nearness: bool = True) -> list[Batch]:
+        """For a list with one of `goals` in each row. Otherwise goals are in rising order."""
+        distinct, column = np.unique(goals, return_inverse=True)
+        order = self._by_nearness(distinct) if by_nearness else np.arange(len(distinct))
+        column = np.argsort(order)[column]
+        rows = np.argsort(column, kind="stable")
+        return Batch(distinct[order], rows, column[rows]).split(GOALS_AT_A_TIME)
+
+    def _by_nearness(self, goals: Array) -> Array:
+        """An order in which each aligned run of 2, 4, 8, ... goals lies close together."""
+        if len(goals) <= LANDMARKS:
+            return np.arange(len(goals))
+        one_way = self.matrix(np.ones(len(self)))
+        streets, nodes = one_way + one_way.T, self.node[goals]
+        steps, landmark = np.empty((0, len(goals))), 0
+        for _ in range(LANDMARKS):
+            away = csgraph.dijkstra(streets, indices=nodes[landmark], unweighted=True)[nodes]
+            steps = np.vstack([steps, away.clip(max=len(self))])
+            landmark = int(steps.min(axis=0).argmax())
+        return _bisected(steps, np.arange(len(goals)))
+
+
+def _bisected(coordinates: Array, points: Array) -> Array:
+    """Sort along the widest coordinate, cut at a power of two, and do the same on each side."""
+    if len(points) <= LANDMARKS:
+        return points
+    own = coordinates[:, points]
+    points = points[np.argsort(own[np.ptp(own, axis=1).argmax()], kind="stable")]
+    cut = 1 << (len(points) - 1).bit_length() - 1
+    return np.concatenate([_bisected(coordinates, side) for side in np.split(points, [cut])])
+
+
+@once_per_model
+def _nodes(mdp: MDP) -> Array:
+    if (order := backward_order(mdp)) is not None:  # then the matrix is triangular as it stands
+        return np.argsort(order).astype(np.int32)
+    moves = graph.moves(mdp.transitions, mdp.available)
+    dominant = sp.eye_array(mdp.n_states, format="csr") - moves / (2 * mdp.n_actions)
+    return elimination_places(sp.csr_array(dominant)).astype(np.int32)

@@ -1,0 +1,129 @@
+"""Behaviour, scores, flows and simulated trips on a network, from blocks of goals."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from cvxbirl.agents.base import Behaviour
+from cvxbirl.agents.demand import DRAWN, Assignment, check_routes, drawn_starts
+from cvxbirl.agents.links import GOALS_AT_A_TIME, Batch, Links
+from cvxbirl.agents.route_choice import Block, RouteChoice
+from cvxbirl.errors import InputError
+from cvxbirl.model.demonstrations import Demonstrations, from_log
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.workers import Cores
+from cvxbirl.planning.sampling import MAX_DECISIONS, check_sample_size
+from cvxbirl.planning.soft import softmax
+
+T = TypeVar("T")
+# A goal, the trips bound for it, each link's probability, and the mask of the nodes with a route.
+LinkPolicy = tuple[int, Array, Array, Array]
+
+TABLES = 6  # of states by goals, that the work on one batch holds at most
+
+
+def cores_for(links: Links) -> Cores:
+    return Cores(TABLES * GOALS_AT_A_TIME * links.mdp.n_states * np.dtype(float).itemsize)
+
+
+def behaviours(routes: RouteChoice, goals: Array) -> Iterator[Behaviour]:
+    links, numbers = routes.links, np.arange(len(goals))
+    for batch in Batch(goals, numbers, numbers).split(GOALS_AT_A_TIME):
+        for block in routes.blocks(batch):
+            for column in range(len(block.batch.goals)):
+                values = block.values(links.node, column)
+                acts = (values > -np.inf) & ~links.mdp.ends
+                q = links.on_pairs(routes.reward + block.values(links.target, column), -np.inf)
+                q[~acts] = 0
+                yield Behaviour(np.where(acts, values, 0), q, softmax(q)[0] * acts[:, None])
+
+
+def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
+    taken = routes.links.of_pairs(demos.pairs(routes.links.mdp))
+    logs = np.empty(len(taken))
+
+    def score(block: Block) -> tuple[Array, Array]:
+        rows = block.batch.rows
+        return rows, block.log_probabilities(taken[rows], block.batch.columns)
+
+    for rows, own in _on_all_cores(score, routes, demos.goals[demos.trajectory]):
+        logs[rows] = own
+    return logs
+
+
+def assign(routes: RouteChoice, starts: Array, goals: Array, counts: Array) -> Assignment:
+    links, values = routes.links, np.empty(len(starts))
+
+    def flows(block: Block) -> Array:
+        rows, columns = block.batch.rows, block.batch.columns
+        nodes = links.node[starts[rows]]
+        values[rows] = block.values(nodes, columns)
+        check_routes(links.mdp, starts[rows], goals[rows], values[rows] > -np.inf)
+        return block.flows(block.adjoint(nodes, columns, counts[rows]))
+
+    total = sum(_on_all_cores(flows, routes, goals), np.zeros(len(links)))
+    return Assignment(values, links.on_pairs(total))
+
+
+def soft_policies(routes: RouteChoice, goals: Array) -> Iterator[LinkPolicy]:
+    """For the goals in rising order, as on a small model, unless they need potentials."""
+    batches = routes.links.batches(goals, by_nearness=False)
+    if not (routes.unshaped and routes.unshaped.block(batches[0])):
+        batches = routes.links.batches(goals)
+    for batch in batches:
+        for block in routes.blocks(batch):
+            for column, own in enumerate(block.batch.split(1)):
+                yield own.goals[0], own.rows, *block.policy(column)
+
+
+def simulate(
+    links: Links,
+    policies: Iterable[LinkPolicy],
+    starts: Array,
+    goals: Array,
+    horizon: int,
+    generator: np.random.Generator,
+    noise: float,
+) -> Demonstrations:
+    """As `Agent.simulate`, on a large network."""
+    from cvxbirl.agents.link_kernels import walk
+
+    mdp, logs, decisions = links.mdp, [], 0
+    for goal, trips, chances, has_route in policies:
+        begin = starts[trips]
+        if (drawn := begin == DRAWN).any():
+            acts = (has_route & links.has_exit).take(links.node)
+            begin[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
+        check_routes(mdp, begin, goals[trips], has_route[links.node[begin]])
+        arrived = mdp.ends[begin]
+        if noise:
+            is_open = has_route[links.target]
+            exits = np.bincount(links.source, is_open).clip(1)
+            chances = (1 - noise) * chances + noise * is_open / exits[links.source]
+        policy, nodes = (links.firsts, links.target, chances), links.node[begin[~arrived]]
+        log = walk(policy, nodes, horizon, MAX_DECISIONS - decisions, generator)
+        log[:, 0] = trips[~arrived][log[:, 0]]
+        logs.append(log)
+        decisions += len(log)
+        check_sample_size(mdp, decisions, 1)
+    return _demonstrations(links, np.vstack(logs), goals)
+
+
+def _demonstrations(links: Links, log: Array, goals: Array) -> Demonstrations:
+    if not len(log):
+        raise InputError("Every trip starts where it ends, so none has a step.")
+    trip, step, taken = log[np.argsort(log[:, 0], kind="stable")].T
+    state, action = np.divmod(links.pairs[taken], links.mdp.n_actions)
+    names, after = map(str, range(len(goals))), np.argsort(links.node)[links.target[taken]]
+    return from_log(trip, step, state, action, goals, names, next_state=after)
+
+
+def _on_all_cores(work: Callable[[Block], T], routes: RouteChoice, goals: Array) -> Iterator[T]:
+    """The work's result for each block."""
+
+    def on_batch(routes: RouteChoice, batch: Batch) -> list[T]:
+        return [work(block) for block in routes.blocks(batch)]
+
+    for results in cores_for(routes.links).map(on_batch, routes, routes.links.batches(goals)):
+        yield from results

@@ -1,0 +1,147 @@
+"""What one block of goals adds to the likelihood of trips, and to its derivatives.
+
+A decision has the log-probability R + V(next state) - V(state), with V = log z. Along a trip the
+values cancel, so the log-likelihood is counts·R - Σ departures·V, where a cell's departures are
+the decisions that leave it less those that enter it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.agents.base import EVEN_ODDS
+from cvxbirl.agents.links import Batch, Links
+from cvxbirl.agents.route_choice import Block, RouteChoice
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, entry_rows
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """About the distinct decisions in `rows`."""
+
+    rows: Array
+    scores: Array
+    ties: Array
+    fisher: Array  # (K, K), summed over them
+
+
+class Decisions:
+    """The distinct demonstrated decisions, each a link and a goal: all that a worker needs.
+
+    Derivatives are in weights times `sizes`, so that a feature's unit takes none of z's range.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        demos, mdp = problem.demos, problem.mdp
+        assert demos is not None
+        self.links, self.sizes = Links(mdp), problem.features.sizes
+        on_links = problem.features.matrix[self.links.pairs]
+        self.features = (on_links @ sp.diags_array(1 / self.sizes)).T.tocsr()  # (K, links)
+        taken = self.links.of_pairs(demos.pairs(mdp))
+        keys = demos.goals[demos.trajectory] * len(self.links) + taken
+        keys, self.row = np.unique(keys, return_inverse=True)  # of each demonstrated decision
+        goals, self.taken = np.divmod(keys, len(self.links))
+        self.counts, self.batches = np.bincount(self.row, demos.copies), self.links.batches(goals)
+        self._last: tuple[Array, RouteChoice] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """Factors cannot travel, so each worker makes its own."""
+        return vars(self) | {"_last": None}
+
+    def routes(self, weights: Array) -> RouteChoice:
+        """The last are kept, for the other batches and for the derivatives."""
+        if (last := self._last) is None or not np.array_equal(last[0], weights):
+            reward = self.links.on_pairs((weights * self.sizes) @ self.features)
+            self._last = last = weights, RouteChoice(self.links, reward)
+        return last[1]
+
+    def on_batch(self, task: tuple[Callable[["Decisions", Block], T], Array, int]) -> list[T]:
+        """One of the methods below, at some weights, on each block of the batch with a number."""
+        work, weights, number = task
+        return [work(self, block) for block in self.routes(weights).blocks(self.batches[number])]
+
+    def log_probabilities(self, block: Block) -> tuple[Array, Array]:
+        """The block's rows, and theirs."""
+        rows = block.batch.rows
+        return rows, block.log_probabilities(self.taken[rows], block.batch.columns)
+
+    def expected(self, block: Block) -> Array:
+        """(K,): the gradient of Σ departures·V, which is the features' expected total."""
+        return self.features @ block.flows(block.adjoint(*self._departures(block.batch)))
+
+    def moments(self, block: Block) -> tuple[Array, Array]:
+        """The same, and its Hessian. With z' the derivative of z, V'' = z''/z - (z'/z)²."""
+        nodes, columns, departures = self._departures(block.batch)
+        adjoint = block.adjoint(nodes, columns, departures)
+        flows, size = block.flows(adjoint), len(self.sizes)
+        half, slopes = np.empty((size, size)), np.empty((size, len(nodes)))
+        for k in range(size):
+            feature = self._feature(k)
+            change = block.change(feature)
+            half[k] = self.features @ (flows * feature / 2 + block.flows(adjoint, change))
+            slopes[k] = change[nodes, columns] / block.z[nodes, columns]
+        return self.features @ flows, half + half.T - (slopes * departures) @ slopes.T
+
+    def choices(self, block: Block) -> Choices:
+        """From all the links that were open where a decision was made."""
+        batch, width = block.batch, len(block.batch.goals)
+        taken = self.taken[batch.rows]
+        cells = self.links.source[taken].astype(int) * width + batch.columns
+        cells, cell = np.unique(cells, return_inverse=True)
+        options, owner, columns = self._open_links(block, *np.divmod(cells, width))
+        logs = block.log_probabilities(options, columns)
+        firsts = np.flatnonzero(np.diff(owner, prepend=-1))
+        lead = np.maximum.reduceat(logs, firsts) - np.minimum.reduceat(logs, firsts)
+        ties = (lead <= EVEN_ODDS) & (np.bincount(owner) > 1)
+        slopes = self._advantage_slopes(block, options, columns)
+        chosen = np.searchsorted(owner * len(self.links) + options, cell * len(self.links) + taken)
+        expected = np.bincount(cell, self.counts[batch.rows])[owner] * np.exp(logs)
+        return Choices(batch.rows, slopes[:, chosen].T, ties[cell], (slopes * expected) @ slopes.T)
+
+    def log_odds(self, block: Block) -> tuple[Array, int]:
+        """Σ (∇Q less its mean in the state)² over all open links, and their number."""
+        options, owner, columns = self._open_links(block, *np.nonzero(block.z))
+        slopes = self._advantage_slopes(block, options, columns)
+        exits = np.bincount(owner)[owner]
+        for slope in slopes:
+            slope -= np.bincount(owner, slope)[owner] / exits
+        return slopes @ slopes.T, len(options)
+
+    def _feature(self, k: int) -> Array:
+        entries = slice(*self.features.indptr[k : k + 2])
+        feature = np.zeros(len(self.links))
+        feature[self.features.indices[entries]] = self.features.data[entries]
+        return feature
+
+    def _departures(self, batch: Batch) -> tuple[Array, Array, Array]:
+        """The nodes and columns of the cells that have any, and how many."""
+        taken, counts = self.taken[batch.rows], self.counts[batch.rows]
+        nodes = np.append(self.links.source[taken], self.links.target[taken])
+        cells = np.tile(batch.columns, 2), nodes
+        shape = len(batch.goals), self.links.mdp.n_states
+        net = sp.csr_array((np.append(counts, -counts), cells), shape=shape)
+        net.eliminate_zeros()
+        return net.indices.astype(int), entry_rows(net), net.data
+
+    def _open_links(self, block: Block, nodes: Array, columns: Array) -> tuple[Array, Array, Array]:
+        """Those that leave these cells, and for each its cell's index and column."""
+        options, owner = self.links.leaving(nodes)
+        is_open = block.z[self.links.target[options], columns[owner]] > 0
+        return options[is_open], owner[is_open], columns[owner[is_open]]
+
+    def _advantage_slopes(self, block: Block, options: Array, columns: Array) -> Array:
+        """(K, n): the gradient of R + V(target) - V(source) on these open links."""
+        ends = np.stack([self.links.source[options], self.links.target[options]])
+        cells = np.ravel_multi_index((ends, columns), block.z.shape)
+        z, slopes = block.z.take(cells), np.empty((len(self.sizes), len(options)))
+        for k in range(len(slopes)):
+            feature = self._feature(k)
+            before, after = block.change(feature).take(cells) / z
+            slopes[k] = feature[options] + (after - before)
+        return slopes

@@ -1,0 +1,124 @@
+"""Route choice against the general likelihood and agent, which plan in logs for each goal."""
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import cvxbirl as cb
+from cvxbirl.agents import links, shortest_routes, soft
+from cvxbirl.agents.base import Agent
+from cvxbirl.agents.demand import DRAWN
+from cvxbirl.agents.optimal import Optimal
+from cvxbirl.agents.soft import Soft
+from cvxbirl.errors import UnboundedError
+from cvxbirl.likelihoods.route_choice import Trips
+
+TRUTH = np.array([1.5, 1.0, 0.7, 3.0])
+
+
+class GoalByGoal(Agent):
+    act = Soft.act
+    temperature = 1
+
+
+@pytest.fixture(params=["small", "compiled"])
+def any_size(request, monkeypatch):
+    """Several batches, by the code for small networks and by that for large ones."""
+    monkeypatch.setattr(links, "GOALS_AT_A_TIME", 6)
+    if request.param == "compiled":
+        for module in (links, soft, shortest_routes):
+            monkeypatch.setattr(module, "SMALL", 0)
+
+
+def untidy_trips(horizon=False):
+    """With weights, gaps, trips cut short, trips with no goal, and a one-way street."""
+    world = cb.worlds.road_network(60, 8)
+    world = world.replace(mdp=world.mdp.without(pairs=[(0, 0), (7, 0)]))
+    problem = cb.worlds.demonstrate(world, 40, 6, "soft", noise=0.2)
+    demos, generator = problem.demos, np.random.default_rng(0)
+    goals = np.where(generator.random(40) < 0.1, -1, demos.goals)
+    demos = demos.replace(goals=goals, weights=generator.uniform(0.5, 3, 40))
+    if horizon:
+        return problem.replace(demos=demos).with_horizon(7)
+    return problem.replace(demos=demos.where(generator.random(len(demos.state)) < 0.9))
+
+
+# At a scale of 40 exp(V) underflows, and at 1000 so does exp(R). Below 0 it overflows.
+@pytest.mark.parametrize(
+    ("horizon", "scale"), [(False, 1), (False, 40), (False, 1000), (True, 1), (True, -50)]
+)
+def test_the_likelihood_of_trips_is_that_of_the_stacked_model(any_size, horizon, scale):
+    problem, likelihood = untidy_trips(horizon), cb.likelihoods.CausalMaxEnt()
+    routes, stacked = likelihood.objective(problem), likelihood.objective(problem.stacked)
+    assert isinstance(routes, Trips) and not isinstance(stacked, Trips)
+    fast, slow = routes.at(scale * TRUTH), stacked.at(scale * TRUTH)
+    for read in (
+        lambda point: point.value,
+        lambda point: point.gradient,
+        lambda point: point.by_trajectory,
+        lambda point: point.information.dense,
+        lambda point: point.curvature.dense,
+        lambda point: point.scores.outer_product.dense,
+        lambda point: point.scores.by_trajectory,
+    ):
+        np.testing.assert_allclose(read(fast), read(slow), rtol=1e-7, atol=1e-6)
+
+
+def test_the_gradient_is_the_same_before_and_after_the_hessian():
+    objective = Trips(untidy_trips())
+    first, second = objective.at(TRUTH), objective.at(TRUTH)
+    assert second.information.dense.any()
+    assert first.gradient.tolist() == second.gradient.tolist()
+
+
+@pytest.mark.parametrize("scale", [0, 0.1, -1, -1000])
+def test_loops_that_cost_too_little_are_refused(scale):
+    with pytest.raises(UnboundedError):
+        Trips(untidy_trips()).at(scale * TRUTH)
+
+
+def test_ties_are_the_choices_between_equal_routes():
+    # Two equal links from a to b; from b one to x and one to y; from c a short and a long way.
+    moves = np.zeros((5, 2, 5))
+    moves[[0, 0, 1, 1, 2, 2], [0, 1, 0, 1, 0, 1], [1, 1, 3, 4, 0, 3]] = 1
+    demos = cb.Demonstrations([[(2, 0), (0, 1), (1, 0)]], goals=[3])
+    problem = cb.Problem(cb.MDP(moves, 1, terminal=[3, 4]), demos, -np.ones((5, 2, 1)))
+    assert Trips(problem).at(np.ones(1)).ties.tolist() == [False, True, False]
+
+
+def test_a_route_far_beyond_the_range_of_a_float_has_the_logit_of_its_parts():
+    stages, costs = 400, np.array([5.0, 6.0])
+    moves = np.zeros((stages + 1, 2, stages + 1))
+    moves[np.arange(stages), :, np.arange(stages) + 1] = 1
+    mdp, reward = cb.MDP(moves, 1, terminal=[stages]), -np.tile(costs, (stages + 1, 1))
+    assignment = Soft().assign(mdp, reward, np.array([0]), np.array([stages]), np.array([1.0]))
+    assert assignment.values[0] == pytest.approx(stages * logsumexp(-costs))
+    np.testing.assert_allclose(assignment.flows[:-1, 0], 1 / (1 + np.exp(-1)))
+
+
+@pytest.mark.parametrize("scale", [1, 40])
+def test_scores_and_flows_are_those_of_a_plan_for_each_goal(any_size, scale):
+    problem = untidy_trips()
+    mdp, demos, reward = problem.mdp, problem.demos, problem.features.reward(scale * TRUTH)
+    fast, slow = (agent.log_probabilities(mdp, reward, demos) for agent in (Soft(), GoalByGoal()))
+    np.testing.assert_allclose(np.exp(fast), np.exp(slow), atol=1e-9)
+    demand = demos.state[demos.firsts], demos.goals, demos.weights
+    fast, slow = (agent.assign(mdp, reward, *demand) for agent in (Soft(), GoalByGoal()))
+    np.testing.assert_allclose(fast.values, slow.values, atol=1e-8)
+    np.testing.assert_allclose(fast.flows, slow.flows, atol=1e-8)
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+@pytest.mark.parametrize("weights", [TRUTH, np.array([0, 2.0, 0, 0])])  # the second has ties
+@pytest.mark.parametrize(
+    "agents", [(Soft(), GoalByGoal()), (shortest_routes.ShortestRoutes(), Optimal())]
+)
+def test_a_seed_gives_the_same_trips_by_any_method(any_size, agents, weights, noise):
+    problem = untidy_trips()
+    mdp, demos = problem.mdp, problem.demos
+    starts = np.append(demos.state[demos.firsts], [DRAWN] * 8 + [mdp.terminal[0]])
+    goals = np.append(demos.goals, [*demos.goals[:8], mdp.terminal[0]])
+    arguments = mdp, problem.features.reward(weights), starts, goals, 5
+    fast, slow = (agent.simulate(*arguments, np.random.default_rng(0), noise) for agent in agents)
+    for column in fast.__dataclass_fields__:
+        np.testing.assert_array_equal(getattr(fast, column), getattr(slow, column))
