@@ -25,7 +25,7 @@ from cvxbirl.model.features import Features
 from cvxbirl.model.policies import never_ending, one_hot
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts, solved
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import slack_matrix
 from cvxbirl.regions.polyhedron import FEASIBLE, multipliers
@@ -35,6 +35,7 @@ GAP = 1e-8  # of the size of a return's terms: the most by which an answer misse
 TAILS = 2  # the solver starts with this many times the draws that the tail holds
 RARELY = 1e-9  # the share of random behaviour that leads a policy into a loop that it needs
 SMALL_MODEL = 1000  # states; up to here one program over all flows is quicker than mixtures
+SMALL_PROGRAM = 20_000  # entries; simplex gives cleaner policies, but past this is far slower
 FEW_FEATURES = 64  # with more, mixtures take too many rounds
 
 
@@ -145,7 +146,7 @@ class Search:
         while True:
             totals, constraints = visits.pose()
             goal, (link, in_tail) = self._program(totals, posed, self.offsets)
-            for _, outcome in attempts(goal, [*constraints, link, in_tail], SIMPLEX_FIRST):
+            for _, outcome in attempts(goal, [*constraints, link, in_tail], self._solvers(posed)):
                 if outcome != "solved":
                     continue
                 returns = self._returns(solved(totals) * self.features.sizes)
@@ -194,6 +195,10 @@ class Search:
         goal = share * self.weights.mean(axis=0) * scale @ own + (1 - share) * cvar
         return goal, [own == totals, below >= threshold - returns]
 
+    def _solvers(self, posed: Array) -> tuple[str, ...]:
+        entries = posed.sum() * len(self.features) + self.features.mdp.transitions.nnz
+        return SIMPLEX_FIRST if entries <= SMALL_PROGRAM else INTERIOR_FIRST
+
     def _returns(self, totals: Array) -> Array:
         return self.weights @ totals - self.offsets
 
@@ -241,7 +246,7 @@ class Search:
         totals, balanced = loops.pose()
         goal, constraints = self._program(totals, posed, 0 * self.offsets)
         constraints += [*balanced, cp.sum(loops.flows) == 1]
-        for _, outcome in attempts(goal, constraints, SIMPLEX_FIRST):
+        for _, outcome in attempts(goal, constraints, self._solvers(posed)):
             if outcome == "solved":
                 loop = next(loops.chosen())
                 leak = np.abs(loops.balance @ loop[self.features.mdp.available]).sum()

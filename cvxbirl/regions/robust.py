@@ -132,8 +132,7 @@ def _draws(mdp: MDP, rewards: WeightDraws | ArrayLike) -> tuple[Features, Array]
         weights, shapes = floats(rewards.weights, "weights"), [(len(features),)]
     else:
         weights, shapes = floats(rewards, "rewards"), [mdp.shape, (mdp.n_states,)]
-        per_pair = weights.ndim == 3
-        features = as_features(mdp, sp.eye_array(mdp.available.size) if per_pair else None)
+        features = _pair_features(mdp) if weights.ndim == 3 else as_features(mdp, None)
     if weights.shape[1:] not in shapes or not weights.size:
         allowed = " or ".join(f"(n, {', '.join(map(str, shape))})" for shape in shapes)
         raise InputError(f"rewards has shape {weights.shape}, but must be {allowed}, for n draws.")
@@ -147,6 +146,11 @@ def _draws(mdp: MDP, rewards: WeightDraws | ArrayLike) -> tuple[Features, Array]
             "(not NaN) and within 1e100."
         )
     return features, weights
+
+
+def _pair_features(mdp: MDP) -> Features:
+    size = mdp.available.size
+    return Features(mdp, sp.eye_array(size, format="csr"), False, ("",) * size)
 
 
 def _share(value: float, name: str) -> float:

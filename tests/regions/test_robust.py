@@ -10,7 +10,7 @@ import cvxbirl as cb
 from cvxbirl.regions import cvar
 from cvxbirl.regions.robust import regret_bound, regrets, robust_policy
 
-CASES = int(os.environ.get("CVXBIRL_CASES", 12))
+CASES = int(os.environ.get("CVXBIRL_CASES", 8))
 
 
 def as_draws(mdp, features, weights):
@@ -46,10 +46,13 @@ def test_the_published_occupancies_of_brown_niekum_and_petrik():
     assert keep == pytest.approx([7.4733, 3.3531, 1.5701, 0], abs=1e-4)
 
 
-@pytest.mark.parametrize("small_model", [1000, 0], ids=["flows", "mixtures"])
+@pytest.mark.parametrize(
+    "limits", [[], ["SMALL_PROGRAM"], ["SMALL_MODEL", "SMALL_PROGRAM"]], ids=str
+)
 @pytest.mark.parametrize("seed", range(CASES))
-def test_no_mixture_of_policies_does_better(seed, small_model, monkeypatch):
-    monkeypatch.setattr(cvar, "SMALL_MODEL", small_model)
+def test_no_mixture_of_policies_does_better(seed, limits, monkeypatch):
+    for limit in limits:  # so that a small case takes the way of a large one
+        monkeypatch.setattr(cvar, limit, 0)
     mdp, features, weights, every = small_case(seed)
     rng = np.random.default_rng(seed)
     tail, share = rng.choice([1, 4, 10, 40]), rng.choice([0, 0, 0.3, 1])
