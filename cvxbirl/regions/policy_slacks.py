@@ -73,7 +73,8 @@ class PolicySlacks(ABC):
         self.strict = rivals[self.pairs]
         self._rounding = rounding[visible]  # when the largest term of the reward is 1
         self._leeway = rounding[visible] / lengths[visible]
-        self._sizes = abs(features.matrix).max(axis=0).toarray()  # 0 for a feature that is zero
+        used = np.bincount(features.matrix.indices, minlength=len(features)) > 0
+        self._sizes = features.sizes * used  # a feature that is zero adds no rounding
         self._by_frame: dict[Frame, Array] = {}
 
     @abstractmethod
@@ -186,10 +187,12 @@ class SlackMatrix(PolicySlacks):
         states = np.arange(self.features.mdp.n_states)
         self._rows = -self.region.advantage_change(states)[self.pairs]
         # A large weight would turn the rounding in an entry that should be zero into a slack.
-        for column, size in zip(self._rows.T, sizes):
-            magnitude = np.abs(column) / size
-            column *= (magnitude > rounding) & (magnitude > VISIBLE * rounding).any()
-        spread = np.abs(self._rows).max(axis=0, initial=0)
+        spread = np.zeros(len(sizes))
+        for index, column in enumerate(self._rows.T):
+            magnitude = np.abs(column) / sizes[index]
+            if (magnitude > VISIBLE * rounding).any():
+                spread[index] = magnitude.max() * sizes[index]
+            column[(magnitude <= rounding) | (spread[index] == 0)] = 0
         self.spread = np.where(spread > 0, spread, sizes)
         return rounding
 

@@ -22,6 +22,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.priors import Box, Prior
@@ -86,6 +87,7 @@ class RewardSet(WeightSet):
         """
         return NearSet(problem, slack, prior)
 
+    @one_thread
     def relative_ranges(self) -> Array:
         """Each weight's least and greatest value, (K, 2), with what no policy reveals set aside.
 
@@ -119,6 +121,7 @@ class RewardSet(WeightSet):
             raise only_ties()
         return ranges_in(section)
 
+    @one_thread
     def nearest(self, weights: ArrayLike) -> Array:
         """The weights in the set that are nearest to a guess, (K,)."""
         guess = self._checked(weights, "weights")
@@ -140,6 +143,7 @@ class RewardSet(WeightSet):
             reach = distance(best)
         return best
 
+    @one_thread
     def widest_margin(self) -> tuple[Array, float]:
         """The weights that give the policy the widest lead over every other action, and that lead.
 
@@ -161,6 +165,7 @@ class RewardSet(WeightSet):
         weights = self._step_inside(best)
         return weights, float(slacks.slacks(weights)[slacks.strict].min()) + 0.0
 
+    @one_thread
     def worst_regret(self, other_policy: ArrayLike) -> float:
         """The most that another policy loses from the initial distribution, over the whole set.
 
@@ -187,6 +192,7 @@ class RewardSet(WeightSet):
         each_alike = slacks.strict / slacks.lengths(polyhedron.member.frame)
         return polyhedron.most(slacks.total(each_alike)) <= RAY_GAIN
 
+    @one_thread
     def conflict(self) -> list[tuple[int, int]]:
         """Decisions that no weights make strictly best together; empty if there are none.
 

@@ -12,6 +12,7 @@ from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.priors import Prior
@@ -26,6 +27,7 @@ class WeightSet(ABC):
     features: Features
     _set: Polyhedron
 
+    @one_thread
     def ranges(self) -> Array:
         """The least and greatest value of each weight, (K, 2).
 
@@ -35,6 +37,7 @@ class WeightSet(ABC):
         self._require_members()
         return ranges_in(self._set)
 
+    @one_thread
     def range_of(self, direction: ArrayLike) -> tuple[float, float]:
         """The least and greatest value of direction·w. Infinite if the prior lets it be."""
         direction = self._checked(direction, "direction")

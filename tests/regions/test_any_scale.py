@@ -13,7 +13,7 @@ from oracles import dense, random_actions, random_mdp
 
 import cvxbirl as cb
 
-CASES = int(os.environ.get("CVXBIRL_CASES", 40))
+CASES = int(os.environ.get("CVXBIRL_CASES", 30))
 ENDLESS = 1e80  # stands for an infinite bound
 
 

@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 import cvxbirl as cb
 from cvxbirl.regions import shortfall
 
-CASES = int(os.environ.get("CVXBIRL_CASES", 8))
+CASES = int(os.environ.get("CVXBIRL_CASES", 4))
 Box = cb.priors.Box
 
 

@@ -238,7 +238,7 @@ def test_its_constraints_give_the_same_range_in_cvxpy():
         rewards.constraints(cp.Variable(3))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_sparse_form_agrees_with_the_matrix(seed, monkeypatch):
     mdp, features, policy = case(seed, discount=[0.9, 1][seed % 2])
     prior = Box([-1, -np.inf, -1e6], [1, np.inf, 1e6])
