@@ -88,7 +88,7 @@ def robust_policy(
         reached = graph.reached(mdp.transitions, mdp.available, mdp.start > 0)
         if (reached & ~mdp.ends).any():
             model = mdp.restricted(mdp.available & reached[:, None])
-            features = as_features(model, features.matrix, features.names)
+            features = Features(model, features.matrix, False, features.names)
     risk = Risk(max((1 - level) * len(weights), 1), mean_share)
     policy, returns, gap = Search(features, mdp.start, weights, offsets, risk).run()
     policy = or_else(policy, mdp.uniform_policy)
