@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import xlogy
 
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.demonstrations import NONE
@@ -54,10 +55,10 @@ class Entrant(Protocol):
 
 
 class RewardEntrant:
-    """An (S, A) reward. It acts by its optimal policy, unless it brings a policy of its own."""
+    """An (S, A) reward. It acts by its optimal policy."""
 
-    def __init__(self, reward: Array, own_policy: Policy | None = None) -> None:
-        self.reward, self.own_policy = reward, own_policy
+    def __init__(self, reward: Array) -> None:
+        self.reward = reward
         self._agents: list[calibration.NoisyAgent] = []
 
     def respond(self, block: Block, forecast: bool) -> Response:
@@ -67,8 +68,6 @@ class RewardEntrant:
             policy = solved.policy
             if forecast and (self._agents or block.counts.any()):
                 predicted = self._forecast(block, solved.advantages)
-        if self.own_policy is not None:
-            policy = self.own_policy.on(block)
         return Response(policy, predicted, None, solved.canonical)
 
     def _forecast(self, block: Block, advantages: Array) -> Array:
@@ -104,6 +103,24 @@ class PolicyEntrant:
             )
         predicted = calibration.with_random_actions(mdp, policy, self._random_rate)
         return Response(policy, predicted, policy)
+
+
+class PolicyAndReward:
+    """A fit whose answer is its policy, as `mwal`'s is, and whose reward may explain nothing.
+
+    It acts by the policy, and forecasts by whichever predicts the training decisions better.
+    """
+
+    def __init__(self, policy: Policy, reward: Array) -> None:
+        self._entrants = PolicyEntrant(policy), RewardEntrant(reward)
+        self._forecaster: int | None = None
+
+    def respond(self, block: Block, forecast: bool) -> Response:
+        by_policy, by_reward = (entrant.respond(block, forecast) for entrant in self._entrants)
+        forecasts = by_policy.forecast, by_reward.forecast
+        if self._forecaster is None:
+            self._forecaster = int(np.argmax([xlogy(block.counts, p).sum() for p in forecasts]))
+        return Response(by_policy.policy, forecasts[self._forecaster], None, by_reward.canonical)
 
 
 class Frequencies:

@@ -25,6 +25,7 @@ from cvxbirl.studies.entrants import (
     Entrant,
     Frequencies,
     Policy,
+    PolicyAndReward,
     PolicyEntrant,
     RandomActions,
     RewardEntrant,
@@ -127,9 +128,10 @@ class Judge:
             _warn_if_probabilities(mdp, entry.reward)
             return "reward"
         entry.fit, entry.reward = answer, pair_reward(mdp, answer.reward)
-        mixed = answer.answers_with_policy  # no plan would recover it
-        own_policy = Policy(partial(_fitted_policy, answer, mdp)) if mixed else None
-        entry.entrant = RewardEntrant(entry.reward, own_policy)
+        entry.entrant = RewardEntrant(entry.reward)
+        if answer.answers_with_policy:
+            policy = Policy(partial(_fitted_policy, answer, mdp))
+            entry.entrant = PolicyAndReward(policy, entry.reward)
         entry.row |= {"guarantee": answer.guarantee, "degenerate": answer.degenerate}
         entry.row["own_log_likelihood"] = self._own_score(answer)
         return "fit"

@@ -135,6 +135,12 @@ def test_the_linear_program_joins_where_the_policy_is_given_and_is_labelled_so()
     assert [fit.problem.policy is None for fit in comparison.fits.values()] == [False, True, True]
 
 
+def test_mwal_is_scored_at_least_as_well_as_its_policy_alone():
+    table = cb.compare(PROBLEM, ["mwal", lambda seen: cb.Policy(cb.fit(seen, "mwal").policy)])
+    assert table["regret"].iloc[0] == pytest.approx(table["regret"].iloc[1])
+    assert table["log_likelihood"].iloc[0] >= table["log_likelihood"].iloc[1] > -np.log(4)
+
+
 def test_no_preference_reveals_a_held_out_trajectory():
     trips, seen = MACHINES.demos.trajectories, []
     problem = MACHINES.replace(preferences=list(zip(trips[:6], trips[6:])))
