@@ -70,7 +70,7 @@ def _say_comparison(comparison: "Comparison") -> None:
     table = comparison.table
     say_table(display(table, FIT_TABLE), left=2)
     if comparison.held_out:
-        say(f"\nPer decision, on {comparison.held_out:.12g} held-out trajectories:\n")
+        say(f"\nPer decision, on the held-out trajectories ({comparison.held_out:.12g}):\n")
         say_table(display(table, FORECAST_TABLE))
     say()
     failures = [f"{name} failed: {error}" for name, error in table["error"].dropna().items()]

@@ -44,6 +44,6 @@ def _cell(column: str, value: object) -> str:
 def _difference(mean: float, low: float, high: float) -> str:
     if np.isnan(mean):
         return ""
-    if mean == low == high == 0:
+    if mean == 0 and not high > 0:
         return "0"
     return f"{mean:+.4f}" + (f" ± {(high - low) / 2:.4f}" if np.isfinite(low) else "")

@@ -63,7 +63,7 @@ def _against_references(table: pd.DataFrame, best: str) -> list[str]:
             "But the demonstrated frequencies forecast better still, so the features or the "
             "model miss something in the expert's behaviour."
         ]
-    if random["difference_high"] >= 0:
+    if not random["difference_high"] < 0:
         return ["It is not shown to forecast better than random actions."]
     if frequencies["difference_high"] < 0:
         return ["It also beats the demonstrated frequencies."]
@@ -78,8 +78,8 @@ def _undetermined(comparison: Comparison) -> str:
     label = comparison.best if comparison.best in fits else next(iter(fits))
     fit = fits[label]
     sentences = [_unidentified(fit)] if len(fit.unidentified) else []
-    if undetermined := getattr(fit, "undetermined", ()):
-        sentences.append(f"These data do not pin down the weight of {_names(undetermined)}.")
+    if fit.undetermined:
+        sentences.append(f"These data do not pin down the weight of {_names(fit.undetermined)}.")
     return " ".join(sentences) or f"The fit by {_names([label])} reports no weight as undetermined."
 
 

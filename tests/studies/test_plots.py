@@ -24,6 +24,12 @@ def test_grid_arrows_point_the_way_the_policy_moves():
     assert arrows.U[27] > 0.5 and arrows.V[27] == pytest.approx(0)
 
 
+def test_the_weights_have_the_intervals_of_the_fit():
+    fit = cb.fit(cb.worlds.demonstrate(cb.worlds.machine_replacement(), 20, 30, "soft"), "maxent")
+    bars = np.array(cb.plots.weights(fit).axes[0].collections[0].get_segments())[:, :, 0]
+    np.testing.assert_allclose(bars, fit.table()[["low", "high"]])
+
+
 def test_a_road_map_puts_each_flow_on_its_own_link_and_side():
     flows = np.array([[1.0], [8], [2], [4]])  # in the order of the states, not of the table
     frame = pd.DataFrame({"junction": list("cab"), "x": [0, 0, 4], "y": [3, 0, 0]})

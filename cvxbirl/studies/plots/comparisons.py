@@ -38,6 +38,7 @@ def differences(table: pd.DataFrame) -> Figure:
     if len(widths):
         ax.set_xscale("symlog", linthresh=10 ** np.round(np.log10(widths.median())))
         ax.xaxis.set_major_formatter("{x:g}")
+        ax.autoscale(axis="x")
     ax.set(xlabel="log-likelihood, less the best method's", ylim=(-0.6, len(rows) - 0.4))
     return figure_of(ax)
 

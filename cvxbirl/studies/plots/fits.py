@@ -22,19 +22,17 @@ MAX_REGION_STATES = 2000  # each ray costs a plan
 RAYS = 720  # half a degree apart
 MARGIN = 1.25  # how far the axes reach beyond the optimiser's path
 NEGLIGIBLE_REWARD = 1e-6  # a path that stays below this gives the axes no scale
-NORMAL_95 = 1.96
 
 
 def weights(fit: Fit, ax: Axes | None = None) -> Figure:
     """Draw the 25 largest weights, with 95% intervals where they have standard errors."""
     shown = np.sort(np.argsort(-np.abs(fit.weights), kind="stable")[:MAX_WEIGHTS])
     ax = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown)))
-    errors = np.nan * fit.weights if fit.standard_errors is None else fit.standard_errors
-    values, errors, rows = fit.weights[shown], errors[shown], np.arange(len(shown))
-    known = np.isfinite(errors)
+    table, rows = fit.table().iloc[shown], np.arange(len(shown))
+    known = np.isfinite(table["standard_error"])
     ax.axvline(0, color=GUIDE, linewidth=0.8)
-    ax.plot(values, rows, "o", markersize=4)
-    ax.errorbar(values[known], rows[known], xerr=NORMAL_95 * errors[known], fmt="none", capsize=3)
+    ax.plot(table["weight"], rows, "o", markersize=4)
+    ax.hlines(rows[known], table["low"][known], table["high"][known])
     ax.set_yticks(rows, [text(fit.feature_names[k]) for k in shown])
     title = "weight, with 95% interval" if known.any() else "weight"
     if len(shown) < len(fit.weights):
