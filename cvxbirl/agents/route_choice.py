@@ -37,6 +37,7 @@ class RouteChoice:
 
     def __init__(self, links: Links, reward: Array) -> None:
         self.links, self.reward = links, reward.ravel()[links.pairs]
+        self._refuse_free_loops()
         self.unshaped = self._system(np.zeros(links.mdp.n_states))
 
     @staticmethod
@@ -47,6 +48,16 @@ class RouteChoice:
         """The batch, solved whole or in parts. The goals keep their order."""
         block = self.unshaped and self.unshaped.block(batch)
         return iter([block]) if block else self._shaped_blocks(batch)
+
+    def _refuse_free_loops(self) -> None:
+        """These diverge so fast that the factors would overflow, and so prove nothing."""
+        links, free = self.links, self.reward >= 0
+        source, target = links.source[free], links.target[free]
+        moves = sp.csr_array((np.ones(len(source)), (source, target)), (len(links.node),) * 2)
+        component = csgraph.connected_components(moves, connection="strong")[1]
+        looping = source[component[source] == component[target]]
+        if len(looping):
+            raise divergence(links.mdp, first(links.node == looping[0]))
 
     def _shaped_blocks(self, batch: Batch) -> Iterator["Block"]:
         if block := self._shaped(batch, self._best_routes(batch.goals)):
@@ -85,13 +96,9 @@ class RouteChoice:
         with np.errstate(invalid="ignore", over="ignore"):
             odds = np.exp(self.reward + (potential[links.target] - potential[links.source]))
         odds[~(odds > NEGLIGIBLE)] = 0
-        if not odds.max() < RANGE:
-            return None
-        with suppress(SolverError):
-            return System(self, potential, odds)
-        # Round odds can cancel exactly. If slightly smaller ones diverge, so do these.
-        with suppress(SolverError):
-            System(self, potential, odds * np.exp(-1 / MAX_STEPS))
+        if odds.max() < RANGE:
+            with suppress(SolverError):
+                return System(self, potential, odds)
         return None
 
 

@@ -61,9 +61,10 @@ class Decisions:
             self._last = last = weights, RouteChoice(self.links, reward)
         return last[1]
 
-    def on_batch(self, task: tuple[Callable[["Decisions", Block], T], Array, int]) -> list[T]:
-        """One of the methods below, at some weights, on each block of the batch with a number."""
-        work, weights, number = task
+    def on_batch(
+        self, number: int, work: Callable[["Decisions", Block], T], weights: Array
+    ) -> list[T]:
+        """One of the methods below, on each block of the batch with this number."""
         return [work(self, block) for block in self.routes(weights).blocks(self.batches[number])]
 
     def log_probabilities(self, block: Block) -> tuple[Array, Array]:

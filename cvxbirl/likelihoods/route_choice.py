@@ -5,7 +5,7 @@ kept: the value and each kind of derivative are a pass over the blocks, made whe
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from cvxbirl.agents.links import Batch
 from cvxbirl.agents.route_choice import Block, RouteChoice
 from cvxbirl.agents.route_trips import cores_for
 from cvxbirl.agents.soft import Soft
+from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.likelihoods.route_blocks import Choices, Decisions
 from cvxbirl.likelihoods.scores import Scores, membership
@@ -36,11 +37,18 @@ class Trips(Differentiable):
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        few = len(problem.features) <= MAX_WEIGHTS
-        return problem.has_goals and RouteChoice.suits(problem.mdp) and few
+        if not (problem.has_goals and RouteChoice.suits(problem.mdp)):
+            return False
+        return len(problem.features) <= MAX_WEIGHTS or not problem.can_stack
 
     def __init__(self, problem: Problem, general: object = None) -> None:
         assert problem.demos is not None
+        if len(problem.features) > MAX_WEIGHTS:
+            raise InputError(
+                f"With {problem.n_goals:,} goals on this model, route choice is limited to "
+                f"{MAX_WEIGHTS} weights, and there are {len(problem.features):,}. Give the links "
+                "a few features, such as their length, or fit the trajectories of fewer goals."
+            )
         self.problem, self.demos, self.decisions = problem, problem.demos, Decisions(problem)
         self.loop_cost = 1 + np.log(problem.mdp.n_actions)  # the most entropy there is
         self.workers: Workers = cores_for(self.decisions.links)
@@ -104,8 +112,9 @@ class TripsPoint(Point):
     def _over_blocks(self, work: Callable[[Decisions, Block], T]) -> Iterator[T]:
         """The blocks' results in a fixed order, so that sums are the same on any workers."""
         self.decisions.routes(self.weights)  # refuses values that diverge, and is shared by threads
-        tasks = [(work, self.weights, number) for number in range(len(self.decisions.batches))]
-        for results in self.trips.workers.map(Decisions.on_batch, self.decisions, tasks):
+        on_batch = partial(Decisions.on_batch, work=work, weights=self.weights)
+        numbers = range(len(self.decisions.batches))
+        for results in self.trips.workers.map(on_batch, self.decisions, numbers):
             yield from results
 
     def _unscaled(self, entries: Callable[[], Array]) -> Symmetric:

@@ -1,6 +1,8 @@
 """Independent pieces of work, on this machine's cores or on a Dask cluster."""
 
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +19,7 @@ Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
 MAX_BYTES = 3e9  # that the pieces in progress may hold together, on a machine with many cores
-CONNECT_SECONDS = 10
+CONNECT_SECONDS = 10  # a scheduler that is up answers at once, even with no workers
 
 
 class Workers(Protocol):
@@ -54,16 +56,27 @@ class Cluster:
     def map(
         self, work: Callable[[Shared, Piece], Result], shared: Shared, pieces: Sequence[Piece]
     ) -> Iterator[Result]:
+        if self._sent is None or self._sent[0] is not shared:
+            self._sent = shared, send(self.client, shared)
+        futures = [self.client.submit(work, self._sent[1], piece, pure=False) for piece in pieces]
+        return iter(self.client.gather(futures))
+
+
+@contextmanager
+def cluster_at(address: str) -> Iterator[Cluster]:
+    """A failure becomes a `SolverError` only here, since an optimiser would try on after one."""
+    with connected(address) as client:
         from distributed import CancelledError, KilledWorker
 
         try:
-            if self._sent is None or self._sent[0] is not shared:
-                self._sent = shared, self.client.scatter([shared], broadcast=True, hash=False)[0]
-            sent = self._sent[1]
-            futures = [self.client.submit(work, sent, piece, pure=False) for piece in pieces]
-            return iter(self.client.gather(futures))
-        except (KilledWorker, CancelledError, OSError) as error:
-            raise SolverError(f"The cluster lost its work ({error}). Try again.") from None
+            yield Cluster(client)
+        except KilledWorker:
+            raise SolverError(
+                f"Every worker at {address} that took one piece of the work died, most likely for "
+                "lack of memory. Give the workers more, or fewer threads each."
+            ) from None
+        except (CancelledError, OSError) as error:
+            raise SolverError(f"The cluster at {address} was lost ({error}).") from None
 
 
 @contextmanager
@@ -82,4 +95,21 @@ def connected(address: str) -> Iterator["Client"]:
             f"Cannot reach a Dask scheduler at {address}: {error}. Check the address."
         ) from None
     with client:
+        if not client.nthreads():
+            print(f"Waiting for a worker to join {address}.", file=sys.stderr)
         yield client
+
+
+def send(client: "Client", data: object) -> "Future":
+    """Send data once, for many tasks to use.
+
+    It goes as a task, which the scheduler keeps and can give to another worker. Scattered data
+    would be lost with the worker that held it.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(_hold, data, pure=False)
+
+
+def _hold(data: Shared) -> Shared:
+    return data

@@ -58,6 +58,7 @@ def test_the_likelihood_of_trips_is_that_of_the_stacked_model(any_size, horizon,
         lambda point: point.by_trajectory,
         lambda point: point.information.dense,
         lambda point: point.curvature.dense,
+        lambda point: point.log_odds.dense,
         lambda point: point.scores.outer_product.dense,
         lambda point: point.scores.by_trajectory,
     ):
@@ -75,6 +76,12 @@ def test_the_gradient_is_the_same_before_and_after_the_hessian():
 def test_loops_that_cost_too_little_are_refused(scale):
     with pytest.raises(UnboundedError):
         Trips(untidy_trips()).at(scale * TRUTH)
+
+
+def test_too_many_weights_for_too_many_goals_are_refused(monkeypatch):
+    monkeypatch.setattr(cb.Problem, "can_stack", False)
+    with pytest.raises(cb.InputError, match="limited to 200 weights"):
+        cb.fit(untidy_trips(horizon=True).replace(features=None), "causal-maxent")
 
 
 def test_ties_are_the_choices_between_equal_routes():
