@@ -9,16 +9,16 @@ import numpy as np
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError
-from cvxbirl.fitting import remarks
+from cvxbirl.fitting import remarks, transfer
+from cvxbirl.fitting.forecast import Forecast, forecast_of
 from cvxbirl.fitting.prediction import Setting
+from cvxbirl.fitting.starts import Start
 from cvxbirl.fitting.uncertainty import Covariance, Uncertainty, multiplier
 from cvxbirl.fitting.weights import columns
 from cvxbirl.model.demonstrations import Demonstrations
-from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
-from cvxbirl.model.labels import choice, listing
+from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, frozen
 
 if TYPE_CHECKING:
@@ -155,6 +155,23 @@ class Fit:
         """
         return self.setting(model).behaviour(goal).policy
 
+    def forecast(
+        self,
+        model: MDP | Problem | None = None,
+        start: Start | None = None,
+        weights: Array | Mapping[str, float] | None = None,
+    ) -> Forecast:
+        """What the fitted agent does, and what that is worth to it.
+
+        Args:
+            model: as for `predict`. By default the fitted one.
+            start: (S,) counts or shares, or with goals `{(state, goal): count}`. It may also be a
+                table with the columns `state`, `goal` (optional) and `count`. By default it is
+                the shares of the demonstrations' starts and goals.
+            weights: in place of the fitted ones, in order or by name. Those left out stay.
+        """
+        return forecast_of(self, model, start, weights)
+
     @overload
     def score(self, data: Demonstrations | Problem, by: None = None) -> float: ...
 
@@ -189,14 +206,17 @@ class Fit:
         """Whether the answer is `policy` itself, as for `mwal`, rather than the reward."""
         return self.agent.in_another_model() is not self.agent
 
-    def setting(self, model: MDP | Problem | None = None) -> Setting:
-        """The fitted agent in a model, as for `predict`; by default the fitted one."""
-        if model is None:
-            if self.problem is None:
-                raise InputError("A loaded fit holds no model. Give a Problem, which has one.")
-            return Setting(self.agent, self.problem.mdp, self.reward)
-        mdp, reward = self._reward_on(model)
-        elsewhere = self.answers_with_policy and not self._is_fitted(model, mdp, reward)
+    def setting(self, model: MDP | Problem | None = None, weights: Array | None = None) -> Setting:
+        """The fitted agent in a model, as for `predict`; by default the fitted one.
+
+        Args:
+            weights: (K,), in place of the fitted ones.
+        """
+        if model is None and weights is None:
+            return Setting(self.agent, transfer.fitted_problem(self).mdp, self.reward)
+        model = transfer.fitted_problem(self) if model is None else model
+        mdp, reward = transfer.reward_on(self, model, weights)
+        elsewhere = self.answers_with_policy and not transfer.is_fitted(self, model, reward)
         return Setting(self.agent.in_another_model() if elsewhere else self.agent, mdp, reward)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -269,35 +289,6 @@ class Fit:
     @property
     def _whole(self) -> Covariance | None:
         return self.uncertainty.whole if self.uncertainty else None
-
-    def _is_fitted(self, model: MDP | Problem, mdp: MDP, reward: Array) -> bool:
-        """Whether this is the fitted model and reward, or an equal copy."""
-        if isinstance(model, Problem) and fingerprint(model) == self.provenance["problem_sha256"]:
-            return True
-        same = model_fingerprint(mdp) == self.provenance.get("model_sha256")
-        return same and np.allclose(reward, self.reward, 1e-9, 1e-12 * np.abs(reward).max())
-
-    def _reward_on(self, model: MDP | Problem) -> tuple[MDP, Array]:
-        if isinstance(model, Problem):
-            weights = dict(zip(self.feature_names, self.weights))
-            odd = sorted(set(weights) ^ set(model.feature_names))
-            if odd:
-                raise InputError(
-                    "The fit and the problem must have the same features, but only one has "
-                    f"{listing(odd)}."
-                )
-            return model.mdp, model.features.reward(
-                np.array([weights[n] for n in model.feature_names])
-            )
-        if not isinstance(model, MDP) or (model.states, model.actions) != (
-            self.states,
-            self.actions,
-        ):
-            raise InputError(
-                "The model must have the fit's states and actions, in the same order. For any "
-                "other, pass a Problem with its features."
-            )
-        return model, pair_reward(model, self.unfolded_reward)
 
 
 def finite(number: float) -> float | None:

@@ -1,0 +1,209 @@
+"""What an agent does from given starts, and what that is worth to it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cvxbirl.agents.base import Behaviour
+from cvxbirl.agents.demand import Assignment, check_routes, rows_by_goal
+from cvxbirl.errors import InputError
+from cvxbirl.fitting import remarks, transfer
+from cvxbirl.fitting.equal_fits import Doubts, doubts
+from cvxbirl.fitting.prediction import Setting
+from cvxbirl.fitting.starts import Demand, Start, as_demand
+from cvxbirl.fitting.weights import checked_weights
+from cvxbirl.model.checks import whole
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, Seed, frozen, shares
+from cvxbirl.planning.linear import Resolvent
+from cvxbirl.planning.long_run import long_run
+from cvxbirl.planning.sampling import check_sample_size
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from cvxbirl.fitting.result import Fit
+
+MAX_SHOWN = 8  # actions, when a forecast is printed
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast:
+    """An agent's behaviour and welfare in one model. Each figure is worked out when first read.
+
+    Attributes:
+        setting: the agent, the model and the reward.
+        demand: the starts, with their goals and counts.
+    """
+
+    setting: Setting
+    demand: Demand
+    find_doubts: Callable[[], Doubts] = Doubts
+    caveats: tuple[str, ...] = ()  # of the fit
+
+    def __post_init__(self) -> None:
+        demand = self.demand
+        if self._has_goals:
+            _ = self._assignment  # which refuses a trip with no route
+        else:
+            check_routes(self.setting.mdp, demand.starts, demand.goals, demand.counts > 0)
+
+    @property
+    def policy(self) -> Array:
+        """(S, A) action probabilities. With several goals there is no one policy."""
+        return frozen(self._behaviour.policy)
+
+    @property
+    def values(self) -> Array:
+        """(S,), the agent's own: for `causal-maxent` the log-sum, which counts its taste shocks."""
+        return frozen(self._behaviour.values)
+
+    @property
+    def welfare(self) -> float:
+        """The sum of each start's count times its value, in units of reward."""
+        if self._has_goals:
+            return float(self.demand.counts @ self._assignment.values)
+        return float(self.demand.counts @ self.values[self.demand.starts])
+
+    @cached_property
+    def flows(self) -> Array:
+        """(S, A) expected discounted visits from the starts. At discount 1, link flows."""
+        if self._has_goals:
+            return frozen(self._assignment.flows)
+        resolvent = Resolvent(self.setting.mdp, self.policy)
+        return frozen(resolvent.occupancy(self._entering(slice(None))).clip(0))
+
+    @cached_property
+    def stationary(self) -> Array:
+        """(S, A) long-run shares of time. They add up to the chance that an episode never ends."""
+        mdp, total = self.setting.mdp, np.zeros(self.setting.mdp.shape)
+        if mdp.discount == 1:  # every episode ends
+            return frozen(total)
+        for goal, rows in zip(*rows_by_goal(self.demand.goals)):
+            start = self._entering(rows) * ~mdp.ends / self.demand.counts.sum()
+            if start.any():
+                own = self._bound_for(goal) if self._n_goals > 1 else self._behaviour
+                total += long_run(mdp, own.policy, start)
+        return frozen(total)
+
+    @property
+    def determined(self) -> bool:
+        """False if weights that fit equally well would behave otherwise here."""
+        return self._doubts.behaviour is None
+
+    @property
+    def welfare_determined(self) -> bool:
+        """False also if they would only shift the values, as a constant added to a reward does."""
+        return self._doubts == Doubts()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the forecast leaves in doubt, in words."""
+        return (*filter(None, [self._doubts.behaviour, self._doubts.welfare]), *self.caveats)
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each available state and action, by label.
+
+        The columns are `probability` and the state's `value` (unless there are several goals),
+        `flow`, and `stationary` (unless every episode ends).
+        """
+        import pandas as pd
+
+        mdp, columns = self.setting.mdp, {}
+        state, action = np.nonzero(mdp.available)
+        if self._n_goals == 1:
+            columns = {"probability": self.policy[state, action], "value": self.values[state]}
+        columns["flow"] = self.flows[state, action]
+        if self.stationary.any():
+            columns["stationary"] = self.stationary[state, action]
+        labels = [np.array(mdp.states, object)[state], np.array(mdp.actions, object)[action]]
+        return pd.DataFrame(columns, pd.MultiIndex.from_arrays(labels, names=["state", "action"]))
+
+    def sample(self, count: int, horizon: int, rng: Seed = 0) -> Demonstrations:
+        """`count` trajectories of at most `horizon` decisions, each with its goal.
+
+        Starts and goals are drawn in proportion to their counts, among those with a step to take.
+        """
+        count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
+        mdp, demand, generator = self.setting.mdp, self.demand, np.random.default_rng(rng)
+        check_sample_size(mdp, count, horizon)
+        chances = shares(demand.counts * ~mdp.ends[demand.starts])
+        if not chances.any():
+            raise InputError("start: every trip starts where it ends, so none has a step.")
+        drawn = generator.choice(len(chances), count, p=chances)
+        return self.setting.simulate(demand.starts[drawn], demand.goals[drawn], horizon, generator)
+
+    def __repr__(self) -> str:
+        mdp, flows = self.setting.mdp, self.flows.sum(axis=0)
+        shown = np.sort(np.argsort(-flows, kind="stable")[:MAX_SHOWN])
+        width = max(len(mdp.actions[action]) for action in shown)
+        lines = [
+            f"Forecast: welfare {self.welfare:.6g}, from starts that add up to "
+            f"{self.demand.counts.sum():.6g}",
+            "Expected decisions" + f", discounted by {mdp.discount}" * (mdp.discount < 1) + ":",
+            *(f"  {mdp.actions[action]:<{width}} {flows[action]:>12.6g}" for action in shown),
+        ]
+        if len(shown) < mdp.n_actions:
+            lines.append(f"  ... and {mdp.n_actions - len(shown)} rarer actions")
+        return "\n".join([*lines, *self.notes])
+
+    @property
+    def _has_goals(self) -> bool:
+        return bool((self.demand.goals != NONE).any())
+
+    @cached_property
+    def _assignment(self) -> Assignment:
+        return self.setting.assign(self.demand.starts, self.demand.goals, self.demand.counts)
+
+    @cached_property
+    def _n_goals(self) -> int:
+        return len(np.unique(self.demand.goals))
+
+    @cached_property
+    def _behaviour(self) -> Behaviour:
+        if self._n_goals > 1:
+            raise InputError(
+                f"This forecast has {self._n_goals} goals, each with its own policy and values. "
+                "Use fit.predict(model, goal=...), or a start with one goal."
+            )
+        return self._bound_for(self.demand.goals[0])
+
+    @cached_property
+    def _doubts(self) -> Doubts:
+        return self.find_doubts()
+
+    def _bound_for(self, goal: int) -> Behaviour:
+        return self.setting.behaviour(None if goal == NONE else goal)
+
+    def _entering(self, rows: Array | slice) -> Array:
+        demand = self.demand
+        return np.bincount(demand.starts[rows], demand.counts[rows], self.setting.mdp.n_states)
+
+
+def forecast_of(
+    fit: "Fit",
+    model: MDP | Problem | None,
+    start: Start | None,
+    weights: Array | Mapping[str, float] | None,
+) -> Forecast:
+    """See `Fit.forecast`."""
+    named = list(getattr(weights, "keys", tuple)())
+    if weights is not None:
+        weights = checked_weights(fit.feature_names, weights, "weights", fit.weights)
+    setting = fit.setting(model, weights)
+    model = transfer.fitted_problem(fit) if model is None else model
+    own = model if isinstance(model, Problem) else None
+    demand = as_demand(setting.mdp, start, own, fit.problem)
+    find_doubts = partial(doubts, fit, model, setting, demand, named)
+    return Forecast(setting, demand, find_doubts, _caveats(fit))
+
+
+def _caveats(fit: "Fit") -> tuple[str, ...]:
+    """The fit's notes that bear on anything made from its weights."""
+    kinds = "Degenerate:", "Undetermined:", remarks.SCALE_UNKNOWN, remarks.INCOMPLETE
+    return tuple(note for note in fit.notes if note.startswith(kinds))

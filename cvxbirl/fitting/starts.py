@@ -1,0 +1,140 @@
+"""A forecast's `start`, in each form that users give it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.model.checks import floats, indices, unusable
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.labels import suggestion
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, first, shares
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Start: TypeAlias = Union[
+    "Demand", Array, Sequence[float], Mapping[Any, float], "pd.DataFrame", str, PathLike[str]
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """`counts[i]` trips, which is positive, from `starts[i]` to `goals[i]`; NONE is any end."""
+
+    starts: Array
+    goals: Array
+    counts: Array
+
+    @classmethod
+    def of(cls, demos: Demonstrations) -> "Demand":
+        """The shares of the trajectories' first states and goals."""
+        return cls(demos.state[demos.firsts], demos.goals, shares(demos.weights))
+
+
+def as_demand(mdp: MDP, start: Start | None, *known: Problem | None) -> Demand:
+    """Check `start`, and fill in what it leaves out from the first demonstrations known.
+
+    Args:
+        known: problems, whose states are matched to the model's by label.
+    """
+    if isinstance(start, Demand):
+        return start
+    source = next((p for p in known if p is not None and p.demos is not None), None)
+    if start is None:
+        return _default(mdp, source)
+    if isinstance(start, str | PathLike) or hasattr(start, "columns"):
+        starts, goals, counts = _from_table(mdp, start)
+    elif hasattr(start, "items"):
+        starts, goals, counts = _from_dict(mdp, list(start.items()))
+    else:
+        starts, goals, counts = np.arange(mdp.n_states), None, floats(start, "start")
+    if counts.shape != starts.shape:
+        raise InputError(
+            f"start has shape {counts.shape}. Give a count or share for each of the "
+            f"{mdp.n_states} states, or a dict: {{state: count}} or {{(state, goal): count}}."
+        )
+    if (wrong := unusable(counts) | (counts < 0)).any():
+        raise InputError(
+            f'start: state "{mdp.states[starts[first(wrong)]]}" has the count '
+            f"{counts[first(wrong)]}. A count cannot be negative, infinite or NaN."
+        )
+    if not (kept := counts > 0).any():
+        raise InputError("start has no positive count. Give at least one.")
+    goals = np.full(len(starts), _only_goal(mdp, source)) if goals is None else goals
+    return Demand(starts[kept], goals[kept], counts[kept])
+
+
+def _default(mdp: MDP, source: Problem | None) -> Demand:
+    if source is not None and source.demos is not None:
+        demand = Demand.of(source.demos)
+        if source.mdp.states == mdp.states:
+            return demand
+        try:
+            starts, goals = (_matched(mdp, source, own) for own in (demand.starts, demand.goals))
+            return Demand(starts, goals, demand.counts)
+        except InputError:
+            if source.has_goals:
+                raise
+    return as_demand(mdp, mdp.start)
+
+
+def _matched(mdp: MDP, source: Problem, states: Array) -> Array:
+    """The model's indices for these states of another."""
+    labels = [None if state == NONE else source.mdp.states[state] for state in states.tolist()]
+    return _states(mdp, labels, "Pass `start`, since the demonstrations' trips do not carry over")
+
+
+def _only_goal(mdp: MDP, source: Problem | None) -> int:
+    if source is None or not source.has_goals:
+        return NONE
+    if source.n_goals > 1:
+        raise InputError(
+            "start names no goals, but the demonstrations have several. Give {(state, goal): "
+            "count}, or a table with a column `goal`. A goal of None leaves every end open."
+        )
+    return int(_matched(mdp, source, source.copy_goals)[0])
+
+
+def _from_dict(mdp: MDP, entries: list[tuple[Any, Any]]) -> tuple[Array, Array | None, Array]:
+    keys, counts = [key for key, _ in entries], floats([count for _, count in entries], "start")
+    if not any(isinstance(key, tuple) for key in keys) and None not in keys:
+        return _states(mdp, keys, "start"), None, counts
+    for key in keys:
+        if not (isinstance(key, tuple) and len(key) == 2 and key[0] is not None):
+            raise InputError(f"start: the key {key!r} is not a pair (state, goal). Make it one.")
+    starts, goals = zip(*keys)
+    return _states(mdp, starts, "start"), _states(mdp, goals, "start"), counts
+
+
+def _states(mdp: MDP, given: Sequence[Any], place: str) -> Array:
+    """Text is a label, a number an index, and None is NONE."""
+    labels = {state for state in given if isinstance(state, str)}
+    index = {label: s for s, label in enumerate(mdp.states) if label in labels} if labels else {}
+    if unknown := sorted(labels - set(index)):
+        raise InputError(
+            f'{place}: the model has no state "{unknown[0]}". {suggestion(unknown[0], mdp.states)}'
+        )
+    numbers = [index[s] if isinstance(s, str) else 0 if s is None else s for s in given]
+    found = indices(numbers, mdp.n_states, place)
+    return np.where([state is None for state in given], NONE, found)
+
+
+def _from_table(mdp: MDP, source: Any) -> tuple[Array, Array | None, Array]:
+    from cvxbirl.files.tables import Table, Vocabulary
+
+    table, states = Table(source, "demand", ("state", "count")), Vocabulary(mdp.states, "state")
+    goals = table.indices("goal", states, optional=True) if "goal" in table else None
+    starts, counts = table.indices("state", states), table.numbers("count")
+    if (counts < 0).any():
+        raise table.error(first(counts < 0), '"count" is negative. Correct it.')
+    if goals is not None and (wrong := (goals != NONE) & ~mdp.ends[goals]).any():
+        ends = [mdp.states[end] for end in mdp.terminal.tolist()]
+        goal = table.cell(first(wrong), "goal")
+        raise table.error(first(wrong), f'"{goal}" is no terminal state. {suggestion(goal, ends)}')
+    return starts, goals, counts

@@ -1,0 +1,76 @@
+"""A fit's reward, carried to another model or to other weights."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.fitting.weights import columns
+from cvxbirl.model.features import Features, as_features
+from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
+from cvxbirl.model.labels import listing
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.problem import Problem
+from cvxbirl.model.rewards import pair_reward
+from cvxbirl.numerics.arrays import Array
+
+if TYPE_CHECKING:
+    from cvxbirl.fitting.result import Fit
+
+
+def fitted_problem(fit: "Fit") -> Problem:
+    if fit.problem is None:
+        raise InputError("A loaded fit holds no model. Give a Problem, which has one.")
+    return fit.problem
+
+
+def reward_on(fit: "Fit", model: MDP | Problem, weights: Array | None) -> tuple[MDP, Array]:
+    """The model's MDP and its (S, A) reward, for the fitted weights or these."""
+    if isinstance(model, Problem):
+        own = (fit.weights if weights is None else weights)[_order(fit, model)]
+        return model.mdp, model.features.reward(own)
+    if not isinstance(model, MDP) or (model.states, model.actions) != (fit.states, fit.actions):
+        raise InputError(
+            "The model must have the fit's states and actions, in the same order. For any "
+            "other, pass a Problem with its features."
+        )
+    if weights is None:
+        return model, pair_reward(model, fit.unfolded_reward)
+    features = features_on(fit, model)
+    if features is None:
+        raise InputError(
+            "A loaded fit holds no features, so it cannot take other weights. Give a Problem, "
+            "which has them."
+        )
+    return model, pair_reward(model, features.unfolded_reward(weights))
+
+
+def features_on(fit: "Fit", model: MDP | Problem) -> Features | None:
+    """The features whose `unfolded_reward` holds in the model. A loaded fit may not know them."""
+    if isinstance(model, Problem):
+        return model.features
+    if fit.problem is not None:
+        return fit.problem.features
+    one_per_state = np.array_equal(fit.unfolded_reward, fit.weights)
+    return as_features(model, None) if one_per_state and fit.feature_names == fit.states else None
+
+
+def is_fitted(fit: "Fit", model: MDP | Problem, reward: Array) -> bool:
+    """Whether this is the fitted model and reward, or an equal copy."""
+    if isinstance(model, Problem):
+        same = fingerprint(model) == fit.provenance["problem_sha256"]
+        same = same or model_fingerprint(model.mdp) == fit.provenance.get("model_sha256")
+    else:
+        same = model_fingerprint(model) == fit.provenance.get("model_sha256")
+    return same and np.allclose(reward, fit.reward, 1e-9, 1e-12 * np.abs(reward).max())
+
+
+def _order(fit: "Fit", problem: Problem) -> list[int] | slice:
+    """The fit's index of each of the problem's features."""
+    if problem.feature_names == fit.feature_names:
+        return slice(None)
+    if odd := sorted(set(fit.feature_names) ^ set(problem.feature_names)):
+        raise InputError(
+            f"The fit and the problem must have the same features, but only one has {listing(odd)}."
+        )
+    return columns(fit.feature_names, problem.feature_names, "features")
