@@ -31,6 +31,12 @@ def check_goals(mdp: MDP, goals: Array) -> None:
     wrong = (goals != NONE) & ~mdp.ends[goals]
     if wrong.any():
         raise InputError(f'goal: "{mdp.states[goals[first(wrong)]]}" is not a terminal state.')
+    wrong = (goals != NONE) & mdp.closed[goals]
+    if wrong.any():
+        raise InputError(
+            f'goal: there is no route to "{mdp.states[goals[first(wrong)]]}", which is closed or '
+            "cut off. Open a way to it, or leave that goal out."
+        )
 
 
 def check_routes(mdp: MDP, starts: Array, goals: Array, has_route: Array) -> None:
