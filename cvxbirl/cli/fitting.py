@@ -52,6 +52,9 @@ def fit(
     solver: Annotated[str | None, Option(help="A cvxpy solver, for the convex methods.")] = None,
     restarts: Annotated[int | None, Option(help="Random restarts, for the other methods.")] = None,
     max_iterations: Annotated[int | None, Option(help="For each start; 1000 by default.")] = None,
+    scheduler: Annotated[
+        str | None, Option(help="The address of a Dask scheduler, to fit route choice on.")
+    ] = None,
     seed: Seed = 0,
     estimate: Estimate = False,
     unseen: Unseen = None,
@@ -71,7 +74,9 @@ def fit(
         problem = cb.load(
             folder, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
         )
-        options = given(solver=solver, restarts=restarts, max_iterations=max_iterations)
+        options = given(
+            solver=solver, restarts=restarts, max_iterations=max_iterations, scheduler=scheduler
+        )
         if start is not None:
             options["start"] = parse_numbers(start, "--start")
         result = cb.fit(problem, posterior, optimiser=optimiser, errors=errors, rng=seed, **options)

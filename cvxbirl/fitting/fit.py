@@ -48,6 +48,7 @@ def fit(
     cache: bool = True,
     rng: Seed = 0,
     progress: bool | None = None,
+    scheduler: str | None = None,
 ) -> Fit:
     """The weights that maximise a named method's posterior, or any `likelihood * prior`.
 
@@ -68,6 +69,8 @@ def fit(
         cache: keep the last few optimality regions, to plan less often.
         rng: a seed or generator for the restarts.
         progress: show a status line on standard error. By default, for long fits on a terminal.
+        scheduler: the address of a Dask scheduler. Route choice then runs its blocks of goals on
+            that cluster instead of this machine's cores, with the same numbers.
     """
     if not isinstance(problem, Problem):
         raise InputError(
@@ -85,6 +88,7 @@ def fit(
             None if start is None else checked_weights(problem.feature_names, start, "start"),
             np.random.default_rng(rng),
             report,
+            scheduler,
         )
         mode = find_mode(problem, posterior, options)
     result = _assemble(name, problem, posterior, mode, _provenance(problem, options, rng))

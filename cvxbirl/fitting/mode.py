@@ -11,6 +11,7 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.auto import Settled, settle
+from cvxbirl.fitting.cluster import on_cluster
 from cvxbirl.fitting.conditioning import Conditioned, as_given, condition
 from cvxbirl.fitting.routes import solve
 from cvxbirl.fitting.standard_errors import Errors, standard_errors
@@ -37,6 +38,7 @@ class Options:
     start: Array | None = None
     generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     report: Callable[[str], None] = lambda text: None
+    scheduler: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +86,9 @@ def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
         options.restarts,
         None if options.start is None else conditioned.start(options.start),
     )
-    if isinstance(objective, Differentiable) and objective.evidence:
-        return _with_evidence(problem, posterior, task, conditioned, options)
+    with on_cluster(objective, options.scheduler):
+        if isinstance(objective, Differentiable) and objective.evidence:
+            return _with_evidence(problem, posterior, task, conditioned, options)
     solution = solve(task, options.optimiser)
     weights = density.project(conditioned.weights(solution.weights))
     errors = Errors(notes=[remarks.NO_PROBABILITY] if options.errors not in (None, "auto") else [])
