@@ -1,17 +1,15 @@
 """Where a sweep's runs are made: in local processes, or on a Dask cluster."""
 
-import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 
 import joblib
 
-from cvxbirl.errors import InputError, SolverError
+from cvxbirl.errors import SolverError
+from cvxbirl.numerics.workers import connected, send
 from cvxbirl.studies.judge import Row
-from cvxbirl.studies.study import Run, Source, Study, run_one
+from cvxbirl.studies.study import Run, Study, run_one
 
-CONNECT_SECONDS = 10  # a scheduler that is up answers at once, even with no workers
 RESUME = "The finished runs are kept: run the same sweep again to resume."
 
 
@@ -32,29 +30,10 @@ def run_locally(study: Study, runs: Sequence[Run], processes: int) -> Iterator[t
 
 def run_on_cluster(study: Study, runs: Sequence[Run], address: str) -> Iterator[tuple[Run, Row]]:
     """Each run with its scores, as it finishes. Workers may come and go meanwhile."""
-    try:
+    with connected(address) as client:
         import distributed
-    except ImportError:
-        raise InputError(
-            'A scheduler needs Dask. Install the extra: pip install ".[dask]"'
-        ) from None
-    try:
-        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot reach a Dask scheduler at {address}: {error}. Check the address."
-        ) from None
-    with client:
-        if not client.nthreads():
-            print(f"Waiting for a worker to join {address}.", file=sys.stderr)
-        # Each source is sent once, as a task. The scheduler keeps a task, and can give it to
-        # another worker; scattered data would be lost with the worker that held it.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            sources = {
-                label: client.submit(_hold, source, pure=False)
-                for label, source in study.sources.items()
-            }
+
+        sources = {label: send(client, source) for label, source in study.sources.items()}
         futures = {
             client.submit(run_one, run, sources[run.world], study.rows[run.method], pure=False): run
             for run in runs
@@ -72,7 +51,3 @@ def run_on_cluster(study: Study, runs: Sequence[Run], address: str) -> Iterator[
             f"Every worker that took {deadly[0]} died, most likely for lack of memory. Runs left "
             f"undone: {len(deadly)}. {RESUME}"
         )
-
-
-def _hold(source: Source) -> Source:
-    return source
