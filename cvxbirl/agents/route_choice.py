@@ -22,7 +22,7 @@ from cvxbirl.errors import SolverError
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, first
-from cvxbirl.numerics.factor import _superlu
+from cvxbirl.numerics.factor import superlu
 from cvxbirl.planning.soft import MAX_STEPS, divergence, soft_plan
 
 # While the positive entries of z lie within this ratio, a path whose odds are below NEGLIGIBLE, or
@@ -109,7 +109,7 @@ class System:
         self.links, self.reward = routes.links, routes.reward
         self.potential, self.odds = potential, odds
         identity = sp.eye_array(len(potential), format="csc")
-        self._factors = _superlu(identity - self.links.matrix(odds).tocsc(), "NATURAL")
+        self._factors = superlu(identity - self.links.matrix(odds).tocsc(), "NATURAL")
         # The values are finite exactly when I - M is an M-matrix, whose pivots are all positive.
         # One over a pivot counts the returns to its node.
         pivots = self._factors.U.diagonal()

@@ -19,7 +19,6 @@ class CausalMaxEnt(Likelihood):
     default_prior = Auto()
 
     def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
-        def general() -> SoftmaxChoices:
-            return SoftmaxChoices(Boltzmann(), Soft(), problem, cache)
-
-        return Trips(problem, general) if Trips.suits(problem) else general()
+        if Trips.suits(problem):
+            return Trips(problem)
+        return SoftmaxChoices(Boltzmann(), Soft(), problem, cache)

@@ -41,7 +41,7 @@ class Trips(Differentiable):
             return False
         return len(problem.features) <= MAX_WEIGHTS or not problem.can_stack
 
-    def __init__(self, problem: Problem, general: object = None) -> None:
+    def __init__(self, problem: Problem) -> None:
         assert problem.demos is not None
         if len(problem.features) > MAX_WEIGHTS:
             raise InputError(

@@ -35,19 +35,19 @@ class Factoriser:
             rows = matrix.tocsr()[order]
             rows = sp.csr_array((rows.data, self._place[rows.indices], rows.indptr), rows.shape)
             return factor_in_order(rows.tocsc(), order, self._place)
-        factors = _superlu(matrix.tocsc(), _ordering(matrix))
+        factors = superlu(matrix.tocsc(), _ordering(matrix))
         self._entries, self._place = matrix.nnz, factors.perm_c.copy()
         return _solver(factors.solve, matrix.shape[0])
 
 
 def elimination_places(matrix: Sparse) -> Array:
     """Where to move each row and column, so that the factors of this pattern stay sparse."""
-    return _superlu(matrix.tocsc(), _ordering(matrix)).perm_c.copy()
+    return superlu(matrix.tocsc(), _ordering(matrix)).perm_c.copy()
 
 
 def factor_in_order(permuted: sp.csc_array, order: Array, place: Array) -> Solve:
     """Solves with a matrix, given as `matrix[order][:, order]`. `place` inverts `order`."""
-    factors = _superlu(permuted, "NATURAL")
+    factors = superlu(permuted, "NATURAL")
     return _solver(lambda right, how: factors.solve(right[order], how)[place], len(order))
 
 
@@ -86,7 +86,7 @@ def _ordering(matrix: Sparse) -> Ordering:
     return "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
 
 
-def _superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs omit `trans`
+def superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs omit `trans`
     if not matrix.diagonal().all():  # SuperLU can write out of bounds on a pattern with no pivot
         raise singular()
     with _plain_failures(matrix.shape[0]):
