@@ -9,7 +9,7 @@ bundle method several.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import Bounds, minimize, nnls
+from scipy.optimize import Bounds, lsq_linear, minimize, nnls
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
@@ -46,9 +46,12 @@ class LocalModel:
         weights = self.here.weights + free.move / target.spread
         if density.is_boxed_quadratic and not target.cuts and density.contains(weights, 0):
             return free
-        if isinstance(self.curvature, DenseCurvature):
-            return self._constrained_step(damping, self.curvature.root(damping))
-        return self._step_in_box(damping, free)
+        if not isinstance(self.curvature, DenseCurvature):
+            return self._step_in_box(damping, free)
+        root = self.curvature.root(damping)
+        if density.is_boxed_quadratic and not target.cuts and len(self.offsets) == 1:
+            return self._least_squares_step(damping, root, free) or self._solver_step(damping, root)
+        return self._solver_step(damping, root)
 
     def gain(self, move: Array, damping: float) -> float:
         x, absolute = self.here.x, self.target.density.absolute / self.target.spread
@@ -64,7 +67,22 @@ class LocalModel:
         gain = shares @ gram @ shares / 2 + shares @ self.offsets
         return Step(moves @ shares * self.target.movable, float(gain), shares)
 
-    def _constrained_step(self, damping: float, root: Array) -> Step:
+    def _least_squares_step(self, damping: float, root: Array, free: Step) -> Step | None:
+        """The point of the box nearest the free step, as the curvature measures distance."""
+        movable, (low, high) = self.target.movable, self._box
+        bounds, move = (low[movable], high[movable]), np.zeros(len(low))
+        found = lsq_linear(root[:, movable], root @ free.move, bounds, "bvls", tol=1e-14)
+        move[movable] = found.x
+        gain = self.gain(move, damping)
+        return Step(move, gain, free.shares) if found.status > 0 and gain >= 0 else None
+
+    @property
+    def _box(self) -> tuple[Array, Array]:
+        """The bounds on a move."""
+        density, spread = self.target.density, self.target.spread
+        return density.low * spread - self.here.x, density.high * spread - self.here.x
+
+    def _solver_step(self, damping: float, root: Array) -> Step:
         target, density, centre = self.target, self.target.density, self.here.weights
         tolerance = target.tolerance(self.here.value)
         size = SOLVER_RANGE * tolerance
@@ -100,9 +118,7 @@ class LocalModel:
 
     def _step_in_box(self, damping: float, free: Step) -> Step:
         """With products alone, for the mixture of planes that the free step chose."""
-        density, spread, x = self.target.density, self.target.spread, self.here.x
-        slope = free.shares @ self.slopes
-        box = Bounds(density.low * spread - x, density.high * spread - x)
+        slope, box = free.shares @ self.slopes, Bounds(*self._box)
 
         def loss(move: Array) -> tuple[float, Array]:
             fall = self.curvature @ move + damping * move
