@@ -64,6 +64,8 @@ def _examine_under(
     """By a further fit, which leaves no mark on the record. None if that fails."""
     trace = Trace(ASIDE_ITERATIONS, task.trace.report)
     aside = task.again(prior=prior, start=near.weights, restarts=0, first_answer=None, trace=trace)
+    if (evidence := task.objective.evidence) and evidence is not task.objective:
+        aside = replace(aside, objective=evidence)
     with suppress(SolverError):
         return examine(aside, maximise(aside))
     return None
