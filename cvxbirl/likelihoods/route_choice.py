@@ -16,6 +16,8 @@ from cvxbirl.agents.route_choice import Block, RouteChoice
 from cvxbirl.agents.route_trips import cores_for
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
+from cvxbirl.likelihoods.boltzmann import Boltzmann
+from cvxbirl.likelihoods.choices import SoftmaxChoices
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.likelihoods.route_blocks import Choices, Decisions
 from cvxbirl.likelihoods.scores import Scores, membership
@@ -54,7 +56,9 @@ class Trips(Differentiable):
         self.workers: Workers = cores_for(self.decisions.links)
 
     def barriers(self) -> Iterator[Differentiable]:
-        return self.general.barriers() if self.problem.can_stack else iter(())
+        """These count decisions in every state, and so need a copy of the model for each goal."""
+        if self.problem.can_stack:
+            yield from SoftmaxChoices(Boltzmann(), Soft(), self.problem, cache=True).barriers()
 
     def at(self, weights: Array, warm: Point | None = None) -> Point:
         return TripsPoint(self, np.array(weights, float))

@@ -84,6 +84,12 @@ def test_too_many_weights_for_too_many_goals_are_refused(monkeypatch):
         cb.fit(untidy_trips(horizon=True).replace(features=None), "causal-maxent")
 
 
+def test_the_barriers_close_in_on_the_likelihood():
+    objective = Trips(untidy_trips())
+    *_, last = objective.barriers()
+    assert last.at(TRUTH).value == pytest.approx(objective.at(TRUTH).value)
+
+
 def test_ties_are_the_choices_between_equal_routes():
     # Two equal links from a to b; from b one to x and one to y; from c a short and a long way.
     moves = np.zeros((5, 2, 5))
