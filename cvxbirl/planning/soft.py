@@ -25,7 +25,9 @@ ABSOLUTE, RELATIVE = 1e-11, 2e-14  # the final residual: in log-odds, and the ro
 NEARBY, FAST_DECREASE, MAX_SETBACKS = 0.1, 4, 2
 # The range of an iterative solve's accuracy. Past the finest, a further step is cheaper.
 FINEST, COARSEST = 1e-3, 0.03
-UNDISCOUNTED_ACCURACY = 1e-10  # a rough step could give a policy that never ends
+# The horizon magnifies a rough step's error. So steps are all but exact at discount 1, and once
+# the residual has risen so many times. Exact steps are policy iteration, which always converges.
+EXACT, ROUGH_SETBACKS = 1e-10, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +91,8 @@ def _newton(mdp: MDP, reward: Array, values: Array, resolvent: Resolvent | None)
             _require_finite(resolvent, values)
         if size <= tolerance:
             return plan
-        accuracy = UNDISCOUNTED_ACCURACY if undiscounted else _accuracy(size, tolerance)
+        exact = undiscounted or setbacks > ROUGH_SETBACKS
+        accuracy = EXACT if exact else _accuracy(size, tolerance)
         values, before = values + resolvent.solve(residual, accuracy=accuracy), size
     raise SolverError("The soft values did not settle. Rescale the reward, or lower the discount.")
 

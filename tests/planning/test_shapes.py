@@ -171,3 +171,14 @@ def test_columns_iterated_in_threads_agree_with_a_direct_solver(stalls, monkeypa
     else:
         monkeypatch.setattr(factor, "splu", None)
     assert_solves_agree(mdp, np.arange(mdp.n_states) % 4)
+
+
+def test_soft_values_settle_on_a_slowly_mixing_model_at_a_discount_near_1():
+    rng, size = np.random.default_rng(1), 1600
+    pairs = np.repeat(np.arange(2 * size), 2)
+    successors = (pairs // 2 + rng.integers(-6, 7, len(pairs))).clip(0, size - 1)
+    counts = sp.csr_array((np.ones(len(pairs)), (pairs, successors)), (2 * size, size))
+    mdp, reward = cb.MDP(counts, 1 - 1e-7, counts=True), -1.0 * rng.integers(0, 2, (size, 2))
+    values = soft_plan(mdp, reward).values
+    backed_up = logsumexp(reward + mdp.expected(values), axis=1)
+    np.testing.assert_allclose(values, backed_up, rtol=0, atol=1e-6)
