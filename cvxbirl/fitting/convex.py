@@ -108,19 +108,20 @@ def _solution(task: Task, maximise: Callable[[], Answer]) -> Solution:
 def _beats_zero(task: Task, answer: Answer) -> bool:
     """Whether it does better than zero weights, and than its own part that changes no behaviour."""
     form, prior, target = task.objective, task.prior, _target(task)
+    if form.oracle is None:
+        return not form.is_zero(answer.weights)
     spread, null = task.identification.spread, task.identification.null
     level = null @ (null.T @ (answer.weights * spread)) / spread
     level = level / level.sum() if prior.sums_to_one and level.sum() > 0 else level
 
     def value(weights: Array) -> float:
         try:
-            return target.value(form.oracle(weights)[0] if form.oracle else form.at_zero, weights)
+            return target.value(form.oracle(weights)[0], weights)
         except UnboundedError:
             return -np.inf
 
-    idle = [0 * level, level] if form.oracle else [0 * level]
-    best_idle = max(map(value, filter(prior.contains, idle)), default=-np.inf)
-    return answer.value > best_idle + answer.gap + target.tolerance(answer.value) / 100
+    idle = max(map(value, filter(prior.contains, (0 * level, level))), default=-np.inf)
+    return answer.value > idle + answer.gap + target.tolerance(answer.value) / 100
 
 
 def _require_factors(form: ConvexForm) -> None:

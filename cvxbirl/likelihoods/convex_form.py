@@ -5,7 +5,6 @@ The log-likelihood is link(f(w)), where f is the value of a linear program in V.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
@@ -18,6 +17,7 @@ from cvxbirl.optimise.lazy import cp
 
 # Transitions, in all the goals' copies of the model. A program takes about 700 bytes for each.
 MAX_PROGRAM = 4_000_000
+ZERO = 1e-3  # the square root of the relative gap: what a solver may leave of a zero reward
 
 
 @runtime_checkable
@@ -26,7 +26,6 @@ class ConvexForm(Protocol):
     link: Link = Link()
     oracle: Oracle | None = None  # f by planning alone, where f is written in V*
     has_interior: bool = True  # false if the program has equality constraints
-    at_zero: float = -math.inf  # f(0), where there is no oracle to ask
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """An objective and constraints, whose maximum over their own variables is f(weights)."""
@@ -36,6 +35,10 @@ class ConvexForm(Protocol):
 
     def on(self, problem: Problem) -> ConvexForm:
         """The same likelihood for another problem."""
+
+    def is_zero(self, weights: Array) -> bool:
+        """Whether the reward is nothing beside the scale that the program itself sets."""
+        return False
 
     def mixed_policy(self, weights: Array, multipliers: Callable[[], Array]) -> Array | None:
         """For a game, the policy that is its answer. `multipliers` gives those of δ >= 0."""

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, UnexplainedError
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.convex_form import ConvexForm, require_few_goals
+from cvxbirl.likelihoods.convex_form import ZERO, ConvexForm, require_few_goals
 from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.policies import pooled
@@ -73,7 +73,7 @@ class DecisionGapForm(Objective, ConvexForm):
         saved = (self.chance - self.counts) @ self.loss / counts.sum()
         self.floor = PINNED_LEAD if pinned else saved
         self.lead = _lead(self.features, (counts - chance) / counts.sum())
-        if not self.lead.any() or self.floor < ROUNDING:
+        if not self.lead.any():
             raise UnexplainedError(
                 "The features cannot explain the data: under any weights, the demonstrated actions "
                 "do no better than random ones. Add a feature that tells them apart."
@@ -112,9 +112,14 @@ class DecisionGapForm(Objective, ConvexForm):
     def on(self, problem: Problem) -> DecisionGapForm:
         return DecisionGapForm(problem, self.pinned)
 
+    def is_zero(self, weights: Array) -> bool:
+        """Only twins' pooled counts can take the floor down to 0, and so allow a zero reward."""
+        size = np.abs(self.features.reward(weights)).max()
+        return bool(self.floor < ROUNDING and size < ZERO)
+
     def check_prior(self, prior: LogDensity) -> None:
         corner = np.where(self.lead > 0, prior.high, np.where(self.lead < 0, prior.low, 0))
-        if self.lead @ corner < self.floor * (1 - ROUNDING):
+        if self.lead @ corner < self.floor - ROUNDING:
             raise UnexplainedError(
                 "The features cannot explain the data with any weights that the prior allows: the "
                 "demonstrated actions do not beat random ones by enough. Widen its bounds."

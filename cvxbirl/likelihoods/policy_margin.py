@@ -9,7 +9,7 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.convex_form import ConvexForm
+from cvxbirl.likelihoods.convex_form import ZERO, ConvexForm
 from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model.checks import positive
 from cvxbirl.model.policies import ending_policy
@@ -52,7 +52,6 @@ class PolicyMargin(Likelihood):
 
 class PolicyMarginForm(Objective, ConvexForm):
     has_interior = False
-    at_zero = 0.0
 
     def __init__(self, problem: Problem, penalty: float | None) -> None:
         mdp, features = problem.mdp, problem.features
@@ -96,6 +95,9 @@ class PolicyMarginForm(Objective, ConvexForm):
 
     def on(self, problem: Problem) -> PolicyMarginForm:
         return PolicyMarginForm(problem, self.given_penalty)
+
+    def is_zero(self, weights: Array) -> bool:
+        return bool(np.abs(self.entries @ weights).max() < ZERO)
 
     def details(self, weights: Array) -> dict[str, float]:
         return {"penalty": self.penalty}

@@ -47,7 +47,7 @@ def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch)
         fit = cb.fit(problem, likelihood * prior.prior)
     except cb.InputError as error:
         if "no better than random" in str(error):
-            assert_no_better_than_random(problem.stacked, method)
+            assert_no_better_than_random(problem.stacked)
             return
         goal, constraints = program(problem.stacked, weights)
         optima = programs.maximum(
@@ -67,13 +67,12 @@ def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch)
         assert_secures_its_value(problem.stacked, fit, prior.constraints)
 
 
-def assert_no_better_than_random(problem, method):
-    """Then the lead is zero for all weights, or the margin asks for none."""
+def assert_no_better_than_random(problem):
+    """Then the lead is zero for all weights."""
     weights = cp.Variable(len(problem.features))
     lead = programs.decision_gap(problem, weights, pinned=False)[1][-1]
     weights.value = np.random.default_rng(0).random(weights.size) / problem.features.sizes
-    floor, reached = (abs(side.value) for side in lead.args)
-    assert reached < 1e-7 or (method == "margin" and floor < 1e-9)
+    assert abs(lead.args[1].value) < 1e-7
 
 
 def assert_secures_its_value(problem, fit, support):
