@@ -92,11 +92,12 @@ class DecisionGapForm(Objective, ConvexForm):
         The cap is twice what a state's other actions would need evenly. Without it, a few sure
         decisions would meet the pin, and the reward would be flat everywhere else.
         """
-        choices = np.flatnonzero((self.chance > 0) & (self.n_actions > 1))
+        choices = (self.chance > 0) & (self.n_actions > 1)
         chance, n_actions = self.chance[choices], self.n_actions[choices]
-        cap = 2 * n_actions / (n_actions - 1)
-        pin = chance @ cp.minimum(slack[choices], cap) >= chance.sum()
-        return -self.counts @ slack, [slack >= 0, pin]
+        capped, cap = cp.Variable(len(chance)), 2 * n_actions / (n_actions - 1)
+        at_choices = sp.eye_array(len(choices), format="csr")[:, choices]
+        pin = [capped >= 0, capped <= cap, chance @ capped >= chance.sum()]
+        return -self.counts @ slack, [slack >= at_choices @ capped, *pin]
 
     def max_margin(self, slack: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Minimise Σ count·(δ - loss), with δ >= loss."""

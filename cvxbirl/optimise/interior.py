@@ -17,20 +17,21 @@ import scipy.sparse as sp
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise.concave import Answer, Concave
-from cvxbirl.optimise.normal_equations import NormalEquations, Solve
+from cvxbirl.optimise.normal_equations import NormalEquations
 from cvxbirl.optimise.polyhedral import Polyhedral, checked
 from cvxbirl.optimise.solvers import FAR
 
 # Caps each row's weight in the normal equations, which would otherwise swamp the objective's own
 # curvature. It acts on steps only, so the solution stays the same.
-SOFTNESS = 1e-11
-START = 10.0  # every surplus and multiplier
+SOFTNESS = 1e-9
+START = (1.0, 2.0)  # every surplus, and every multiplier; a smaller surplus triples the iterations
+SLIVER = 1e-9  # units of room for a fixed weight, since the interior must not be empty
 TO_BOUNDARY = 0.995  # the share of the longest step that is taken
 CENTRING = (1e-3, 0.3)  # the range of the next mean product, as a share of the present one
 CORRECTORS = 4  # each costs a solve, about a tenth of an iteration
 CORRECTOR_REACH = 0.25  # how much longer a corrector tries to make the step
 CORRECTOR_GAIN = 1.02  # and how much it must gain
-CENTRAL = 10  # products within this factor of their mean are left alone
+CENTRAL = 3  # products within this factor of their mean are left alone
 LONG_STEP = 0.9  # needs no corrector
 REFINEMENTS = 5
 BALANCED = 1e-4  # an imbalance of this share of the complementarity needs no refinement
@@ -40,18 +41,17 @@ DIVERGED = 1e30  # a complementarity that only a program with no solution reache
 
 def maximise(target: Concave, function: Polyhedral, fills_in: bool = False) -> Answer:
     """Stop at the first iterate at which the best value and the best bound so far meet."""
-    unit, beta, size = target.unit, target.link.beta, function.size
-    scales = function.scales(unit)
-    program, lengths = _scaled(target, function)
+    unit, scales = target.unit, function.scales(target.unit)
+    program, lengths, size = _scaled(target, function)
     best, failures = None, 0
     for _, point in zip(target.trace.allowance(), iterates(program, fills_in)):
-        x, complementarity = scales * point.x, beta * size * (point.surplus @ point.multipliers)
+        x, complementarity = scales * point.x, size * (point.surplus @ point.multipliers)
         value = target.value(function.constant + function.gain @ x, x[-len(unit) :])
         target.trace.tick(value, complementarity)
         if complementarity > target.tolerance(value):
             continue
-        multipliers = beta * point.multipliers[: len(lengths)] / lengths
-        if answer := checked(target, function, x, multipliers, beta):
+        multipliers = size * point.multipliers[: len(lengths)] / lengths
+        if answer := checked(target, function, x, multipliers, target.link.beta):
             lower = answer if best is None or answer.value > best.value else best
             upper = answer if best is None or answer.bound < best.bound else best
             best = target.answer(lower.weights, lower.value, upper.bound, upper.multipliers)
@@ -100,7 +100,7 @@ class Point(NamedTuple):
 def iterates(program: QuadraticProgram, fills_in: bool = False) -> Iterator[Point]:
     """Points that approach the solution, for as long as the arithmetic holds."""
     equations, start = NormalEquations(program.rows, program.quadratic, fills_in), program.floors
-    point = Point(0 * program.cost, np.full_like(start, START), np.full_like(start, START))
+    point = Point(0 * program.cost, *(np.full_like(start, each) for each in START))
     while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED:
         step = _Newton(program, point, equations).step()
         if not np.isfinite(step.x).all():
@@ -117,7 +117,7 @@ class _Newton:
     def __init__(self, program: QuadraticProgram, point: Point, equations: NormalEquations) -> None:
         self.program, self.point = program, point
         self.softened = point.surplus + SOFTNESS * point.multipliers
-        self.solve: Solve = equations.factor(point.multipliers / self.softened)
+        self.solve = equations.factor(point.multipliers / self.softened)
         self.infeasibility = program.rows @ point.x - program.floors - point.surplus
         self.imbalance = program.cost + self._imbalance(point)
 
@@ -136,12 +136,10 @@ class _Newton:
         self, change: Array | float, infeasibility: Array | float, imbalance: Array | float
     ) -> Point:
         """The step that changes each surplus·multiplier by `change`, and clears both residuals."""
-        program, multipliers = self.program, self.point.multipliers
+        _, surplus, multipliers = self.point
         pull = (change - multipliers * infeasibility) / self.softened
-        in_x = self.solve(program.columns @ pull - imbalance)
-        in_rows = program.rows @ in_x + infeasibility
-        in_multipliers = (change - multipliers * in_rows) / self.softened
-        return Point(in_x, in_rows + SOFTNESS * in_multipliers, in_multipliers)
+        in_x, in_multipliers = self.solve(pull, -imbalance)
+        return Point(in_x, (change - surplus * in_multipliers) / multipliers, in_multipliers)
 
     def _recentred(self, step: Point, aim: float) -> Point:
         """Lengthen the step by pulling outlying products towards the aim."""
@@ -175,25 +173,26 @@ class _Newton:
         return self.program.quadratic @ point.x - self.program.columns @ point.multipliers
 
 
-def _scaled(target: Concave, function: Polyhedral) -> tuple[QuadraticProgram, Array]:
-    """The program in units where x is near 1, and what each of f's rows was divided by."""
-    prior, unit, size = target.prior, target.unit, function.size
-    scales = function.scales(unit)
-    rows = function.rows @ sp.diags_array(scales / size)
-    lengths = np.sqrt(np.maximum(1, np.abs(function.floors / size)))
+def _scaled(target: Concave, function: Polyhedral) -> tuple[QuadraticProgram, Array, float]:
+    """The program in units where x, each row and the mean multiplier are near 1.
+
+    Also what each of f's rows, and the target, were divided by.
+    """
+    prior, unit, scales = target.prior, target.unit, function.scales(target.unit)
+    rows = function.rows @ sp.diags_array(scales)
+    lengths = np.sqrt(rows.power(2).sum(axis=1))
+    lengths[lengths == 0] = 1
     step = sp.eye_array(len(scales), format="csr")[-len(unit) :]
-    # The interior must not be empty, so a fixed weight gets a sliver of room.
-    sliver = 1e-9 * (prior.low == prior.high)
+    sliver = SLIVER * (prior.low == prior.high)
     bounds = np.append(prior.low / unit - sliver, -prior.high / unit - sliver)
-    near = bounds > -FAR
+    box = sp.vstack([step, -step], format="csr")[bounds > -FAR]
     root = prior.root @ sp.diags_array(unit) @ step
+    gain = target.link.beta * function.gain * scales + prior.gradient(0 * unit) * unit @ step
+    size = np.abs(gain).sum() / len(lengths) or 1
     program = QuadraticProgram(
-        -(function.gain * scales + prior.gradient(0 * unit) * unit @ step / target.link.beta)
-        / size,
-        (2 * root.T @ root / target.link.size(size)).tocsr(),
-        sp.vstack(
-            [sp.diags_array(1 / lengths) @ rows, sp.vstack([step, -step]).tocsr()[near]]
-        ).tocsr(),
-        np.append(function.floors / size / lengths, bounds[near]),
+        -gain / size,
+        (2 * root.T @ root / size).tocsr(),
+        sp.vstack([sp.diags_array(1 / lengths) @ rows, box], format="csr"),
+        np.append(function.floors / lengths, bounds[bounds > -FAR]),
     )
-    return program, lengths
+    return program, lengths, size

@@ -1,115 +1,127 @@
-"""Solves with P + GᵀDG, for one sparse G and a new diagonal D at each call.
+"""The linear system of an interior-point step, for one sparse G and a new diagonal D each time.
 
-A dense row or column of G would fill the factors in, so the variables are taken in three groups.
+    y = a - DGx,   Px - Gᵀy = b;      that is,   (P + GᵀDG) x = Gᵀa + b.
 
-1. A singleton appears in one sparse row, apart from its bounds. It is eliminated by hand.
-2. The block holds most variables, and gets sparse or banded factors.
-3. The border is the dense columns, and a multiplier for each dense row: a small Schur complement.
+Three things keep the factors sparse.
+
+1. A singleton, a variable that is in one sparse row apart from its bounds, is eliminated by hand.
+2. A dense column is eliminated last.
+3. A dense row is left out, and its entry of y comes from a small Schur complement.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack, lu_factor, lu_solve
-from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.linalg import LinAlgError, blas, cho_factor, cho_solve
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
-from cvxbirl.numerics.factor import Factoriser
+from cvxbirl.numerics.factor import elimination_places, factor_in_order
 
 Solve = Callable[[Array], Array]
 
-DENSE = 10  # times as many entries as the median row or column has
-LEAST_DENSE = 30  # entries; fewer cause little fill, however short the others are
-MOST_BORDER = 200  # rows, and as many columns: each costs a solve at every iteration
-NARROW_BAND = 300  # up to this bandwidth, LAPACK's band factors beat SuperLU's sparse ones
-# Shares of the diagonal that are added to it, in turn, until rounding leaves every pivot positive.
+DENSE_COLUMN = 5  # times the root of the number of rows, about where minimum degree turns slow
+DENSE_ROW = 10  # times as many entries as the median row has
+LEAST_DENSE_ROW = 30  # entries; fewer cause little fill, however short the others are
+MOST_DENSE_ROWS = 200  # each costs a solve at every iteration
+BLAS_SPEED = 100  # a dense matrix product's, for each term, as a multiple of a sparse one's
+# Shares of the diagonal that are added to it, in turn, until rounding leaves every pivot usable.
 RIDGES = (1e-16, 1e-14, 1e-12, 1e-9)
 TINY = 1e-30  # the pivot of a variable that nothing constrains
 
 
 class NormalEquations:
-    """`fills_in` says that the block's sparse factors would be full, as on a random graph."""
+    """`fills_in` says that sparse factors would be full, as on a random graph."""
 
     def __init__(self, rows: Sparse, quadratic: Sparse, fills_in: bool = False) -> None:
-        lengths = np.diff(rows.indptr)
-        border = _outliers(np.bincount(rows.indices, minlength=rows.shape[1]))
-        self.dense = _outliers(np.diff(rows[:, ~border].indptr))
-        bounds, linking = (lengths == 1) & ~self.dense, (lengths > 1) & ~self.dense
-        single = _singletons(rows[linking], ~border & (np.diff(quadratic.indptr) == 0))
-        self.single, self.border = np.flatnonzero(single), np.flatnonzero(border)
-        self.block, self.bandwidth = _banded_order(rows[linking], quadratic, ~border & ~single)
-        self.banded = fills_in or self.bandwidth <= NARROW_BAND
-        self.factoriser = Factoriser()
-        self.bounds, self.linking = np.flatnonzero(bounds), np.flatnonzero(linking)
-        self.bound_squares = rows[bounds].power(2).T.tocsr()
-        groups = (self.single, self.block, self.border)
-        self.on_single, self.on_block, self.on_border = (rows[linking][:, g] for g in groups)
-        self.block_t, self.single_t = self.on_block.T.tocsr(), self.on_single.T.tocsr()
-        self.dense_rows = [rows[self.dense][:, group].toarray().T for group in groups]
-        self.quadratic = [[quadratic[one][:, other] for other in groups[1:]] for one in groups[1:]]
+        heights = np.bincount(rows.indices, minlength=rows.shape[1])
+        last = heights > DENSE_COLUMN * np.sqrt(rows.shape[0])
+        dense = _dense_rows(rows[:, ~last])
+        short = np.diff(rows.indptr) <= 1
+        self.dense, self.bounds, self.links = map(np.flatnonzero, (dense, short, ~dense & ~short))
+        links = rows[self.links]
+        single = _singletons(links, ~last & (np.diff(quadratic.indptr) == 0))
+        terms = np.sum(np.diff(links.indptr) ** 2.0)
+        is_full = BLAS_SPEED * terms > len(self.links) * np.sum(~single) ** 2.0
+        self.fills_in, first = fills_in or is_full, np.flatnonzero(~single & ~last)
+        first = first if self.fills_in else _sparse_order(links, quadratic, first)
+        self.single, self.rest = np.flatnonzero(single), np.append(first, np.flatnonzero(last))
+        self.bound_squares = rows[self.bounds].power(2).T.tocsr()
+        # Each singleton's coefficient and row, and that row's other entries.
+        by_single = links[:, self.single].T.tocsr()
+        self.coefficients, self.single_rows = by_single.data, by_single.indices
+        self.rows, self.quadratic = links[:, self.rest], quadratic[self.rest][:, self.rest]
+        self.columns, self.partners = self.rows.T.tocsr(), self.rows[self.single_rows]
+        self.full_rows = self.rows.toarray() if is_full else None
+        self.dense_columns = rows[self.dense].toarray().T
+        self.sparse_rows = sp.diags_array(1.0 * ~dense) @ rows
+        self.sparse_columns = self.sparse_rows.T.tocsr()
 
-    def factor(self, scaling: Array) -> Solve:
-        """`scaling` is D's diagonal."""
-        single, block, border = self.single, self.block, self.border
-        diagonal, weights = self.bound_squares @ scaling[self.bounds] + TINY, scaling[self.linking]
-        # Eliminating a singleton lowers its row's weight, as for two springs in series.
-        coupling = _scaled_columns(self.single_t, weights)
-        pivots = diagonal[single] + coupling.multiply(self.single_t).sum(axis=1)
-        weights[self.single_t.indices] *= (diagonal[single] / pivots)[entry_rows(self.single_t)]
-        dense_single, dense_block, dense_border = self.dense_rows
-        carried = coupling.T @ (dense_single / pivots[:, None])
+    def factor(self, scaling: Array) -> Callable[[Array, Array | float], tuple[Array, Array]]:
+        """A function from a and b to x and y, where D has the diagonal `scaling`."""
+        solve, dense, columns = self._factor_sparse_rows(scaling), self.dense, self.dense_columns
+        through = np.array([solve(column) for column in columns.T]).reshape(columns.T.shape)
+        schur = np.diag(1 / scaling[dense]) + through @ columns
 
-        on_block, on_border = self.on_block, self.on_border
-        block_t, border_t = _scaled_columns(self.block_t, weights), on_border.T * weights
-        (block_p, edge_p), (_, corner_p) = self.quadratic
-        solve = self._factor_block(block_t @ on_block + block_p + sp.diags_array(diagonal[block]))
-        edge = np.hstack(
-            [(block_t @ on_border + edge_p).toarray(), dense_block - self.block_t @ carried]
-        )
-        corner = (border_t @ on_border + corner_p).toarray() + np.diag(diagonal[border])
-        corner += np.diag(RIDGES[0] * corner.diagonal())
-        side = dense_border - on_border.T @ carried
-        last = np.diag(1 / scaling[self.dense]) + dense_single.T @ (dense_single / pivots[:, None])
-        through = solve(edge)
-        schur = np.block([[corner, side], [side.T, -last]]) - edge.T @ through
-        schur_factors = lu_factor(schur, check_finite=False)
-
-        def solve_all(right: Array) -> Array:
-            first = right[single] / pivots
-            on_rows = first @ coupling
-            inner = solve(right[block] - self.block_t @ on_rows)
-            outer = np.append(right[border] - on_rows @ on_border, -first @ dense_single)
-            outer = lu_solve(schur_factors, outer - inner @ edge, check_finite=False)
-            x = np.empty(len(right))
-            x[block], x[border] = inner - through @ outer, outer[: len(border)]
-            pushed = coupling @ (on_block @ x[block] + on_border @ x[border])
-            x[single] = first - (pushed + dense_single @ outer[len(border) :]) / pivots
-            return x
+        def solve_all(a: Array, b: Array | float) -> tuple[Array, Array]:
+            x = solve(self.sparse_columns @ a + b)
+            on_dense = np.linalg.solve(schur, a[dense] / scaling[dense] - x @ columns)
+            x += on_dense @ through
+            y = a - scaling * (self.sparse_rows @ x)
+            y[dense] = on_dense  # from x, its error would be multiplied by D
+            return x, y
 
         return solve_all
 
-    def _factor_block(self, matrix: Sparse) -> Solve:
-        if not self.banded:
-            return self.factoriser(matrix + sp.diags_array(RIDGES[0] * matrix.diagonal()))
-        rows, size = entry_rows(matrix), matrix.shape[0]
-        lower = rows >= matrix.indices
+    def _factor_sparse_rows(self, scaling: Array) -> Solve:
+        single, rest, partners = self.single, self.rest, self.partners
+        diagonal, weights = self.bound_squares @ scaling[self.bounds] + TINY, scaling[self.links]
+        coupling = weights[self.single_rows] * self.coefficients
+        pivots = diagonal[single] + coupling * self.coefficients
+        # Eliminating a singleton lowers its row's weight, as for two springs in series.
+        weights[self.single_rows] *= diagonal[single] / pivots
+        solve_rest = self._factor(self._gram(weights), diagonal[rest])
+
+        def solve(right: Array) -> Array:
+            x = np.empty(len(right))
+            x[rest] = solved = solve_rest(
+                right[rest] - (coupling * right[single] / pivots) @ partners
+            )
+            x[single] = (right[single] - coupling * (partners @ solved)) / pivots
+            return x
+
+        return solve
+
+    def _gram(self, weights: Array) -> Sparse | Array:
+        """With P added. A dense one may hold only its upper triangle."""
+        if self.full_rows is not None:
+            roots = self.full_rows * np.sqrt(weights)[:, None]
+            return blas.dsyrk(1, roots.T) + self.quadratic.toarray()
+        weighted = with_data(self.columns, self.columns.data * weights[self.columns.indices])
+        return weighted @ self.rows + self.quadratic
+
+    def _factor(self, gram: Sparse | Array, diagonal: Array) -> Solve:
+        same = np.arange(len(diagonal))
         for ridge in RIDGES:
-            band = np.zeros((self.bandwidth + 1, size), order="F")
-            band[(rows - matrix.indices)[lower], matrix.indices[lower]] = matrix.data[lower]
-            band[0] *= 1 + ridge
-            factor, failed = lapack.dpbtrf(band, lower=True, overwrite_ab=True)
-            if not failed:
-                return lambda right: lapack.dpbtrs(factor, right, lower=True)[0]
+            matrix = gram + sp.diags_array(diagonal + ridge * gram.diagonal())
+            with suppress(LinAlgError, SolverError):
+                if not self.fills_in:
+                    return factor_in_order(matrix.T, same, same)
+                full = matrix.toarray(order="F") if sp.issparse(matrix) else matrix
+                factors = cho_factor(full, overwrite_a=True, check_finite=False)
+                return partial(cho_solve, factors, check_finite=False)
         raise SolverError("The normal equations are singular in double precision.")
 
 
-def _outliers(lengths: Array) -> Array:
-    """A mask of the few rows or columns that are far longer than the rest."""
-    typical = np.median(lengths[lengths > 2]) if (lengths > 2).any() else 0
-    crowd = np.sort(lengths)[-MOST_BORDER - 1] if len(lengths) > MOST_BORDER else 0
-    return lengths > max(DENSE * typical, LEAST_DENSE, crowd)
+def _dense_rows(rows: Sparse) -> Array:
+    """A mask of the few rows that are far longer than the rest."""
+    lengths = np.diff(rows.indptr)
+    typical = np.median(lengths[lengths > 1]) if (lengths > 1).any() else 0
+    crowd = np.sort(lengths)[-MOST_DENSE_ROWS - 1] if len(lengths) > MOST_DENSE_ROWS else 0
+    return lengths > max(DENSE_ROW * typical, LEAST_DENSE_ROW, crowd)
 
 
 def _singletons(rows: Sparse, allowed: Array) -> Array:
@@ -120,15 +132,9 @@ def _singletons(rows: Sparse, allowed: Array) -> Array:
     return lone
 
 
-def _banded_order(rows: Sparse, quadratic: Sparse, chosen: Array) -> tuple[Array, int]:
-    """The chosen columns, in an order that keeps the entries near the diagonal, and how near."""
-    pattern = abs(rows[:, chosen])
-    links = (pattern.T @ pattern + abs(quadratic[chosen][:, chosen])).tocsr()
-    order = reverse_cuthill_mckee(links, symmetric_mode=True)
-    place = np.argsort(order)
-    bandwidth = (place[entry_rows(links)] - place[links.indices]).max(initial=0)
-    return np.flatnonzero(chosen)[order], int(bandwidth)
-
-
-def _scaled_columns(matrix: Sparse, factors: Array) -> Sparse:
-    return with_data(matrix, matrix.data * factors[matrix.indices])
+def _sparse_order(rows: Sparse, quadratic: Sparse, columns: Array) -> Array:
+    """The columns, in an order of elimination that causes little fill."""
+    pattern = abs(rows[:, columns])
+    gram = pattern.T @ pattern + abs(quadratic[columns][:, columns])
+    dominant = gram + sp.diags_array(1 + gram.sum(axis=1))
+    return columns[np.argsort(elimination_places(dominant.tocsr()))]
