@@ -68,7 +68,7 @@ def _target(task: Task) -> Concave:
     (unit, size), discount = form.scales(task.prior), form.problem.mdp.discount
     # A value near zero is judged against a share of one reward, which grows with the horizon.
     share = 0.1 if discount == 1 else max(0.01, 1e-4 / (1 - discount))
-    repair = partial(task.finite.repair, plan=form.oracle)
+    repair = partial(task.finite.repair, also=form.oracle)
     return Concave(task.prior, unit, share * form.link.size(size), form.link, task.trace, repair)
 
 

@@ -125,9 +125,12 @@ class _Search:
         height, *slope, _ = shares @ table
         mixture = Plane(height + link.intercept(rate), np.array(slope))
         bound = target.bound(mixture, proposal.weights, self.centre, radius)
-        value = target.value(self.oracle(self.best)[0], self.best)
+        weights = target.repair(self.best)
+        if weights is None:
+            raise SolverError("The best weights found lie on the very edge of the finite values.")
+        value = target.value(self.oracle(weights)[0], weights)
         multipliers = partial(_mixed_multipliers, self.planes + self.cuts, table, shares)
-        return target.answer(self.best, value, bound, multipliers)
+        return target.answer(weights, value, bound, multipliers)
 
 
 def _mixed_multipliers(planes: list[Plane], table: Array, shares: Array) -> Array:

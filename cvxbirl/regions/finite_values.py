@@ -42,7 +42,7 @@ MAX_STACKED = 200_000  # transitions in all the goals' copies; past this no prog
 PROOF_REACH = 100  # a proof of no room covers this many times the solver's own weights
 LEAST_SOFT_ROOM = 1e-6  # with less, the soft agent loops a million times before it ends
 CUT_ROOM = 3e-8  # a cut is drawn this share of the way inside, to leave room for rounding
-NUDGES = (0, 1e-12, 1e-10, 1e-9, 1e-8, 1e-7)  # shares of the way inside; the last costs accuracy
+NUDGES = (1e-12, 1e-10, 1e-9, 1e-8, 1e-7)  # shares of the way inside; the last costs accuracy
 PROJECTIONS = 30  # each finds a loop that gains by rounding
 ENTRY = 1e-8  # the share of visits that is spent on entering loops
 
@@ -97,18 +97,22 @@ class FiniteValues:
         room = 0 if self._inside is None else max(-gain(self._inside), 0)
         return Plane(CUT_ROOM * room, gain.slope)
 
-    def repair(self, weights: Array, plan: Callable[[Array], object] | None = None) -> Array | None:
+    def repair(self, weights: Array, also: Callable[[Array], object] | None = None) -> Array | None:
         """An optimum often leaves a loop free, and a solver's error then makes it gain.
 
-        These weights if `plan` accepts them, or else some very near that it does, or None.
+        Weights very near these with finite values, which `also` accepts too; or None. They are
+        moved inside even if they pass, since another plan may round the other way.
         """
         if self.problem.mdp.discount < 1:
             return weights
-        plan = plan or self._plan
-        for share in NUDGES:
-            if share and self._inside is None:
-                break
-            nudged = weights + share * (self._inside - weights) if share else weights
+        stacked, inside = self.problem.stacked, self._inside
+
+        def plan(weights: Array) -> None:
+            optimise(stacked.mdp, stacked.features.reward(weights))
+            if also:
+                also(weights)
+
+        for nudged in () if inside is None else (weights + s * (inside - weights) for s in NUDGES):
             with suppress(UnboundedError):
                 plan(nudged)
                 return nudged
@@ -126,13 +130,9 @@ class FiniteValues:
             scaled = weights * features.sizes
             free = (self.prior.low < weights) & (weights < self.prior.high)
             scaled -= np.linalg.lstsq(np.array(gains) * free, np.array(gains) @ scaled)[0]
-            scaled[np.abs(scaled) < 1e-12 * max(np.abs(scaled).max(), 1)] = 0
+            scaled[np.abs(scaled) < NUDGES[0] * max(np.abs(scaled).max(), 1)] = 0
             weights = scaled / features.sizes
         return None
-
-    def _plan(self, weights: Array) -> object:
-        stacked = self.problem.stacked
-        return optimise(stacked.mdp, stacked.features.reward(weights))
 
     @cached_property
     def _inside(self) -> Array | None:

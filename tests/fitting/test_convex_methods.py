@@ -195,3 +195,90 @@ def test_the_bus_data_gives_the_prototypes_weights():
 def test_the_mouse_labyrinth_fits(method):
     fit = cb.fit(cb.load(DATA / "mouse_labyrinth"), method)
     assert fit.weights.shape == (127,) and not fit.degenerate
+
+
+@named
+@pytest.mark.parametrize("shift", [100, -1e6])
+def test_where_nothing_ends_a_shifted_feature_keeps_its_weight(method, shift):
+    problem = random_problem(5, states=8)
+    shifted = problem.replace(features=feature_array(problem) + np.array([shift, 0, 2 * shift]))
+    expected = cb.fit(problem, method).weights
+    np.testing.assert_allclose(cb.fit(shifted, method).weights, expected, atol=1e-5)
+
+
+@named
+def test_a_date_beside_a_constant_fits_as_the_day_does(method):
+    moves, fits = np.zeros((3, 2, 3)), []
+    moves[:2, :, 2] = 1
+    demos = cb.Demonstrations([[(0, 1)], [(0, 0)], [(1, 1)], [(1, 0)]], weights=[2, 8, 8, 2])
+    for origin in (0, 20220701):
+        features = np.zeros((3, 2, 2))
+        features[:2, 1] = [1, origin], [1, origin + 1]
+        fits.append(cb.fit(cb.Problem(cb.MDP(moves, 1, terminal=[2]), demos, features), method))
+    np.testing.assert_allclose(fits[1].reward, fits[0].reward, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["ng-russell", "max-margin", "mwal", "mmp-paper"])
+def test_a_trajectory_of_weight_n_counts_as_n_copies(method):
+    problem, copies = random_problem(1, count=4, horizon=5), [3, 1, 1, 7]
+    trips = list(problem.demos)
+    weighted = problem.replace(demos=cb.Demonstrations(trips, weights=copies))
+    repeated = problem.replace(demos=[trip for trip, n in zip(trips, copies) for _ in range(n)])
+    assert cb.fit(weighted, method).objective == pytest.approx(cb.fit(repeated, method).objective)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_weights_do_not_drift_along_a_collinear_direction(seed):
+    plain = random_problem(seed, discount=0.9999)
+    features = feature_array(plain)
+    problem = plain.replace(features=np.dstack([features, features[..., 0] + features[..., 2]]))
+    ordered = P.Constrained(lambda w: [w[0] >= w[1]])  # which the spare direction can always meet
+    fit = cb.fit(problem, cb.methods.ng_russell() * ordered)
+    assert fit.objective == pytest.approx(cb.fit(plain, "ng-russell").objective, rel=2e-6)
+    assert np.abs(fit.weights).max() < 1000 * np.abs(fit.reward).max()
+
+
+@named
+def test_more_features_than_pairs_fit_as_a_weight_for_each_pair_does(method):
+    problem = random_problem(0, features=2000)
+    by_pair = cb.fit(problem.replace(features="pairs"), method)
+    np.testing.assert_allclose(cb.fit(problem, method).reward, by_pair.reward, atol=1e-4)
+
+
+@named
+def test_a_state_that_restarts_anywhere_gives_cvxpys_answer(method):
+    world = cb.worlds.gridworld(20)
+    moves = dense(world.mdp)
+    moves[0] = 1 / 400
+    problem = cb.worlds.demonstrate(world.replace(mdp=cb.MDP(moves, 0.95)), 30, 20, noise=0.1)
+    fast, whole = cb.fit(problem, method), cb.fit(problem, method, optimiser="convex")
+    assert (fast.route, whole.route) == ("interior-point", "cvxpy")
+    assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
+
+
+@pytest.mark.parametrize("method", ["ng-russell", "mwal"])
+def test_too_many_goals_are_refused_before_the_model_is_copied(method, monkeypatch):
+    problem = cb.worlds.demonstrate(cb.worlds.road_network(60, 3), 20)
+    monkeypatch.setattr("cvxbirl.likelihoods.convex_form.MAX_PROGRAM", 300)
+    with pytest.raises(cb.InputError, match="3 goals"):
+        cb.fit(problem, method)
+    assert "stacked" not in vars(problem)
+
+
+def test_mwal_is_not_paid_for_the_tail_of_cut_trajectories():
+    world = cb.worlds.gridworld()
+    fit = cb.fit(cb.worlds.demonstrate(world, 500, 20), "mwal")
+    assert Truth(world.mdp, pair_reward(world.mdp, world.reward)).regret(fit.policy) < 0.01
+
+
+@pytest.mark.parametrize("optimiser", ["convex", "regions"])
+def test_mwal_may_linger_in_a_loop_that_it_seldom_enters(optimiser):
+    """From state 0, end or go to state 1. The game pays for staying in 1, but not for going."""
+    moves = np.zeros((3, 2, 3))
+    moves[0, 0, 2] = moves[0, 1, 1] = moves[1, 0, 2] = moves[1, 1, 1] = 1
+    features = np.array([[[0, 2], [-9, -9]], [[0, 0], [1, -1]], [[0, 0], [0, 0]]])
+    mdp = cb.MDP(moves, 1, initial=[1, 0, 0], terminal=[2])
+    fit = cb.fit(cb.Problem(mdp, [[(0, 1), (1, 0)]], features), "mwal", optimiser=optimiser)
+    assert fit.objective == pytest.approx(10, abs=1e-5)
+    own = np.tensordot(cb.occupancy(mdp, fit.policy), features, 2)
+    np.testing.assert_allclose(own, [1, 1], atol=1e-5)
