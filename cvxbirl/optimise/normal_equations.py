@@ -110,7 +110,7 @@ class NormalEquations:
             with suppress(LinAlgError, SolverError):
                 if not self.fills_in:
                     return factor_in_order(matrix.T, same, same)
-                full = matrix.toarray(order="F") if sp.issparse(matrix) else matrix
+                full = matrix if isinstance(matrix, np.ndarray) else matrix.toarray(order="F")
                 factors = cho_factor(full, overwrite_a=True, check_finite=False)
                 return partial(cho_solve, factors, check_finite=False)
         raise SolverError("The normal equations are singular in double precision.")

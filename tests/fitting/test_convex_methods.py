@@ -8,7 +8,6 @@ import cvxbirl as cb
 from cvxbirl.fitting import routes
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.optimise import solvers
-from cvxbirl.planning.width import is_narrow
 from cvxbirl.studies.metrics import Truth
 
 L, P = cb.likelihoods, cb.priors
@@ -39,7 +38,7 @@ def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, mo
     whole = cb.fit(problem, posterior, optimiser="convex")
     monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
     fast = cb.fit(problem, posterior)
-    assert fast.iterations > 5
+    assert fast.route == "interior-point"
     assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
     assert fast.gap <= 1e-6 * abs(fast.objective)
 
@@ -107,11 +106,13 @@ def test_the_dual_bound_respects_a_constrained_prior(seed, optimiser):
 
 
 @named
-def test_dense_factors_of_an_interlinked_model_agree_with_cvxpy(method):
-    problem = cb.worlds.demonstrate(cb.worlds.random_model(1100, 2, 4), 30, 20, noise=0.1)
-    assert not is_narrow(problem.mdp)
+@pytest.mark.parametrize("successors", [3, 40])
+def test_dense_factors_of_an_interlinked_model_agree_with_cvxpy(method, successors, monkeypatch):
+    problem = cb.worlds.demonstrate(cb.worlds.random_model(100, 2, successors), 30, 20, noise=0.1)
+    monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
+    monkeypatch.setattr("cvxbirl.fitting.convex.is_narrow", lambda mdp: False)
     fast, whole = cb.fit(problem, method), cb.fit(problem, method, optimiser="convex")
-    assert fast.iterations > 5
+    assert fast.route == "interior-point"
     assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
 
 
