@@ -35,7 +35,8 @@ from cvxbirl.regions.visits import visits_of
 from cvxbirl.regions.weight_set import WeightSet, density_of, has_choices, only_ties, ranges_in
 
 MAX_MATRIX = 100_000_000  # pairs times features, for relative ranges: 800 MB
-INWARD_SHARES = 10.0 ** np.arange(-12, -2)  # of the way to a centre; more would spoil an answer
+SHORT_MOVES = 10.0 ** np.arange(-12, -2)  # shares of the way to a centre that spoil no answer
+LONG_MOVES = (0.01, 0.1, 1)  # only for an answer that is still outside
 ZOOM = 100  # `nearest` searches again if its answer is this much nearer than it knew
 ZOOMS = 4  # by then the distance is rounding
 _UNIT_BOX = Box(-1, 1)
@@ -230,7 +231,8 @@ class RewardSet(WeightSet):
         if not polyhedron.has_interior:
             return weights
         centres = polyhedron.centre_of(answer.frame).weights, polyhedron.centre.weights
-        for room, share, centre in product((CLEAR, 0), INWARD_SHARES, centres):
+        moves = [*product((CLEAR, 0), SHORT_MOVES, centres), *product([0], LONG_MOVES, centres)]
+        for room, share, centre in moves:
             inside = polyhedron.support.project(weights + share * (centre - weights))
             if self._slacks.are_clear(inside, room):
                 return inside

@@ -14,6 +14,7 @@ from oracles import dense, random_actions, random_mdp
 import cvxbirl as cb
 
 CASES = int(os.environ.get("CVXBIRL_CASES", 30))
+LONG_WAY_IN = (307, 312)  # cases in which a solver's nearest point lies well outside the set
 ENDLESS = 1e80  # stands for an infinite bound
 
 
@@ -98,7 +99,7 @@ def widest(rows, low, high):
     return greatest(points, np.eye(len(low) + 1)[-1])
 
 
-@pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.parametrize("seed", sorted({*range(CASES), *LONG_WAY_IN}))
 def test_every_query_agrees_with_the_exact_vertices(seed):
     mdp, policy, features, low, high = random_case(seed)
     rewards = cb.RewardSet(mdp, policy, features, as_prior(seed, low, high))
