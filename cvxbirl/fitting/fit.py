@@ -16,6 +16,7 @@ from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
 from cvxbirl.fitting.prediction import Setting
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
+from cvxbirl.fitting.sample_record import sample_record
 from cvxbirl.fitting.ties import share_of_ties
 from cvxbirl.fitting.uncertainty import KINDS
 from cvxbirl.fitting.weights import checked_weights
@@ -160,6 +161,7 @@ def _assemble(
         details=task.objective.details(solution.weights),
         notes=(*notes, *mode.notes, *mode.errors.notes),
         provenance=provenance
+        | sample_record(problem, prior, mode.null, getattr(task.objective, "is_probability", False))
         | {"posterior": repr(posterior.likelihood * prior), "auto_weight": mode.norm_weight},
         agent=setting.agent,
         states=problem.mdp.states,

@@ -13,6 +13,7 @@ from cvxbirl.fitting.determination import (
     space_of,
     within,
 )
+from cvxbirl.fitting.error_draws import ErrorDraws
 from cvxbirl.fitting.identification import MAX_DENSE_WEIGHTS, is_dense
 from cvxbirl.fitting.uncertainty import (
     RESTS_ON,
@@ -54,7 +55,8 @@ def standard_errors(
     if is_dense(problem, MAX_DENSE_WEIGHTS) and not unidentified.all():
         return _all_at_once(kind, fit, conditioned)
     on_demand = partial(covariance_by_products, kind, likelihood, problem, space, solution.weights)
-    uncertainty = Uncertainty(space.spread, null, None, on_demand)
+    draws = ErrorDraws(kind, likelihood, problem, space, solution.weights)
+    uncertainty = Uncertainty(space.spread, null, None, on_demand, draws)
     if unidentified.all():
         return Errors(
             none, uncertainty, remarks.missing("unidentified", problem.feature_names, unidentified)

@@ -10,6 +10,8 @@ The last stays right when a trajectory's decisions are correlated, as when peopl
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import chdtri, stdtrit
@@ -23,6 +25,9 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Product, Symmetric
 from cvxbirl.optimise.curvature import ProductCurvature
 from cvxbirl.optimise.target import Space
+
+if TYPE_CHECKING:
+    from cvxbirl.fitting.error_draws import ErrorDraws
 
 KINDS = ("auto", "scores", "hessian", "clustered")
 FALSE_ALARM = 0.05  # the chance that "auto" clusters when it need not
@@ -54,6 +59,7 @@ class Uncertainty:
     uninformed: Array  # (K, D), orthonormal in spread·w: the data say nothing along these
     whole: Covariance | None  # of all weights, which is zero where a constraint holds them
     on_demand: Callable[[Array], Covariance] | None = None  # for when there are too many
+    draws: "ErrorDraws | None" = None  # likewise, for functions whose gradients are not known
 
     def of(self, gradients: Array) -> Covariance | None:
         """Of the functions with these (m, K) gradients; NaN for any that the data leave open."""
@@ -148,19 +154,20 @@ def covariance_by_products(
     gradients: Array,
 ) -> Covariance:
     """With very many weights, each function costs a solve by conjugate gradients."""
-    point, spread = likelihood.objective(problem).at(weights), space.spread[:, None]  # type: ignore[attr-defined]
+    point = likelihood.objective(problem).at(weights)  # type: ignore[attr-defined]
+    return covariance(kind, point, space, partial(inverse_by_products, point, space), gradients)
 
-    def inverse(matrix: Symmetric) -> Product:
-        curvature = ProductCurvature(space, matrix, point.curvature)
-        curvature.accuracy, curvature.iterations = SOLVE_ACCURACY, SOLVE_ITERATIONS
 
-        def solve(vectors: Array) -> Array:
-            right = space.visible(vectors / spread)
-            solution = curvature.solve(right, SINGULAR)
-            missed = np.linalg.norm(curvature @ solution - right, axis=0)
-            solved = missed <= SOLVED * np.linalg.norm(right, axis=0)
-            return np.where(solved, solution, np.nan) / spread
+def inverse_by_products(point: Point, space: Space, matrix: Symmetric) -> Product:
+    """Products with (matrix + P)⁻¹, which are NaN where conjugate gradients fail."""
+    curvature, spread = ProductCurvature(space, matrix, point.curvature), space.spread[:, None]
+    curvature.accuracy, curvature.iterations = SOLVE_ACCURACY, SOLVE_ITERATIONS
 
-        return solve
+    def solve(vectors: Array) -> Array:
+        right = space.visible(vectors / spread)
+        solution = curvature.solve(right, SINGULAR)
+        missed = np.linalg.norm(curvature @ solution - right, axis=0)
+        solved = missed <= SOLVED * np.linalg.norm(right, axis=0)
+        return np.where(solved, solution, np.nan) / spread
 
-    return covariance(kind, point, space, inverse, gradients)
+    return solve

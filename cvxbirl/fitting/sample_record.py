@@ -1,0 +1,51 @@
+"""What a table or a test needs to know of a fit's sample and prior, kept in its provenance."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.density import LogDensity
+from cvxbirl.priors import Flat, Prior
+
+NO_PART = 1e-7  # of a weight in a direction of length 1
+
+
+def sample_record(
+    problem: Problem, prior: Prior, null: Array, is_probability: bool
+) -> dict[str, Any]:
+    """For a prior with `Auto` settled, and the (K, D) orthonormal unidentified directions."""
+    constraints = [factor for factor in prior.factors if factor.is_constraint]
+    densities = (factor.density(problem.features) for factor in constraints)
+    support = sum(densities, LogDensity.flat(len(null)))
+    fixed, logs = support.low == support.high, [problem.demos] if problem.demos else []
+    if problem.preferences is not None:
+        logs += [problem.preferences.better, problem.preferences.worse]
+    choices = [column for log in logs for column in (log.trajectory, log.action, log.weights)]
+    places = [column for log in logs for column in (log.state, log.goals)]
+    return {
+        "trajectories": round(problem.demos.weights.sum()) if problem.demos else None,
+        # The first is blind to how states are defined, so it survives a richer model of them.
+        "choices_sha256": _hash(choices) if logs else None,
+        "demonstrations_sha256": _hash(choices + places) if logs else None,
+        "is_probability": is_probability,
+        "penalised": any(f != Flat() and not f.is_constraint for f in prior.factors),
+        "fixed": [problem.feature_names[k] for k in np.flatnonzero(fixed)],
+        "parameters": _parameters(support, fixed, null),
+    }
+
+
+def _parameters(support: LogDensity, fixed: Array, null: Array) -> int | None:
+    """The number of free, identified weights. A user's own constraints cannot be counted."""
+    if support.custom:
+        return None
+    held = null[fixed]
+    idle = null.shape[1] - (np.linalg.matrix_rank(held, NO_PART) if held.size else 0)
+    return max(0, int((~fixed).sum() - idle - support.sums_to_one))
+
+
+def _hash(columns: Iterable[Array]) -> str:
+    return hashlib.sha256(b"".join(np.asarray(c, "<f8").tobytes() for c in columns)).hexdigest()
