@@ -16,7 +16,6 @@ from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import SMALL, Resolvent
-from cvxbirl.planning.width import is_narrow
 
 CACHE_SIZE = 4  # regions; more were seldom met again
 ROUNDING = 1e-14  # a gain below this share of the values does not leave a region
@@ -56,9 +55,8 @@ class Region:
         return self.resolvent.average(self.features.matrix)
 
     def prepare(self) -> None:
-        """Factor the policy's system if that is affordable, since many solves will follow."""
-        if self.features.mdp.n_states <= SMALL or is_narrow(self.features.mdp):
-            self.resolvent.factor()
+        """Factor the policy's system if that pays, at about one solve for each weight."""
+        self.resolvent.prepare(len(self.features))
 
     def q_gradient(self, rows: Rows) -> Array:
         """∇Q at these states, (n, A, K)."""
