@@ -15,7 +15,8 @@ import numpy as np
 
 from cvxbirl import likelihoods, priors
 from cvxbirl.likelihoods.base import Posterior
-from cvxbirl.model.fingerprint import fingerprint
+from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.priors import Product
@@ -124,6 +125,8 @@ def _describe(value: Any) -> Description:
     if isinstance(value, Problem):
         policy = [] if value.policy is None else [_hash(value.policy)]
         return [fingerprint(value), _hash(value.reward), *policy]
+    if isinstance(value, MDP):  # its attributes include caches, which fill as it is used
+        return model_fingerprint(value)
     if isinstance(value, Mapping):
         return [[str(key), _describe(item)] for key, item in value.items()]
     if isinstance(value, list | tuple | np.ndarray):
@@ -135,7 +138,7 @@ def _describe(value: Any) -> Description:
         plain = [item for item in captured if not callable(item)]
         return [_source(value), _describe([getattr(value, "__defaults__", None), plain])]
     if hasattr(value, "__dict__") and not inspect.ismodule(value):
-        ours = type(value).__module__.startswith("cvxbirl.")  # such as an MDP in a closure
+        ours = type(value).__module__.startswith("cvxbirl.")  # such as a fit in a closure
         return [type(value).__name__ if ours else _source(type(value)), _describe(vars(value))]
     return str(value)
 

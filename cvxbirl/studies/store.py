@@ -28,6 +28,7 @@ FORMAT = 2
 KEYS = ("world", "method", "trajectories", "seed")
 EXPERT_KEYS = tuple(asdict(Expert()))
 NAME_LENGTH = 20  # hexadecimal digits: a million runs collide once in 1e12 studies
+_INFINITE = (float("inf"), float("-inf"))
 
 Record = dict[str, Any]  # the contents of a JSON file
 
@@ -101,19 +102,14 @@ def read_folder(out: Path, record: Record) -> pd.DataFrame:
     return read_runs(_finished(out)).sort_values(order, ignore_index=True)
 
 
-_INFINITE = (float("inf"), float("-inf"))
-
-
 def _paths(out: Path, study: Study, described: Identity) -> dict[Run, Path]:
     sources, methods = (
         {label: _digest(item) for label, item in described[axis]} for axis in ("sources", "methods")
     )
-    return {
-        run: out
-        / "runs"
-        / f"{_digest([run.cells, sources[run.world], methods.get(run.method)])}.json"
-        for run in study.runs
+    names = {
+        run: _digest([run.cells, sources[run.world], methods.get(run.method)]) for run in study.runs
     }
+    return {run: out / "runs" / f"{name}.json" for run, name in names.items()}
 
 
 def _digest(value: object) -> str:

@@ -1,11 +1,15 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 from oracles import DATA, needs_data, value_iteration
 from scipy import stats
 from scipy.special import softmax
+from typer.testing import CliRunner
 
 import cvxbirl as cb
+from cvxbirl.cli.app import app
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.studies import blocks, splits
 from cvxbirl.studies.columns import SCORES
@@ -222,3 +226,15 @@ def test_compare_works_on_real_data(folder):
         table.loc["causal-maxent", "log_likelihood"]
         > table.loc["frequencies", "log_likelihood"] - 1e-3
     )
+
+
+def test_the_command_cross_validates_a_log_whose_unseen_actions_are_open(tmp_path):
+    (tmp_path / "problem.toml").write_text("discount = 0.9")
+    rows = "a,0,x,stay\na,1,x,go\na,2,y,go\na,3,x,\nb,0,y,go\nb,1,x,go\nb,2,y,\n"
+    (tmp_path / "demonstrations.csv").write_text("trajectory,step,state,action\n" + rows)
+    command = ["compare", str(tmp_path), "--estimate", "--method", "boltzmann", "--json"]
+    assert "--unseen open" in CliRunner().invoke(app, command).output
+    result = CliRunner().invoke(app, [*command, "--unseen", "open", "--folds", "2"])
+    record = json.loads(result.stdout)
+    assert record["held_out"] == 2 and record["best"] == "boltzmann"
+    assert record["methods"]["random"]["log_likelihood"] == pytest.approx(-np.log(2))

@@ -19,7 +19,7 @@ STUDY = """
 worlds = [{ name = "gridworld", size = 4, label = "=1+1" }]
 folders = ["data"]
 methods = ["max-margin", { name = "boltzmann", beta = 2, prior = "gaussian(3)" }]
-trajectories = [5, 10]
+trajectories = 5
 horizon = 10
 noise = 0.2
 seeds = 4
@@ -56,7 +56,8 @@ def same(one, other):
 
 def test_results_are_tidy_and_the_summary_has_t_intervals(study):
     path, results = study
-    assert len(results) == 2 * 5 * 2 * 4 and results["error"].isna().all()
+    assert len(results) == 2 * 5 * 4 and results["error"].isna().all()
+    assert len(cb.load_sweep(path.parent / "out").merge(results)) == len(results)
     assert pd.read_csv(path.parent / "out" / "results.csv")["world"][0] == "'=1+1"
     first, scores = pd.read_csv(path.parent / "out" / "summary.csv").iloc[0], results["regret"][:4]
     interval = stats.t.interval(0.95, 3, scores.mean(), stats.sem(scores))
@@ -71,7 +72,7 @@ def test_a_killed_sweep_resumes_with_nothing_lost_or_repeated(study, tmp_path):
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGKILL)
     done = {path: path.read_text() for path in tmp_path.glob("runs/*.json")}
-    assert len(done) < 80
+    assert len(done) < 40
     same(cb.sweep(study[0], tmp_path, workers=1), study[1])
     assert all(path.read_text() == text for path, text in done.items())
 
@@ -119,6 +120,13 @@ def test_a_study_that_grows_runs_only_what_is_new(tmp_path):
     assert len(cb.load_sweep(tmp_path / "grown").merge(grown)) == 30
     with pytest.raises(cb.InputError, match="methods and seeds and experts changed"):
         cb.sweep(SMALL, tmp_path / "grown")
+
+
+def test_a_method_that_holds_a_model_stays_the_same_method_once_it_has_run(tmp_path):
+    mdp = cb.worlds.machine_replacement(6).mdp
+    study = SMALL | {"methods": lambda problem: mdp.start * np.arange(6), "seeds": 1}
+    cb.sweep(study, tmp_path, workers=1)
+    assert cb.sweep(study | {"seeds": 2}, tmp_path, workers=1)["error"].isna().sum() == 8
 
 
 def test_a_problem_is_a_world_for_each_kind_of_expert(tmp_path):
