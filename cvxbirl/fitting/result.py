@@ -59,6 +59,7 @@ class Fit:
         notes: remarks on the data and the fit.
         provenance: the version, the options and a hash of the problem.
         path: (n, K), the weights that the optimiser passed through.
+        discount_interval: from `fit_discount`, the discounts that the data do not reject.
         problem: the one that was fitted. A loaded fit has none.
     """
 
@@ -92,12 +93,18 @@ class Fit:
     available: Array  # (S, A) mask
     unfolded_reward: Array  # in the features' shape, (S,) or (S, A)
     path: Array
+    discount_interval: tuple[float, float] | None = None
     problem: Problem | None = None
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
             if isinstance(value, np.ndarray):
                 frozen(value)
+
+    @property
+    def discount(self) -> float:
+        """The problem's, or the one that `fit_discount` found."""
+        return self.provenance["discount"]
 
     @property
     def covariance(self) -> Array | None:
@@ -214,7 +221,9 @@ class Fit:
         """
         if model is None and weights is None:
             return Setting(self.agent, transfer.fitted_problem(self).mdp, self.reward)
-        model = transfer.fitted_problem(self) if model is None else model
+        model = (
+            transfer.fitted_problem(self) if model is None else transfer.with_discount(self, model)
+        )
         mdp, reward = transfer.reward_on(self, model, weights)
         elsewhere = self.answers_with_policy and not transfer.is_fitted(self, model, reward)
         return Setting(self.agent.in_another_model() if elsewhere else self.agent, mdp, reward)
@@ -245,6 +254,8 @@ class Fit:
             "gap": finite(self.gap),
             "guarantee": self.guarantee,
             "degenerate": self.degenerate,
+            "discount": self.discount,
+            "discount_interval": self.discount_interval and list(self.discount_interval),
             "ties": self.ties,
             "scale_known": self.scale_known,
             "iterations": self.iterations,
@@ -275,6 +286,11 @@ class Fit:
             lines.append(f"  {self.feature_names[k]:<{width}} {self.weights[k]:>12.6g}{error}")
         if len(shown) < len(self.weights):
             lines.append(f"  ... and {len(self.weights) - len(shown)} smaller weights")
+        if self.discount_interval:
+            (low, high), level = self.discount_interval, self.provenance["level"]
+            lines.append(
+                f"discount: {self.discount:.6g} ({level:.0%} from {low:.4g} to {high:.4g})"
+            )
         if self.error_kind and np.isfinite(errors).any():
             lines.append(
                 remarks.error_kind(self.error_kind, self._whole.degrees if self._whole else np.inf)

@@ -1,8 +1,9 @@
 """fit.json: a fit's summary and tables in one versioned file, with two CSV files beside it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from cvxbirl.files.writing import Sheets
 from cvxbirl.fitting.result import Fit, finite
 from cvxbirl.fitting.uncertainty import Covariance, Uncertainty
 from cvxbirl.model.demonstrations import NONE
+
+T = TypeVar("T")
 
 FORMAT = 1
 FILES = ("fit.json", "reward.csv", "policy.csv")
@@ -63,6 +66,13 @@ def save_folder(fit: Fit, folder: Path) -> None:
 
 def _text(fit: Fit) -> str:
     """The summary is indented for people; the tables stay on one line."""
+    record = fit_record(fit)
+    tables = json.dumps(record.pop("tables"), allow_nan=False)
+    head = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
+    return f'{head},\n  "tables": {tables}\n}}\n'
+
+
+def fit_record(fit: Fit) -> dict[str, Any]:
     tables: dict[str, Any] = {
         "reward": fit.reward.tolist(),
         "policy": fit.policy.tolist(),
@@ -77,29 +87,36 @@ def _text(fit: Fit) -> str:
     if isinstance(fit.agent, Mixed):
         by_goal = {goal: policy for goal, policy in fit.agent.policies.items() if goal != NONE}
         tables["goal_policies"] = {fit.states[goal]: p.tolist() for goal, p in by_goal.items()}
-    record = {"format": FORMAT, **fit.summary(), "behaviour": _agent_record(fit.agent)}
-    head = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
-    return f'{head},\n  "tables": {json.dumps(tables, allow_nan=False)}\n}}\n'
+    behaviour = _agent_record(fit.agent)
+    return {"format": FORMAT, **fit.summary(), "behaviour": behaviour, "tables": tables}
 
 
 def load_fit(path: PathLike) -> Fit:
     """Read a fit.json, or the folder that holds it."""
-    path = last_whole(Path(path) / FILES[0] if Path(path).is_dir() else Path(path))
+    return read_record(path, FILES[0], FORMAT, fit_from_record)
+
+
+def read_record(
+    place: PathLike, name: str, version: int, build: Callable[[dict[str, Any]], T]
+) -> T:
+    """Build a result from a JSON file, or from the one with this name in a folder."""
+    path = last_whole(Path(place) / name if Path(place).is_dir() else Path(place))
     try:
         record = json.loads(path.read_text(encoding="utf-8-sig"))
-        if record["format"] == FORMAT:
-            return _rebuild(record)
+        if record["format"] == version:
+            return build(record)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
-            f"{path} is not a readable fit ({type(error).__name__}: {error}). Fit again."
+            f"{path} is not a readable {Path(name).stem} ({type(error).__name__}: {error}). "
+            "load_fit reads a fit, and load_mixture a mixture. If it is damaged, fit again."
         ) from None
     raise InputError(
-        f"{path} has format {record['format']!r}, but this cvxbirl reads format {FORMAT}. Upgrade "
+        f"{path} has format {record['format']!r}, but this cvxbirl reads format {version}. Upgrade "
         "cvxbirl."
     )
 
 
-def _rebuild(record: dict[str, Any]) -> Fit:
+def fit_from_record(record: dict[str, Any]) -> Fit:
     tables, names = record["tables"], tuple(record["weights"])
     states, actions = tuple(tables["states"]), tuple(tables["actions"])
     shapes = {np.shape(tables[name]) for name in ("reward", "policy", "available")}
@@ -138,6 +155,7 @@ def _rebuild(record: dict[str, Any]) -> Fit:
         available=np.array(tables["available"], bool),
         unfolded_reward=np.array(tables["unfolded_reward"], float),
         path=np.array(tables["path"], float),
+        discount_interval=tuple(record.get("discount_interval") or ()) or None,
     )
 
 

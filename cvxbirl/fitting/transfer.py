@@ -74,3 +74,12 @@ def _order(fit: "Fit", problem: Problem) -> list[int] | slice:
             f"The fit and the problem must have the same features, but only one has {listing(odd)}."
         )
     return columns(fit.feature_names, problem.feature_names, "features")
+
+
+def with_discount(fit: "Fit", model: MDP | Problem) -> MDP | Problem:
+    """A model that still has the discount which `fit_discount` replaced gets the estimate."""
+    mdp = model.mdp if isinstance(model, Problem) else model
+    if not isinstance(mdp, MDP) or mdp.discount != fit.provenance.get("given_discount"):
+        return model
+    mdp = mdp.replace(discount=fit.discount)
+    return model.replace(mdp=mdp) if isinstance(model, Problem) else mdp

@@ -1,0 +1,214 @@
+"""`fit_discount`: the discount as one more unknown, by its profile likelihood.
+
+The profile ℓ(γ) is the best fit of the weights at each discount. The interval holds the discounts
+at which 2(max ℓ - ℓ(γ)) is below a χ² quantile. The weights move with the discount, and their
+covariance gains the outer product of that move over one standard error of it.
+
+The search is in u = -log(1 - γ), the log of the horizon, in which the profile is smoother.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from scipy.optimize import brentq, minimize_scalar
+
+from cvxbirl.errors import InputError, SolverError
+from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.methods import resolve
+from cvxbirl.fitting.mode import Options, find_mode, settled_prior
+from cvxbirl.fitting.result import Fit
+from cvxbirl.fitting.uncertainty import Covariance, multiplier
+from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.objectives import Differentiable
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.threads import one_thread
+from cvxbirl.priors import Prior
+
+HIGHEST = 0.9999
+GRID = (0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999, HIGHEST)  # searched first
+ACCURACY = 1e-4  # in u
+LEVEL_PROFILE = 1e-6  # a profile that rises by less than this, relatively, has no peak
+CLUSTER_STEP = 0.05  # in u, of the differences that give each trajectory's score
+
+
+@one_thread
+def fit_discount(
+    problem: Problem,
+    method: str | Posterior | Likelihood = "causal-maxent",
+    *,
+    prior: Prior | None = None,
+    level: float = 0.95,
+    **options: Any,
+) -> Fit:
+    """Fit the weights and the discount, which may lie from 0 to 0.9999.
+
+    The result is a `Fit` at the best discount, with `discount` and `discount_interval`. Its
+    standard errors allow for the discount's uncertainty, and its notes say if the data cannot tell
+    the discount, or if it lies at an edge. In its scores and forecasts, a model that has the
+    problem's own discount takes the estimate.
+
+    Args:
+        problem: its own discount is ignored.
+        method: one whose likelihood is a probability: "causal-maxent", "boltzmann" or "maxent".
+        prior: as for `fit`. Under `Auto` the profile is that of the likelihood alone.
+        level: the interval's confidence.
+        options: any others of `fit`.
+    """
+    name, posterior = resolve(method, prior)
+    multiplier(level, np.inf)
+    require_probability(name, posterior.likelihood, problem, "fit_discount")
+    profile = _Profile(problem, posterior.likelihood * settled_prior(posterior.prior, None))
+    best = profile.peak()
+    start = {} if "start" in options else {"start": profile.at(best).weights}
+    result = fit(_with_discount(problem, best), method, prior=prior, **start, **options)
+    whole = result.uncertainty.whole if result.uncertainty else None
+    reach = multiplier(level, whole.degrees if whole else np.inf)
+    inflation = profile.inflation(best) if result.error_kind == "clustered" else 1
+    ends = profile.interval(best, inflation * reach**2 / 2)
+    if result.provenance["auto_weight"]:  # the flat fits may have run off to infinity
+        profile = _Profile(
+            problem,
+            posterior.likelihood * settled_prior(posterior.prior, result.provenance["auto_weight"]),
+        )
+    moves = np.array([profile.at(end).weights - profile.at(best).weights for end in ends]) / reach
+    parameters = result.provenance["parameters"]
+    return replace(
+        _allowing_for(result, moves, inside=ends[0] > 0 and ends[1] < _log_horizon(HIGHEST)),
+        discount_interval=(_discount(ends[0]), _discount(ends[1])),
+        notes=(*result.notes, *_notes(best, ends)),
+        provenance={
+            **result.provenance,
+            "given_discount": problem.mdp.discount,
+            "level": level,
+            "parameters": parameters and parameters + 1,
+        },
+    )
+
+
+def require_probability(name: str, likelihood: Likelihood, problem: Problem, place: str) -> None:
+    """Refuse a problem or a method that gives no probability of observed trajectories."""
+    if not isinstance(problem, Problem) or problem.demos is None:
+        raise InputError(f"{place} needs a Problem with demonstrations.")
+    objective = likelihood.objective(problem)
+    if not (isinstance(objective, Differentiable) and objective.is_probability):
+        raise InputError(
+            f"{place} compares probabilities of the demonstrations, and {name} gives none. Use "
+            "causal-maxent, boltzmann or maxent."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Best:
+    """The best fit at one discount."""
+
+    weights: Array
+    value: float
+    by_trajectory: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Profile:
+    problem: Problem
+    posterior: Posterior
+    known: dict[float, _Best] = field(default_factory=dict)
+
+    def at(self, u: float) -> _Best:
+        if u not in self.known:
+            near = min(self.known, key=lambda other: abs(other - u), default=None)
+            start = None if near is None else self.known[near].weights
+            options = Options(errors=None, restarts=0, start=start)
+            mode = find_mode(_with_discount(self.problem, u), self.posterior, options)
+            if start is not None and (mode.undetermined or not mode.solution.converged):
+                # Weights on their way to infinity make a poor start.
+                mode = find_mode(
+                    _with_discount(self.problem, u), self.posterior, replace(options, start=None)
+                )
+            solution = mode.solution
+            if not solution.converged or solution.point is None:
+                raise SolverError(
+                    f"fit_discount: the fit at discount {_discount(u)} did not converge. Rescale "
+                    "the features, or add a Gaussian prior."
+                )
+            value = solution.log_likelihood + mode.task.prior.value(solution.weights)
+            self.known[u] = _Best(mode.weights, value, solution.point.by_trajectory)
+        return self.known[u]
+
+    def peak(self) -> float:
+        grid = [_log_horizon(discount) for discount in GRID]
+        values = np.array([self.at(u).value for u in grid])
+        if np.ptp(values) <= LEVEL_PROFILE * (1 + abs(values.max())):
+            return _log_horizon(min(self.problem.mdp.discount, HIGHEST))
+        top = int(values.argmax())
+        bracket = grid[max(top - 1, 0)], grid[min(top + 1, len(grid) - 1)]
+        minimize_scalar(
+            lambda u: -self.at(u).value, bounds=bracket, options={"xatol": 10 * ACCURACY}
+        )
+        best = max(self.known, key=lambda u: self.known[u].value)
+        gain = self.at(best).value - values[top]
+        return best if gain > LEVEL_PROFILE else grid[top]
+
+    def interval(self, best: float, drop: float) -> tuple[float, float]:
+        """From the first u to the last at which the profile is within `drop` of its peak."""
+        floor = self.at(best).value - drop
+        seen = sorted(self.known)
+        above = [k for k, u in enumerate(seen) if self.known[u].value >= floor]
+
+        def crossing(inner: int, outer: int) -> float:
+            if not 0 <= outer < len(seen):
+                return seen[inner]
+            return brentq(
+                lambda u: self.at(u).value - floor, seen[inner], seen[outer], xtol=ACCURACY
+            )
+
+        return crossing(above[0], above[0] - 1), crossing(above[-1], above[-1] + 1)
+
+    def inflation(self, best: float) -> float:
+        """The variance of the trajectories' scores over the curvature: 1 if they are alike."""
+        middle = np.clip(best, CLUSTER_STEP, _log_horizon(HIGHEST) - CLUSTER_STEP)
+        below, here, above = (self.at(middle + k * CLUSTER_STEP) for k in (-1, 0, 1))
+        assert self.problem.demos is not None
+        copies, scores = self.problem.demos.weights, (above.by_trajectory - below.by_trajectory) / 2
+        scatter = copies @ (scores - np.average(scores, weights=copies)) ** 2
+        curvature = 2 * here.value - below.value - above.value
+        return max(1.0, scatter / curvature) if curvature > LEVEL_PROFILE else 1.0
+
+
+def _allowing_for(result: Fit, moves: Array, inside: bool) -> Fit:
+    """`moves` (2, K) take the weights one standard error towards each end of the interval."""
+    known = result.uncertainty
+    if known is None or known.whole is None or result.standard_errors is None:
+        return result
+    in_x = moves * known.spread
+    moves = (in_x - in_x @ known.uninformed @ known.uninformed.T) / known.spread
+    if not inside:  # an edge cuts one side short, so the other tells how far the weights can move
+        moves = moves[[np.linalg.norm(moves * known.spread, axis=1).argmax()]]
+    added = moves.T @ moves / len(moves)
+    whole = Covariance(known.whole.matrix + added, known.whole.kind, known.whole.degrees)
+    errors = np.sqrt(result.standard_errors**2 + added.diagonal())
+    return replace(result, standard_errors=errors, uncertainty=replace(known, whole=whole))
+
+
+def _notes(best: float, ends: tuple[float, float]) -> list[str]:
+    notes = []
+    if ends == (0, _log_horizon(HIGHEST)):
+        notes.append(
+            f"The data cannot tell the discount: none from 0 to {HIGHEST} fits significantly "
+            "worse. Set it from outside knowledge, or use features that restrict the reward more."
+        )
+    if _discount(best) in (0, HIGHEST):
+        notes.append(f"The best discount lies at the edge of the range, {_discount(best):g}.")
+    return notes
+
+
+def _with_discount(problem: Problem, u: float) -> Problem:
+    return problem.replace(mdp=problem.mdp.replace(discount=_discount(u)))
+
+
+def _log_horizon(discount: float) -> float:
+    return float(-np.log1p(-discount))
+
+
+def _discount(u: float) -> float:
+    return round(float(-np.expm1(-u)), 12)
