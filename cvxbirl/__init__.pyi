@@ -19,7 +19,11 @@ from .files.network import from_network as from_network
 from .files.panel import from_panel as from_panel
 from .files.reading import from_tables as from_tables
 from .files.saving import save as save
+from .fitting.discount import fit_discount as fit_discount
 from .fitting.fit import fit as fit
+from .fitting.hidden_types import fit_mixture as fit_mixture
+from .fitting.mixture import Mixture as Mixture
+from .fitting.mixture import load_mixture as load_mixture
 from .fitting.result import Fit as Fit
 from .fitting.storage import load_fit as load_fit
 from .likelihoods.base import Posterior as Posterior

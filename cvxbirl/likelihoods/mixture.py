@@ -1,0 +1,135 @@
+"""Hidden types: each trajectory comes whole from one of a few agents, with weights of its own.
+
+With ℓ(i,t) the log-probability of trajectory i under type t, the log-likelihood is
+Σ_i log Σ_t share_t exp ℓ(i,t). Let r(i,t) be the chance that i is of type t, and g the gradient
+of log share_t + ℓ(i,t). By Louis (1982), the gradient is Σ r·g, and minus the Hessian is that of
+the likelihood with the types known, weighted by r, less Σ_i Cov_r[g(i,·)].
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import log_softmax, logsumexp
+
+from cvxbirl.likelihoods.base import Likelihood
+from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.symmetric import Implicit, Symmetric
+
+LEAST_MEMBERSHIP = 1e-200  # a trajectory of weight 0 would be dropped
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where the unknowns lie: the types' weights, then the log-odds of each type to the first."""
+
+    columns: Array  # (types, K): a shared weight has one column for all types
+
+    @classmethod
+    def of(cls, types: int, shared: Array) -> "Layout":
+        columns = np.arange(types * len(shared)).reshape(types, -1)
+        columns[:, shared] = columns[0, shared]
+        return cls(np.unique(columns, return_inverse=True)[1].reshape(types, -1))
+
+    @property
+    def size(self) -> int:
+        return int(self.columns.max()) + len(self.columns)
+
+    @property
+    def odds(self) -> slice:
+        return slice(int(self.columns.max()) + 1, self.size)
+
+    def packed(self, weights: Array, shares: Array) -> Array:
+        """From (types, K) weights, of which the shared ones are averaged."""
+        totals = np.bincount(self.columns.ravel(), weights.ravel())
+        return np.append(totals / np.bincount(self.columns.ravel()), np.log(shares[1:] / shares[0]))
+
+
+class Types:
+    """The mixture of one likelihood over the trajectories of a problem."""
+
+    def __init__(self, likelihood: Likelihood, problem: Problem, layout: Layout) -> None:
+        assert problem.demos is not None
+        self.likelihood, self.problem, self.layout = likelihood, problem, layout
+        self.demos, self.objective = problem.demos, self._bound_to(problem)
+
+    def at(self, unknowns: Array, warm: "TypesPoint | None" = None) -> "TypesPoint":
+        warms = warm.points if warm else [None] * len(self.layout.columns)
+        points = [
+            self.objective.at(unknowns[own], near) for own, near in zip(self.layout.columns, warms)
+        ]
+        return TypesPoint(self, unknowns, points)
+
+    def members(self, membership: Array) -> Problem:
+        """The problem with each trajectory weighted by its chance of being of one type."""
+        weights = self.demos.weights * np.maximum(membership, LEAST_MEMBERSHIP)
+        return self.problem.replace(demos=self.demos.replace(weights=weights))
+
+    def of_members(self, membership: Array) -> Differentiable:
+        return self._bound_to(self.members(membership))
+
+    def _bound_to(self, problem: Problem) -> Differentiable:
+        objective = self.likelihood.objective(problem)
+        assert isinstance(objective, Differentiable)
+        return objective
+
+
+class TypesPoint:
+    def __init__(self, types: Types, unknowns: Array, points: list[Point]) -> None:
+        self.types, self.unknowns, self.points = types, unknowns, points
+        self.layout, self.copies = types.layout, types.demos.weights
+        log_shares = log_softmax(np.append(0, unknowns[self.layout.odds]))
+        joint = log_shares + np.column_stack([point.by_trajectory for point in points])
+        by_trajectory = logsumexp(joint, axis=1)
+        self.value = float(self.copies @ by_trajectory)
+        self.shares, self.membership = np.exp(log_shares), np.exp(joint - by_trajectory[:, None])
+
+    @cached_property
+    def gradient(self) -> Array:
+        return self.copies @ self._mean_scores
+
+    @cached_property
+    def curvature(self) -> Symmetric:
+        """With the types known. A step by it is one of the EM algorithm."""
+        return Implicit.of(lambda: self._with_types_known([p.curvature for p in self._weighted]))
+
+    @cached_property
+    def information(self) -> Symmetric:
+        def entries() -> Array:
+            total = self._with_types_known([point.information for point in self._weighted])
+            for membership, scores in zip(self.membership.T, self._scores):
+                centred = scores - self._mean_scores
+                total -= centred.T @ ((self.copies * membership)[:, None] * centred)
+            return total
+
+        return Implicit.of(entries)
+
+    @cached_property
+    def _scores(self) -> Array:
+        """g, (types, n, unknowns)."""
+        scores = np.zeros((*self.membership.T.shape, self.layout.size))
+        for t, point in enumerate(self.points):
+            assert point.scores is not None
+            scores[t][:, self.layout.columns[t]] = point.scores.by_trajectory
+            scores[t][:, self.layout.odds] = (np.eye(len(self.points))[t] - self.shares)[1:]
+        return scores
+
+    @cached_property
+    def _mean_scores(self) -> Array:
+        return np.einsum("it,tiu->iu", self.membership, self._scores)
+
+    @cached_property
+    def _weighted(self) -> list[Point]:
+        return [
+            self.types.of_members(membership).at(self.unknowns[own], point)
+            for membership, own, point in zip(self.membership.T, self.layout.columns, self.points)
+        ]
+
+    def _with_types_known(self, matrices: list[Symmetric]) -> Array:
+        total, odds, shares = np.zeros((self.layout.size,) * 2), self.layout.odds, self.shares[1:]
+        for own, matrix in zip(self.layout.columns, matrices):
+            total[np.ix_(own, own)] += matrix.dense
+        total[odds, odds] = self.copies.sum() * (np.diag(shares) - np.outer(shares, shares))
+        return total
