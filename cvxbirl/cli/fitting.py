@@ -1,7 +1,7 @@
 """`cvxbirl fit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -45,10 +45,22 @@ def fit(
     ] = None,
     power: Annotated[int | None, Option(help="For mmp-paper: 1 or 2.")] = None,
     margin: Annotated[float | None, Option(help="For mmp-paper: its loss.")] = None,
+    horizon: Annotated[
+        int | None, Option(help="Steps after which nothing is earned.", show_default=False)
+    ] = None,
+    estimate_discount: Annotated[
+        bool, Option("--estimate-discount", help="Fit the discount too, with its interval.")
+    ] = False,
+    types: Annotated[int | None, Option(help="Fit this many hidden types of expert.")] = None,
+    shared: Annotated[
+        list[str] | None,
+        Option(help="With --types: a feature whose weight they share. Repeatable."),
+    ] = None,
     errors: Annotated[
-        str, Option(help="Standard errors: auto, scores, hessian or clustered.")
-    ] = "auto",
-    optimiser: Annotated[str, Option(help="auto, convex or regions.")] = "auto",
+        str | None,
+        Option(help="Standard errors: auto (the default), scores, hessian or clustered."),
+    ] = None,
+    optimiser: Annotated[str | None, Option(help="auto (the default), convex or regions.")] = None,
     solver: Annotated[str | None, Option(help="A cvxpy solver, for the convex methods.")] = None,
     restarts: Annotated[int | None, Option(help="Random restarts, for the other methods.")] = None,
     max_iterations: Annotated[int | None, Option(help="For each start; 1000 by default.")] = None,
@@ -74,12 +86,24 @@ def fit(
         problem = cb.load(
             folder, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
         )
+        problem = problem if horizon is None else problem.with_horizon(horizon)
         options = given(
-            solver=solver, restarts=restarts, max_iterations=max_iterations, scheduler=scheduler
+            start=None if start is None else parse_numbers(start, "--start"),
+            errors=errors,
+            optimiser=optimiser,
+            solver=solver,
+            restarts=restarts,
+            max_iterations=max_iterations,
+            scheduler=scheduler,
         )
-        if start is not None:
-            options["start"] = parse_numbers(start, "--start")
-        result = cb.fit(problem, posterior, optimiser=optimiser, errors=errors, rng=seed, **options)
+        if types is not None:
+            options |= given(estimate_discount=estimate_discount or None)
+            return _fit_types(problem, types, posterior, shared or [], seed, options, out, json)
+        if shared:
+            raise cb.InputError("--shared names what hidden types share. Give --types too.")
+        result = (cb.fit_discount if estimate_discount else cb.fit)(
+            problem, posterior, rng=seed, **options
+        )
         if out:
             save_folder(result, out)
         if json:
@@ -88,3 +112,32 @@ def fit(
         say(result)
         if out:
             say(f"Wrote fit.json, reward.csv and policy.csv to {out}.")
+
+
+def _fit_types(
+    problem: "cb.Problem",
+    types: int,
+    method: "str | cb.Posterior",
+    shared: list[str],
+    seed: int,
+    options: dict[str, Any],
+    out: Path | None,
+    json: bool,
+) -> None:
+    from cvxbirl.fitting.mixture import FILE
+
+    if unused := sorted(set(options) - {"restarts", "max_iterations"}):
+        raise cb.InputError(
+            f"--types cannot be used with --{unused[0].replace('_', '-')}. Leave one out."
+        )
+    if "restarts" in options:
+        options["starts"] = options.pop("restarts") + 1
+    mixture = cb.fit_mixture(problem, types, method, shared, rng=seed, **options)
+    if out:
+        mixture.save(out / FILE)
+    if json:
+        membership = dict(zip(mixture.trajectories, mixture.membership))
+        return say_json(mixture.summary() | {"membership": membership})
+    say(mixture)
+    if out:
+        say(f"Wrote {FILE} to {out}.")

@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import pytest
+from oracles import random_problem
+from scipy.optimize import minimize
+from scipy.stats import binom
+from typer.testing import CliRunner
+
+import cvxbirl as cb
+from cvxbirl.cli.app import app
+from cvxbirl.likelihoods.mixture import Layout, Types
+
+
+def coins(heads, tosses=12):
+    """Each trajectory is one coin, so the model is a mixture of binomials."""
+    demos = cb.Demonstrations(
+        [[(0, int(toss < k)) for toss in range(tosses)] for k in range(tosses + 1)], weights=heads
+    )
+    return cb.Problem(cb.MDP([[[1], [1]]], 0), demos, [[[0], [1]]])
+
+
+def fleets(seed=0, counts=(100, 50), weights=([6, 2], [2.5, 2]), months=60):
+    world, trips = cb.worlds.machine_replacement(), []
+    for count, own in zip(counts, weights):
+        typed = world.replace(reward=world.features.reward(np.array(own, float)))
+        trips += cb.worlds.demonstrate(
+            typed, count, months, "soft", rng=[seed, count]
+        ).demos.trajectories
+    return world.replace(demos=trips)
+
+
+def test_a_mixture_of_binomials_equals_its_likelihood_maximised_directly():
+    k = np.arange(13)
+    counts = np.round(300 * (0.7 * binom.pmf(k, 12, 0.25) + 0.3 * binom.pmf(k, 12, 0.7))) + 1
+
+    def loss(x):
+        each = [
+            share * np.exp(w * k) / (1 + np.exp(w)) ** 12
+            for share, w in ((x[2], x[0]), (1 - x[2], x[1]))
+        ]
+        return -counts @ np.log(sum(each))
+
+    direct = minimize(
+        loss, [-1, 1, 0.7], method="Nelder-Mead", options={"xatol": 1e-8, "fatol": 1e-10}
+    )
+    steps = 1e-4 * np.eye(3)
+    hessian = [
+        [
+            sum(s * t * loss(direct.x + s * a + t * b) for s in (-1, 1) for t in (-1, 1))
+            for a in steps
+        ]
+        for b in steps
+    ]
+    mixture = cb.fit_mixture(coins(counts))
+    assert mixture.log_likelihood == pytest.approx(-direct.fun)
+    assert mixture.bic == pytest.approx(2 * direct.fun + 3 * np.log(counts.sum()))
+    np.testing.assert_allclose([*mixture.table().weight, mixture.shares[0]], direct.x, atol=1e-5)
+    np.testing.assert_allclose(
+        [*mixture.table().standard_error, mixture.share_errors[0]],
+        np.sqrt(np.linalg.inv(np.array(hessian) / 4e-8).diagonal()),
+        rtol=1e-3,
+    )
+    assert mixture.score(coins(counts)) * 12 * counts.sum() == pytest.approx(-direct.fun)
+
+
+@pytest.mark.parametrize("method", ["causal-maxent", "boltzmann", "maxent"])
+def test_the_derivatives_agree_with_finite_differences(method):
+    likelihood = cb.methods.METHODS[method]().likelihood
+    types = Types(likelihood, random_problem(0), Layout.of(3, np.array([False, True, False])))
+    x = np.random.default_rng(0).standard_normal(9) / 2
+    moved = [(types.at(x + step), types.at(x - step)) for step in 1e-6 * np.eye(9)]
+    point = types.at(x)
+    np.testing.assert_allclose(
+        point.gradient, [(a.value - b.value) / 2e-6 for a, b in moved], atol=1e-4
+    )
+    np.testing.assert_allclose(
+        point.information.dense, [(b.gradient - a.gradient) / 2e-6 for a, b in moved], atol=1e-3
+    )
+
+
+def test_two_types_of_owner_are_recovered_and_preferred_to_one_or_three():
+    problem = fleets()
+    one, two, three = (
+        cb.fit_mixture(problem, n, shared=["upkeep_cost"], starts=2) for n in (1, 2, 3)
+    )
+    table = two.table(0.99)
+    assert ((table.low < [6, 2, 2.5, 2]) & (table.high > [6, 2, 2.5, 2])).all()
+    assert two.fits[0].weights[1] == two.fits[1].weights[1]
+    assert abs(two.shares[0] - 2 / 3) < 2.5 * two.share_errors[0]
+    assert (two.membership.argmax(axis=1) == np.repeat([0, 1], [100, 50])).mean() > 0.9
+    assert two.bic < min(one.bic, three.bic)
+    assert one.log_likelihood == pytest.approx(cb.fit(problem, "causal-maxent").log_likelihood)
+
+
+def test_a_type_that_never_takes_an_action_gets_a_prior_and_is_named():
+    mixture = cb.fit_mixture(coins([60, 0, 0, 0, 2, 5, 8, 5, 2, 0, 0, 0, 0]))
+    assert mixture.fits[0].undetermined == ("0",) and mixture.fits[0].weights[0] > -15
+    assert mixture.fits[1].prior == "Flat()"
+
+
+def test_the_command_saves_a_mixture_that_loads_whole(tmp_path):
+    problem = fleets(counts=(20, 10))
+    cb.save(problem, tmp_path / "in")
+    arguments = f"fit {tmp_path}/in --method causal-maxent --types 2 --out {tmp_path}/out --json"
+    record = json.loads(CliRunner().invoke(app, arguments.split()).output)
+    loaded = cb.load_mixture(tmp_path / "out")
+    assert loaded.summary() | {"membership": record["membership"]} == record
+    assert loaded.score(problem) * len(problem.demos.state) == pytest.approx(loaded.log_likelihood)
+    assert "type 1: share" in str(loaded)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shared": ["upkep_cost"]}, 'Did you mean "upkeep_cost"'),
+        ({"shared": ["upkeep_cost", "replacement_cost"]}, "cannot differ"),
+        ({"types": 9}, "Use fewer"),
+        ({"method": "ng-russell"}, "gives none"),
+    ],
+)
+def test_what_cannot_be_a_mixture_is_refused(options, message):
+    with pytest.raises(cb.InputError, match=message):
+        cb.fit_mixture(fleets(counts=(2, 3), months=5), **options)
+
+
+def test_the_command_takes_a_horizon(tmp_path):
+    problem = random_problem(0, horizon=4)
+    cb.save(problem, tmp_path)
+    result = CliRunner().invoke(
+        app, f"fit {tmp_path} --method causal-maxent --horizon 4 --json".split()
+    )
+    expected = cb.fit(problem.with_horizon(4), "causal-maxent")
+    assert json.loads(result.output)["log_likelihood"] == pytest.approx(expected.log_likelihood)
