@@ -20,6 +20,7 @@ from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.finite_values import no_finite_values
 
 MAX_INTERLINKED = 15_000  # states; the full factors of so many take 1.8 GB
+CANCELLED = 1e-5  # a value below this share of its terms has lost the digits that a gap needs
 
 
 def by_program(task: Task) -> Solution:
@@ -60,7 +61,9 @@ def _maximum(task: Task, maximise: Callable[[Concave, Polyhedral], Answer]) -> A
     form, target = task.objective, _target(task)
     nearest(task.prior, 0 * target.unit, target.unit)  # an empty prior has a message of its own
     function = Polyhedral.of(form.program, len(target.unit))
-    return maximise(target, replace(function, size=form.scales(task.prior)[1], oracle=form.oracle))
+    function = replace(function, size=form.scales(task.prior)[1], oracle=form.oracle)
+    terms = target.link.size(function.size) * np.abs(function.gain[: -len(target.unit)]).sum()
+    return maximise(replace(target, negligible=max(target.negligible, CANCELLED * terms)), function)
 
 
 def _target(task: Task) -> Concave:

@@ -181,7 +181,7 @@ class LogDensity:
                 )
             if any(_is_discrete(variable) for variable in constraint.variables()):
                 raise InputError(
-                    f"Constrained: {constraint} has an integer or boolean variable, so it is not "
+                    "Constrained: a constraint has an integer or boolean variable, so it is not "
                     "convex. Fit once for each of its values, and compare the objectives."
                 )
         return constraints

@@ -23,14 +23,13 @@ from cvxbirl.optimise.solvers import FAR
 
 # Caps each row's weight in the normal equations, which would otherwise swamp the objective's own
 # curvature. It acts on steps only, so the solution stays the same.
-SOFTNESS = 1e-9
+SOFTNESS = 1e-7
 START = (1.0, 2.0)  # every surplus, and every multiplier; a smaller surplus triples the iterations
 SLIVER = 1e-9  # units of room for a fixed weight, since the interior must not be empty
 TO_BOUNDARY = 0.995  # the share of the longest step that is taken
 CENTRING = (1e-3, 0.3)  # the range of the next mean product, as a share of the present one
-CORRECTORS = 4  # each costs a solve, about a tenth of an iteration
+CORRECTORS = 7  # each costs a solve, about a tenth of an iteration
 CORRECTOR_REACH = 0.25  # how much longer a corrector tries to make the step
-CORRECTOR_GAIN = 1.02  # and how much it must gain
 CENTRAL = 3  # products within this factor of their mean are left alone
 LONG_STEP = 0.9  # needs no corrector
 REFINEMENTS = 5
@@ -151,7 +150,7 @@ class _Newton:
             change = np.clip(products, aim / CENTRAL, aim * CENTRAL) - products
             trial = step.plus(self._direction(np.maximum(change, -CENTRAL * aim), 0, 0))
             longer = point.lengths(trial)
-            if longer.prod() < CORRECTOR_GAIN * lengths.prod():
+            if longer.prod() < lengths.prod():
                 break
             step, lengths = trial, longer
         return step

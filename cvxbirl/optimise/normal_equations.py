@@ -30,7 +30,7 @@ MOST_DENSE_ROWS = 200  # each costs a solve at every iteration
 BLAS_SPEED = 100  # a dense matrix product's, for each term, as a multiple of a sparse one's
 # Shares of the diagonal that are added to it, in turn, until rounding leaves every pivot usable.
 RIDGES = (1e-16, 1e-14, 1e-12, 1e-9)
-TINY = 1e-30  # the pivot of a variable that nothing constrains
+TINY = 1e-13  # the pivot along a direction that nothing constrains
 
 
 class NormalEquations:

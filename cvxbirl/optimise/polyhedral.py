@@ -75,10 +75,16 @@ class Polyhedral:
         return float(self.constant + self.gain @ x - np.abs(multipliers) @ np.abs(violation))
 
     def plane(self, x: Array, multipliers: Array, rate: float) -> Plane:
-        """The Lagrangian, above rate·f. What it leaves unbalanced in v is charged at v's size."""
+        """The Lagrangian, above rate·f, with a charge for what it leaves unbalanced in v.
+
+        The charge lets v double, and each entry move by its own size. If entries share a large
+        level, their distance from it counts as their size.
+        """
         hidden = len(x) - self.n_weights
         unbalanced, slope = np.split(rate * self.gain + multipliers @ self.rows, [hidden])
-        charge = np.abs(unbalanced) @ np.maximum(np.abs(x[:hidden]), self.size)
+        v = x[:hidden]
+        sizes = np.minimum(np.abs(v), np.abs(v - v[np.abs(v).argmax()])).clip(self.size)
+        charge = 2 * abs(unbalanced @ v) + np.abs(unbalanced) @ sizes
         return Plane(float(rate * self.constant - multipliers @ self.floors + charge), slope)
 
     @cached_property
