@@ -61,7 +61,13 @@ def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch)
     )
     value = -fit.objective if method == "game" else fit.objective
     size = max(abs(value), np.abs(fit.reward).max(), 1)
-    assert any(abs(optimum - value) <= fit.gap + 2e-6 * size for optimum in optima)
+    optima, tolerance = list(optima), fit.gap + 2e-6 * size
+    if not any(abs(optimum - value) <= tolerance for optimum in optima):
+        # The direct solvers may stop short. Then the fit must beat them, with a value that is real.
+        fixed = cp.Constant(fit.weights)
+        density = (cp.Constant(0) + prior.log_density(fixed)).value
+        reached = np.array(list(programs.maximum(*program(problem.stacked, fixed)))) + density
+        assert value > max(optima) and np.abs(reached - value).min() <= tolerance
     assert fit.gap <= 1e-5 * max(size, problem.features.sizes.max())
     if method == "game":
         assert_secures_its_value(problem.stacked, fit, prior.constraints)
