@@ -9,7 +9,7 @@ import numpy as np
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError
-from cvxbirl.fitting import remarks, transfer
+from cvxbirl.fitting import intervals, remarks, transfer
 from cvxbirl.fitting.forecast import Forecast, forecast_of
 from cvxbirl.fitting.prediction import Setting
 from cvxbirl.fitting.starts import Start
@@ -178,6 +178,22 @@ class Fit:
             weights: in place of the fitted ones, in order or by name. Those left out stay.
         """
         return forecast_of(self, model, start, weights)
+
+    def interval(self, function: intervals.Function, level: float = 0.95) -> tuple[Array, Array]:
+        """A confidence interval (low, high) for a smooth function of the (K,) weights.
+
+        It uses the whole covariance, and bends as the function does. Weights that a constraint
+        holds count as known.
+
+        Args:
+            function: gives a number or an array. Each entry gets an interval of its own.
+            level: its confidence.
+
+        Raises:
+            InputError: if the fit has no standard errors, or the function depends on what the
+                data cannot identify.
+        """
+        return intervals.interval(self, function, level)
 
     @overload
     def score(self, data: Demonstrations | Problem, by: None = None) -> float: ...

@@ -1,0 +1,241 @@
+"""Confidence intervals for functions of the weights.
+
+With the covariance LLᵀ and the multiplier z, an interval is the function's range over the
+ellipsoid w + Lu, |u| <= z, taken at the two points where its linear part is extreme. For a linear
+function that is the delta method. For a curved one, such as a demand that falls towards zero, it
+bends as the function does: the interval of exp f is exp of that of f.
+
+A slope costs an evaluation for each column of L. With very many weights, L is a hundred random
+draws instead, whose own error widens the multiplier, and the interval is symmetric.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import fdtri
+
+from cvxbirl.errors import InputError, SolverError
+from cvxbirl.fitting import remarks
+from cvxbirl.fitting.error_draws import DRAWS
+from cvxbirl.fitting.uncertainty import FALSE_ALARM, Covariance, Uncertainty, multiplier
+from cvxbirl.model.checks import floats
+from cvxbirl.model.labels import listing
+from cvxbirl.numerics.arrays import EPSILON, Array, first
+
+if TYPE_CHECKING:
+    from cvxbirl.fitting.result import Fit
+
+Function = Callable[[Array], ArrayLike]
+
+STEP = 1e-3  # of a finite difference, in standard errors
+MAX_SLOPES = 200  # finite differences; past this, a random sketch is used
+FEW = 8  # a function of no more weights than this needs no sketch
+MAX_DIRECTIONS = 50  # in which the ellipsoid's edge is visited, for all entries together
+ALIGNED = 0.95  # the least cosine at which an entry may borrow another's direction
+PROBE, PROBES = 0.01, 2  # the size, in log-odds, and number of the tests for identification
+DEPENDS = 1e-4  # an entry rests on directions that move it by this share of what any would
+NOISE = 1e-10  # of a function's values, as a share of the largest
+
+NO_ERRORS = (
+    "This fit has no covariance. Fit again with causal-maxent, boltzmann or maxent, and without "
+    "errors=None."
+)
+
+
+class UndeterminedError(InputError):
+    """An interval was asked for what the data cannot tell."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Changes:
+    """A function's flattened value at the fitted weights, and its changes from there."""
+
+    function: Function
+    weights: Array
+    centre: Array
+
+    def at(self, move: Array) -> Array:
+        """NaN where the function is not defined, as when values diverge."""
+        with suppress(InputError, SolverError, ArithmeticError), np.errstate(all="ignore"):
+            change = np.ravel(np.asarray(self.function(self.weights + move), float)) - self.centre
+            return np.where(np.isfinite(change), change, np.nan)
+        return np.full(len(self.centre), np.nan)
+
+    def slopes(self, root: Array, step: float = STEP) -> Array:
+        """(m, n), along the (K, n) columns."""
+        slopes = np.empty((len(self.centre), root.shape[1]))
+        for k, column in enumerate(root.T):
+            slopes[:, k] = self.at(step * column) / step
+            if np.isnan(slopes[:, k]).any():
+                slopes[:, k] = self.at(-step * column) / -step
+        if np.isnan(slopes).any():
+            raise InputError(
+                "interval: the function fails, or is not finite, right beside the fitted weights. "
+                "It must be smooth there."
+            )
+        return slopes
+
+
+def interval(fit: "Fit", function: Function, level: float) -> tuple[Array, Array]:
+    """See `Fit.interval`."""
+    multiplier(level, np.inf)  # refuse a bad level before any work
+    uncertainty = _checked_uncertainty(fit)
+    centre = _checked_value(function, fit.weights)
+    changes = _Changes(function, fit.weights, centre.ravel())
+    _check_identified(fit, uncertainty, changes)
+    whole = uncertainty.whole
+    if whole and (root := _root(whole)).shape[1] <= MAX_SLOPES:
+        fall, rise = _range(changes, root * multiplier(level, whole.degrees))
+    else:
+        rise = _half_widths(uncertainty, changes, level)
+        fall = -rise
+    return centre + fall.reshape(centre.shape), centre + rise.reshape(centre.shape)
+
+
+def _checked_uncertainty(fit: "Fit") -> Uncertainty:
+    uncertainty = fit.uncertainty
+    if uncertainty is None:
+        known = remarks.NO_PROBABILITY, remarks.NO_SAMPLE, remarks.NOT_CONVERGED
+        reason = next((note for note in known if note in fit.notes), NO_ERRORS)
+    elif not (uncertainty.whole or uncertainty.on_demand):
+        reason = "A stored fit with this many weights holds no covariance. Fit again."
+    elif uncertainty.whole and np.isnan(uncertainty.whole.matrix).any():
+        reason = " ".join(note for note in fit.notes if note.startswith("No standard error"))
+    else:
+        return uncertainty
+    raise UndeterminedError(f"There is no interval. {reason}")
+
+
+def _checked_value(function: Function, weights: Array) -> Array:
+    if not callable(function):
+        raise InputError("interval takes a function of the weights, such as lambda w: w[0] / w[1].")
+    value = floats(function(weights.copy()), "interval: the function's value")
+    if not (value.size and np.isfinite(value).all()):
+        raise InputError(
+            "interval: at the fitted weights the function must give a finite number, or an array "
+            "of them."
+        )
+    return value
+
+
+def _check_identified(fit: "Fit", uncertainty: Uncertainty, changes: _Changes) -> None:
+    """Refuse a function that moves along directions of which the data say nothing."""
+    open_, spread = uncertainty.uninformed, uncertainty.spread[:, None]
+    if not open_.size:
+        return
+    generator = np.random.default_rng(0)
+    hidden = open_ @ generator.standard_normal((open_.shape[1], PROBES))
+    anywhere = generator.standard_normal((len(spread), PROBES))
+    along, typical = (
+        np.linalg.norm(changes.slopes(x / np.linalg.norm(x, axis=0) / spread, PROBE), axis=1)
+        for x in (hidden, anywhere)
+    )
+    # A step of one length moves each coordinate less, the more directions it is shared among.
+    typical *= np.sqrt(len(spread) / open_.shape[1])
+    rests = along > DEPENDS * typical + NOISE / PROBE * np.abs(changes.centre).max()
+    if rests.any():
+        what = "the function" if len(rests) == 1 else f"entry {first(rests)} of the function"
+        names = [fit.feature_names[k] for k in np.flatnonzero(np.abs(open_).max(axis=1) > DEPENDS)]
+        raise UndeterminedError(
+            f"There is no interval: {what} depends on what the data cannot identify, since weights "
+            f"that fit equally well (in {listing(names)}) give it other values. Ask for a "
+            "difference in which that cancels, hold a weight with priors.Fixed, or use fewer "
+            "features."
+        )
+
+
+def _root(covariance: Covariance) -> Array:
+    """L, (K, rank), from the correlations, so that the weights' units do not matter."""
+    errors = np.sqrt(covariance.matrix.diagonal().clip(0))
+    scale = np.where(errors > 0, errors, 1)
+    variances, axes = np.linalg.eigh(covariance.matrix / np.outer(scale, scale))
+    kept = variances > EPSILON * variances.max()
+    return errors[:, None] * axes[:, kept] * np.sqrt(variances[kept])
+
+
+def _range(changes: _Changes, root: Array) -> tuple[Array, Array]:
+    """The least and greatest change of each entry over the ellipsoid root·u, |u| <= 1."""
+    slopes = changes.slopes(root)
+    reach = np.linalg.norm(slopes, axis=1)
+    directions = slopes / np.where(reach > 0, reach, 1)[:, None]
+    # The best cosine so far, and the changes there. An entry that gets no visit stays linear.
+    cosines, ends = 1.0 * (reach == 0), np.array([-reach, reach])
+    for _ in range(MAX_DIRECTIONS):
+        if not (waiting := cosines < 1 - NOISE).any():
+            break
+        direction = directions[np.argmax(reach * waiting * (1 - cosines))]
+        along = directions @ direction
+        better = np.abs(along) > cosines
+        cosines[better] = np.abs(along[better])
+        served = better & (cosines >= ALIGNED)
+        for side, sign in enumerate((-1, 1)):
+            change = changes.at(sign * root @ direction)
+            change = np.where(np.isnan(change), sign * reach * along, change)
+            ends[side, served] = change[served] / cosines[served]
+    if not reach.any():  # a step function, such as a best action, may still jump further out
+        jumps = [changes.at(sign * column) for column in root.T for sign in (-1, 1)]
+        ends = np.nan_to_num(np.vstack([ends, *jumps]))
+    return ends.min(axis=0).clip(max=0), ends.max(axis=0).clip(min=0)
+
+
+def _half_widths(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:
+    reach = _reach_of_few(uncertainty, changes, level)
+    reach = _reach_by_draws(uncertainty, changes, level) if reach is None else reach
+    if np.isnan(reach).any():
+        raise UndeterminedError(
+            "There is no interval: the data say too little about some weights for their errors "
+            "to be found. Use fewer features, or add a Gaussian prior."
+        )
+    return reach
+
+
+def _reach_of_few(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array | None:
+    """The delta method for a function of a few weights, found by halving. None for any other."""
+    steps = np.random.default_rng(0).uniform(1, 2, len(changes.weights)) / uncertainty.spread
+    gradients, everything = np.zeros((len(changes.centre), len(steps))), np.arange(len(steps))
+    blocks = np.array_split(everything, 2 * FEW)
+    while blocks:
+        used, halves = gradients.any(axis=0).sum(), []
+        for block in filter(len, blocks):
+            move = steps * np.isin(everything, block)
+            slope = changes.slopes(move[:, None], STEP * PROBE)[:, 0]
+            used += slope.any()
+            if used > FEW:
+                return None
+            if len(block) == 1:
+                gradients[:, block[0]] = slope / steps[block[0]]
+            elif slope.any():
+                halves += np.array_split(block, 2)
+        blocks = halves
+    # The covariance of the few weights' combinations, however many entries the function has.
+    mixtures, sizes, combinations = np.linalg.svd(gradients, full_matrices=False)
+    found = uncertainty.of(combinations[:FEW] * (sizes[:FEW, None] > NOISE * sizes[0]))
+    assert found is not None
+    loadings = (mixtures * sizes)[:, :FEW]
+    variances = np.sum(loadings @ found.matrix * loadings, axis=1)
+    return np.sqrt(variances.clip(0)) * multiplier(level, found.degrees)
+
+
+def _reach_by_draws(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:
+    """With two kinds of draws, the clustered ones count if they are larger than chance explains."""
+    roots = uncertainty.draws.roots if uncertainty.draws else []
+    if whole := uncertainty.whole:
+        root = _root(whole)
+        mixtures = np.random.default_rng(0).standard_normal((root.shape[1], DRAWS))
+        roots = [(root @ mixtures / np.sqrt(DRAWS), whole.degrees)]
+    if not roots or any(np.isnan(root).any() for root, _ in roots):
+        return np.full(len(changes.centre), np.nan)
+    errors = [np.linalg.norm(changes.slopes(root), axis=1) for root, _ in roots]
+    degrees = [_joint(own, DRAWS) for _, own in roots]
+    bound = fdtri(degrees[-1], DRAWS, 1 - FALSE_ALARM / len(changes.centre))
+    kind = -1 if (errors[-1] ** 2 > bound * errors[0] ** 2).any() else 0
+    return errors[kind] * multiplier(level, degrees[kind])
+
+
+def _joint(degrees: float, draws: int) -> float:
+    """The degrees of freedom of a variance that is also estimated from random draws."""
+    return 1 / (1 / degrees + 1 / draws)
