@@ -1,0 +1,178 @@
+"""Several fits side by side: a paper's table, and the likelihood-ratio test."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import chdtrc
+
+from cvxbirl.errors import InputError
+from cvxbirl.fitting.result import Fit
+from cvxbirl.model.checks import whole
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ROUNDING = 1e-6  # of a maximised log-likelihood, as a share of it
+
+
+def table(fits: Mapping[str, Fit], digits: int = 4) -> "pd.DataFrame":
+    """A column for each fit: weights over their standard errors, then N, likelihood and AIC.
+
+    The cells are text. For a paper, use `to_latex()`, which here escapes labels by default.
+
+    Args:
+        fits: by column title.
+        digits: the significant digits of a weight or an error.
+    """
+    from cvxbirl.fitting.paper_table import PaperTable
+
+    if not (isinstance(fits, Mapping) and fits and all(isinstance(f, Fit) for f in fits.values())):
+        raise InputError('table takes a dict of fits by title, such as {"linear": fit}.')
+    digits = whole(digits, "digits", 1)
+    columns = [_weight_cells(fit, digits) for fit in fits.values()]
+    labels, rows = [], []
+    for name in dict.fromkeys(name for column in columns for name in column):
+        weights, errors = zip(*(column.get(name, ("", "")) for column in columns))
+        labels += [name, f"{name} (s.e.)"][: 1 + any(errors)]
+        rows += [weights, errors][: 1 + any(errors)]
+    footers = [_footer(fit) for fit in fits.values()]
+    for label in footers[0]:
+        if any(cells := tuple(footer[label] for footer in footers)):
+            labels.append(label)
+            rows.append(cells)
+    return PaperTable(rows, labels, list(fits))
+
+
+def _weight_cells(fit: Fit, digits: int) -> dict[str, tuple[str, str]]:
+    fixed, cells = set(fit.provenance.get("fixed", ())), {}
+    for name, weight, error in fit.table()[["weight", "standard_error"]].itertuples():
+        remark = f"({_rounded(error, digits)})" if np.isfinite(error) else ""
+        remark = "(undetermined)" if name in fit.undetermined else remark
+        cells[name] = _rounded(weight, digits), "(fixed)" if name in fixed else remark
+    return cells
+
+
+def _rounded(number: float, digits: int) -> str:
+    return f"{number:.0f}" if 10 ** (digits - 1) <= abs(number) < 1e9 else f"{number:#.{digits}g}"
+
+
+def _footer(fit: Fit) -> dict[str, str]:
+    """AIC needs a maximum of the likelihood itself, so a penalised fit has none."""
+    record = fit.provenance
+    has_likelihood = record.get("is_probability", fit.standard_errors is not None)
+    parameters = record.get("parameters") if has_likelihood else None
+    has_aic = parameters is not None and not record["penalised"]
+    return {
+        "discount": f"{record['discount']:g}",
+        "N": str(record["decisions"]),
+        "trajectories": str(record.get("trajectories") or ""),
+        "log-likelihood": f"{fit.log_likelihood:.3f}" if has_likelihood else "",
+        "AIC": f"{2 * (record['parameters'] - fit.log_likelihood):.3f}" if has_aic else "",
+        "standard errors": fit.error_kind or "",
+        "prior": fit.prior if record.get("penalised") else "",
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class LikelihoodRatio:
+    """A test of a smaller model against a larger one that contains it.
+
+    Attributes:
+        statistic: twice the gain in log-likelihood.
+        degrees: of freedom.
+        p_value: the chance of so large a gain if the smaller model is true.
+        notes: reasons to doubt that chance.
+    """
+
+    statistic: float
+    degrees: int
+    p_value: float
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        degrees = f"{self.degrees} degree{'s' * (self.degrees != 1)} of freedom"
+        head = f"Likelihood ratio {self.statistic:.3f} on {degrees}: p = {self.p_value:.3g}"
+        return "\n".join([head, *self.notes])
+
+
+def likelihood_ratio(smaller: Fit, larger: Fit, degrees: int | None = None) -> LikelihoodRatio:
+    """Test whether the larger model explains the same demonstrations better than chance would.
+
+    Args:
+        smaller: a special case of the larger, with fewer features or with some `Fixed`.
+        larger: a fit by the same likelihood.
+        degrees: the number of restrictions. By default, the difference in the number of free,
+            identified weights. Give it for fits at two given discounts.
+    """
+    for name, fit in (("smaller", smaller), ("larger", larger)):
+        _check_maximum(fit, name)
+    _check_comparable(smaller, larger)
+    degrees = _degrees(smaller, larger) if degrees is None else whole(degrees, "degrees", 1)
+    gain = larger.log_likelihood - smaller.log_likelihood
+    if gain < -ROUNDING * max(1, abs(larger.log_likelihood)):
+        raise InputError(
+            f"likelihood_ratio: the smaller model fits better ({smaller.log_likelihood:.3f} to "
+            f"{larger.log_likelihood:.3f}), so the larger does not contain it, or its fit missed "
+            "the maximum. Check the order, or compare them by AIC in `table`."
+        )
+    notes = [
+        "The test takes decisions as independent, but the larger fit's errors are clustered, so p "
+        "may be too small. Prefer that fit's intervals."
+    ] * (larger.error_kind == "clustered")
+    statistic = 2 * max(gain, 0.0)
+    return LikelihoodRatio(statistic, degrees, float(chdtrc(degrees, statistic)), tuple(notes))
+
+
+def _check_maximum(fit: Fit, name: str) -> None:
+    """Refuse all but a maximum of the probability of a sample."""
+    if not isinstance(fit, Fit):
+        raise InputError(f"likelihood_ratio: `{name}` must be a Fit, not {type(fit).__name__}.")
+    record = fit.provenance
+    if "penalised" not in record:
+        cause = "was stored without a record of its demonstrations. Fit it again"
+    elif not record["is_probability"]:
+        cause = "has no probability of the data. Use causal-maxent, boltzmann or maxent"
+    elif record["choices_sha256"] is None:
+        cause = "is of a policy, which is no sample. Fit demonstrations"
+    elif record["penalised"]:
+        kind = "a prior tuned to the data" if record["auto_weight"] else "a prior"
+        cause = (
+            f"has {kind}, {fit.prior}, so it is no maximum of the likelihood. Fit with "
+            "prior=Flat(), or compare the two by `score` on held-out trajectories"
+        )
+    else:
+        return
+    raise InputError(f"likelihood_ratio: the {name} fit {cause}.")
+
+
+def _check_comparable(smaller: Fit, larger: Fit) -> None:
+    key = "demonstrations_sha256" if smaller.states == larger.states else "choices_sha256"
+    if smaller.provenance[key] != larger.provenance[key]:
+        raise InputError(
+            "likelihood_ratio: the fits are of different demonstrations. Fit both to the same "
+            "trajectories, in the same order."
+        )
+    if type(smaller.agent) is not type(larger.agent):
+        raise InputError(
+            f"likelihood_ratio: {smaller.method} is no special case of {larger.method}. Use one "
+            "method for both, or `compare` the methods."
+        )
+
+
+def _degrees(smaller: Fit, larger: Fit) -> int:
+    few, many = (fit.provenance["parameters"] for fit in (smaller, larger))
+    estimated = getattr(larger, "discount_interval", None) is not None
+    if smaller.provenance["discount"] != larger.provenance["discount"] and not estimated:
+        cause = "the fits have different discounts"
+    elif few is None or many is None:
+        cause = "a prior's own constraints cannot be counted"
+    elif many <= few:
+        cause = f"the larger fit has {many} free weights, and the smaller {few}"
+    else:
+        return many - few
+    raise InputError(
+        f"likelihood_ratio: {cause}. Put the smaller model first, and give the number of "
+        "restrictions, such as degrees=1."
+    )
