@@ -11,7 +11,7 @@ draws instead, whose own error widens the multiplier, and the interval is symmet
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +35,8 @@ STEP = 1e-3  # of a finite difference, in standard errors
 MAX_SLOPES = 200  # finite differences; past this, a random sketch is used
 FEW = 8  # a function of no more weights than this needs no sketch
 MAX_DIRECTIONS = 50  # in which the ellipsoid's edge is visited, for all entries together
-ALIGNED = 0.95  # the least cosine at which an entry may borrow another's direction
+# The cosines at which an entry may borrow another's direction, and at which it wants no better.
+ALIGNED, WELL_ALIGNED = 0.95, 0.995
 PROBE, PROBES = 0.01, 2  # the size, in log-odds, and number of the tests for identification
 DEPENDS = 1e-4  # an entry rests on directions that move it by this share of what any would
 NOISE = 1e-10  # of a function's values, as a share of the largest
@@ -57,12 +58,13 @@ class _Changes:
     function: Function
     weights: Array
     centre: Array
+    wanted: Array | bool = True  # a mask; the other entries count as constant
 
     def at(self, move: Array) -> Array:
         """NaN where the function is not defined, as when values diverge."""
         with suppress(InputError, SolverError, ArithmeticError), np.errstate(all="ignore"):
             change = np.ravel(np.asarray(self.function(self.weights + move), float)) - self.centre
-            return np.where(np.isfinite(change), change, np.nan)
+            return np.where(self.wanted, np.where(np.isfinite(change), change, np.nan), 0)
         return np.full(len(self.centre), np.nan)
 
     def slopes(self, root: Array, step: float = STEP) -> Array:
@@ -80,20 +82,24 @@ class _Changes:
         return slopes
 
 
-def interval(fit: "Fit", function: Function, level: float) -> tuple[Array, Array]:
-    """See `Fit.interval`."""
+def interval(
+    fit: "Fit", function: Function, level: float, partly: bool = False
+) -> tuple[Array, Array]:
+    """See `Fit.interval`. With `partly`, entries that the data cannot identify get NaN."""
     multiplier(level, np.inf)  # refuse a bad level before any work
     uncertainty = _checked_uncertainty(fit)
     centre = _checked_value(function, fit.weights)
     changes = _Changes(function, fit.weights, centre.ravel())
-    _check_identified(fit, uncertainty, changes)
-    whole = uncertainty.whole
+    unknown = _unidentified(uncertainty, changes)
+    if unknown.any() and not partly:
+        raise _refusal(fit, uncertainty, unknown)
+    changes, whole = replace(changes, wanted=~unknown), uncertainty.whole
     if whole and (root := _root(whole)).shape[1] <= MAX_SLOPES:
-        fall, rise = _range(changes, root * multiplier(level, whole.degrees))
+        ends = np.array(_range(changes, root * multiplier(level, whole.degrees)))
     else:
-        rise = _half_widths(uncertainty, changes, level)
-        fall = -rise
-    return centre + fall.reshape(centre.shape), centre + rise.reshape(centre.shape)
+        ends = np.outer([-1, 1], _half_widths(uncertainty, changes, level))
+    low, high = centre + np.where(unknown, np.nan, ends).reshape(2, *centre.shape)
+    return low, high
 
 
 def _checked_uncertainty(fit: "Fit") -> Uncertainty:
@@ -122,11 +128,11 @@ def _checked_value(function: Function, weights: Array) -> Array:
     return value
 
 
-def _check_identified(fit: "Fit", uncertainty: Uncertainty, changes: _Changes) -> None:
-    """Refuse a function that moves along directions of which the data say nothing."""
+def _unidentified(uncertainty: Uncertainty, changes: _Changes) -> Array:
+    """The mask of the entries that move along directions of which the data say nothing."""
     open_, spread = uncertainty.uninformed, uncertainty.spread[:, None]
     if not open_.size:
-        return
+        return np.zeros(len(changes.centre), bool)
     generator = np.random.default_rng(0)
     hidden = open_ @ generator.standard_normal((open_.shape[1], PROBES))
     anywhere = generator.standard_normal((len(spread), PROBES))
@@ -136,16 +142,18 @@ def _check_identified(fit: "Fit", uncertainty: Uncertainty, changes: _Changes) -
     )
     # A step of one length moves each coordinate less, the more directions it is shared among.
     typical *= np.sqrt(len(spread) / open_.shape[1])
-    rests = along > DEPENDS * typical + NOISE / PROBE * np.abs(changes.centre).max()
-    if rests.any():
-        what = "the function" if len(rests) == 1 else f"entry {first(rests)} of the function"
-        names = [fit.feature_names[k] for k in np.flatnonzero(np.abs(open_).max(axis=1) > DEPENDS)]
-        raise UndeterminedError(
-            f"There is no interval: {what} depends on what the data cannot identify, since weights "
-            f"that fit equally well (in {listing(names)}) give it other values. Ask for a "
-            "difference in which that cancels, hold a weight with priors.Fixed, or use fewer "
-            "features."
-        )
+    return along > DEPENDS * typical + NOISE / PROBE * np.abs(changes.centre).max()
+
+
+def _refusal(fit: "Fit", uncertainty: Uncertainty, unknown: Array) -> UndeterminedError:
+    what = "the function" if len(unknown) == 1 else f"entry {first(unknown)} of the function"
+    involved = np.flatnonzero(np.abs(uncertainty.uninformed).max(axis=1) > DEPENDS)
+    return UndeterminedError(
+        f"There is no interval: {what} depends on what the data cannot identify, since weights "
+        f"that fit equally well (in {listing([fit.feature_names[k] for k in involved])}) give it "
+        "other values. Ask for a difference in which that cancels, hold a weight with "
+        "priors.Fixed, or use fewer features."
+    )
 
 
 def _root(covariance: Covariance) -> Array:
@@ -164,8 +172,9 @@ def _range(changes: _Changes, root: Array) -> tuple[Array, Array]:
     directions = slopes / np.where(reach > 0, reach, 1)[:, None]
     # The best cosine so far, and the changes there. An entry that gets no visit stays linear.
     cosines, ends = 1.0 * (reach == 0), np.array([-reach, reach])
+    enough = 1 - NOISE if len(reach) <= MAX_DIRECTIONS else WELL_ALIGNED
     for _ in range(MAX_DIRECTIONS):
-        if not (waiting := cosines < 1 - NOISE).any():
+        if not (waiting := cosines < enough).any():
             break
         direction = directions[np.argmax(reach * waiting * (1 - cosines))]
         along = directions @ direction
