@@ -65,7 +65,8 @@ def _footer(fit: Fit) -> dict[str, str]:
     parameters = record.get("parameters") if has_likelihood else None
     has_aic = parameters is not None and not record["penalised"]
     return {
-        "discount": f"{record['discount']:g}",
+        "discount": f"{fit.discount:.4g}" if fit.discount_interval else f"{fit.discount:.12g}",
+        "discount's interval": " to ".join(f"{end:.4g}" for end in fit.discount_interval or ()),
         "N": str(record["decisions"]),
         "trajectories": str(record.get("trajectories") or ""),
         "log-likelihood": f"{fit.log_likelihood:.3f}" if has_likelihood else "",
@@ -163,8 +164,8 @@ def _check_comparable(smaller: Fit, larger: Fit) -> None:
 
 def _degrees(smaller: Fit, larger: Fit) -> int:
     few, many = (fit.provenance["parameters"] for fit in (smaller, larger))
-    estimated = getattr(larger, "discount_interval", None) is not None
-    if smaller.provenance["discount"] != larger.provenance["discount"] and not estimated:
+    estimated = larger.discount_interval is not None
+    if smaller.discount != larger.discount and not estimated:
         cause = "the fits have different discounts"
     elif few is None or many is None:
         cause = "a prior's own constraints cannot be counted"
