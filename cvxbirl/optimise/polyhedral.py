@@ -83,7 +83,8 @@ class Polyhedral:
         hidden = len(x) - self.n_weights
         unbalanced, slope = np.split(rate * self.gain + multipliers @ self.rows, [hidden])
         v = x[:hidden]
-        sizes = np.minimum(np.abs(v), np.abs(v - v[np.abs(v).argmax()])).clip(self.size)
+        level = max(v.min(initial=0), v.max(initial=0), key=abs)
+        sizes = np.minimum(np.abs(v), np.abs(v - level)).clip(self.size)
         charge = 2 * abs(unbalanced @ v) + np.abs(unbalanced) @ sizes
         return Plane(float(rate * self.constant - multipliers @ self.floors + charge), slope)
 
