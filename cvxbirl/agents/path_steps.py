@@ -41,6 +41,10 @@ class Partition(NamedTuple):
         return cls(np.broadcast_to(1.0, logs.shape), logs, np.inf)
 
     @property
+    def is_in_logs(self) -> bool:
+        return self.reach == np.inf
+
+    @property
     def logs(self) -> Array:
         return np.log(self.z) + self.log_scale
 
@@ -88,7 +92,7 @@ class Recursion:
     def _in_logs(
         self, discount: float, live: Array | None, later: Partition
     ) -> tuple[Step, Partition]:
-        moves, in_logs = self.moves, later.reach == np.inf
+        moves, in_logs = self.moves, later.is_in_logs
         outcomes, ahead = tilted(self._tiled, (later.log_scale if in_logs else later.logs).ravel())
         if not in_logs:
             outcomes.data /= later.z.ravel()[outcomes.indices]

@@ -54,8 +54,9 @@ class Starts:
             self.batches.append(_Batch(own, int(last), ends, np.flatnonzero(members), places))
         self.columns = max(FEWEST_COLUMNS, BLOCK // (width * len(moves)))
         cells = sum(batch.steps * len(batch.horizons) for batch in self.batches)
-        one_step = moves.transitions.nnz + 2 * len(moves) + 2 * moves.n_states
+        one_step = 2 * (len(moves) + moves.n_states)
         self.are_kept = cells * one_step <= KEPT
+        self.are_kept_in_logs = cells * (one_step + moves.transitions.nnz) <= KEPT
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -155,7 +156,7 @@ class _Chain:
         for number in reversed(range(self.length)):
             self._later[number] = partition
             step, partition = self._recursion.back(number, partition)
-            if starts.are_kept:
+            if starts.are_kept_in_logs if partition.is_in_logs else starts.are_kept:
                 self._steps[number] = step
         self.first = partition
 
