@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse
 
@@ -17,6 +18,7 @@ Matrix = Array | sp.csr_array | sp.csc_array
 
 # A product with a sparse matrix costs as much as with a dense one of this many entries:
 SPARSE_CALL, SPARSE_ENTRY = 10_000, 6  # for the call, and for each stored entry
+WORTH_CUTTING = 0.5  # the share of the states within reach, below which the rest are dropped
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,26 @@ class Moves:
         transitions = merged + _ones(of_pair[stays], mdp.terminal, merged.shape)
         state = pairs[kept] // mdp.n_actions
         return cls(transitions, features[pairs[kept]], state, of_pair, mdp.discount)
+
+    def near(self, origins: Array, horizon: int) -> "Moves":
+        """Enough for the paths from these states: those out of reach become one terminal state."""
+        owners = _ones(self.state, np.arange(len(self)), (self.n_states, len(self)))
+        sources = np.bincount(origins, minlength=self.n_states) > 0
+        within = graph.distances(owners @ self.transitions, sources) < horizon
+        if within.mean() > WORTH_CUTTING:
+            return self
+        kept, beyond = within[self.state], int(within.sum())
+        state = np.where(within, np.cumsum(within) - 1, beyond)
+        renumber = _ones(np.arange(len(state)), state, (len(state), beyond + 1))
+        stays = sp.eye_array(1, beyond + 1, k=beyond, format="csr")
+        nothing = sp.csr_array((1, self.features.shape[1]))
+        return Moves(
+            sp.csr_array(sp.vstack([self.transitions[kept] @ renumber, stays], format="csr")),
+            sp.csr_array(sp.vstack([self.features[kept], nothing], format="csr")),
+            np.append(state[self.state[kept]], beyond),
+            np.where(kept, np.cumsum(kept) - 1, kept.sum())[self.of_pair],
+            self.discount,
+        )
 
     def __len__(self) -> int:
         return len(self.state)

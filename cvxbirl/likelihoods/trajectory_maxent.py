@@ -73,9 +73,12 @@ class Observed:
         longest, lasts = int(lengths.max()), np.cumsum(lengths) - 1
         firsts, path = lasts - lengths + 1, np.repeat(np.arange(len(lengths)), lengths)
 
+        moves = moves.near(demos.state[firsts], longest)
+        taken = moves.of_pair[pairs]
+
         step = np.arange(len(path)) - firsts[path]
         discounts = mdp.discount**step * (step < rewarded_steps(mdp.discount, longest))
-        visits = sp.csr_array((discounts, (path, moves.of_pair[pairs])), (len(lasts), len(moves)))
+        visits = sp.csr_array((discounts, (path, taken)), (len(lasts), len(moves)))
         visits.eliminate_zeros()
 
         # The last step counts only if the path ends there, before the horizon.
@@ -85,7 +88,7 @@ class Observed:
         chances[lasts] = np.where(ended, ending, 1)
         luck = np.bincount(path, np.log(chances))
 
-        keys = np.where(ended, longest, lengths) * mdp.n_states + demos.state[firsts]
+        keys = np.where(ended, longest, lengths) * mdp.n_states + moves.state[taken[firsts]]
         keys, start = np.unique(keys, return_inverse=True)
         horizons, states = np.divmod(keys, mdp.n_states)
         starts = Starts(moves, states, horizons, np.bincount(start, demos.copies[firsts]))
@@ -124,8 +127,9 @@ class WholePaths(Differentiable):
     def __init__(self, problem: Problem, agent: Trajectories) -> None:
         self.problem, self.agent, stacked = problem, agent, problem.stacked
         assert stacked.demos is not None
-        self.mdp, self.moves = stacked.mdp, Moves.of(stacked.mdp, stacked.features.matrix)
-        self.observed = Observed.of(self.mdp, stacked.demos, self.moves)
+        self.mdp, self.all_moves = stacked.mdp, Moves.of(stacked.mdp, stacked.features.matrix)
+        self.observed = Observed.of(self.mdp, stacked.demos, self.all_moves)
+        self.moves = self.observed.starts.moves  # those within reach of the data
 
     def at(self, weights: Array, warm: Point | None = None) -> "PathPoint":
         return PathPoint(self, weights)
@@ -207,7 +211,7 @@ class PathPoint(Point):
     @cached_property
     def _first_step(self) -> FirstStep:
         objective = self.objective
-        return FirstStep(objective.mdp, objective.moves, self.weights, objective.agent.horizon)
+        return FirstStep(objective.mdp, objective.all_moves, self.weights, objective.agent.horizon)
 
     @cached_property
     def _moments(self) -> Callable[[], tuple[Array, Array]]:

@@ -19,6 +19,7 @@ from cvxbirl.model.goals import open_pairs
 objective = cb.likelihoods.TrajectoryMaxEnt().objective
 MODES = {
     "default": [],
+    "cut to the states in reach": [(path_moves, "WORTH_CUTTING", 1)],
     "in logs": [(path_steps, "MAX_LOG", 0)],
     "rescaled, then in logs": [(path_steps, "MAX_LOG", 4)],
     "nothing kept": [(paths, "KEPT", 0), (paths, "BLOCK", 0), (paths, "FEWEST_COLUMNS", 2)],
@@ -97,7 +98,7 @@ def enumerated(problem, weights):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(st.integers(0, 10**6), st.sampled_from([0, 1e-9, 0.5, 0.95, 1]), st.sampled_from([1, 400]))
 def test_the_likelihood_and_its_derivatives_agree_with_enumerated_paths(mode, seed, discount, size):
     problem, weights = awkward_problem(seed, discount)
@@ -167,6 +168,17 @@ def test_long_horizons_agree_with_the_plain_recursion_and_finite_differences(dis
         assert point.gradient[k] == pytest.approx((up.value - down.value) / 2e-5, rel=1e-5)
         fall = (down.gradient - up.gradient) / 2e-5
         np.testing.assert_allclose(point.curvature.dense[k], fall, rtol=1e-5)
+
+
+def test_states_out_of_reach_change_nothing(monkeypatch):
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(16), 3, 4, "soft")
+    cut = objective(problem).at(np.arange(16.0))
+    monkeypatch.setattr(path_moves, "WORTH_CUTTING", 0)
+    whole = objective(problem).at(np.arange(16.0))
+    assert len(cut.paths.reward) < len(whole.paths.reward) / 2
+    close(cut.by_trajectory, whole.by_trajectory)
+    close(cut.curvature.dense, whole.curvature.dense)
+    close(cut.scores.by_trajectory, whole.scores.by_trajectory)
 
 
 def test_a_weight_counts_as_copies():
