@@ -21,9 +21,12 @@ from .files.reading import from_tables as from_tables
 from .files.saving import save as save
 from .fitting.discount import fit_discount as fit_discount
 from .fitting.fit import fit as fit
+from .fitting.forecast import Forecast as Forecast
 from .fitting.hidden_types import fit_mixture as fit_mixture
 from .fitting.mixture import Mixture as Mixture
 from .fitting.mixture import load_mixture as load_mixture
+from .fitting.reporting import likelihood_ratio as likelihood_ratio
+from .fitting.reporting import table as table
 from .fitting.result import Fit as Fit
 from .fitting.storage import load_fit as load_fit
 from .likelihoods.base import Posterior as Posterior
