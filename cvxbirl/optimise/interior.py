@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
+from numpy.linalg import LinAlgError
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
@@ -32,9 +33,10 @@ CORRECTORS = 7  # each costs a solve, about a tenth of an iteration
 CORRECTOR_REACH = 0.25  # how much longer a corrector tries to make the step
 CENTRAL = 3  # products within this factor of their mean are left alone
 LONG_STEP = 0.9  # needs no corrector
-REFINEMENTS = 5
+REFINEMENTS = 5  # most steps need none
 BALANCED = 1e-4  # an imbalance of this share of the complementarity needs no refinement
-PATIENCE = 25  # iterates that may fail their check once the complementarity is small
+STALLED = 0.01  # a step of this length gains next to nothing
+PATIENCE = 25  # steps that may stall, and late iterates that may fail their check
 DIVERGED = 1e30  # a complementarity that only a program with no solution reaches
 
 
@@ -100,11 +102,16 @@ def iterates(program: QuadraticProgram, fills_in: bool = False) -> Iterator[Poin
     """Points that approach the solution, for as long as the arithmetic holds."""
     equations, start = NormalEquations(program.rows, program.quadratic, fills_in), program.floors
     point = Point(0 * program.cost, *(np.full_like(start, each) for each in START))
-    while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED:
-        step = _Newton(program, point, equations).step()
+    stalls = 0
+    while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED and stalls < PATIENCE:
+        try:
+            step = _Newton(program, point, equations).step()
+        except LinAlgError:
+            return
         if not np.isfinite(step.x).all():
             return
         lengths = TO_BOUNDARY * point.lengths(step)
+        stalls += lengths.min() < STALLED
         # Only equal lengths shrink a quadratic's imbalance evenly, but short steps need them apart.
         point = point.plus(step, *(lengths if lengths.min() < 1 / 2 else 2 * [lengths.min()]))
         yield point

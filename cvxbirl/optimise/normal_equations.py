@@ -113,7 +113,7 @@ class NormalEquations:
                 full = matrix if isinstance(matrix, np.ndarray) else matrix.toarray(order="F")
                 factors = cho_factor(full, overwrite_a=True, check_finite=False)
                 return partial(cho_solve, factors, check_finite=False)
-        raise SolverError("The normal equations are singular in double precision.")
+        raise LinAlgError("The normal equations are singular in double precision.")
 
 
 def _dense_rows(rows: Sparse) -> Array:
