@@ -20,6 +20,9 @@ from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.finite_values import no_finite_values
 
 MAX_INTERLINKED = 15_000  # states; the full factors of so many take 1.8 GB
+# A value below this share of a return is as good as zero, and its gap is judged against that share.
+# A return is one reward times the horizon, taken as long enough for the solvers' own rounding.
+NEGLIGIBLE, LEAST_HORIZON, UNDISCOUNTED_HORIZON = 1e-4, 100, 1000
 CANCELLED = 1e-5  # a value below this share of its terms has lost the digits that a gap needs
 
 
@@ -69,10 +72,10 @@ def _maximum(task: Task, maximise: Callable[[Concave, Polyhedral], Answer]) -> A
 def _target(task: Task) -> Concave:
     form: ConvexForm = task.objective
     (unit, size), discount = form.scales(task.prior), form.problem.mdp.discount
-    # A value near zero is judged against a share of one reward, which grows with the horizon.
-    share = 0.1 if discount == 1 else max(0.01, 1e-4 / (1 - discount))
+    horizon = UNDISCOUNTED_HORIZON if discount == 1 else max(LEAST_HORIZON, 1 / (1 - discount))
+    negligible = NEGLIGIBLE * horizon * form.link.size(size)
     repair = partial(task.finite.repair, also=form.oracle)
-    return Concave(task.prior, unit, share * form.link.size(size), form.link, task.trace, repair)
+    return Concave(task.prior, unit, negligible, form.link, task.trace, repair)
 
 
 def _solution(task: Task, maximise: Callable[[], Answer]) -> Solution:

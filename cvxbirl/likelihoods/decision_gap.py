@@ -27,6 +27,7 @@ from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack, linear_reward
 
 PINNED_LEAD = 0.5  # half the mean slack that the pin asks of a random action
+PLAN_ACCURACY = 1e-9  # relative to the reward; far finer than a mean slack is read
 ROUNDING = 1e-11  # a lead below this share of its terms is zero
 
 
@@ -89,8 +90,9 @@ class DecisionGapForm(Objective, ConvexForm):
     def ng_russell(self, slack: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Minimise Σ count·δ, with δ >= 0 and a random action's mean min(δ, cap) at least 1.
 
-        The cap is twice what a state's other actions would need evenly. Without it, a few sure
-        decisions would meet the pin, and the reward would be flat everywhere else.
+        `capped` is at most both, so it stands for that minimum. The cap is twice what a state's
+        other actions would need evenly. Without it, a few sure decisions would meet the pin, and
+        the reward would be flat everywhere else.
         """
         choices = (self.chance > 0) & (self.n_actions > 1)
         chance, n_actions = self.chance[choices], self.n_actions[choices]
@@ -130,7 +132,7 @@ class DecisionGapForm(Objective, ConvexForm):
         """V may exceed V*, so the program is a relaxation: give the slack under V* as well."""
         mdp, counts = self.features.mdp, self.problem.stacked.counts
         reward = self.features.reward(weights)
-        values = optimise(mdp, reward, 1e-9 * np.abs(reward).max())[0]
+        values = optimise(mdp, reward, PLAN_ACCURACY * np.abs(reward).max())[0]
         slack = (values[:, None] - q_values(mdp, reward, values))[counts > 0].clip(0)
         return {"mean_slack": float(counts[counts > 0] @ slack / counts.sum())}
 

@@ -15,6 +15,9 @@ from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import FAR, INTERIOR_FIRST, attempts, is_infeasible, solved
 
+SUM_ROUNDING = 1e-9  # `project` leaves far less than this in Σ|w|
+BISECTIONS = 64  # enough to fix every bit of a double
+
 
 @dataclass(frozen=True, eq=False)
 class LogDensity:
@@ -27,7 +30,7 @@ class LogDensity:
     high: Array
     sums_to_one: bool = False
     unit_ball: bool = False  # Σ|w| <= 1
-    custom: tuple[Callable[[Any], Any], ...] = ()
+    custom: tuple[Callable[[cp.Expression], object], ...] = ()
 
     @classmethod
     def flat(cls, size: int, **changes: Any) -> LogDensity:
@@ -72,11 +75,6 @@ class LogDensity:
         return self.sums_to_one or self.unit_ball or bool(np.isfinite([self.low, self.high]).all())
 
     @property
-    def is_proper(self) -> bool:
-        """Whether it holds every weight back, whatever the likelihood."""
-        return self.is_bounded or bool(self.curvatures.all())
-
-    @property
     def is_boxed_quadratic(self) -> bool:
         return not (self.absolute.any() or self.sums_to_one or self.unit_ball or self.custom)
 
@@ -112,11 +110,12 @@ class LogDensity:
 
     def contains(self, weights: Array, tolerance: float = 1e-7) -> bool:
         """Constraints with variables of their own are taken to hold."""
-        total = np.abs(weights).sum()
-        slack = tolerance * np.abs(weights)
-        if (weights + slack < self.low).any() or (weights - slack > self.high).any():
+        excess, error = np.abs(weights).sum() - 1, tolerance * np.abs(weights)
+        if (weights + error < self.low).any() or (weights - error > self.high).any():
             return False
-        if (self.sums_to_one and abs(total - 1) > 1e-9) or (self.unit_ball and total > 1 + 1e-9):
+        if (self.sums_to_one and abs(excess) > SUM_ROUNDING) or (
+            self.unit_ball and excess > SUM_ROUNDING
+        ):
             return False
         for constraint in self._custom(cp.Constant(weights)) if self.custom else ():
             if not constraint.variables():
@@ -126,7 +125,7 @@ class LogDensity:
                         return False
         return True
 
-    def change(self, centre: Array, unit: Array, step: Any) -> Any:
+    def change(self, centre: Array, unit: Array, step: cp.Expression) -> cp.Expression:
         """The log density at centre + unit·step less that at centre, as an expression."""
         change = (self.gradient(centre) * unit) @ step
         if self.root.nnz:
@@ -137,7 +136,7 @@ class LogDensity:
             )
         return change
 
-    def constraints(self, centre: Array, unit: Array, step: Any) -> list[Any]:
+    def constraints(self, centre: Array, unit: Array, step: cp.Expression) -> list[cp.Constraint]:
         """The support, for the weights centre + unit·step."""
         weights = centre + cp.multiply(unit, step)
         low, high = (self.low - centre) / unit, (self.high - centre) / unit
@@ -161,15 +160,15 @@ class LogDensity:
         # Any price on Σ|w| gives a bound, and bisection finds the least.
         top = 2 * (np.abs(slope) + self.absolute).max()
         cheap, dear = -top if self.sums_to_one else 0, top
-        for _ in range(64):
+        for _ in range(BISECTIONS):
             price = (cheap + dear) / 2
             priced = rises - price * np.abs(corners)
             spent = np.abs(corners)[priced.argmax(axis=0), np.arange(len(low))].sum()
             cheap, dear = (price, dear) if spent > 1 else (cheap, price)
         return float(priced.max(axis=0).sum() + price)
 
-    def _custom(self, weights: Any) -> list[Any]:
-        constraints = []
+    def _custom(self, weights: cp.Expression) -> list[cp.Constraint]:
+        constraints: list[Any] = []
         for function in self.custom:
             made = function(weights)
             constraints += list(made) if isinstance(made, list | tuple) else [made]

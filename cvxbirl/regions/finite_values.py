@@ -36,11 +36,12 @@ from cvxbirl.regions.optimality import bellman_slack, linear_reward
 
 T = TypeVar("T")
 
-DOUBLINGS = 6  # of a least-squares guess, before a solver is asked
+EXACT = 1e-10  # the accuracy of a least-squares guess
+DOUBLINGS = 6  # of that guess, before a solver is asked
 RIDGE = 1e-6  # prefers small weights among those with enough room
 MAX_STACKED = 200_000  # transitions in all the goals' copies; past this no program is tried on them
 PROOF_REACH = 100  # a proof of no room covers this many times the solver's own weights
-LEAST_SOFT_ROOM = 1e-6  # with less, the soft agent loops a million times before it ends
+LEAST_ROOM = 1e-6  # with less, the soft agent loops a million times before it ends
 CUT_ROOM = 3e-8  # a cut is drawn this share of the way inside, to leave room for rounding
 NUDGES = (1e-12, 1e-10, 1e-9, 1e-8, 1e-7)  # shares of the way inside; the last costs accuracy
 PROJECTIONS = 30  # each finds a loop that gains by rounding
@@ -159,8 +160,8 @@ class _Loops:
         """By least squares, weights that charge each step `cost`, and multiples of them."""
         if self.pairs.any() and not self.prior.custom:
             rows = self.features.matrix[self.pairs.ravel()].multiply(self.unit).tocsr()
-            guess = lsqr(rows, np.full(rows.shape[0], -cost), atol=1e-10, btol=1e-10)[0]
-            if (rows @ guess).max() < -RIDGE * cost:
+            guess = lsqr(rows, np.full(rows.shape[0], -cost), atol=EXACT, btol=EXACT)[0]
+            if (rows @ guess).max() < -LEAST_ROOM * cost:
                 multiples = (self.unit * guess * 2**power for power in range(DOUBLINGS))
                 yield from filter(self.prior.contains, multiples)
 
@@ -181,7 +182,7 @@ class _Loops:
         if not self.pairs.any():
             return False
         room, constraints, _ = self._room(soft)
-        return dual_bound(room, constraints, PROOF_REACH) < (LEAST_SOFT_ROOM if soft else 0)
+        return dual_bound(room, constraints, PROOF_REACH) < (LEAST_ROOM if soft else 0)
 
     def _room(self, soft: bool) -> tuple[cp.Expression, list[cp.Constraint], cp.Variable]:
         (step, slack, support), room = self._slack(), cp.Variable()
