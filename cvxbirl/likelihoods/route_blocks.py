@@ -16,7 +16,7 @@ from cvxbirl.agents.base import EVEN_ODDS
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.agents.route_choice import Block, RouteChoice
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, entry_rows
+from cvxbirl.numerics.arrays import Array
 
 T = TypeVar("T")
 
@@ -89,6 +89,9 @@ class Decisions:
             slopes[k] = change[nodes, columns] / block.z[nodes, columns]
         return self.features @ flows, half + half.T - (slopes * departures) @ slopes.T
 
+    def with_moments(self, block: Block) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        return self.log_probabilities(block), self.moments(block)
+
     def choices(self, block: Block) -> Choices:
         """From all the links that were open where a decision was made."""
         batch, width = block.batch, len(block.batch.goals)
@@ -123,12 +126,11 @@ class Decisions:
     def _departures(self, batch: Batch) -> tuple[Array, Array, Array]:
         """The nodes and columns of the cells that have any, and how many."""
         taken, counts = self.taken[batch.rows], self.counts[batch.rows]
-        nodes = np.append(self.links.source[taken], self.links.target[taken])
-        cells = np.tile(batch.columns, 2), nodes
-        shape = len(batch.goals), self.links.mdp.n_states
-        net = sp.csr_array((np.append(counts, -counts), cells), shape=shape)
-        net.eliminate_zeros()
-        return net.indices.astype(int), entry_rows(net), net.data
+        size = self.links.mdp.n_states
+        cells = batch.columns * size + [self.links.source[taken], self.links.target[taken]]
+        net = np.bincount(cells.ravel(), np.append(counts, -counts))
+        cells = np.flatnonzero(net != 0)
+        return cells % size, cells // size, net[cells]
 
     def _open_links(self, block: Block, nodes: Array, columns: Array) -> tuple[Array, Array, Array]:
         """Those that leave these cells, and for each its cell's index and column."""

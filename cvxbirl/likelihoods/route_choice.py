@@ -4,7 +4,7 @@ It is a sum over blocks of goals, which are independent. Nothing of the size sta
 kept: the value and each kind of derivative are a pass over the blocks, made when first read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -61,28 +61,37 @@ class Trips(Differentiable):
             yield from SoftmaxChoices(Boltzmann(), Soft(), self.problem, cache=True).barriers()
 
     def at(self, weights: Array, warm: Point | None = None) -> Point:
-        return TripsPoint(self, np.array(weights, float))
+        """If the Hessian was read at `warm`, the pass for the value finds it here too."""
+        eager = isinstance(warm, TripsPoint) and warm.hessian_was_read
+        return TripsPoint(self, np.array(weights, float), eager)
 
 
 class TripsPoint(Point):
-    def __init__(self, trips: Trips, weights: Array) -> None:
+    def __init__(self, trips: Trips, weights: Array, with_hessian: bool) -> None:
         self.trips, self.decisions, self.weights = trips, trips.decisions, weights
+        self.hessian_was_read = False
+        self._moments: Sequence[tuple[Array, Array]] = ()  # of each block, once they are known
+        parts: Iterable[tuple[Array, Array]]
+        if with_hessian:
+            parts, self._moments = zip(*self._over_blocks(Decisions.with_moments))
+        else:
+            parts = self._over_blocks(Decisions.log_probabilities)
         self.logs = np.empty(len(self.decisions.taken))
-        for rows, logs in self._over_blocks(Decisions.log_probabilities):
+        for rows, logs in parts:
             self.logs[rows] = logs
         self.value = float(self.decisions.counts @ self.logs)
 
     @cached_property
     def gradient(self) -> Array:
         """The features' observed total, less their expected one."""
-        decisions, at_hand = self.decisions, "_moments" in vars(self)
-        expected = self._moments[0] if at_hand else sum(self._over_blocks(Decisions.expected))
+        decisions, at_hand = self.decisions, [expected for expected, _ in self._moments]
+        expected = sum(at_hand or self._over_blocks(Decisions.expected))
         counts = np.bincount(decisions.taken, decisions.counts, len(decisions.links))
         return (decisions.features @ counts - expected) * decisions.sizes
 
     @cached_property
     def information(self) -> Symmetric:
-        return self._unscaled(lambda: self._moments[1])
+        return self._unscaled(self._information)
 
     @cached_property
     def curvature(self) -> Symmetric:
@@ -125,10 +134,10 @@ class TripsPoint(Point):
         sizes = self.decisions.sizes
         return Implicit.of(lambda: entries() * np.outer(sizes, sizes))
 
-    @cached_property
-    def _moments(self) -> tuple[Array, Array]:
-        expected, hessians = zip(*self._over_blocks(Decisions.moments))
-        return sum(expected[1:], expected[0]), sum(hessians[1:], hessians[0])
+    def _information(self) -> Array:
+        self.hessian_was_read = True
+        self._moments = self._moments or list(self._over_blocks(Decisions.moments))
+        return np.sum([hessian for _, hessian in self._moments], axis=0)
 
     @cached_property
     def _choices(self) -> Choices:

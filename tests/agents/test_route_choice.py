@@ -65,11 +65,14 @@ def test_the_likelihood_of_trips_is_that_of_the_stacked_model(any_size, horizon,
         np.testing.assert_allclose(read(fast), read(slow), rtol=1e-7, atol=1e-6)
 
 
-def test_the_gradient_is_the_same_before_and_after_the_hessian():
+def test_the_numbers_do_not_depend_on_what_was_read_before():
     objective = Trips(untidy_trips())
     first, second = objective.at(TRUTH), objective.at(TRUTH)
     assert second.information.dense.any()
-    assert first.gradient.tolist() == second.gradient.tolist()
+    third = objective.at(TRUTH, second)
+    assert first.gradient.tolist() == second.gradient.tolist() == third.gradient.tolist()
+    assert first.value == third.value
+    assert first.information.dense.tolist() == third.information.dense.tolist()
 
 
 @pytest.mark.parametrize("scale", [0, 0.1, -1, -1000])
