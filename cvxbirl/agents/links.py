@@ -11,11 +11,13 @@ from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import elimination_places
+from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.linear import SMALL
 from cvxbirl.planning.width import backward_order, once_per_model
 
 GOALS_AT_A_TIME = 64  # fixed, so that no sum depends on how many cores there are
-LANDMARKS = 4  # the steps from so many goals place all others on a map
+# The steps from a few far-flung goals, the landmarks, place all goals on a map.
+LEAST_LANDMARKS, GOALS_A_LANDMARK = 4, 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,8 @@ class Links:
         self.target = self.node[mdp.transitions.indices[order]]
         self.firsts = np.searchsorted(self.source, np.arange(mdp.n_states + 1)).astype(np.int32)
         self.has_exit = np.diff(self.firsts) > 0
-        self._horizons = np.flatnonzero(mdp.horizons)
+        self.identity = sp.eye_array(mdp.n_states, format="csr")
+        self._horizons = np.flatnonzero(mdp.horizons).tolist()
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -77,9 +80,11 @@ class Links:
         owner = np.repeat(np.arange(len(nodes)), exits)
         return np.arange(len(owner)) + (self.firsts[nodes + 1] - np.cumsum(exits))[owner], owner
 
-    def ends(self, goal: int) -> Array:
-        """The nodes where a trip with this goal may end."""
-        return self.node[self.mdp.terminal if goal == NONE else np.append(self._horizons, goal)]
+    def ends(self, goals: Array) -> tuple[Array, Array]:
+        """The nodes where a trip may end, each with the index of its goal."""
+        ends = [self.mdp.terminal if goal == NONE else [goal, *self._horizons] for goal in goals]
+        columns = np.repeat(np.arange(len(ends)), list(map(len, ends)))
+        return self.node[np.concatenate(ends)], columns
 
     def sums(self, on_links: Array, table: Array) -> Array:
         """Σ amount·table[target] over each node's links, for an (S, goals) table."""
@@ -105,14 +110,15 @@ class Links:
         rows = np.argsort(column, kind="stable")
         return Batch(distinct[order], rows, column[rows]).split(GOALS_AT_A_TIME)
 
+    @one_thread  # so that rounding, and with it the order, is the same on any number of cores
     def _by_nearness(self, goals: Array) -> Array:
         """An order in which each aligned run of 2, 4, 8, ... goals lies close together."""
-        if len(goals) <= LANDMARKS:
+        if len(goals) <= LEAST_LANDMARKS:
             return np.arange(len(goals))
         one_way = self.matrix(np.ones(len(self)))
         streets, nodes = one_way + one_way.T, self.node[goals]
         steps, landmark = np.empty((0, len(goals))), 0
-        for _ in range(LANDMARKS):
+        for _ in range(LEAST_LANDMARKS + len(goals) // GOALS_A_LANDMARK):
             away = csgraph.dijkstra(streets, indices=nodes[landmark], unweighted=True)[nodes]
             steps = np.vstack([steps, away.clip(max=len(self))])
             landmark = int(steps.min(axis=0).argmax())
@@ -120,11 +126,12 @@ class Links:
 
 
 def _bisected(coordinates: Array, points: Array) -> Array:
-    """Sort along the widest coordinate, cut at a power of two, and do the same on each side."""
-    if len(points) <= LANDMARKS:
+    """Sort along the principal axis, cut at a power of two, and do the same on each side."""
+    if len(points) <= LEAST_LANDMARKS:
         return points
-    own = coordinates[:, points]
-    points = points[np.argsort(own[np.ptp(own, axis=1).argmax()], kind="stable")]
+    own = coordinates[:, points] - coordinates[:, points].mean(axis=1, keepdims=True)
+    along = np.linalg.svd(own, full_matrices=False)[2][0]
+    points = points[np.argsort(along, kind="stable")]
     cut = 1 << (len(points) - 1).bit_length() - 1
     return np.concatenate([_bisected(coordinates, side) for side in np.split(points, [cut])])
 

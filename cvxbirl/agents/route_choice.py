@@ -19,9 +19,9 @@ from scipy.sparse import csgraph
 
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.errors import SolverError
-from cvxbirl.model.goals import open_pairs
+from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import Array, Sparse, first
 from cvxbirl.numerics.factor import superlu
 from cvxbirl.planning.soft import MAX_STEPS, divergence, soft_plan
 
@@ -60,15 +60,22 @@ class RouteChoice:
             raise divergence(links.mdp, first(links.node == looping[0]))
 
     def _shaped_blocks(self, batch: Batch) -> Iterator["Block"]:
-        if block := self._shaped(batch, self._best_routes(batch.goals)):
+        """A part too wide for one potential is cut. Until one succeeds, so are all the others."""
+        parts, any_solved = [batch], False
+        while parts:
+            part, size = parts[0], len(parts[0].goals)
+            block = self._shaped(part, self._best_routes(part.goals))
+            if not block and size > 1:
+                cut = slice(1 if any_solved else None)
+                parts[cut] = [
+                    piece for wide in parts[cut] for piece in wide.split(-(-size // PARTS))
+                ]
+                continue
+            block = block or self._shaped(part, self._soft_values(part.goals[0]))
+            if not block:
+                raise SolverError("The soft values are too large for a double. Rescale the reward.")
             yield block
-        elif len(batch.goals) > 1:
-            for part in batch.split(-(-len(batch.goals) // PARTS)):
-                yield from self._shaped_blocks(part)
-        elif block := self._shaped(batch, self._soft_values(batch.goals[0])):
-            yield block
-        else:
-            raise SolverError("The soft values are too large for a double. Rescale the reward.")
+            parts, any_solved = parts[1:], True
 
     def _shaped(self, batch: Batch, potential: Array) -> "Block | None":
         system = self._system(potential)
@@ -76,9 +83,12 @@ class RouteChoice:
 
     def _best_routes(self, goals: Array) -> Array:
         """Minus the cost of the cheapest route to any of the goals, with gains counted as 0."""
-        ends = np.unique(np.concatenate([self.links.ends(goal) for goal in goals]))
-        backwards = self.links.matrix(-self.reward.clip(max=0)).T
-        return -csgraph.dijkstra(backwards, indices=ends, min_only=True)
+        ends = np.unique(self.links.ends(goals)[0])
+        return -csgraph.dijkstra(self._costs_backwards, indices=ends, min_only=True)
+
+    @cached_property
+    def _costs_backwards(self) -> Sparse:
+        return self.links.matrix(-self.reward.clip(max=0)).T.tocsr()
 
     def _soft_values(self, goal: int) -> Array:
         """V for one goal, found in logs."""
@@ -87,15 +97,15 @@ class RouteChoice:
         values = soft_plan(own, links.on_pairs(self.reward) * own.available).values
         potential = np.empty(len(values))
         potential[links.node] = np.where(own.ends, -np.inf, values)
-        potential[links.ends(goal)] = 0
+        potential[links.node[arrivals(links.mdp, goal)]] = 0
         return potential
 
     def _system(self, potential: Array) -> "System | None":
         """None if the odds overflow. The potential is 0 at the goals, and -∞ with no route."""
         links = self.links
         with np.errstate(invalid="ignore", over="ignore"):
-            odds = np.exp(self.reward + (potential[links.target] - potential[links.source]))
-        odds[~(odds > NEGLIGIBLE)] = 0
+            shaped = self.reward + (potential.take(links.target) - potential.take(links.source))
+            odds = np.exp(shaped, out=np.zeros(len(links)), where=shaped > np.log(NEGLIGIBLE))
         if odds.max() < RANGE:
             with suppress(SolverError):
                 return System(self, potential, odds)
@@ -108,8 +118,8 @@ class System:
     def __init__(self, routes: RouteChoice, potential: Array, odds: Array) -> None:
         self.links, self.reward = routes.links, routes.reward
         self.potential, self.odds = potential, odds
-        identity = sp.eye_array(len(potential), format="csc")
-        self._factors = superlu(identity - self.links.matrix(odds).tocsc(), "NATURAL")
+        # Those of the transpose, whose columns are the rows that substitution reads.
+        self._factors = superlu((self.links.identity - self.links.matrix(odds)).T, "NATURAL")
         # The values are finite exactly when I - M is an M-matrix, whose pivots are all positive.
         # One over a pivot counts the returns to its node.
         pivots = self._factors.U.diagonal()
@@ -122,8 +132,7 @@ class System:
     def block(self, batch: Batch) -> "Block | None":
         """None if z is out of range."""
         z = np.zeros((len(self.potential), len(batch.goals)))
-        for column, goal in enumerate(batch.goals):
-            z[self.links.ends(goal), column] = 1
+        z[self.links.ends(batch.goals)] = 1
         z = self.solve(z)
         return Block(self, batch, z) if self._is_in_range(z) else None
 
@@ -136,18 +145,18 @@ class System:
 
     def solve(self, table: Array, transpose: bool = False) -> Array:
         """For an (S, goals) table, which may be overwritten."""
-        if not self.links.is_large:
-            return self._factors.solve(table, "T" if transpose else "N")
+        if not self.links.is_large or table.shape[1] == 1:
+            return self._factors.solve(table, "N" if transpose else "T")
         from cvxbirl.agents.link_kernels import substitute
         from cvxbirl.planning.kernels import raw
 
-        lower, upper = (self._factors.U.T, self._factors.L.T) if transpose else self._by_rows
+        lower, upper = self._by_rows if transpose else (self._factors.U, self._factors.L)
         substitute(raw(lower), table, False)
         substitute(raw(upper), table, True)
         return table
 
     @cached_property
-    def _by_rows(self) -> tuple[sp.csr_array, sp.csr_array]:
+    def _by_rows(self) -> tuple[Sparse, Sparse]:
         return self._factors.L.tocsr(), self._factors.U.tocsr()
 
 

@@ -45,7 +45,8 @@ class ShortestRoutes(Optimal):
         cost = -reward.ravel()[links.pairs]
         backwards = links.matrix(cost).T.tocsr()
         for goal, trips in zip(*rows_by_goal(goals)):
-            least = csgraph.dijkstra(backwards, indices=links.ends(goal), min_only=True)
+            ends = links.ends(np.array([goal]))[0]
+            least = csgraph.dijkstra(backwards, indices=ends, min_only=True)
             has_route = least < np.inf
             enough = np.where(has_route, (1 + TIE) * least, -np.inf)
             best = cost + least.take(links.target) <= enough.take(links.source)
