@@ -6,8 +6,7 @@ import numpy as np
 
 from cvxbirl.model.policies import one_hot
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.regions.gradients import Region, Rows
-from cvxbirl.regions.variance import QVariance
+from cvxbirl.regions.gradients import Region
 
 GUESS_ACCURACY = 1e-4  # of the solve behind a first guess
 
@@ -38,12 +37,8 @@ class Response:
         change = resolvent.average((reward - self.reward).ravel())
         return self.values + resolvent.solve(change, accuracy=GUESS_ACCURACY)
 
-    def variance(self, amounts: Array) -> QVariance:
-        """Σ amounts·∇A∇Aᵀ over all pairs, for the advantage A = Q - V."""
-        return QVariance.of(self.region, Rows(self.region.features), amounts, self.policy)
-
     def second_derivative(self, carried: Array) -> Array:
-        """The amounts for which `variance` is minus Σ slope·∇²Q.
+        """The amounts for which Σ amounts·∇A∇Aᵀ is minus Σ slope·∇²Q, with A = Q - V.
 
         Args:
             carried: (S, A), the visits that follow from a slope in Q, its own pairs left out.

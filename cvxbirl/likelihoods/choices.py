@@ -58,6 +58,7 @@ class Choices(Differentiable):
         self.planner = Planner(self.stacked.features, cache)
         visits = self.stacked.counts @ np.ones(problem.mdp.n_actions)
         self.visited = Rows(self.stacked.features, np.flatnonzero(visits))
+        self.everywhere = Rows(self.stacked.features)
         self.counts = self.stacked.counts[self.visited.states]
 
     def at(self, weights: Array, warm: Point | None = None) -> "ChoicePoint":
@@ -92,8 +93,8 @@ class ChoicePoint(Point):
 
     @cached_property
     def gradient(self) -> Array:
-        direct = self.slope.ravel() @ self.visited.features
-        return direct + self.region.features.totals(self._carried)
+        direct = self.visited.transposed[1] @ self.slope.ravel()
+        return direct + self.objective.everywhere.transposed[1] @ self._carried.ravel()
 
     @cached_property
     def curvature(self) -> Symmetric:
@@ -103,7 +104,8 @@ class ChoicePoint(Point):
     def information(self) -> Symmetric:
         if not self.response.temperature:
             return self.curvature
-        return self.curvature + self.response.variance(self._second_derivative)
+        amounts, everywhere = self._second_derivative, self.objective.everywhere
+        return self.curvature + QVariance.of(self.region, everywhere, amounts, self.response.policy)
 
     @cached_property
     def behaviour(self) -> Behaviour:
@@ -121,7 +123,7 @@ class ChoicePoint(Point):
     @cached_property
     def _carried(self) -> Array:
         """(S, A): the slope, carried forward from the successors along the agent's policy."""
-        arrivals = self.slope.ravel() @ self.visited.transitions
+        arrivals = self.visited.transposed[0] @ self.slope.ravel()
         accuracy = KINKED_ACCURACY if self.objective.kinked else SMOOTH_ACCURACY
         resolvent = self.region.resolvent
         return resolvent.occupancy(resolvent.mdp.discount * arrivals, accuracy)
@@ -161,7 +163,7 @@ class SoftmaxPoint(ChoicePoint):
     def log_odds(self) -> Symmetric:
         mdp = self.region.features.mdp
         amounts = self.objective.beta**2 * mdp.available / mdp.available.sum()
-        return QVariance.of(self.region, Rows(self.region.features), amounts, mdp.uniform_policy)
+        return QVariance.of(self.region, self.objective.everywhere, amounts, mdp.uniform_policy)
 
     @property
     def by_trajectory(self) -> Array:

@@ -10,6 +10,7 @@ The inverse is applied by solves. The same formulas hold for soft values, with t
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array, Sparse
@@ -19,6 +20,7 @@ from cvxbirl.planning.linear import SMALL, Resolvent
 
 CACHE_SIZE = 4  # regions; more were seldom met again
 ROUNDING = 1e-14  # a gain below this share of the values does not leave a region
+HESSIAN_ACCURACY = 1e-6  # of an iterative solve; it costs half as much as one to rounding
 PLAN_ACCURACY = 1e-10  # relative to the reward, before the horizon magnifies it
 
 
@@ -33,6 +35,11 @@ class Rows:
         if len(self.states) < mdp.n_states:
             pairs = (self.states[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
             self.transitions, self.features = self.transitions[pairs], self.features[pairs]
+
+    @cached_property
+    def transposed(self) -> tuple[sp.csc_array, sp.csc_array]:
+        """Views of both, which on a small model take longer to make than to multiply by."""
+        return self.transitions.T, self.features.T
 
 
 class Region:
@@ -50,24 +57,32 @@ class Region:
         return np.ascontiguousarray(self.resolvent.solve(self.earned.toarray()))
 
     @cached_property
+    def _rough_jacobian(self) -> Array:
+        earned = self.earned.toarray()
+        return np.ascontiguousarray(self.resolvent.solve(earned, accuracy=HESSIAN_ACCURACY))
+
+    @cached_property
     def earned(self) -> Sparse:
         """E^π Φ, (S, K)."""
         return self.resolvent.average(self.features.matrix)
 
     def prepare(self) -> None:
         """Factor the policy's system if that pays, at about one solve for each weight."""
-        self.resolvent.prepare(len(self.features))
+        self.resolvent.prepare(len(self.features), HESSIAN_ACCURACY)
 
     def q_gradient(self, rows: Rows) -> Array:
-        """∇Q at these states, (n, A, K)."""
-        gradient = rows.transitions @ self.jacobian
+        """∇Q at these states, (n, A, K), with the digits that a Hessian needs."""
+        return self._backed_up(rows, self._rough_jacobian)
+
+    def _backed_up(self, rows: Rows, jacobian: Array) -> Array:
+        gradient = rows.transitions @ jacobian
         gradient *= self.features.mdp.discount
         gradient += rows.features.toarray()
         return gradient.reshape(*rows.shape, -1)
 
     def advantage_change(self, states: Array) -> Array:
         """∇(Q - V) at these states, (n*A, K)."""
-        gradient = self.q_gradient(Rows(self.features, states))
+        gradient = self._backed_up(Rows(self.features, states), self.jacobian)
         gradient -= self.jacobian[states, None]
         return gradient.reshape(-1, len(self.features))
 
@@ -82,9 +97,11 @@ class Region:
     def pull_back(self, blocks: list[Rows], slopes: list[Array]) -> Array:
         """The transpose of `push_forward`: Σ ∇Qᵀ·slopes, (K, m)."""
         flat = [slope.reshape(-1, slope.shape[2]) for slope in slopes]
-        arrivals = sum(rows.transitions.T @ slope for rows, slope in zip(blocks, flat))
+        arrivals = sum(rows.transposed[0] @ slope for rows, slope in zip(blocks, flat))
         visits = self.resolvent.solve(self.features.mdp.discount * np.asarray(arrivals), True)
-        return sum((rows.features.T @ s for rows, s in zip(blocks, flat)), self.earned.T @ visits)
+        return sum(
+            (rows.transposed[1] @ s for rows, s in zip(blocks, flat)), self.earned.T @ visits
+        )
 
 
 class Planner:
