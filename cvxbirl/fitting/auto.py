@@ -19,6 +19,7 @@ from cvxbirl.fitting.determination import (
     space_of,
 )
 from cvxbirl.fitting.identification import is_dense
+from cvxbirl.fitting.routes import BUNDLE_WEIGHTS
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.numerics.arrays import Array
@@ -84,9 +85,14 @@ def _tuned(
     evidence = task.objective.evidence
     assert evidence is not None
     task.trace.path, task.trace.reached_limit = [], False
+    borrowed = evidence is not task.objective
+    if (
+        len(task.prior.low) > BUNDLE_WEIGHTS
+    ):  # rounding the kinks off costs λ little, and saves much
+        evidence = next(evidence.smoothings(), evidence)
     judge = task if evidence is task.objective else replace(task, objective=evidence)
     weight, rough = _best_weight(judge, norm, maximise)
-    if judge is not task:  # it is a mean over the decisions, where the probability is a sum
+    if borrowed:  # it is a mean over the decisions, where the probability is a sum
         weight = _on_grid(weight / evidence.problem.counts.sum())
     task = task.again(prior=task.prior + _weighted(norm, weight), start=rough.weights)
     solution = maximise(task)
