@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import cvxbirl as cb
@@ -138,3 +140,20 @@ def test_a_seed_gives_the_same_trips_by_any_method(any_size, agents, weights, no
     fast, slow = (agent.simulate(*arguments, np.random.default_rng(0), noise) for agent in agents)
     for column in fast.__dataclass_fields__:
         np.testing.assert_array_equal(getattr(fast, column), getattr(slow, column))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(0, 10**6), st.sampled_from([1, 100, 3000]))
+def test_values_on_any_graph_are_those_of_value_iteration_in_logs(seed, scale):
+    """With parallel links, self-loops, one-way parts, goals out of reach and some gains."""
+    generator, size, ends = np.random.default_rng(seed), 12, np.array([9, 10, 11])
+    target = generator.integers(size, size=(size, 3))
+    target[:9, 0] = generator.integers(np.arange(1, 10), size)  # so that every state can end
+    mdp = cb.MDP(np.eye(size)[target], 1, terminal=ends)
+    height = generator.normal(size=size) * ~mdp.ends
+    reward = scale * (height[target] - height[:, None] - generator.uniform(2, 4, target.shape))
+    for goal, behaviour in zip(ends, Soft().bound_for(mdp, reward, ends), strict=True):
+        values = np.where(np.arange(size) == goal, 0, -np.inf)
+        for _ in range(60):
+            values[:9] = np.logaddexp.reduce(reward + values[target], axis=1)[:9]
+        np.testing.assert_allclose(behaviour.values, np.nan_to_num(values, neginf=0), atol=1e-8)
