@@ -95,9 +95,10 @@ class ValueGapForm(Objective, ConvexForm):
             scale_free = self.link.power == 1 and not self.loss.any()
             unit = balance if scale_free else np.minimum(unit, balance)
             unit = np.maximum(unit, np.abs(prior.gradient(0 * unit)) / curvatures)
-            unit = np.minimum(unit, prior.extent(unit))
-        else:
-            unit = prior.extent(unit)
+        # A wide box says little about the weights if a loss or a density sets their size.
+        has_scale = curvatures.all() or (self.loss.any() and not prior.sums_to_one)
+        unit = np.minimum(unit, prior.extent(unit)) if has_scale else prior.extent(unit)
+        unit = np.maximum(unit, np.abs(np.clip(0, prior.low, prior.high)))
         return unit, max((unit * sizes).max(), self.loss.max())
 
     def on(self, problem: Problem) -> ValueGapForm:

@@ -283,3 +283,11 @@ def test_mwal_may_linger_in_a_loop_that_it_seldom_enters(optimiser):
     assert fit.objective == pytest.approx(10, abs=1e-5)
     own = np.tensordot(cb.occupancy(mdp, fit.policy), features, 2)
     np.testing.assert_allclose(own, [1, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize("optimiser", ["convex", "regions"])
+def test_a_wide_box_does_not_loosen_the_gap_of_a_fit_with_a_margin(optimiser):
+    problem, likelihood = random_problem(3, count=3, horizon=40), L.ValueGap(2, margin=0.5)
+    free = cb.fit(problem, likelihood * P.Flat())
+    boxed = cb.fit(problem, likelihood * P.Box(-1e5, 1e5), optimiser=optimiser)
+    assert boxed.objective == pytest.approx(free.objective, abs=1e-6) and boxed.gap < 1e-6
