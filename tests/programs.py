@@ -76,6 +76,17 @@ def value_gap(problem, weights, power=1, margin=0, completed=False):
     return gap if power == 1 else -cp.square(cp.neg(gap)), constraints
 
 
+def policy_margin(problem, weights, penalty):
+    mdp, taken = problem.mdp, problem.policy > 0
+    _, slack, constraints = slack_of(problem, weights)
+    rivals = mdp.available & (np.einsum("sab,sb->sa", twins(problem), problem.policy) == 0)
+    lead = sum(cp.min(slack[s][rivals[s]]) for s in np.flatnonzero(rivals.any(axis=1)))
+    given = problem.features.given.toarray()
+    reward = (given if problem.features.per_state else given[mdp.available.ravel()]) @ weights
+    region = [slack[taken] == 0, slack[mdp.available] >= 0, cp.abs(reward) <= 1]
+    return lead - penalty * cp.norm1(reward), constraints + region
+
+
 def maximum(goal, constraints):
     """The optimum that each solver claims: infinite if it says infeasible or unbounded."""
     options = {

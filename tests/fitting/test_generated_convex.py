@@ -4,13 +4,15 @@ Set CVXBIRL_FITS for a longer run.
 """
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import cvxpy as cp
+import generator
 import numpy as np
 import programs
 import pytest
-from generator import case, priors
+from generator import PriorCase, case
 from oracles import feature_array
 
 import cvxbirl as cb
@@ -24,14 +26,29 @@ METHODS = {
     "mmp": (L.ValueGap(margin=0.5), partial(programs.value_gap, margin=0.5)),
     "squared": (L.ValueGap(2, 0.5), partial(programs.value_gap, power=2, margin=0.5)),
     "game": (L.WorstFeatureGap(), partial(programs.value_gap, completed=True)),
+    "lp": (L.PolicyMargin(0.1), partial(programs.policy_margin, penalty=0.1)),
 }
 BOUNDED = ("box", "simplex", "signed", "ball")
+
+
+def priors(made):
+    """The generator's, and the named methods' own."""
+    mdp = made.problem.mdp
+    rewards = feature_array(made.problem)[mdp.available]
+    rewards = rewards if mdp.ends.any() else rewards - rewards.mean(axis=0)
+    centred = cb.priors.RewardNorm(centred=True)
+    own = PriorCase(centred, lambda w: -cp.sum_squares(rewards @ w) / len(rewards))
+    return generator.priors(made) | {"centred": own}
 
 
 def draw(seed):
     """A case, the names of a method and a prior, and whether to treat the problem as large."""
     rng, made = np.random.default_rng([seed, 1]), case(seed)
     method = str(rng.choice(list(METHODS)))
+    if method == "lp":
+        problem = made.problem
+        policy = cb.plan(problem.mdp, problem.reward).policy
+        made = replace(made, problem=problem.replace(demos=None, policy=policy))
     prior = str(rng.choice(BOUNDED if method == "game" else list(priors(made))))
     return made, method, prior, rng.random() < 0.4
 
