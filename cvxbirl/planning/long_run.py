@@ -15,12 +15,12 @@ from cvxbirl.errors import SolverError
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, with_data
+from cvxbirl.planning.elimination import expected_visits
 from cvxbirl.planning.linear import Resolvent
 
 NEGLIGIBLE = 1e-290  # a smaller chance has no reciprocal to speak of
 SWEEPS = 30  # of the chain, to find a state in each class that is often visited
 MAX_MOVES = 1e10  # before a stop; past it an ordinary solve keeps fewer than six digits
-MAX_ELIMINATED = 2000  # states, in the dense solve that keeps its digits however long it takes
 
 
 def long_run(mdp: MDP, policy: Array, start: Array) -> Array:
@@ -72,30 +72,12 @@ def _visits(jumps: Sparse, stops: Array, start: Array) -> Array:
         lengths = resolvent.solve(np.ones(len(stops)), accuracy=1e-3)
         if 0 < lengths.min() <= lengths.max() < MAX_MOVES:
             return resolvent.occupancy(start)[:, 0].clip(0)
-    visits, rows = np.zeros(len(stops)), jumps[np.flatnonzero(~stops)]
-    if rows.shape[0] <= MAX_ELIMINATED:
-        visits[~stops] = _eliminate(rows[:, ~stops], rows @ stops, start[~stops])
-        if np.isfinite(visits).all():
-            return visits
-    raise SolverError(
-        f"The long run is out of reach: the agent takes over {MAX_MOVES:.0e} steps to pass between "
-        "some states. Use `flows`, or `sample` with the horizon that matters."
-    )
-
-
-@np.errstate(all="ignore")  # an overflow shows in the result
-def _eliminate(moves: Sparse, stopping: Array, start: Array) -> Array:
-    """start·(I - moves)⁻¹ with no subtraction (Grassmann, Taksar and Heyman 1985)."""
-    table, visits = moves.toarray(), start.astype(float)
-    pivots = np.empty(len(table))
-    for k in range(len(table)):
-        row, column = table[k, k + 1 :], table[k + 1 :, k]
-        pivots[k] = stopping[k] + row.sum()
-        row /= pivots[k]
-        feeding = k + 1 + np.flatnonzero(column)
-        table[feeding, k + 1 :] += np.outer(table[feeding, k], row)
-        stopping[k + 1 :] += column * (stopping[k] / pivots[k])
-        visits[k + 1 :] += visits[k] * row
-    for k in reversed(range(len(table))):
-        visits[k] = (visits[k] + visits[k + 1 :] @ table[k + 1 :, k]) / pivots[k]
+    visits, rows = np.zeros(len(stops)), jumps[~stops]
+    found = expected_visits(rows[:, ~stops], rows @ stops, start[~stops])
+    if found is None:
+        raise SolverError(
+            f"The long run is out of reach: the agent takes over {MAX_MOVES:.0e} steps to pass "
+            "between some states. Use `flows`, or `sample` with the horizon that matters."
+        )
+    visits[~stops] = found
     return visits

@@ -27,13 +27,15 @@ def test_periodic_and_reducible_chains_agree_with_powers_of_the_lazy_chain(seed,
     assert shares_of(chain, start, range(ends)) == pytest.approx(limit, abs=1e-8)
 
 
-def test_wells_that_are_all_but_cut_off_obey_detailed_balance():
-    up = np.array([0.5, 1e-30, 0.5, 0.5, 0.5])
-    down = np.array([0.5, 0.5, 3e-30, 0.5, 0.5])
+@pytest.mark.parametrize("size", [6, 1600])
+def test_wells_that_are_all_but_cut_off_obey_detailed_balance(size):
+    up, down = np.random.default_rng(0).uniform(0.3, 0.4, (2, size - 1))
+    up[size // 2 - 1], down[size // 2] = 1e-30, 3e-30
     chain = np.diag(up, 1) + np.diag(down, -1)
     chain += np.diag(1 - chain.sum(axis=1))
     balance = np.cumprod([1, *(up / down)])
-    assert shares_of(chain, np.eye(6)[0]) == pytest.approx(balance / balance.sum(), rel=1e-9, abs=0)
+    found = shares_of(chain, np.arange(size) == 0)
+    assert found == pytest.approx(balance / balance.sum(), rel=1e-9, abs=0)
 
 
 def test_a_long_periodic_ring_is_uniform():
