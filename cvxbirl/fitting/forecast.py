@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cvxbirl.agents.base import Behaviour
-from cvxbirl.agents.demand import Assignment, check_routes, rows_by_goal
+from cvxbirl.agents.demand import Assignment, rows_by_goal
 from cvxbirl.errors import InputError
 from cvxbirl.fitting import remarks, transfer
 from cvxbirl.fitting.equal_fits import Doubts, doubts
@@ -19,7 +19,7 @@ from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Seed, frozen, shares
+from cvxbirl.numerics.arrays import Array, Seed, first, frozen, shares
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.sampling import check_sample_size
@@ -47,11 +47,19 @@ class Forecast:
     caveats: tuple[str, ...] = ()  # of the fit
 
     def __post_init__(self) -> None:
-        demand = self.demand
-        if self._has_goals:
+        mdp, starts = self.setting.mdp, self.demand.starts
+        if (closed := mdp.closed[starts]).any():
+            raise InputError(
+                f'No route starts from "{mdp.states[starts[first(closed)]]}", which is closed. '
+                "Take its trips out of the demand, or start them elsewhere. With no demand given "
+                "(`start`, or --demand), the trips are those of the demonstrations."
+            )
+        if self.has_goals:
             _ = self._assignment  # which refuses a trip with no route
-        else:
-            check_routes(self.setting.mdp, demand.starts, demand.goals, demand.counts > 0)
+
+    @property
+    def has_goals(self) -> bool:
+        return bool((self.demand.goals != NONE).any())
 
     @property
     def policy(self) -> Array:
@@ -66,14 +74,14 @@ class Forecast:
     @property
     def welfare(self) -> float:
         """The sum of each start's count times its value, in units of reward."""
-        if self._has_goals:
+        if self.has_goals:
             return float(self.demand.counts @ self._assignment.values)
         return float(self.demand.counts @ self.values[self.demand.starts])
 
     @cached_property
     def flows(self) -> Array:
         """(S, A) expected discounted visits from the starts. At discount 1, link flows."""
-        if self._has_goals:
+        if self.has_goals:
             return frozen(self._assignment.flows)
         resolvent = Resolvent(self.setting.mdp, self.policy)
         return frozen(resolvent.occupancy(self._entering(slice(None))).clip(0))
@@ -106,11 +114,14 @@ class Forecast:
         """What the forecast leaves in doubt, in words."""
         return (*filter(None, [self._doubts.behaviour, self._doubts.welfare]), *self.caveats)
 
-    def table(self) -> "pd.DataFrame":
+    def table(self, stationary: bool = True) -> "pd.DataFrame":
         """A row for each available state and action, by label.
 
         The columns are `probability` and the state's `value` (unless there are several goals),
         `flow`, and `stationary` (unless every episode ends).
+
+        Args:
+            stationary: false leaves that column out, and saves its solves.
         """
         import pandas as pd
 
@@ -119,7 +130,7 @@ class Forecast:
         if self._n_goals == 1:
             columns = {"probability": self.policy[state, action], "value": self.values[state]}
         columns["flow"] = self.flows[state, action]
-        if self.stationary.any():
+        if stationary and self.stationary.any():
             columns["stationary"] = self.stationary[state, action]
         labels = [np.array(mdp.states, object)[state], np.array(mdp.actions, object)[action]]
         return pd.DataFrame(columns, pd.MultiIndex.from_arrays(labels, names=["state", "action"]))
@@ -151,10 +162,6 @@ class Forecast:
         if len(shown) < mdp.n_actions:
             lines.append(f"  ... and {mdp.n_actions - len(shown)} rarer actions")
         return "\n".join([*lines, *self.notes])
-
-    @property
-    def _has_goals(self) -> bool:
-        return bool((self.demand.goals != NONE).any())
 
     @cached_property
     def _assignment(self) -> Assignment:
@@ -195,8 +202,8 @@ def forecast_of(
     named = list(getattr(weights, "keys", tuple)())
     if weights is not None:
         weights = checked_weights(fit.feature_names, weights, "weights", fit.weights)
+    model = transfer.fitted_problem(fit) if model is None else transfer.with_discount(fit, model)
     setting = fit.setting(model, weights)
-    model = transfer.fitted_problem(fit) if model is None else model
     own = model if isinstance(model, Problem) else None
     demand = as_demand(setting.mdp, start, own, fit.problem)
     find_doubts = partial(doubts, fit, model, setting, demand, named)

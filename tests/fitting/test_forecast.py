@@ -103,8 +103,12 @@ def test_the_demonstrated_trips_carry_over_to_another_network_by_label(town):
 def test_a_trip_with_no_route_is_named(town):
     _, fit = town
     mdp = fit.problem.mdp
-    for closed in (["12>22", "21>22"], ["00>01"]):
-        with pytest.raises(cb.InputError, match=r'"00>01".*"junction 22".*out of the demand'):
+    for closed, message in (
+        (["01>02", "01>11", "00>10"], '"00>01".*"junction 22".*out of the demand'),
+        (["12>22", "21>22"], 'no route to "junction 22"'),
+        (["00>01"], '"00>01", which is closed.*out of the demand'),
+    ):
+        with pytest.raises(cb.InputError, match=message):
             fit.forecast(mdp.without([mdp.states.index(link) for link in closed]))
     with pytest.raises(cb.InputError, match="names no goals"):
         fit.forecast(start=np.ones(mdp.n_states))

@@ -103,3 +103,21 @@ def test_very_many_weights_cost_few_evaluations_and_match_independent_logits(err
     assert len(calls) < 120
     low, high = fit.interval(lambda w: w[3] - w[1500])
     assert (high - low) / 2 == pytest.approx(Z * np.sqrt(variances[[3, 1500]].sum()), rel=1e-3)
+
+
+def test_intervals_on_a_curved_demand_and_on_welfare_cover_the_truth():
+    world, truth = cb.worlds.machine_replacement(ages=10), np.array([6.0, 2.0])
+    world, hits = world.replace(reward=world.features.reward(truth)), []
+    for seed in range(60):
+        fit = cb.fit(
+            cb.worlds.demonstrate(world, 50, 30, "soft", rng=seed), "causal-maxent", restarts=0
+        )
+
+        def figures(w, fit=fit):
+            dearer = fit.forecast(start={0: 1}, weights=w * [2, 1])
+            return dearer.flows[:, 1].sum(), dearer.welfare
+
+        low, high = fit.interval(figures)
+        hits.append((low < figures(truth)) & (figures(truth) < high))
+    least = stats.binom.ppf(0.005, 60, 0.95)
+    assert (np.sum(hits, axis=0) >= least).all() and not np.all(hits)
