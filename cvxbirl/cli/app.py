@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cvxbirl import __version__
-from cvxbirl.cli import building, demo, explain, fitting, proofs, studies
+from cvxbirl.cli import building, demo, explain, fitting, forecast, proofs, studies
 from cvxbirl.cli.status import status_of
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     building.panel,
     building.network,
     fitting.fit,
+    forecast.forecast,
     proofs.certify,
     proofs.verify,
     explain.explain,

@@ -1,0 +1,135 @@
+"""`cvxbirl forecast`."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import cvxbirl as cb
+from cvxbirl.cli.options import AllowImpossible, Estimate, Folder, Json, Unseen, input_files
+from cvxbirl.cli.output import reporting_errors, say, say_json, say_table
+from cvxbirl.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def forecast(
+    folder: Folder,
+    fit: Annotated[Path | None, Option(help="A stored fit, from `cvxbirl fit --out`.")] = None,
+    method: Annotated[
+        str | None, Option(help="Without --fit, the method to fit; causal-maxent by default.")
+    ] = None,
+    model: Annotated[
+        Path | None, Option(help="A changed problem folder, with the same features' names.")
+    ] = None,
+    close: Annotated[
+        list[str] | None, Option(metavar="STATE", help="A state or link to close. Repeat it.")
+    ] = None,
+    closures: Annotated[
+        Path | None, Option(help="A table of what to close: state, and action for a pair.")
+    ] = None,
+    weight: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help='Set a weight, or scale it as "NAME*=0.5". Repeat it.'),
+    ] = None,
+    weights: Annotated[
+        Path | None, Option(help="A table of weights to set: feature and weight.")
+    ] = None,
+    demand: Annotated[
+        Path | None,
+        Option(help="A table of state, goal (optional) and count. By default, the trajectories'."),
+    ] = None,
+    horizon: Annotated[int | None, Option(help="Stop every episode after so many steps.")] = None,
+    level: Annotated[float, Option(help="The intervals' confidence.")] = 0.95,
+    out: Annotated[Path | None, Option(help="A CSV file for a row by state and action.")] = None,
+    estimate: Estimate = False,
+    unseen: Unseen = None,
+    allow_impossible: AllowImpossible = False,
+    json: Json = False,
+) -> None:
+    """Forecast behaviour and welfare, and what a change would do to them."""
+    from cvxbirl.cli.scenario import Figures, Scenario, closed, weight_changes
+    from cvxbirl.files.atomic import check_target, write_files
+    from cvxbirl.files.writing import frame_writer
+    from cvxbirl.fitting.starts import as_demand
+    from cvxbirl.fitting.uncertainty import multiplier
+
+    def load(path: Path) -> "cb.Problem":
+        return cb.load(path, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible)
+
+    def limited(own: "cb.Problem") -> "cb.Problem":
+        return own if horizon is None else own.with_horizon(horizon)
+
+    with reporting_errors(json):
+        if fit and method:
+            raise InputError("--fit has its own method. Give --fit or --method, not both.")
+        multiplier(level, math.inf)  # refuse a bad level before any work
+        if out:
+            check_target(out, _inputs(folder, model, fit, closures, weights, demand))
+        problem = load(folder)
+        changed = closed(load(model) if model else problem, close or (), closures)
+        trips = as_demand(changed.mdp, demand, problem)
+        result = cb.load_fit(fit) if fit else cb.fit(limited(problem), method or "causal-maxent")
+        changes = weight_changes(result.feature_names, weight or (), weights)
+        scenario = Scenario(result, limited(changed), trips, *changes)
+        baseline, notes = None, _stored_notes(result, problem, horizon)
+        if model or close or closures or weight or weights:
+            try:
+                base = limited(closed(problem))
+                baseline = Scenario(result, base, as_demand(problem.mdp, demand, problem))
+                baseline.forecast()
+            except InputError as error:
+                baseline, notes = None, [*notes, f"No change is shown, since in {folder}: {error}"]
+        figures = Figures(scenario, baseline, level)
+        summary, table = figures.summary(), figures.table() if out or json else None
+        notes = list(dict.fromkeys([*notes, *figures.notes]))
+        if out and table is not None:
+            write_files({out: frame_writer(table)})
+        if json and table is not None:
+            record = {"method": result.method, "level": level, "starts": trips.counts.sum()}
+            record |= {name: getattr(figures.forecast, name) for name in _FACTS}
+            tables = {"summary": summary.to_dict("records"), "table": table.to_dict("records")}
+            return say_json(record | tables | {"notes": notes})
+        say(f"{result.method}, from starts that add up to {trips.counts.sum():.6g}")
+        _say_summary(summary, level)
+        for note in [*notes, *([f"Wrote {out}."] if out else [])]:
+            say(note)
+
+
+_FACTS = "welfare", "determined", "welfare_determined"
+_TITLES = {"welfare": "welfare", "flow": "flow of ", "stationary": "long-run share of "}
+
+
+def _inputs(
+    folder: Path, model: Path | None, fit: Path | None, *tables: Path | None
+) -> tuple[Path, ...]:
+    from cvxbirl.fitting.storage import FILES
+
+    stored = [fit / name for name in FILES] if fit and fit.is_dir() else [fit]
+    return *input_files(folder, *stored, *tables), *(input_files(model) if model else ())
+
+
+def _stored_notes(fit: "cb.Fit", problem: "cb.Problem", horizon: int | None) -> list[str]:
+    """How the folder's model differs from the one that a stored fit was made on."""
+    notes = []
+    if fit.discount != (used := fit.setting(problem).mdp.discount):
+        notes.append(f"The fit was made at discount {fit.discount:g}, but the folder has {used:g}.")
+    elif fit.discount_interval:
+        notes.append(f"The discount is the fit's estimate, {fit.discount:g}.")
+    if horizon is None and fit.states != problem.mdp.states:
+        notes.append("The fit was made on other states. If it had a horizon, give --horizon.")
+    return notes
+
+
+def _say_summary(summary: "pd.DataFrame", level: float) -> None:
+    def cells(estimate: float, low: float, high: float) -> list[str]:
+        return [f"{estimate:.5g}", "none" if math.isnan(low) else f"{low:.5g} to {high:.5g}"]
+
+    title = f"{100 * level:g}% interval"
+    rows = [["figure", "forecast", title, *["change", title] * ("change" in summary)]]
+    for figure, of, *numbers in summary.itertuples(index=False):
+        change = cells(*numbers[3:]) if numbers[3:] else []
+        rows.append([_TITLES[figure] + of, *cells(*numbers[:3]), *change])
+    say_table(rows)
