@@ -5,7 +5,6 @@ exactly when its reward has zero advantage there too, and it then moves each val
 that state. One random mixture of the directions stands for all of them.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -59,9 +58,9 @@ class Doubts:
 
 
 def doubts(
-    fit: "Fit", model: MDP | Problem, setting: Setting, demand: Demand, set_by_hand: Iterable[str]
+    fit: "Fit", model: MDP | Problem, setting: Setting, demand: Demand, set_by_hand: Array
 ) -> Doubts:
-    """Of a fit's forecast. The weights that were set by hand do not move with the others."""
+    """Of a fit's forecast. The masked weights were set by hand, and do not move with the others."""
     uninformed = np.zeros((0, len(fit.weights)))
     if fit.uncertainty:
         uninformed = fit.uncertainty.uninformed.T / fit.uncertainty.spread
@@ -72,11 +71,10 @@ def doubts(
         fitted = transfer.is_fitted(fit, model, setting.reward)
         return Doubts(welfare=LEVEL) if fitted else Doubts(UNCHECKED)
     order = columns(fit.feature_names, features.names, "features")
-    moves = ~np.isin(fit.feature_names, list(set_by_hand))
 
     def unit_reward(rows: Array) -> Array:
         """Of a mixture of the rows, scaled so that its terms add up to at most 1 in size."""
-        rows = rows * moves
+        rows = rows * ~set_by_hand
         sizes = np.abs(rows[:, order]) @ features.sizes
         draws = np.random.default_rng(0).uniform(1, 2, len(rows))
         mixed = (draws / np.where(sizes > 0, sizes, 1)) @ rows

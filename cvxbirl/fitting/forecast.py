@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from cvxbirl.fitting.result import Fit
 
 MAX_SHOWN = 8  # actions, when a forecast is printed
+HELD_DISCOUNT = (
+    "This forecast and its intervals hold the discount at its estimate, though welfare and flows "
+    "grow with it. Also fit and forecast at each end of `discount_interval`."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -199,18 +203,20 @@ def forecast_of(
     weights: Array | Mapping[str, float] | None,
 ) -> Forecast:
     """See `Fit.forecast`."""
-    named = list(getattr(weights, "keys", tuple)())
+    by_name, set_by_hand = hasattr(weights, "keys"), np.zeros(len(fit.weights), bool)
     if weights is not None:
         weights = checked_weights(fit.feature_names, weights, "weights", fit.weights)
+        set_by_hand = by_name & (weights != fit.weights)
     model = transfer.fitted_problem(fit) if model is None else transfer.with_discount(fit, model)
     setting = fit.setting(model, weights)
     own = model if isinstance(model, Problem) else None
     demand = as_demand(setting.mdp, start, own, fit.problem)
-    find_doubts = partial(doubts, fit, model, setting, demand, named)
+    find_doubts = partial(doubts, fit, model, setting, demand, set_by_hand)
     return Forecast(setting, demand, find_doubts, _caveats(fit))
 
 
 def _caveats(fit: "Fit") -> tuple[str, ...]:
     """The fit's notes that bear on anything made from its weights."""
     kinds = "Degenerate:", "Undetermined:", remarks.SCALE_UNKNOWN, remarks.INCOMPLETE
-    return tuple(note for note in fit.notes if note.startswith(kinds))
+    notes = tuple(note for note in fit.notes if note.startswith(kinds))
+    return notes + (HELD_DISCOUNT,) * bool(fit.discount_interval)

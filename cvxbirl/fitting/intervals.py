@@ -220,6 +220,9 @@ def _reach_of_few(uncertainty: Uncertainty, changes: _Changes, level: float) -> 
             elif slope.any():
                 halves += np.array_split(block, 2)
         blocks = halves
+    # The function is identified, so a slope along an uninformed direction is only its curvature.
+    open_, spread = uncertainty.uninformed, uncertainty.spread
+    gradients -= gradients / spread @ open_ @ open_.T * spread
     # The covariance of the few weights' combinations, however many entries the function has.
     mixtures, sizes, combinations = np.linalg.svd(gradients, full_matrices=False)
     found = uncertainty.of(combinations[:FEW] * (sizes[:FEW, None] > NOISE * sizes[0]))

@@ -140,6 +140,7 @@ def test_shaping_matters_under_other_transitions_and_a_constant_only_to_welfare(
     assert by_pair.forecast().determined and not by_pair.forecast().welfare_determined
     assert by_pair.forecast(problem.mdp.without(pairs=[(0, 1)])).determined
     assert not by_pair.forecast(other).determined
+    assert not by_pair.forecast(other, weights=by_pair.table()["weight"]).determined
     assert "Not determined" in str(by_pair.forecast(other))
     by_state = cb.fit(problem.replace(features=None), method)
     assert by_state.forecast(other).determined

@@ -121,3 +121,22 @@ def test_intervals_on_a_curved_demand_and_on_welfare_cover_the_truth():
         hits.append((low < figures(truth)) & (figures(truth) < high))
     least = stats.binom.ppf(0.005, 60, 0.95)
     assert (np.sum(hits, axis=0) >= least).all() and not np.all(hits)
+
+
+def test_many_weights_give_the_delta_method_with_or_without_a_whole_covariance():
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(15), 300, 30, "soft").replace(features=None)
+    options = {"method": "causal-maxent", "prior": cb.priors.Gaussian(1), "errors": "scores"}
+    fit = cb.fit(problem, **options)
+    pinned = cb.fit(
+        problem, **options | {"prior": cb.priors.Gaussian(1) * cb.priors.Fixed({"0": 0})}
+    )
+    assert fit.covariance is None and pinned.covariance is not None
+    odds = np.exp(5 * (fit.weights[7] - fit.weights[9]))
+    contrast = np.eye(225)[[7]] - np.eye(225)[[9]]
+    error = np.sqrt(fit.uncertainty.of(contrast).matrix[0, 0])
+    low, high = fit.interval(lambda w: np.exp(5 * (w[7] - w[9])))
+    assert (high - low) / 2 == pytest.approx(Z * 5 * odds * error, rel=1e-3)
+    exact = np.sqrt(pinned.covariance[1:100, 1:100].sum())
+    assert np.ptp(pinned.interval(lambda w: w[1:100].sum())) / 2 == pytest.approx(
+        Z * exact, rel=0.2
+    )

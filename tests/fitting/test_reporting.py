@@ -87,3 +87,13 @@ def test_the_tests_of_myopia_are_as_published(group, published):
     myopic = cb.fit(problem.replace(mdp=problem.mdp.replace(discount=0)), "causal-maxent")
     test = cb.likelihood_ratio(myopic, cb.fit(problem, "causal-maxent"), degrees=1)
     assert test.statistic == pytest.approx(published, abs=4e-3)  # each log-likelihood to 0.001
+
+
+def test_an_estimated_discount_is_one_more_parameter_and_forecasts_use_it(fits):
+    problem = fits[1].problem
+    myopic = cb.fit(problem.replace(mdp=problem.mdp.replace(discount=0)), "causal-maxent")
+    free = cb.fit_discount(problem)
+    assert cb.likelihood_ratio(myopic, free).degrees == 1
+    assert " to " in cb.table({"free": free}).loc["discount's interval", "free"]
+    assert free.forecast(problem.mdp).flows.sum() == pytest.approx(1 / (1 - free.discount))
+    assert "hold the discount" in str(free.forecast())
