@@ -12,16 +12,22 @@ if len(sys.argv) > 1:
 else:
     problem = cb.worlds.demonstrate(cb.worlds.machine_replacement(), 100, 100, expert="soft")
 
-fit = cb.fit(problem, "causal-maxent", errors="clustered")
+fit = cb.fit(problem, "causal-maxent")
 print(fit)
 
-# What if a subsidy halved the price of a replacement?
-mdp, names = problem.mdp, problem.feature_names
-features = problem.features.given.toarray()
-features[:, names.index("replacement_cost")] /= 2
-subsidised = cb.Problem(mdp, None, features.reshape(*mdp.shape, -1), names)
+replace = problem.mdp.actions.index("replace")
+price = problem.feature_names.index("replacement_cost")
 
-for label, policy in (("now", fit.policy), ("subsidised", fit.predict(subsidised))):
-    fleet = cb.sample(mdp, policy, count=200, horizon=1000)
-    rate = (fleet.action == mdp.actions.index("replace")).mean()
-    print(f"{label}: {1000 * rate:.1f} replacements in 1000 periods")
+
+def subsidy(weights):
+    """Replacements in 1000 periods, now and at half the price, and the gain in welfare."""
+    halved = weights.copy()
+    halved[price] /= 2
+    now, then = fit.forecast(weights=weights), fit.forecast(weights=halved)
+    rates = [1000 * forecast.stationary[:, replace].sum() for forecast in (now, then)]
+    return *rates, then.welfare - now.welfare
+
+
+lines = "now: {} replacements in 1000 periods", "subsidised: {} replacements", "worth {}"
+for line, value, low, high in zip(lines, subsidy(fit.weights), *fit.interval(subsidy)):
+    print(line.format(f"{value:.1f}"), f"(95% from {low:.1f} to {high:.1f})")
