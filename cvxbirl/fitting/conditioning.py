@@ -71,7 +71,7 @@ def condition(problem: Problem, prior: LogDensity, ignores_constant: bool) -> Co
     basis = None if prior.absolute.any() else _basis(given.identification)
     if basis is None:
         return given
-    problem = _with_features(problem, problem.features.matrix @ sp.csr_array(basis))
+    problem = _with_features(problem, problem.features.given @ sp.csr_array(basis))
     return Conditioned(problem, identify(problem), given.identification, basis)
 
 

@@ -1,11 +1,15 @@
-"""Directions in weight space that no behaviour could reveal.
+"""Directions in weight space that the data could not reveal.
 
 Two rewards give the same behaviour when they differ by potential shaping, of which a constant
 shift is a case. That is so exactly when their difference has zero advantage under one policy,
 say the uniformly random one. So these directions are the null space of its advantages' gradient.
+
+Preferences reveal differences of returns instead, and only those of the compared trajectories. So
+the gradients of these are further rows of that matrix or, with no demonstrations, its only rows.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import scipy.linalg
@@ -14,7 +18,7 @@ from scipy.sparse.linalg import lsqr
 
 from cvxbirl.model.features import Features
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.planning.evaluation import stakes
 from cvxbirl.regions.gradients import Region, Rows
@@ -42,27 +46,40 @@ def is_dense(problem: Problem, most: int = DENSE_WEIGHTS) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Identification:
-    spread: Array  # (K,): how far a unit of each weight moves the advantages
+    spread: Array  # (K,): how far a unit of each weight moves what the data reveal
     null: Array  # (K, D), orthonormal, in the coordinates x = spread·w
-    root: Array | None = None  # |root·x| is the root mean square advantage; None with many weights
+    root: Array | None = None  # |root·x| is its root mean square; None with many weights
     complete: bool = True  # false if only a constant shift was looked for
 
     def is_level(self, problem: Problem, weights: Array) -> bool:
-        """Whether all actions tie under these weights, to within what a solver leaves."""
+        """Whether all actions and compared returns tie, to within what a solver leaves."""
         x, size = self.spread * weights, np.abs(weights) @ problem.features.sizes
         if self.root is not None and np.sum((self.root @ x) ** 2) > PLAINLY_NOT * size**2:
             return False
+        if (returns := _compared(problem)) is not None:
+            if np.mean((returns @ weights) ** 2) > PLAINLY_NOT * size**2:
+                return False
+            if problem.demos is None:
+                return True
         return _all_tie(_features(problem), weights)
 
 
 def identify(problem: Problem) -> Identification:
-    features = _features(problem)
-    region = Region(features, features.mdp.uniform_policy)
-    if not is_dense(problem) and (null := _by_inverse_iteration(region)) is not None:
-        return Identification(features.sizes, null)
-    if is_dense(problem, MAX_DENSE_WEIGHTS):
-        return _by_factorisation(region)
-    return Identification(features.sizes, _constant_shift(features), complete=False)
+    """For a problem that holds only what its likelihood reads; see `Likelihood.data`."""
+    features, returns = _features(problem), _compared(problem)
+    sizes, parts = features.sizes, []
+    if returns is None or problem.demos is not None:
+        region = Region(features, features.mdp.uniform_policy)
+        if not is_dense(problem) and (null := _by_inverse_iteration(region)) is not None:
+            return Identification(sizes, _unseen(returns, null, sizes))
+        parts.append(partial(_advantage_root, region))
+    if not is_dense(problem, MAX_DENSE_WEIGHTS):
+        null = _unseen(returns, _constant_shift(features), sizes)
+        return Identification(sizes, null, complete=False)
+    if returns is not None:
+        parts.append(partial(_return_root, returns))
+    roots, noises = zip(*(part() for part in parts))
+    return _by_factorisation(np.vstack(roots), sizes + np.sum(noises, axis=0), sizes)
 
 
 def sparse_rows(directions: Array, spread: Array) -> Array:
@@ -76,7 +93,8 @@ def sparse_rows(directions: Array, spread: Array) -> Array:
     return rows * (np.sign(leading) / np.abs(rows).max(axis=1))[:, None] + 0.0
 
 
-def _by_factorisation(region: Region) -> Identification:
+def _advantage_root(region: Region) -> tuple[Array, Array]:
+    """A root of the mean square advantage, and each feature's largest value."""
     features, mdp = region.features, region.features.mdp
     states, size = np.arange(mdp.n_states), len(features)
     blocks = (
@@ -84,12 +102,22 @@ def _by_factorisation(region: Region) -> Identification:
         for block in row_blocks(mdp.n_states, mdp.n_actions * size)
     )
     root = triangular_root(blocks, size) / np.sqrt(mdp.available.sum())
-    # Each feature's advantages carry rounding in proportion to the feature and its values.
-    noise = features.sizes + np.abs(region.jacobian).max(axis=0)
+    return root, np.abs(region.jacobian).max(axis=0)
+
+
+def _return_root(returns: Sparse) -> tuple[Array, Array]:
+    """Likewise for the differences of compared returns."""
+    count, size = returns.shape
+    root = triangular_root((returns[block].toarray() for block in row_blocks(count, size)), size)
+    return root / np.sqrt(count), abs(returns).max(axis=0).toarray().ravel()
+
+
+def _by_factorisation(root: Array, noise: Array, sizes: Array) -> Identification:
+    """Each column of the root carries rounding in proportion to its `noise`."""
     spread = np.linalg.norm(root, axis=0)
     silent = spread <= ROUNDING * noise
-    root[:, silent], spread[silent] = 0, features.sizes[silent]
-    _, singular_values, axes = np.linalg.svd(root / noise)
+    root[:, silent], spread[silent] = 0, sizes[silent]
+    _, singular_values, axes = np.linalg.svd(root / noise, full_matrices=False)
     null = axes[singular_values <= ROUNDING].T * (spread / noise)[:, None]
     return Identification(spread, np.linalg.qr(null)[0], root / spread)
 
@@ -117,6 +145,20 @@ def _constant_shift(features: Features) -> Array:
     x = lsqr(scaled, reward / np.abs(reward).max(), atol=1e-14, btol=1e-14)[0]
     found = x.any() and _all_tie(features, x / features.sizes)
     return x[:, None] / np.linalg.norm(x) if found else np.zeros((len(x), 0))
+
+
+def _compared(problem: Problem) -> Sparse | None:
+    return problem.preferences.differences(problem.features) if problem.preferences else None
+
+
+def _unseen(returns: Sparse | None, null: Array, sizes: Array) -> Array:
+    """The part of a few directions that changes no compared return either."""
+    if returns is None or not null.size:
+        return null
+    directions = null / sizes[:, None]
+    changes, terms = returns @ directions, abs(returns) @ np.abs(directions)
+    squares, axes = np.linalg.eigh(changes.T @ changes)
+    return null @ axes[:, squares <= SEARCH_NULL * np.sum(terms**2)]
 
 
 def _all_tie(features: Features, weights: Array) -> bool:

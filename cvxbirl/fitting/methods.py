@@ -1,10 +1,12 @@
 """The named methods. Each is one row of a table: a likelihood times a prior."""
 
 from collections.abc import Callable
+from functools import wraps
 
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods import (
     Boltzmann,
+    BradleyTerry,
     CausalMaxEnt,
     DecisionGap,
     PolicyMargin,
@@ -53,6 +55,11 @@ def boltzmann(beta: float = 1) -> Posterior:
     return Boltzmann(beta) * Auto()
 
 
+def bradley_terry(beta: float = 1) -> Posterior:
+    """Bradley and Terry (1952): of two trajectories, the higher return is likelier preferred."""
+    return BradleyTerry(beta) * Auto()
+
+
 def ng_russell_lp(penalty: float | None = None) -> Posterior:
     """Ng and Russell (2000, section 3): the linear program for a policy known in every state."""
     return PolicyMargin(penalty) * Flat()
@@ -68,6 +75,10 @@ def mmp_paper(power: int = 1, margin: float = 0, beta: float = 1) -> Posterior:
     return ValueGap(power, margin, beta) * RewardNorm()
 
 
+def _with_preferences(method: Callable[..., Posterior]) -> Callable[..., Posterior]:
+    return wraps(method)(lambda *values, **named: method(*values, **named) * BradleyTerry())
+
+
 DEFAULT: dict[str, Callable[..., Posterior]] = {
     "ng-russell": ng_russell,
     "max-margin": max_margin,
@@ -78,6 +89,10 @@ DEFAULT: dict[str, Callable[..., Posterior]] = {
     "boltzmann": boltzmann,
 }
 METHODS = DEFAULT | {
+    "bradley-terry": bradley_terry,
+    "causal-maxent+bradley-terry": _with_preferences(causal_maxent),
+    "boltzmann+bradley-terry": _with_preferences(boltzmann),
+    "maxent+bradley-terry": _with_preferences(maxent),
     "ng-russell-lp": ng_russell_lp,
     "ng-russell-paper": ng_russell_paper,
     "mmp-paper": mmp_paper,

@@ -1,22 +1,24 @@
 """What a fit says in words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from cvxbirl.model.labels import listing
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.trace import Trace
 
 MAX_DIRECTIONS, MAX_TERMS = 5, 6  # that are spelt out
 
 DEGENERATE = (
-    "Degenerate: this reward explains nothing, since all actions tie under it or zero weights do "
+    "Degenerate: this reward explains nothing, since all choices tie under it or zero weights do "
     "as well. Try other features, another prior or another method."
 )
 SCALE_UNKNOWN = (
     "The data do not tell the scale of the weights: larger ones in the same proportions always "
-    "fit better, as with an expert who makes no mistakes. Only a prior can set it."
+    "fit better, as with an expert or a judge who makes no mistakes. Only a prior can set it."
 )
 INCOMPLETE = (
     "With this many weights, a constant shift is the only unidentified direction looked for."
@@ -35,14 +37,22 @@ _WHY_MISSING = {
     "held": "held in place by the prior",
     "unidentified": "unidentified. Fix a weight with priors.Fixed to identify the others",
     "boundless": "the estimate is not finite",
-    "uninformed": "these demonstrations hold no information on them",
-    "unclustered": 'clustering needs two trajectories or more. Use errors="scores"',
+    "uninformed": "these data hold no information on them",
+    "unclustered": 'clustering needs two trajectories or comparisons. Use errors="scores"',
 }
 _KINDS = {
     "scores": "from the outer product of scores",
     "hessian": "from the Hessian",
-    "clustered": "clustered by trajectory",
+    "clustered": "clustered by {}",
 }
+_USE_BOTH = "To use both kinds of data, fit causal-maxent+bradley-terry."
+# Words for a fit of demonstrations, of preferences, and of both.
+_CLUSTERS = "trajectory", "comparison", "trajectory and by comparison"
+_UNCHANGED = (
+    "no behaviour",
+    "none of the comparisons, though it may change behaviour",
+    "no behaviour and none of the comparisons",
+)
 
 
 def missing(cause: str, names: Sequence[str], mask: Array) -> list[str]:
@@ -52,7 +62,12 @@ def missing(cause: str, names: Sequence[str], mask: Array) -> list[str]:
     )
 
 
-def undetermined(names: Sequence[str], weak: Array, boundless: Array, has_prior: bool) -> list[str]:
+def undetermined(
+    names: Sequence[str], weak: Array, boundless: Array, has_prior: bool, has_choices: bool = True
+) -> list[str]:
+    example = "no judgement ever goes against them"
+    if has_choices:
+        example = "an action is never chosen or a state never seen"
     source = (
         "Their values come largely from the prior." if has_prior else "Do not rely on their values."
     )
@@ -60,7 +75,7 @@ def undetermined(names: Sequence[str], weak: Array, boundless: Array, has_prior:
     if boundless.any():
         notes.append(
             f"Undetermined: the weights of {_named(names, boundless)} have no finite estimate, as "
-            f"when an action is never chosen or a state never seen. {source}"
+            f"when {example}. {source}"
         )
     if (weak & ~boundless).any():
         notes.append(
@@ -88,19 +103,39 @@ def mostly_ties(share: float) -> str:
     )
 
 
-def error_kind(kind: str, degrees: float) -> str:
+def unread(problem: Problem, data: Problem) -> list[str]:
+    """That the method passed over some of the problem, of which it read only `data`."""
+    notes = []
+    if problem.preferences and not data.preferences:
+        notes.append(f"This method ignores the problem's preferences. {_USE_BOTH}")
+    if problem.demos and not data.demos:
+        notes.append(f"This method ignores the problem's demonstrations. {_USE_BOTH}")
+    return notes
+
+
+def error_kind(kind: str, degrees: float, provenance: Mapping[str, Any] | None = None) -> str:
+    source = _KINDS[kind].format(_by_data(provenance, _CLUSTERS))
     interval = f"; intervals use t with {degrees:g} degrees of freedom" * bool(np.isfinite(degrees))
-    return f"± is one standard error, {_KINDS[kind]}{interval}."
+    return f"± is one standard error, {source}{interval}."
 
 
-def unidentified(names: Sequence[str], directions: Array) -> list[str]:
+def unidentified(
+    names: Sequence[str], directions: Array, provenance: Mapping[str, Any] | None = None
+) -> list[str]:
     lines = [
-        f"Unidentified: {_change(names, row)} changes no behaviour."
+        f"Unidentified: {_change(names, row)} changes {_by_data(provenance, _UNCHANGED)}."
         for row in directions[:MAX_DIRECTIONS]
     ]
     if len(directions) > MAX_DIRECTIONS:
         lines.append(f"{len(directions) - MAX_DIRECTIONS} more directions are unidentified.")
     return lines
+
+
+def _by_data(provenance: Mapping[str, Any] | None, words: tuple[str, str, str]) -> str:
+    demonstrations, preferences, both = words
+    if not provenance or "comparisons" not in provenance:
+        return demonstrations
+    return both if provenance["decisions"] else preferences
 
 
 def _change(names: Sequence[str], row: Array) -> str:

@@ -17,6 +17,8 @@ def share_of_ties(
     `behaviour` is the setting's with every terminal state open.
     """
     demos = problem.demos
+    if demos is None and problem.policy is None:  # only preferences
+        return 0.0
     if demos is None or not problem.has_goals:
         counts = problem.counts @ np.ones(problem.mdp.n_actions)
         states = np.flatnonzero(counts)

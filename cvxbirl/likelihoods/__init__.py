@@ -2,6 +2,7 @@
 
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.boltzmann import Boltzmann
+from cvxbirl.likelihoods.bradley_terry import BradleyTerry
 from cvxbirl.likelihoods.causal_maxent import CausalMaxEnt
 from cvxbirl.likelihoods.decision_gap import DecisionGap
 from cvxbirl.likelihoods.policy_margin import PolicyMargin
@@ -13,6 +14,7 @@ from cvxbirl.likelihoods.worst_feature_gap import WorstFeatureGap
 
 __all__ = [
     "Boltzmann",
+    "BradleyTerry",
     "CausalMaxEnt",
     "DecisionGap",
     "Likelihood",

@@ -93,12 +93,17 @@ class Differentiable(Objective, ABC):
     kinked = False  # whether the gradient jumps between optimality regions
     is_probability = False  # of the expert's behaviour
     ignores_constant = False  # known to be unchanged by a constant reward, where nothing ends
-    ignores_shaping = False  # and by any reward under which all actions tie
+    ignores_shaping = False  # and by any reward under which all actions and compared returns tie
     beta = 1.0  # from advantages to log-odds
 
     @abstractmethod
     def at(self, weights: Array, warm: Point | None = None) -> Point:
         """`warm` is a point nearby. Raises `UnboundedError` where the values are not finite."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the expert is a policy, which is no sample."""
+        return self.problem.demos is None and self.problem.preferences is None
 
     @property
     def evidence(self) -> "Differentiable | None":

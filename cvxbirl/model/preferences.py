@@ -5,19 +5,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.checks import unusable
+from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
+from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import first
+from cvxbirl.numerics.arrays import Array, Sparse, first
 
 SIDES = ("better", "worse")
+ROUNDING = 1e-13  # a difference below this share of the terms that it sums is zero
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Preferences:
-    """Comparisons: trajectory i of `better` was preferred to trajectory i of `worse`."""
+    """Comparisons: trajectory i of `better` was preferred to trajectory i of `worse`.
+
+    The trajectories' weights, the same on both sides, say how often each judgement was made.
+    """
 
     better: Demonstrations
     worse: Demonstrations
@@ -28,12 +35,28 @@ class Preferences:
                 f"preferences: there are {len(self.better)} better trajectories and "
                 f"{len(self.worse)} worse ones. Give one of each for every comparison."
             )
+        if (differs := self.better.weights != self.worse.weights).any():
+            raise InputError(
+                f"preferences: the two trajectories of pair {first(differs)} have different "
+                "weights. Give both the number of times that the judgement was made."
+            )
 
     def __len__(self) -> int:
         return len(self.better)
 
     def __repr__(self) -> str:
         return f"Preferences({len(self)} pairs)"
+
+    @property
+    def counts(self) -> Array:
+        return self.better.weights
+
+    def differences(self, features: Features) -> Sparse:
+        """(n, K): times the weights, each better trajectory's return less the worse one's."""
+        better, worse = (_visits(features, side) for side in (self.better, self.worse))
+        differences = (better - worse) @ features.given
+        terms = (better + worse) @ abs(features.given)
+        return sp.csr_array(differences.multiply(abs(differences) > ROUNDING * terms))
 
     def select(self, pairs: Any) -> "Preferences":
         """The comparisons with these indices, or under this mask."""
@@ -44,8 +67,33 @@ class Preferences:
         return Preferences(*(_on_side(side, change, getattr(self, side)) for side in SIDES))
 
 
+def _visits(features: Features, side: Demonstrations) -> Sparse:
+    """Each trajectory's discounted visits to the rows of the features as they were given.
+
+    Time runs from a trajectory's first step, through any gap. A terminal state's reward counts if
+    it was reached, or by its chance if the last outcome was not seen.
+    """
+    mdp, rows = features.mdp, np.arange(len(side.state))
+    time = side.step - side.step[side.firsts][side.trajectory]
+    discounts = sp.csr_array((mdp.discount**time, (side.trajectory, rows)))
+
+    def one_hot(columns: Array) -> Sparse:
+        seen, shape = columns != NONE, (len(rows), features.given.shape[0])
+        return sp.csr_array((np.ones(seen.sum()), (rows[seen], columns[seen])), shape)
+
+    if not features.per_state:
+        return discounts @ one_hot(side.pairs(mdp))
+    unseen = (side.next_state == NONE) & (np.diff(side.trajectory, append=-1) != 0)
+    expected = sp.diags_array(1.0 * unseen) @ mdp.transitions[side.pairs(mdp)]
+    arrivals = (one_hot(side.next_state) + expected) @ sp.diags_array(mdp.discount * mdp.ends)
+    return discounts @ (one_hot(side.state) + arrivals)
+
+
 def as_preferences(mdp: MDP, pairs: Any, allow_impossible: bool) -> Preferences | None:
-    """Validate `Preferences`, or a list of (better, worse) trajectories. No pairs give None."""
+    """Validate `Preferences`, or a list of (better, worse) or (better, worse, count).
+
+    No pairs give None.
+    """
 
     def checked(side: Demonstrations) -> Demonstrations:
         side = model_episodes(mdp, side)
@@ -59,12 +107,23 @@ def as_preferences(mdp: MDP, pairs: Any, allow_impossible: bool) -> Preferences 
 
 def _from_pairs(pairs: Iterable[Any]) -> Preferences | None:
     try:
-        columns = list(zip(*((better, worse) for better, worse in pairs)))
+        rows = [(better, worse, *(count or [1])) for better, worse, *count in pairs]
+        if not rows:
+            return None
+        better, worse, given = zip(*rows, strict=True)
+        counts = np.array(given, float).reshape(len(rows))
     except (TypeError, ValueError):
-        raise InputError("preferences must be a list of (better, worse) trajectories.") from None
-    if not columns:
-        return None
-    return Preferences(*(_on_side(side, _whole, column) for side, column in zip(SIDES, columns)))
+        raise InputError(
+            "preferences must be a list of (better, worse) trajectories, or (better, worse, count)."
+        ) from None
+    if (wrong := unusable(counts) | (counts < 0)).any():
+        raise InputError(
+            f"preferences: pair {first(wrong)} has a count of {counts[first(wrong)]:g}. Give the "
+            "number of times that the judgement was made."
+        )
+    sides = (_on_side(side, _whole, column) for side, column in zip(SIDES, (better, worse)))
+    preferences = Preferences(*(side.replace(weights=counts) for side in sides))
+    return preferences.select(counts > 0) if counts.any() else None
 
 
 def _whole(trajectories: tuple[Any, ...]) -> Demonstrations:

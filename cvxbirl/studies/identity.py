@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cvxbirl import likelihoods, priors
-from cvxbirl.likelihoods.base import Posterior
+from cvxbirl.likelihoods.base import Joint, Posterior
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
@@ -32,8 +32,10 @@ SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     Expert: ("Expert", ("expert", "noise", "horizon")),
     Data: ("Data", ("problem",)),
     Posterior: ("Posterior", ("likelihood", "prior")),
+    Joint: ("Joint", ("choices", "comparisons")),
     Product: ("Product", ("left", "right")),
     likelihoods.Boltzmann: ("Boltzmann", ("beta",)),
+    likelihoods.BradleyTerry: ("BradleyTerry", ("beta",)),
     likelihoods.CausalMaxEnt: ("CausalMaxEnt", ()),
     likelihoods.DecisionGap: ("DecisionGap", ("scale",)),
     likelihoods.PolicyMargin: ("PolicyMargin", ("penalty",)),

@@ -1,0 +1,50 @@
+"""How well a fit foretells preferences, such as some that were held out."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import log_expit
+
+from cvxbirl.errors import InputError
+from cvxbirl.fitting import transfer
+from cvxbirl.fitting.weights import columns
+from cvxbirl.likelihoods.base import Joint, Likelihood
+from cvxbirl.likelihoods.bradley_terry import BradleyTerry
+from cvxbirl.model.preferences import Preferences
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+
+if TYPE_CHECKING:
+    from cvxbirl.fitting.result import Fit
+
+
+def preference_record(likelihood: Likelihood, data: Problem) -> dict[str, Any]:
+    """What a fit's provenance keeps of the preferences, if it read any."""
+    if data.preferences is None:
+        return {}
+    judge = likelihood.comparisons if isinstance(likelihood, Joint) else likelihood
+    beta = judge.beta if isinstance(judge, BradleyTerry) else None
+    return {"comparisons": round(data.preferences.counts.sum()), "comparisons_beta": beta}
+
+
+def asks_for_preferences(fit: "Fit", data: object) -> bool:
+    """Of a problem with both, the demonstrations are scored, unless the fit read none."""
+    if isinstance(data, Problem) and data.preferences is not None:
+        return data.demos is None or not fit.provenance.get("decisions", True)
+    return isinstance(data, Preferences)
+
+
+def preference_score(fit: "Fit", data: Any, each: bool) -> float | Array:
+    """The log-probability of each comparison, or their mean."""
+    beta = fit.provenance.get("comparisons_beta")
+    if beta is None:
+        raise InputError(
+            f"{fit.method} says nothing of how trajectories are judged, so it cannot score "
+            "preferences. Use a method with bradley-terry, or score demonstrations."
+        )
+    if isinstance(data, Preferences):
+        data = transfer.fitted_problem(fit).replace(preferences=data)
+    transfer.reward_on(fit, data, None)  # refuses other features
+    weights = fit.weights[columns(fit.feature_names, data.feature_names, "features")]
+    logs = log_expit(beta * (data.preferences.differences(data.features) @ weights))
+    return logs if each else float(np.average(logs, weights=data.preferences.counts))

@@ -1,0 +1,132 @@
+"""Preferences between trajectories (Bradley and Terry 1952; Christiano and others 2017).
+
+With d the better trajectory's discounted features less the worse one's, the chance of that
+judgement is p = σ(β d·w). So this is a logistic regression with no intercept:
+
+    gradient = β Σ (1 - p) d,    Hessian = -β² Σ p (1 - p) d dᵀ.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.special import expit, log_expit
+
+from cvxbirl.agents.base import Behaviour
+from cvxbirl.agents.optimal import Optimal
+from cvxbirl.errors import InputError
+from cvxbirl.likelihoods.base import Likelihood
+from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.likelihoods.scores import Scores
+from cvxbirl.model.checks import positive
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.gram import Gram
+from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.planning.width import backward_order
+from cvxbirl.priors import Auto
+from cvxbirl.regions.gradients import Planner
+
+
+@dataclass(frozen=True)
+class BradleyTerry(Likelihood):
+    """Σ count·log σ(β (the better trajectory's discounted return - the worse one's)).
+
+    It reads the problem's preferences. To use the demonstrations as well, multiply it by
+    `CausalMaxEnt`, `Boltzmann` or `TrajectoryMaxEnt`.
+
+    Args:
+        beta: the log-odds that one unit of return is worth to the judge.
+    """
+
+    default_prior = Auto()
+    reads_demonstrations, reads_preferences = False, True
+    beta: float = 1
+
+    def __post_init__(self) -> None:
+        positive(self.beta, "BradleyTerry: beta")
+
+    def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
+        return Comparisons(problem, self.beta, cache)
+
+
+class Comparisons(Differentiable):
+    agent: Optimal
+    guarantee = "global"
+    loop_cost = 0.0
+    is_probability = ignores_shaping = True
+
+    def __init__(self, problem: Problem, beta: float, cache: bool) -> None:
+        if problem.preferences is None:
+            raise InputError(
+                "The problem has no preferences for Bradley-Terry to fit. Give some "
+                "(preferences.csv, or Problem(preferences=...)), or use another method."
+            )
+        self.problem, self.beta, self.counts = problem, beta, problem.preferences.counts
+        self.differences = beta * problem.preferences.differences(problem.features)
+        mdp = problem.mdp
+        if problem.demos is None and mdp.discount == 1 and backward_order(mdp) is None:
+            # No policy is best if a loop gains, and no other likelihood is there to forbid it.
+            # Planning finds such a loop, and the ascent for kinks cuts it off.
+            self.planner, self.loop_cost = Planner(problem.features, cache), 1.0
+            self.kinked, self.guarantee = True, "stationary"
+
+    def at(self, weights: Array, warm: Point | None = None) -> "ComparisonPoint":
+        point = ComparisonPoint(self, self.differences @ weights)
+        if self.planner:
+            near = warm.response if warm else None
+            point.response = self.agent.respond(self.planner, weights, near)
+        return point
+
+    def details(self, weights: Array) -> dict[str, float]:
+        """The share of the judgements that the returns agree with. A tie counts as half."""
+        agrees = (1 + np.sign(self.differences @ weights)) / 2
+        return {"agreement_with_preferences": float(np.average(agrees, weights=self.counts))}
+
+    def outer_product(self, amounts: Array) -> Symmetric:
+        """β² Σ amount·d dᵀ."""
+        return Gram(sp.diags_array(np.sqrt(amounts)) @ self.differences)
+
+    @cached_property
+    def log_odds(self) -> Symmetric:
+        """Each feature has an equal say in the mean, so that a rare one is not averaged away."""
+        squares = self.differences.power(2)
+        totals = squares.sum(axis=0)
+        return self.outer_product(shares(squares @ (1 / np.where(totals > 0, totals, 1))))
+
+
+class ComparisonPoint(Point):
+    def __init__(self, objective: Comparisons, leads: Array) -> None:
+        self.objective, self.leads = objective, leads  # β d·w
+        self.value = float(objective.counts @ self.by_trajectory)
+
+    @property
+    def by_trajectory(self) -> Array:
+        """Each comparison stands for a trajectory."""
+        return log_expit(self.leads)
+
+    @cached_property
+    def gradient(self) -> Array:
+        return (self.objective.counts * expit(-self.leads)) @ self.objective.differences
+
+    @cached_property
+    def curvature(self) -> Symmetric:
+        variances = expit(self.leads) * expit(-self.leads)
+        return self.objective.outer_product(self.objective.counts * variances)
+
+    @property
+    def log_odds(self) -> Symmetric:
+        return self.objective.log_odds
+
+    @property
+    def behaviour(self) -> Behaviour | None:
+        return self.objective.agent.behaviour(self.response) if self.response else None
+
+    @cached_property
+    def scores(self) -> Scores:
+        table = sp.diags_array(expit(-self.leads)) @ self.objective.differences
+        each, counts = sp.eye_array(len(self.leads), format="csr"), self.objective.counts
+        return Scores(
+            table.toarray, table.__matmul__, table.T.__matmul__, each, counts, each, counts
+        )
