@@ -35,13 +35,14 @@ def substitute(triangle: Raw, table: Array, upper: bool) -> None:
 def multiply(matrix: Raw, table: Array) -> Array:
     """matrix @ table."""
     starts, columns, entries = matrix
-    product = np.empty(table.shape)
+    product, width = np.empty(table.shape), table.shape[1]
     for row in range(len(table)):
-        product[row] = 0
+        for goal in range(width):
+            product[row, goal] = 0
         for entry in range(starts[row], starts[row + 1]):
             column, factor = columns[entry], entries[entry]
             if factor != 0:
-                for goal in range(table.shape[1]):
+                for goal in range(width):
                     product[row, goal] += factor * table[column, goal]
     return product
 
