@@ -15,10 +15,12 @@ def quantecon(data, transitions):
     pairs = np.indices(data["reward"].shape).reshape(2, -1)
     model = DiscreteDP(data["reward"].ravel(), transitions, float(data["discount"]), *pairs)
     model.solve("mpi", max_iter=2)  # compile
-    runs = {
-        k: timed(lambda k=k: model.solve("mpi", epsilon=2e-8, k=k, max_iter=10**6), 3)
-        for k in (5, 10, 20, 50, 100, 200)
-    }
+
+    def run(k, repeats=1):
+        return timed(lambda: model.solve("mpi", epsilon=2e-8, k=k, max_iter=10**6), repeats)
+
+    finalists = sorted((5, 10, 20, 50, 100, 200), key=lambda k: run(k)[0])[:2]
+    runs = {k: run(k, 3) for k in finalists}
     best = min(runs, key=lambda k: runs[k][0])
     return {"seconds": runs[best][0], "setting": f"k = {best}", "answer": runs[best][1].v.tolist()}
 

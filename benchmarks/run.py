@@ -1,105 +1,173 @@
-"""Rerun the benchmarks and print Markdown tables: python benchmarks/run.py [SECTION ...]
+"""Rerun the benchmarks, and print a Markdown table for each section.
 
-The section "scale" also redraws docs/scaling.png.
+A cell is the median and the range over five draws of the problem. Rows that take minutes have one
+draw, as the last column says. The section "scale" also redraws docs/scaling.png.
 """
 
-import multiprocessing
+import argparse
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import peers
 import work
+from convex_shapes import many_features
+from maxent_shapes import many_trajectories
+from route_shapes import REGION, TOWN
+from rows import DRAWS, Row, cells, measure, table
 
-SIZES = (10_000, 100_000, 1_000_000)
+MILLION = 1_000_000
+NEWTON = ("causal-maxent", "boltzmann")
 CONVEX = ("ng-russell", "max-margin")
-SECTIONS = {
-    "planning": (
-        peers.planning,
-        [("grid", 316, 0.95), ("grid", 100, 0.999), ("random", 100_000, 0.99)],
-    ),
-    "econirl": (peers.estimation, [(32,)]),
-    "scale": (
-        work.fitting,
-        [(method, states) for method in ("causal-maxent", "boltzmann") for states in (1024, *SIZES)]
-        + [
-            (method, states)
-            for method in (*CONVEX, "policy-matching", "maxent")
-            for states in (1024, *SIZES[:2])
-        ],
-    ),
-    "planes": (
-        work.fitting,
-        [
-            (method, SIZES[1], "grid", 0.95, expert)
-            for method in ("ng-russell-paper", "mmp-paper", "mwal")
-            for expert in ("soft", "optimal")
-        ],
-    ),
-    "shapes": (
-        work.fitting,
-        [
-            (method, SIZES[1], *model)
-            for method in ("causal-maxent", "boltzmann", "mwal")
-            for model in (("random", 0.95), ("grid", 0.999))
-        ]
-        + [(method, SIZES[0], "grid", 0.95, "optimal") for method in CONVEX]
-        + [(f"{method}, per state", SIZES[0]) for method in ("causal-maxent", "boltzmann")],
-    ),
-    "proofs": (
-        work.proving,
-        [(states, policy) for policy in ("planned", "always up") for states in SIZES],
-    ),
-    "reward-set": (work.reward_set, [(100_000,)]),
-    "routes": (work.routes, [(7000, 450, 2000)]),
-    "cache": (
-        work.cache,
-        [(size, method) for size in (8, 24) for method in ("boltzmann", "policy-matching")],
-    ),
-    "loading": (work.loading, [(1_000_000,), (10_000_000,)]),
+PER_STATE = {"causal-maxent": "20", "boltzmann": "60"}
+# The fit changes its ways between 196 and 225 weights, and the planner between 1,444 and 1,521.
+PER_STATE_SIZES = (196, 225, 400, 1444, 1521, 4096, 10_000)
+TARGETS = {
+    ("causal-maxent", 10_000): "25 units",
+    ("causal-maxent", MILLION): "8 units; 6 GB",
+    ("boltzmann", 10_000): "50 units",
+    ("ng-russell", 10_000): "150 units",
+    ("max-margin", 10_000): "150 units",
+    ("maxent", 10_000): "100 units",
+    ("maxent", 100_000): "4 GB",
+    ("policy-matching", 100_000): "4 GB",
 }
 
 
-def run_section(name):
-    function, cases = SECTIONS[name]
-    rows = {}
-    for case in cases:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            rows[case] = pool.submit(function, *case).result()
-        print(case, rows[case], file=sys.stderr)
-    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    print(f"\n| {name} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-    for case, row in rows.items():
-        cells = [", ".join(map(_text, case)), *(_text(row.get(column, "")) for column in columns)]
-        print(f"| {' | '.join(cells)} |", flush=True)
-    return rows
+def on_grid(method, states):
+    slow = states == MILLION or (method in CONVEX and states > 10_000)
+    label, target = f"`{method}`, {states:,} states", TARGETS.get((method, states), "")
+    return Row(work.fitting, (method, states), label, target, 1 if slow else DRAWS)
 
 
-def draw(rows):
+def with_expert(method, states, expert, target):
+    label = f"`{method}`, {states:,} states, {expert} expert"
+    return Row(work.fitting, (method, states, "grid", 0.95, expert), label, target)
+
+
+def proof(states, policy):
+    label, draws = f"{states:,} states, {policy}", 1 if states == MILLION else DRAWS
+    return Row(work.proving, (states, policy), label, "25 units", draws, alone=True)
+
+
+SECTIONS = {
+    "grid": [on_grid(method, 10_000) for method in (*NEWTON, *CONVEX, "maxent", "policy-matching")],
+    "per-state": [
+        Row(work.per_state, (method, states), f"`{method}`, {states:,} states", target)
+        for method, target in PER_STATE.items()
+        for states in PER_STATE_SIZES
+    ],
+    "restart": [
+        Row(work.restarting, (method, 4096), f"`{method}`, 4,096 states", "3") for method in CONVEX
+    ],
+    "wide": [Row(work.wide, (method, 700), f"`{method}`", "5") for method in (*CONVEX, "maxent")],
+    "routes": [
+        Row(work.routes, (*TOWN.values(),), "7,000 links, 450 goals", "fit 20; the others 8")
+    ],
+    "memory": [
+        Row(work.memory, (method, *problem), f"`{method}`, {label}", "1 GB", alone=True)
+        for method, problem, label in (
+            ("ng-russell", (many_features, 20_000), "20,000 features on 20 states"),
+            ("causal-maxent", (many_features, 20_000), "20,000 features on 20 states"),
+            ("maxent", (many_trajectories, 300_000), "300,000 trajectories of 2 steps"),
+        )
+    ],
+    "auto": [
+        Row(work.auto, (method, states), f"`{method}`, {states:,} states", "1.2")
+        for method, states in (("causal-maxent", 1024), *((name, 10_000) for name in NEWTON))
+    ],
+    "types": [Row(work.two_types, (300, 120), "300 buses of 120 months")],
+    "planning": [
+        Row(peers.planning, ("grid", 316, 0.95), "316x316 grid, discount 0.95", "2"),
+        Row(peers.planning, ("grid", 100, 0.999), "100x100 grid, 0.999", "2"),
+        Row(peers.planning, ("random", 100_000, 0.99), "random, 100,000 states, 0.99", "2"),
+    ],
+    "econirl": [Row(peers.estimation, (32,), "`causal-maxent`, 1,024 states", "200")],
+    "million": [on_grid("causal-maxent", MILLION)],
+    "region": [Row(work.routes, (*REGION.values(),), "100,000 links, 2,000 goals", "6 GB", 1)],
+    "compare": [Row(work.comparing, (*TOWN.values(),), "7,000 links, 450 goals", "2 GB", 1)],
+    "optimal": [with_expert(method, 10_000, "optimal", "150 units") for method in CONVEX],
+    "reward-set": [Row(work.reward_set, (100_000,), "random, 100,000 states")],
+    "cache": [
+        Row(work.cache_use, (method, size), f"`{method}`, {size}x{size}")
+        for size in (8, 24)
+        for method in ("boltzmann", "policy-matching")
+    ],
+    "loading": [
+        Row(work.loading, (rows,), f"{rows:,} rows", "", draws, alone=True)
+        for rows, draws in ((MILLION, DRAWS), (10 * MILLION, 1))
+    ],
+    "proofs": [
+        proof(states, policy)
+        for states in (10_000, 100_000, MILLION)
+        for policy in ("planned", "always up")
+    ],
+    "scale": [
+        on_grid(method, states)
+        for states in (1024, 10_000, 100_000, MILLION)
+        for method in (*NEWTON, "policy-matching", "maxent", *CONVEX)
+        if states < MILLION or method in NEWTON
+    ],
+    "shapes": [
+        Row(work.fitting, (method, 100_000, shape, discount), f"`{method}`, {shape}, {discount}")
+        for method in (*NEWTON, "mwal")
+        for shape, discount in (("random", 0.95), ("grid", 0.999))
+    ],
+    "planes": [
+        with_expert(method, 100_000, expert, "150 units")
+        for method in ("ng-russell-paper", "mmp-paper", "mwal")
+        for expert in ("soft", "optimal")
+    ],
+}
+
+
+def run_section(name, rows, limit):
+    """Each row goes to standard error as it ends. An interrupted table is still printed."""
+    lines = {}
+    try:
+        for row in rows:
+            begin = time.monotonic()
+            lines[row.label] = line = cells(row, *measure(row, limit))
+            print(f"{name}: {row.label} ({time.monotonic() - begin:.0f} s) {line}", file=sys.stderr)
+    finally:
+        print(f"\n{table(name, lines)}", flush=True)
+
+
+def draw_scaling(rows, limit):
     from matplotlib.figure import Figure
 
+    curves = {}
+    for row in rows:
+        method, states = row.arguments
+        if draws := measure(row, limit)[0]:
+            curves.setdefault(method, {})[states] = median(draw["seconds"] for draw in draws)
     ax = Figure((6.4, 4), layout="constrained").subplots()
-    for method in dict.fromkeys(method for method, _ in rows):
-        points = [
-            (states, row["seconds"]) for (name, states), row in rows.items() if name == method
-        ]
-        ax.loglog(*zip(*points), "o-", label=method)
+    for method, seconds in curves.items():
+        ax.loglog(list(seconds), list(seconds.values()), "o-", label=method)
     ax.set(xlabel="states", ylabel="seconds for one fit")
     ax.grid(alpha=0.3)
     ax.legend()
     ax.figure.savefig(Path(__file__).parent.parent / "docs" / "scaling.png", dpi=110)
 
 
-def _text(value):
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return f"{value:,}" if isinstance(value, int) else str(value)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--draws", type=int, metavar="N", help="of every row's problem")
+    parser.add_argument("--limit", type=float, default=600, help="seconds for all a row's draws")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"Unknown section {unknown.pop()}. Choose from {', '.join(SECTIONS)}.")
+    if options.draws is not None and options.draws < 1:
+        parser.error("--draws must be at least 1.")
+    for name in options.sections or SECTIONS:
+        rows = [replace(row, draws=options.draws or row.draws) for row in SECTIONS[name]]
+        run_section(name, rows, options.limit)
+        if name == "scale":
+            draw_scaling(rows, options.limit)
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(SECTIONS):
-        raise SystemExit(f"Unknown section {unknown.pop()}. Choose from {', '.join(SECTIONS)}.")
-    for section in sys.argv[1:] or SECTIONS:
-        measured = run_section(section)
-        if section == "scale":
-            draw(measured)
+    main()
