@@ -22,9 +22,10 @@ from cvxbirl.optimise.normal_equations import NormalEquations
 from cvxbirl.optimise.polyhedral import Polyhedral, checked
 from cvxbirl.optimise.solvers import FAR
 
-# Caps each row's weight in the normal equations, which would otherwise swamp the objective's own
-# curvature. It acts on steps only, so the solution stays the same.
-SOFTNESS = 1e-7
+# A softness caps each row's weight in the normal equations, which would otherwise swamp the
+# objective's own curvature. It acts on steps only, so the solution stays the same. A nearly linear
+# program needs the second, which is too soft for some large ones to become feasible.
+SOFTNESSES = (1e-9, 1e-7)
 START = (1.0, 2.0)  # every surplus, and every multiplier; a smaller surplus triples the iterations
 SLIVER = 1e-9  # units of room for a fixed weight, since the interior must not be empty
 TO_BOUNDARY = 0.995  # the share of the longest step that is taken
@@ -42,25 +43,36 @@ DIVERGED = 1e30  # a complementarity that only a program with no solution reache
 
 def maximise(target: Concave, function: Polyhedral, fills_in: bool = False) -> Answer:
     """Stop at the first iterate at which the best value and the best bound so far meet."""
-    unit, scales = target.unit, function.scales(target.unit)
-    program, lengths, size = _scaled(target, function)
-    best, failures = None, 0
-    for _, point in zip(target.trace.allowance(), iterates(program, fills_in)):
-        x, complementarity = scales * point.x, size * (point.surplus @ point.multipliers)
-        value = target.value(function.constant + function.gain @ x, x[-len(unit) :])
-        target.trace.tick(value, complementarity)
-        if complementarity > target.tolerance(value):
-            continue
-        multipliers = size * point.multipliers[: len(lengths)] / lengths
-        if answer := checked(target, function, x, multipliers, target.link.beta):
-            lower = answer if best is None or answer.value > best.value else best
-            upper = answer if best is None or answer.bound < best.bound else best
-            best = target.answer(lower.weights, lower.value, upper.bound, upper.multipliers)
-        if (best and best.converged) or (failures := failures + 1) > PATIENCE:
+    best = None
+    for answer in _answers(target, function, fills_in):
+        lower = answer if best is None or answer.value > best.value else best
+        upper = answer if best is None or answer.bound < best.bound else best
+        best = target.answer(lower.weights, lower.value, upper.bound, upper.multipliers)
+        if best.converged:
             break
     if best is None:
         raise SolverError("The interior-point method found no point that passed its check.")
     return best
+
+
+def _answers(target: Concave, function: Polyhedral, fills_in: bool) -> Iterator[Answer]:
+    """The late iterates that are feasible, with their bounds, from one run for each softness."""
+    unit, scales = target.unit, function.scales(target.unit)
+    program, lengths, size = _scaled(target, function)
+    equations = NormalEquations(program.rows, program.quadratic, fills_in)
+    for softness in SOFTNESSES:
+        checks = 0
+        for _, point in zip(target.trace.allowance(), iterates(program, equations, softness)):
+            x, complementarity = scales * point.x, size * (point.surplus @ point.multipliers)
+            value = target.value(function.constant + function.gain @ x, x[-len(unit) :])
+            target.trace.tick(value, complementarity)
+            if complementarity > target.tolerance(value):
+                continue
+            multipliers = size * point.multipliers[: len(lengths)] / lengths
+            if answer := checked(target, function, x, multipliers, target.link.beta):
+                yield answer
+            if (checks := checks + 1) > PATIENCE:
+                break
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,14 +110,15 @@ class Point(NamedTuple):
         return 1 / np.maximum(1, np.negative(falls))
 
 
-def iterates(program: QuadraticProgram, fills_in: bool = False) -> Iterator[Point]:
+def iterates(
+    program: QuadraticProgram, equations: NormalEquations, softness: float
+) -> Iterator[Point]:
     """Points that approach the solution, for as long as the arithmetic holds."""
-    equations, start = NormalEquations(program.rows, program.quadratic, fills_in), program.floors
-    point = Point(0 * program.cost, *(np.full_like(start, each) for each in START))
+    point = Point(0 * program.cost, *(np.full_like(program.floors, each) for each in START))
     stalls = 0
     while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED and stalls < PATIENCE:
         try:
-            step = _Newton(program, point, equations).step()
+            step = _Newton(program, point, equations, softness).step()
         except LinAlgError:
             return
         if not np.isfinite(step.x).all():
@@ -120,9 +133,11 @@ def iterates(program: QuadraticProgram, fills_in: bool = False) -> Iterator[Poin
 class _Newton:
     """The optimality conditions, linearised at one point and factored."""
 
-    def __init__(self, program: QuadraticProgram, point: Point, equations: NormalEquations) -> None:
+    def __init__(
+        self, program: QuadraticProgram, point: Point, equations: NormalEquations, softness: float
+    ) -> None:
         self.program, self.point = program, point
-        self.softened = point.surplus + SOFTNESS * point.multipliers
+        self.softened = point.surplus + softness * point.multipliers
         self.solve = equations.factor(point.multipliers / self.softened)
         self.infeasibility = program.rows @ point.x - program.floors - point.surplus
         self.imbalance = program.cost + self._imbalance(point)
