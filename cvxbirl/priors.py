@@ -157,7 +157,7 @@ class Simplex(Prior):
 
 @dataclass(frozen=True, repr=False)
 class Gaussian(Prior):
-    """-Σ (w - mean)² / 2σ²."""
+    """Independent normal weights. The log density is -Σ (w - mean)² / 2σ²."""
 
     sigma: Any
     mean: Any = 0
@@ -175,7 +175,7 @@ class Gaussian(Prior):
 
 @dataclass(frozen=True, repr=False)
 class Laplace(Prior):
-    """-Σ |w| / scale, which favours few nonzero weights."""
+    """Favours few nonzero weights. The log density is -Σ |w| / scale."""
 
     scale: Any
 
@@ -189,9 +189,10 @@ class Laplace(Prior):
 
 @dataclass(frozen=True, repr=False)
 class RewardNorm(Prior):
-    """-weight·mean(R²) over the available pairs: a Gaussian on the reward, in any features.
+    """A Gaussian on the reward itself, so that the features' units do not matter.
 
     Args:
+        weight: its strength. The log density is -weight·mean(R²), over the available pairs.
         centred: in a model where nothing ends, use the reward's variance, so that a constant
             added to a feature changes nothing. If the features can express a constant, the plain
             norm does the same, and picks the reward of mean zero.

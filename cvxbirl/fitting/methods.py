@@ -66,12 +66,12 @@ def ng_russell_lp(penalty: float | None = None) -> Posterior:
 
 
 def ng_russell_paper() -> Posterior:
-    """Lemma 1 as printed, on the simplex."""
+    """Ng and Russell's program as Choi and Kim (2011) print it in Lemma 1, on the simplex."""
     return ValueGap() * Simplex()
 
 
 def mmp_paper(power: int = 1, margin: float = 0, beta: float = 1) -> Posterior:
-    """Lemma 2 as printed. A `margin` restores MMP's loss."""
+    """Maximum margin planning as in Choi and Kim's Lemma 2. Arguments are as for `ValueGap`."""
     return ValueGap(power, margin, beta) * RewardNorm()
 
 
@@ -88,6 +88,8 @@ DEFAULT: dict[str, Callable[..., Posterior]] = {
     "causal-maxent": causal_maxent,
     "boltzmann": boltzmann,
 }
+"""The methods that `compare` runs by default, by name."""
+
 METHODS = DEFAULT | {
     "bradley-terry": bradley_terry,
     "causal-maxent+bradley-terry": _with_preferences(causal_maxent),
@@ -97,6 +99,7 @@ METHODS = DEFAULT | {
     "ng-russell-paper": ng_russell_paper,
     "mmp-paper": mmp_paper,
 }
+"""Every named method: the name that `fit` takes, and the function that gives its posterior."""
 
 
 def resolve(

@@ -17,7 +17,11 @@ from cvxbirl.priors import Auto
 
 @dataclass(frozen=True)
 class Boltzmann(QLikelihood):
-    """Σ count(s,a) log softmax(βQ*)(s,a)."""
+    """An expert who errs, but plans as if it would not: Σ count(s,a) log softmax(βQ*)(s,a).
+
+    Args:
+        beta: β. The larger it is, the more surely the expert takes the better action.
+    """
 
     default_prior = Auto()
     beta: float = 1

@@ -14,7 +14,10 @@ from cvxbirl.priors import Auto
 
 @dataclass(frozen=True)
 class CausalMaxEnt(Likelihood):
-    """Σ count(s,a) log softmax(Q_soft)(s,a): Boltzmann's loss, on the soft agent."""
+    """An expert who errs, and plans for that: Σ count(s,a) log softmax(Q_soft)(s,a).
+
+    Q_soft = R + γT·V, where V = log Σ_a exp Q_soft. This is also the dynamic logit.
+    """
 
     default_prior = Auto()
 

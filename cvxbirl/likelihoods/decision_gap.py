@@ -33,12 +33,13 @@ ROUNDING = 1e-11  # a lead below this share of its terms is zero
 
 @dataclass(frozen=True)
 class DecisionGap(Likelihood):
-    """Minus the summed slack of the demonstrated decisions.
+    """Minus the summed slack of the demonstrated decisions: what they lose to the best action.
 
     Args:
         scale: what sets the reward's size. With "pin", a random action at the demonstrated
-            decisions has a mean capped slack of at least 1. With "margin", an action's slack in a
-            visited state is at least 1 - its count / the largest count.
+            decisions has a mean slack of at least 1, where no one action counts for more than a
+            cap. With "margin", an action's slack in a visited state is at least 1 - its count /
+            the largest count.
     """
 
     scale: str = "pin"

@@ -19,7 +19,13 @@ from cvxbirl.priors import Auto
 
 @dataclass(frozen=True)
 class PolicyMismatch(QLikelihood):
-    """-Σ μ(s) (softmax(βQ*)(s,a) - π_E(s,a))², with μ each state's share of the visits."""
+    """Minus the squared distance from the expert's action frequencies π_E.
+
+    It is -Σ μ(s) (softmax(βQ*)(s,a) - π_E(s,a))², with μ each state's share of the visits.
+
+    Args:
+        beta: β. The larger it is, the more surely the fitted agent takes the better action.
+    """
 
     default_prior = Auto()
     beta: float = 1

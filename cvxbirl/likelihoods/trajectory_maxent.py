@@ -31,7 +31,10 @@ from cvxbirl.priors import Auto
 
 @dataclass(frozen=True)
 class TrajectoryMaxEnt(Likelihood):
-    """Σ log [exp(Σ γ^(h-1) R) ΠT / Z], with Z for the trajectory's first state and length.
+    """An expert who picks a whole trajectory, better ones exponentially more often.
+
+    It is Σ log [exp(Σ γ^(h-1) R) ΠT / Z], where h counts the steps and ΠT is the probability of
+    the moves. Z sums the numerator over the paths with the trajectory's first state and length.
 
     Z includes the paths that end sooner. A trajectory that ends is measured against the longest
     one's horizon, so that its length counts as a choice. A gap in `step` starts a new trajectory.

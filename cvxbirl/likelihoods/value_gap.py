@@ -29,13 +29,16 @@ ROUNDING = 1e-13  # a slope below this share of its terms is zero
 
 @dataclass(frozen=True)
 class ValueGap(Likelihood):
-    """β·f_V at power 1, and -β·max(0, -f_V)² at power 2.
+    """The expert's value less the best value: f_V = V^E - α·V*.
 
-    V^E is the mean discounted return of the trajectories.
+    V^E is the mean discounted return of the trajectories, and α the distribution of their starts,
+    or the model's `initial` if it has one.
 
     Args:
+        power: the log-likelihood is β·f_V at 1, and -β·max(0, -f_V)² at 2.
         margin: MMP's loss. It is added to the reward of every action that was not demonstrated,
             when planning for V*.
+        beta: β, which weighs the likelihood against the prior.
     """
 
     power: int = 1
