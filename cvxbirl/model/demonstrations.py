@@ -27,6 +27,13 @@ class Demonstrations:
         goals: for each trajectory, the terminal state it is bound for, or None.
         names: a label for each trajectory.
         weights: for each trajectory, how many copies of it there are. 1 by default.
+
+    Attributes:
+        trajectory: for each decision, the index of its trajectory.
+        step: its place in that trajectory.
+        state: where it was made.
+        action: what was chosen.
+        next_state: where it led, or -1 if that was not seen.
     """
 
     trajectory: Array

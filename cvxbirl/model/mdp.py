@@ -38,8 +38,17 @@ class MDP:
         discount: from 0 to 1. At 1, every state must be able to reach a terminal state.
         initial: (S,) probabilities of the first state.
         terminal: indices of the states where an episode ends. Their rows are ignored.
-        states, actions: labels, for files and messages.
+        states: their labels, for files and messages.
+        actions: their labels.
         counts: the rows are counts, each to be divided by its sum.
+
+    Attributes:
+        transitions: sparse (S*A, S), however they were given.
+        available: (S, A), true where the state offers the action.
+        ends: (S,), true at the terminal states.
+        n_states: S.
+        n_actions: A.
+        shape: (S, A).
     """
 
     transitions: Sparse  # the working copy, with normalised rows

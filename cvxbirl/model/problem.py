@@ -23,12 +23,15 @@ from cvxbirl.numerics.arrays import Array, frozen, shares
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Problem:
-    """Everything that a fit reads.
+    """Everything that a fit reads: a model, an expert, and the features of the reward.
 
     Args:
+        mdp: the model.
         demos: the expert's trajectories. With None, `policy` stands for the expert.
         features: (S, K), (S, A, K) or sparse; None is a weight for each state, and "pairs" one for
-            each available pair.
+            each available pair. Afterwards `problem.features.reward(weights)` gives the (S, A)
+            reward of any weights.
+        feature_names: a name for each weight.
         reward: the true reward, if it is known. No fit looks at it.
         policy: the expert's policy, if it is known.
         preferences: pairs of trajectories, (better, worse).
@@ -116,7 +119,7 @@ class Problem:
 
     @cached_property
     def start(self) -> Array:
-        """α: the model's `initial` if given, else the trajectories' first states."""
+        """(S,) shares of the starts: the model's `initial`, or else the first states seen."""
         if self.demos is None or self.mdp.initial is not None:
             return self.mdp.start
         return goals.first_states(self.mdp, self.demos)

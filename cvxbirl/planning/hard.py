@@ -47,7 +47,9 @@ class Plan:
     Attributes:
         values: V*, (S,).
         policy: (S,) actions; 0 at terminal states.
-        error_bound: on the distance of `values` from V*, in every state.
+        error_bound: on the distance of `values` from V*, in every state. At discount 1 it treats
+            a loop that gains only rounding error as free, and is infinite if tied actions can put
+            the end off for 1e13 steps.
     """
 
     values: Array

@@ -16,9 +16,17 @@ MAX_DECISIONS = 50_000_000  # the log of so many takes 1.6 GB, and sorting it as
 
 
 def sample(mdp: MDP, policy: Any, count: int, horizon: int, rng: Seed = 0) -> Demonstrations:
-    """`count` trajectories that stop at a terminal state, or after `horizon` decisions.
+    """Simulate a policy.
 
-    They start from the model's `initial`, or uniformly, among the states that are not terminal.
+    Trajectories start from the model's `initial`, or uniformly, among the states that are not
+    terminal.
+
+    Args:
+        mdp: the model.
+        policy: (S,) action indices, or (S, A) probabilities.
+        count: how many trajectories.
+        horizon: each stops after so many decisions, or at a terminal state.
+        rng: a seed or generator.
     """
     count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
     check_sample_size(mdp, count, horizon)

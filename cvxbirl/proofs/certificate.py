@@ -14,12 +14,19 @@ NAMED_ACTIONS = 3  # of a mixed policy, so that a mistake fits on a line
 
 
 class Mistake(NamedTuple):
-    """A state in which another action does better than the policy."""
+    """A state in which another action does better than the policy.
+
+    Attributes:
+        state: its index.
+        action: the policy's; of a mixed policy's, the one that accounts for most of the gain.
+        better: the action that does better.
+        gain: what it wins if taken once, Q^π - V^π.
+    """
 
     state: int
-    action: int  # the policy's; of a mixed policy's, the one that accounts for most of the gain
+    action: int
     better: int
-    gain: float  # Q^π - V^π of the better action
+    gain: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)

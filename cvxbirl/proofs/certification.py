@@ -88,7 +88,11 @@ def certify(
 def assert_optimal(
     mdp: MDP, reward: Any, policy: Any, tolerance: float | None = None, **options: Any
 ) -> Certificate:
-    """For test suites: fail, with the worst decisions, unless optimal or near-optimal."""
+    """`certify` for test suites. It takes the same arguments.
+
+    Raises:
+        AssertionError: with the worst decisions, unless the policy is optimal or near-optimal.
+    """
     __tracebackhide__ = True
     certificate = certify(mdp, reward, policy, tolerance, **options)
     if certificate.verdict not in ("optimal", "near-optimal"):

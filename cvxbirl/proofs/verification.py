@@ -22,7 +22,15 @@ from cvxbirl.proofs.writing import pair_entries, policy_entries
 
 @dataclass(frozen=True, repr=False)
 class Claim:
-    """What a valid certificate proves."""
+    """What a valid certificate proves.
+
+    `verdict`, `regret_lower`, `regret_upper`, `witness` and `radius` are as on a `Certificate`.
+
+    Attributes:
+        tolerance: the regret that was accepted as near-optimal, if one was given.
+        from_initial: whether the regret is measured from the initial distribution.
+        witness_labels: the witness's state and action, by label.
+    """
 
     verdict: str
     regret_lower: float

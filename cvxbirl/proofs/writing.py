@@ -1,4 +1,4 @@
-"""The certificate file: the model, the claim and its proof. docs/certificates.md has the format."""
+"""The certificate file: the model, the claim and its proof. See docs/certificate-format.md."""
 
 import json
 from collections.abc import Iterator
