@@ -106,7 +106,6 @@ def _best_weight(
     task: Task[Differentiable], norm: LogDensity, maximise: Maximise
 ) -> tuple[float, Solution]:
     """λ, and a rough fit near it. The grid is finite, so some value comes round again."""
-    problem = task.objective.problem
 
     def weight_for(reward: float) -> float:
         """The prior's mean square reward is rank / 2λ."""
@@ -114,13 +113,13 @@ def _best_weight(
         return max(rank, 1) * (task.objective.beta / reward) ** 2 / 2
 
     least, most = _on_grid(weight_for(LARGEST_REWARD), np.ceil), weight_for(SMALLEST_REWARD)
-    weight = least if problem.demos is None else _on_grid(weight_for(FIRST_REWARD))
+    weight = least if task.objective.is_exact else _on_grid(weight_for(FIRST_REWARD))
     tried, start = set(), task.start
     while True:
         prior = task.prior + _weighted(norm, weight)
         attempt = task.again(prior=prior, start=start, restarts=0, rough_tolerance=ROUGH)
         solution = maximise(attempt)
-        if problem.demos is None:  # a policy is exact, and needs only to be kept finite
+        if task.objective.is_exact:  # a policy needs only to be kept finite
             return weight, solution
         tried.add(weight)
         determined, square = _mackay(attempt, solution, norm)

@@ -90,7 +90,7 @@ def examine(task: Task[Differentiable], solution: Solution) -> Determination:
     resolved = max(MAX_RATIO, 1 / (UNRESOLVED * solution.gap * pairs + 1 / BOUNDLESS_RATIO))
     boundless = directions[:, ratios > resolved]
     # A policy is exact, so whatever has a maximum is determined.
-    weak = directions[:, ratios > MAX_RATIO] if problem.demos is not None else boundless
+    weak = boundless if task.objective.is_exact else directions[:, ratios > MAX_RATIO]
     if not solution.scale_known and not boundless.size:
         boundless = solution.weights[:, None] * spread
         weak = np.hstack([weak, boundless])

@@ -89,7 +89,7 @@ def fit_discount(
 
 def require_probability(name: str, likelihood: Likelihood, problem: Problem, place: str) -> None:
     """Refuse a problem or a method that gives no probability of observed trajectories."""
-    if not isinstance(problem, Problem) or problem.demos is None:
+    if not isinstance(problem, Problem) or not (problem.demos or problem.preferences):
         raise InputError(f"{place} needs a Problem with demonstrations.")
     objective = likelihood.objective(problem)
     if not (isinstance(objective, Differentiable) and objective.is_probability):
@@ -106,6 +106,7 @@ class _Best:
     weights: Array
     value: float
     by_trajectory: Array
+    copies: Array  # of each trajectory, and then of each comparison
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +133,10 @@ class _Profile:
                     "the features, or add a Gaussian prior."
                 )
             value = solution.log_likelihood + mode.task.prior.value(solution.weights)
-            self.known[u] = _Best(mode.weights, value, solution.point.by_trajectory)
+            data = mode.conditioned.problem
+            logs = data.demos, data.preferences and data.preferences.better
+            copies = np.concatenate([log.weights for log in logs if log])
+            self.known[u] = _Best(mode.weights, value, solution.point.by_trajectory, copies)
         return self.known[u]
 
     def peak(self) -> float:
@@ -168,8 +172,7 @@ class _Profile:
         """The variance of the trajectories' scores over the curvature: 1 if they are alike."""
         middle = np.clip(best, CLUSTER_STEP, _log_horizon(HIGHEST) - CLUSTER_STEP)
         below, here, above = (self.at(middle + k * CLUSTER_STEP) for k in (-1, 0, 1))
-        assert self.problem.demos is not None
-        copies, scores = self.problem.demos.weights, (above.by_trajectory - below.by_trajectory) / 2
+        copies, scores = here.copies, (above.by_trajectory - below.by_trajectory) / 2
         scatter = copies @ (scores - np.average(scores, weights=copies)) ** 2
         curvature = 2 * here.value - below.value - above.value
         return max(1.0, scatter / curvature) if curvature > LEVEL_PROFILE else 1.0

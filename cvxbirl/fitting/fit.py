@@ -14,6 +14,7 @@ from cvxbirl.fitting.identification import sparse_rows
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
 from cvxbirl.fitting.prediction import Setting
+from cvxbirl.fitting.preference_score import preference_record
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
 from cvxbirl.fitting.sample_record import sample_record
@@ -116,7 +117,6 @@ def _provenance(problem: Problem, options: Options, rng: Seed) -> dict[str, Any]
         "restarts": options.restarts,
         "rng": rng if isinstance(rng, int) else None,
         "discount": problem.mdp.discount,
-        "decisions": round(problem.counts.sum()),
         "model_sha256": model_fingerprint(problem.mdp),
         "problem_sha256": fingerprint(problem),
     }
@@ -127,13 +127,14 @@ def _assemble(
 ) -> Fit:
     task, solution, weights = mode.task, mode.solution, mode.weights
     prior, planner = settled_prior(posterior.prior, mode.norm_weight), task.objective.planner
+    data = posterior.likelihood.data(problem)
     setting = Setting(_agent(problem, mode), problem.mdp, problem.features.reward(weights))
-    at_hand = solution.point.behaviour if solution.point and not problem.has_goals else None
+    at_hand = solution.point.behaviour if solution.point and not data.has_goals else None
     behaviour = at_hand or setting.behaviour()
-    ties = share_of_ties(problem, setting, behaviour, solution.point)
+    ties = share_of_ties(data, setting, behaviour, solution.point)
     degenerate = _degeneracy(mode, ties)
     path = [*task.trace.path[: MAX_PATH // len(weights)], solution.weights]
-    notes = [*problem.notes, *degenerate]
+    notes = [*problem.notes, *remarks.unread(problem, data), *degenerate]
     notes += [remarks.SCALE_UNKNOWN] * (not solution.scale_known)
     notes += [remarks.INCOMPLETE] * (not task.identification.complete)
     return Fit(
@@ -161,7 +162,8 @@ def _assemble(
         details=task.objective.details(solution.weights),
         notes=(*notes, *mode.notes, *mode.errors.notes),
         provenance=provenance
-        | sample_record(problem, prior, mode.null, getattr(task.objective, "is_probability", False))
+        | preference_record(posterior.likelihood, data)
+        | sample_record(data, prior, mode.null, getattr(task.objective, "is_probability", False))
         | {"posterior": repr(posterior.likelihood * prior), "auto_weight": mode.norm_weight},
         agent=setting.agent,
         states=problem.mdp.states,

@@ -66,6 +66,11 @@ def fit_mixture(
         rng: a seed or generator for the starts.
     """
     name, posterior = resolve(method, prior)
+    if posterior.likelihood.reads_preferences:
+        raise InputError(
+            "fit_mixture sorts demonstrations into types, and nothing says whose each preference "
+            "is. Use causal-maxent, boltzmann or maxent."
+        )
     require_probability(name, posterior.likelihood, problem, "fit_mixture")
     mixed = Types(posterior.likelihood, problem, _layout(problem, types, shared))
     pooled = fit(problem, posterior, errors="hessian", restarts=0)

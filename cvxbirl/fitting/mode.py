@@ -65,6 +65,7 @@ def settled_prior(prior: Prior, norm_weight: float | None) -> Prior:
 
 
 def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
+    problem = posterior.likelihood.data(problem)
     density = posterior.prior.density(problem.features)
     if (density.low > density.high).any():
         raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
@@ -118,6 +119,7 @@ def _with_evidence(
     weights = conditioned.weights(solution.weights)
     if conditioned.basis is not None:
         weights = posterior.prior.density(problem.features).project(weights)
+    has_prior, has_choices = not task.prior.is_flat, posterior.likelihood.reads_demonstrations
     return Mode(
         task,
         solution,
@@ -127,5 +129,5 @@ def _with_evidence(
         found.norm_weight,
         tuple(names[k] for k in np.flatnonzero(weak)),
         errors,
-        tuple(remarks.undetermined(names, weak, boundless, not task.prior.is_flat)),
+        tuple(remarks.undetermined(names, weak, boundless, has_prior, has_choices)),
     )

@@ -67,8 +67,9 @@ def _footer(fit: Fit) -> dict[str, str]:
     return {
         "discount": f"{fit.discount:.4g}" if fit.discount_interval else f"{fit.discount:.12g}",
         "discount's interval": " to ".join(f"{end:.4g}" for end in fit.discount_interval or ()),
-        "N": str(record["decisions"]),
+        "N": str(record["decisions"] + record.get("comparisons", 0)),
         "trajectories": str(record.get("trajectories") or ""),
+        "comparisons": str(record.get("comparisons") or ""),
         "log-likelihood": f"{fit.log_likelihood:.3f}" if has_likelihood else "",
         "AIC": f"{2 * (record['parameters'] - fit.log_likelihood):.3f}" if has_aic else "",
         "standard errors": fit.error_kind or "",

@@ -12,6 +12,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.fitting import intervals, remarks, transfer
 from cvxbirl.fitting.forecast import Forecast, forecast_of
 from cvxbirl.fitting.prediction import Setting
+from cvxbirl.fitting.preference_score import asks_for_preferences, preference_score
 from cvxbirl.fitting.starts import Start
 from cvxbirl.fitting.uncertainty import Covariance, Uncertainty, multiplier
 from cvxbirl.fitting.weights import columns
@@ -50,7 +51,7 @@ class Fit:
         scale_known: false if larger weights always fit better, as with a flawless expert.
         undetermined: the names of the weights that these data do not pin down.
         unidentified: (D, K). Adding any multiple of a row to the weights changes no behaviour, so
-            no amount of data would tell.
+            no amount of demonstrations would tell. With preferences, it changes no comparison.
         standard_errors: (K,), with NaN where there is none, or None. `notes` has the reasons.
         iterations: the optimiser's steps.
         plans: how often it planned.
@@ -205,11 +206,15 @@ class Fit:
         """The mean log-probability of the demonstrated actions, per decision.
 
         It is minus infinity if the policy rules one out, as an optimal policy usually does.
+        A fit with Bradley-Terry scores preferences, per comparison: give `problem.preferences`,
+        or a problem with no demonstrations.
 
         Args:
             by: "trajectory" gives (n,), the total log-probability of one copy of each.
         """
         by = None if by is None else choice(by, ("trajectory",), "value of `by`")
+        if asks_for_preferences(self, data):
+            return preference_score(self, data, each=bool(by))
         if isinstance(data, Problem):
             setting, demos = self.setting(data), data.demos
         else:
@@ -284,7 +289,10 @@ class Fit:
 
     def remarks(self) -> list[str]:
         """What the data leave undetermined, and the other notes, in words."""
-        return [*remarks.unidentified(self.feature_names, self.unidentified), *self.notes]
+        return [
+            *remarks.unidentified(self.feature_names, self.unidentified, self.provenance),
+            *self.notes,
+        ]
 
     def __repr__(self) -> str:
         shown = np.sort(np.argsort(-np.abs(self.weights), kind="stable")[:MAX_SHOWN])
@@ -309,7 +317,9 @@ class Fit:
             )
         if self.error_kind and np.isfinite(errors).any():
             lines.append(
-                remarks.error_kind(self.error_kind, self._whole.degrees if self._whole else np.inf)
+                remarks.error_kind(
+                    self.error_kind, self._whole.degrees if self._whole else np.inf, self.provenance
+                )
             )
         lines.append(
             f"prior: {self.prior}"

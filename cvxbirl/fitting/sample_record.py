@@ -26,7 +26,9 @@ def sample_record(
         logs += [problem.preferences.better, problem.preferences.worse]
     choices = [column for log in logs for column in (log.trajectory, log.action, log.weights)]
     places = [column for log in logs for column in (log.state, log.goals)]
+    only_preferences = problem.demos is None and problem.preferences is not None
     return {
+        "decisions": 0 if only_preferences else round(problem.counts.sum()),
         "trajectories": round(problem.demos.weights.sum()) if problem.demos else None,
         # The first is blind to how states are defined, so it survives a richer model of them.
         "choices_sha256": _hash(choices) if logs else None,

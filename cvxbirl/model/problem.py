@@ -34,7 +34,7 @@ class Problem:
         feature_names: a name for each weight.
         reward: the true reward, if it is known. No fit looks at it.
         policy: the expert's policy, if it is known.
-        preferences: pairs of trajectories, (better, worse).
+        preferences: pairs of trajectories, (better, worse) or (better, worse, count).
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
         notes: remarks on the data, which every fit repeats.
     """
@@ -114,7 +114,7 @@ class Problem:
             return frozen(shares(self.policy))
         raise InputError(
             "The problem has no expert. Give demonstrations (demonstrations.csv) or a policy "
-            "(policy.csv)."
+            "(policy.csv)." + " To fit its preferences, use bradley-terry." * bool(self.preferences)
         )
 
     @cached_property
