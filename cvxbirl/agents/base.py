@@ -19,7 +19,7 @@ from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.planning.sampling import simulate
+from cvxbirl.planning.sampling import check_sample_size, simulate
 from cvxbirl.planning.soft import softmax
 
 EVEN_ODDS = 1e-6  # log-odds below this are a tie
@@ -88,7 +88,7 @@ class Agent(ABC):
         One that starts where it ends has no decision, and is left out. With probability `noise`
         a decision is uniform over the open actions.
         """
-        parts = []
+        parts, decisions = [], 0
         for goal, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
             begin, acts = starts[rows], np.asarray(pairs.any(axis=1))
             if (drawn := begin == DRAWN).any():
@@ -96,6 +96,8 @@ class Agent(ABC):
             policy = shares((1 - noise) * behaviour.policy + noise * shares(1.0 * pairs))
             log = simulate(mdp, policy, begin[acts[begin]], horizon, generator)
             parts.append((rows[acts[begin]], log))
+            decisions += len(log.state)
+            check_sample_size(mdp, decisions, 1)
         return joined(parts, goals)
 
     def _serving(
