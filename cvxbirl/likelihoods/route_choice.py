@@ -29,6 +29,7 @@ from cvxbirl.numerics.workers import Workers
 T = TypeVar("T")
 
 MAX_WEIGHTS = 200  # each costs a solve for every goal
+MAX_SCORES = 150_000_000  # decisions times weights; a table of so many takes 1.2 GB
 # The log-odds are averaged over evenly spread goals: enough for so many links, and at least these.
 SAMPLED_LINKS, SAMPLED_GOALS = 200_000, 8
 
@@ -52,6 +53,12 @@ class Trips(Differentiable):
                 "a few features, such as their length, or fit the trajectories of fewer goals."
             )
         self.problem, self.demos, self.decisions = problem, problem.demos, Decisions(problem)
+        if len(self.decisions.taken) * len(problem.features) > MAX_SCORES:
+            raise InputError(
+                f"{len(self.decisions.taken):,} distinct decisions times {len(problem.features)} "
+                f"weights is past route choice's limit of {MAX_SCORES:,}. Use fewer features, or "
+                "fit a sample of the trajectories."
+            )
         self.loop_cost = 1 + np.log(problem.mdp.n_actions)  # the most entropy there is
         self.workers: Workers = cores_for(self.decisions.links)
 

@@ -89,6 +89,12 @@ def test_too_many_weights_for_too_many_goals_are_refused(monkeypatch):
         cb.fit(untidy_trips(horizon=True).replace(features=None), "causal-maxent")
 
 
+def test_too_many_decisions_for_so_many_weights_are_refused(monkeypatch):
+    monkeypatch.setattr("cvxbirl.likelihoods.route_choice.MAX_SCORES", 100)
+    with pytest.raises(cb.InputError, match="times 4 weights is past"):
+        cb.fit(untidy_trips(), "causal-maxent")
+
+
 def test_the_barriers_close_in_on_the_likelihood():
     objective = Trips(untidy_trips())
     *_, last = objective.barriers()
