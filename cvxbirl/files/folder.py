@@ -16,7 +16,16 @@ from cvxbirl.model.problem import Problem
 
 FORMAT = 1
 WEIGHTED_FORMAT = 2  # the folder holds trajectory weights or preferences
-TABLES = ("transitions", "features", "demonstrations", "initial", "reward", "policy")
+TABLES = (
+    "transitions",
+    "features",
+    "demonstrations",
+    "initial",
+    "reward",
+    "policy",
+    "preferences",
+    "compared",
+)
 _SUFFIXES = (".csv", ".tsv", ".parquet")
 _LISTS = ("terminal", "states", "actions")
 _NUMBERS = ("discount", "format")

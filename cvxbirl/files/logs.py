@@ -42,14 +42,16 @@ class Log:
         complete: there are no others. If there may be, NA is one when it is seen to be taken.
     """
 
-    def __init__(self, source: Any, actions: Sequence[str], complete: bool = True) -> None:
-        self.table = table = Table(source, "demonstrations", ["state", "action"])
+    def __init__(
+        self,
+        source: Any,
+        actions: Sequence[str],
+        complete: bool = True,
+        role: str = "demonstrations",
+    ) -> None:
+        self.table = table = Table(source, role, ["state", "action"])
         self.notes: list[str] = []
-        if weight := table.filled("weight", "weights"):
-            raise InputError(
-                f'{table.name}: the column "{weight}" may or may not say how often a trajectory '
-                'occurred. If it does, rename it "count"; if not, give it any other name.'
-            )
+        refuse_weights(table, "trajectory")
         self.has_successors = bool(table.filled("next_state"))
         self.has_flags = bool(table.filled(*FLAGS))
         self.ended, self.cut = endings(table)
@@ -268,6 +270,14 @@ def endings(table: Table) -> tuple[Array, Array]:
     terminated, truncated, done = (_flag(table, names) for names in (TERMINATED, TRUNCATED, DONE))
     ended = terminated if table.filled(*TERMINATED) else done & ~truncated
     return ended, (truncated | done) & ~ended
+
+
+def refuse_weights(table: Table, counted: str) -> None:
+    if weight := table.filled("weight", "weights"):
+        raise InputError(
+            f'{table.name}: the column "{weight}" may or may not say how often a {counted} '
+            'occurred. If it does, rename it "count"; if not, give it any other name.'
+        )
 
 
 def refuse_false_ends(

@@ -8,9 +8,11 @@ from pandas.api.types import is_list_like
 from cvxbirl.errors import InputError
 from cvxbirl.files.estimating import estimated_problem, known_actions
 from cvxbirl.files.logs import Log, endings, refuse_false_ends
+from cvxbirl.files.preferences import read_preferences
 from cvxbirl.files.tables import Table
 from cvxbirl.files.transitions import Settings, Transitions
 from cvxbirl.files.valued import ValuedTables
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 
@@ -25,6 +27,8 @@ def from_tables(
     initial: Any = None,
     reward: Any = None,
     policy: Any = None,
+    preferences: Any = None,
+    compared: Any = None,
     states: Iterable[Any] = (),
     actions: Iterable[Any] = (),
     estimate: bool = False,
@@ -38,6 +42,7 @@ def from_tables(
     Args:
         discount: from 0 to 1.
         terminal: labels of the states where an episode ends.
+        compared: the trajectories that `preferences` names, other than the demonstrations.
         states: labels that come first. The others are sorted, with numbers by value.
         actions: likewise.
         estimate: with no `transitions`, take them from the demonstrations.
@@ -67,6 +72,9 @@ def from_tables(
         parts["reward"] = tables.reward(reward)
     if policy is not None:
         parts["policy"] = tables.policy(policy)
+    if preferences is not None:
+        others = None if compared is None else _compared(compared, tables)
+        parts["preferences"] = read_preferences(preferences, parts.get("demos"), others)
     try:
         return Problem(mdp, **parts, allow_impossible=allow_impossible)
     except InputError as error:
@@ -88,6 +96,12 @@ def _given(
     log = Log(demonstrations, mdp.actions)
     log.check_ends(states, mdp.ends)
     return mdp, log, parts | {"demos": log.demonstrations(states, actions)}
+
+
+def _compared(source: Any, tables: ValuedTables) -> Demonstrations:
+    log = Log(source, tables.mdp.actions, role="compared")
+    log.check_ends(tables.states, tables.mdp.ends)
+    return log.demonstrations(tables.states, tables.actions)
 
 
 def _texts(labels: Iterable[Any]) -> list[str]:

@@ -9,6 +9,7 @@ from cvxbirl.files import cells
 from cvxbirl.files.atomic import PathLike, Writer, was_interrupted, write_files
 from cvxbirl.files.folder import FORMAT, WEIGHTED_FORMAT, own_files
 from cvxbirl.files.notes import note_lines
+from cvxbirl.files.preferences import named_trajectories
 from cvxbirl.files.settings import toml_text
 from cvxbirl.files.sources import WORKBOOK
 from cvxbirl.files.writing import Sheets
@@ -54,11 +55,6 @@ def _holds_problem(settings: Path) -> bool:
 
 
 def _tables(problem: Problem) -> dict[str, Writer]:
-    if problem.preferences is not None:
-        raise InputError(
-            "A problem folder cannot hold preferences, and they would be lost. To save the rest, "
-            "pass problem.replace(preferences=None)."
-        )
     mdp = problem.mdp
     sheets = Sheets(mdp.states, mdp.actions)
     tables = {"transitions": sheets.transitions(mdp)}
@@ -72,12 +68,18 @@ def _tables(problem: Problem) -> dict[str, Writer]:
         tables["reward"] = sheets.reward(problem.reward, mdp.available)
     if problem.policy is not None:
         tables["policy"] = sheets.policy(problem.policy)
+    if problem.preferences is not None:
+        sides, others = named_trajectories(problem.preferences, problem.demos)
+        tables["preferences"] = sheets.preferences(sides, problem.preferences.counts)
+        if others is not None:
+            tables["compared"] = sheets.demonstrations(others)
     return tables
 
 
 def _format(problem: Problem) -> int:
-    """The oldest format that holds the problem. A reader of format 1 would ignore the counts."""
-    return WEIGHTED_FORMAT if problem.demos is not None and problem.demos.is_weighted else FORMAT
+    """The oldest format that holds the problem. Format 1 has no counts and no preferences."""
+    has_counts = problem.demos is not None and problem.demos.is_weighted
+    return WEIGHTED_FORMAT if has_counts or problem.preferences else FORMAT
 
 
 def _settings_text(problem: Problem) -> str:

@@ -98,6 +98,12 @@ class Sheets:
         order = np.lexsort((step, trajectory))
         return _columns({name: column[order] for name, column in columns.items()})
 
+    def preferences(self, sides: dict[str, list[str]], counts: Array) -> Writer:
+        columns = {side: np.array([*map(escape, names)], object) for side, names in sides.items()}
+        return _columns(
+            columns | ({"count": _plain_numbers(counts)} if (counts != 1).any() else {})
+        )
+
     def _pairs(self, pairs: Array) -> dict[str, Array]:
         state, action = np.divmod(pairs, len(self.actions) - 1)
         return {"state": self.states[state], "action": self.actions[action]}

@@ -213,8 +213,6 @@ def test_a_built_problem_loads_back_equal(tmp_path, build):
 
 
 def test_what_a_folder_cannot_hold_is_refused(tmp_path):
-    with pytest.raises(cb.InputError, match="preferences"):
-        cb.save(OLD.replace(preferences=[WALKS]), tmp_path)
     with pytest.raises(cb.InputError, match="line break"):
         cb.save(OLD.replace(feature_names=["two\nlines"]), tmp_path)
     with pytest.raises(cb.InputError, match="workbook"):

@@ -1,0 +1,121 @@
+"""The preferences table: a row for each comparison, which names its two trajectories.
+
+A trajectory's steps are in the demonstrations or, if it is no demonstration, in the table
+"compared", which has the same columns.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cvxbirl.errors import InputError
+from cvxbirl.files.logs import refuse_weights
+from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.labels import suggestion
+from cvxbirl.model.preferences import SIDES, Preferences
+from cvxbirl.numerics.arrays import Array, first
+
+_ROWS = ("step", "state", "action", "next_state")
+
+
+def read_preferences(source: Any, *logs: Demonstrations | None) -> Preferences:
+    """The comparisons between the trajectories of these logs."""
+    table = Table(source, "preferences", SIDES)
+    refuse_weights(table, "judgement")
+    if not any(logs):
+        raise InputError(
+            f"{table.name} names trajectories, but no table gives their steps. Add compared.csv, "
+            "with the columns trajectory, step, state and action."
+        )
+    pool = _pooled([log for log in logs if log])
+    better, worse = (_named(table, side, pool) for side in SIDES)
+    if (better == worse).any():
+        raise table.error(first(better == worse), "a trajectory is compared with itself.")
+    counts = table.numbers("count") if table.filled("count") else np.ones(len(table))
+    if (counts < 0).any():
+        raise table.error(first(counts < 0), "the count is negative.")
+    if not counts.any():
+        raise InputError(f"{table.name}: every count is 0. Fill them in, or remove the table.")
+    made = counts > 0
+    return Preferences(*(_taken(pool, side[made], counts[made]) for side in (better, worse)))
+
+
+def named_trajectories(
+    preferences: Preferences, demos: Demonstrations | None
+) -> tuple[dict[str, list[str]], Demonstrations | None]:
+    """Each side's names, and the trajectories that are no demonstrations, each once.
+
+    A trajectory keeps its name unless another one has it, and then gets its side's after it.
+    """
+    known = dict(zip(demos.names, _contents(demos))) if demos else {}
+    pool, count = _pooled([preferences.better, preferences.worse]), len(preferences)
+    names: list[str] = []
+    new: dict[str, int] = {}
+    for number, (name, content) in enumerate(zip(pool.names, _contents(pool))):
+        rival = names[number - count] if number >= count else None
+        while known.get(name, content) != content or name == rival:
+            name += f" {SIDES[number // count]}"
+        if name not in known:
+            known[name], new[name] = content, number
+        names.append(name)
+    sides = dict(zip(SIDES, (names[:count], names[count:])))
+    if not new:
+        return sides, None
+    return sides, _taken(pool, np.array([*new.values()]), np.ones(len(new))).replace(names=(*new,))
+
+
+def _named(table: Table, side: str, pool: Demonstrations) -> Array:
+    """The index in the pool of each row's trajectory."""
+    firsts: dict[str, int] = {}
+    contents, twice = _contents(pool), []
+    for number, name in enumerate(pool.names):
+        if contents[firsts.setdefault(name, number)] != contents[number]:
+            twice.append(firsts[name])
+    found = table.indices(side, Vocabulary([*firsts], "trajectory"), strict=False)
+    if (found < 0).any():
+        name = table.cell(first(found < 0), side)
+        raise table.error(
+            first(found < 0),
+            f'no trajectory "{name}" is among the demonstrations or in compared.csv. Add its '
+            f"steps, or correct the name. {suggestion(name, firsts)}",
+        )
+    found = np.array([*firsts.values()])[found]
+    if (unclear := np.isin(found, twice)).any():
+        raise table.error(
+            first(unclear),
+            f'"{table.cell(first(unclear), side)}" names both a demonstration and a different '
+            "trajectory in compared.csv. Rename one.",
+        )
+    return found
+
+
+def _contents(log: Demonstrations) -> list[tuple[int, bytes]]:
+    """For each trajectory, a value that equals another's only if they are the same."""
+    rows = np.column_stack([getattr(log, name) for name in _ROWS]).astype(np.int64)
+    return list(zip(log.goals.tolist(), map(np.ndarray.tobytes, np.split(rows, log.firsts[1:]))))
+
+
+def _pooled(logs: Sequence[Demonstrations]) -> Demonstrations:
+    columns = (*_ROWS, "goals", "weights")
+    lengths = np.concatenate([np.bincount(log.trajectory) for log in logs])
+    return logs[0].replace(
+        trajectory=np.repeat(np.arange(len(lengths)), lengths),
+        names=tuple(name for log in logs for name in log.names),
+        **{name: np.concatenate([getattr(log, name) for log in logs]) for name in columns},
+    )
+
+
+def _taken(log: Demonstrations, picks: Array, weights: Array) -> Demonstrations:
+    """These trajectories in this order, with any repeats."""
+    lengths = np.bincount(log.trajectory)[picks]
+    trajectory = np.repeat(np.arange(len(picks)), lengths)
+    rows = np.arange(len(trajectory)) + (log.firsts[picks] + lengths - lengths.cumsum())[trajectory]
+    return log.replace(
+        trajectory=trajectory,
+        goals=log.goals[picks],
+        names=tuple(log.names[pick] for pick in picks),
+        weights=weights,
+        **{name: getattr(log, name)[rows] for name in _ROWS},
+    )
