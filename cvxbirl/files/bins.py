@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.tables import Table
 from cvxbirl.model.checks import floats
 from cvxbirl.numerics.arrays import Array, first
 
@@ -42,14 +42,14 @@ def _binned(table: Table, column: str, edges: Any) -> Levels:
             "[0, 5000, 10000]. For a column that is already discrete, give None."
         )
     values = table.numbers(column)
-    outside = (values < edges[0]) | (values > edges[-1])
-    if outside.any():
-        raise table.error(
-            first(outside),
-            f'"{column}" is {_text(values[first(outside)])}, outside the bins, which run from '
+    table.refuse(
+        (values < edges[0]) | (values > edges[-1]),
+        lambda row: (
+            f'"{column}" is {_text(values[row])}, outside the bins, which run from '
             f"{_text(edges[0])} to {_text(edges[-1])}. Widen the edges to cover "
-            f"{_text(values.min())} to {_text(values.max())}, or correct the row.",
-        )
+            f"{_text(values.min())} to {_text(values.max())}, or correct the row."
+        ),
+    )
     labels = [f"{_text(low)} to {_text(high)}" for low, high in pairwise(edges.tolist())]
     return Levels(labels, _midpoints(edges), np.searchsorted(edges[1:-1], values, side="right"))
 
@@ -64,16 +64,13 @@ def _midpoints(edges: Array) -> Array:
 
 
 def _discrete(table: Table, column: str) -> Levels:
-    if table.blanks(column).any():
-        raise table.error(
-            first(table.blanks(column)),
-            f'"{column}" is missing. Fill it in, or delete the row to leave a gap.',
-        )
+    remedy = "Fill it in, or delete the row to leave a gap."
+    table.refuse(table.blanks(column), f'"{column}" is missing. {remedy}')
     numbers = None
     with suppress(InputError):
         numbers = table.numbers(column)
     if numbers is None:
-        known = Vocabulary.of(column, [], table.labels(column)[1])
+        known = table.vocabulary(column)
         return Levels(list(known.labels), np.array(known.labels), table.indices(column, known))
     values, of_row = np.unique(numbers, return_inverse=True)
     compact = len(values) <= FEW_LEVELS or np.ptp(values) <= NARROW_RANGE

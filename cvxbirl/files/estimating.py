@@ -58,14 +58,14 @@ def estimated_problem(
         raise log.renamed(error) from None
 
 
-def _labels(table: Table | None, column: str) -> list[str]:
-    return [] if table is None or column not in table else table.labels(column, optional=True)[1]
+def _labels(features: Table | None, column: str) -> list[str]:
+    return [] if features is None else features.seen(column)
 
 
 def _states(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
     arrivals = [
         label
-        for label in (*_labels(log.table, "next_state"), *_labels(features, "next_state"))
+        for label in (*log.table.seen("next_state"), *_labels(features, "next_state"))
         if label not in cells.MISSING or label in settings.terminal
     ]
     visited = log.visited()
@@ -73,8 +73,7 @@ def _states(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
 
 
 def _actions(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
-    codes, labels = log.table.labels("action", optional=True)
-    taken = [labels[code] for code in np.unique(codes[~log.stops])]
+    taken = log.table.seen("action", ~log.stops)
     return _vocabulary(log, "action", settings.actions, taken, _labels(features, "action"))
 
 

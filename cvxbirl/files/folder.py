@@ -6,9 +6,8 @@ from typing import Any
 
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import PathLike, last_whole
-from cvxbirl.files.notes import saved_notes
 from cvxbirl.files.reading import from_tables
-from cvxbirl.files.settings import read_settings
+from cvxbirl.files.settings import read_settings, saved_notes
 from cvxbirl.files.sources import WORKBOOK, sheet_names
 from cvxbirl.files.workbook import sheet_settings
 from cvxbirl.model.labels import listing

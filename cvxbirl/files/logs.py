@@ -14,10 +14,11 @@ import pandas as pd
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
+from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.sources import key, missing_columns
-from cvxbirl.files.tables import EXACT_WHOLE, Table, Vocabulary
+from cvxbirl.files.tables import BLANK, Table, Vocabulary
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import Array
 
 # Each column's name, then those that D4RL, Minari and Stable-Baselines3 give it.
 TRAJECTORY = ("trajectory", "episode", "episode_id")
@@ -55,7 +56,7 @@ class Log:
         self.has_successors = bool(table.filled("next_state"))
         self.has_flags = bool(table.filled(*FLAGS))
         self.ended, self.cut = endings(table)
-        self.stops = self._stops(actions)
+        self.stops = table.holds("action", set(BLANK) - set(actions))  # the rows with no action
         self._arrange()
         if not complete:
             self._admit_missing_as_action()
@@ -70,16 +71,17 @@ class Log:
         action = np.where(self.stops, NONE, self.table.indices("action", actions, optional=True))
         successor = self._successors(states)
         successor[self.ends_unnamed(states)] = end
-        goals = np.full(len(self.names), NONE)
-        if "goal" in self.table:
-            goal = self.table.indices("goal", states, optional=True)
-            goals = self._per_trajectory(goal, goal != NONE, "goal")
+        table, trajectories = self.table, self.trajectories
+        names, goals = trajectories.names, np.full(len(trajectories.names), NONE)
+        if "goal" in table:
+            goal = table.indices("goal", states, optional=True)
+            goals = trajectories.one_each(goal, goal != NONE, "goal")
+        counts = trajectories.counts("count") if table.filled("count") else None
         trajectory, step, state, action, successor = (
-            column[self.order] for column in (self.trajectory, self.step, state, action, successor)
+            rows[self.order] for rows in (trajectories.member, self.step, state, action, successor)
         )
-        weights = self._counts()
         try:
-            return from_log(trajectory, step, state, action, goals, self.names, weights, successor)
+            return from_log(trajectory, step, state, action, goals, names, counts, successor)
         except InputError as error:
             raise self.renamed(error) from None
 
@@ -89,10 +91,8 @@ class Log:
 
     def visited(self) -> list[str]:
         """The labels in the `state` column, but for stray rows such as a footer."""
-        codes, labels = self.table.labels("state")
-        stray = self.stops & ~np.isin(np.arange(len(codes)), self.following)
-        named = self.table.filled(*TRAJECTORY)
-        return labels if named else [labels[code] for code in np.unique(codes[~stray])]
+        stray = self.stops & ~np.isin(np.arange(len(self.table)), self.following)
+        return self.table.seen("state", ~stray | bool(self.table.filled(*TRAJECTORY)))
 
     def ends_unnamed(self, states: Vocabulary) -> Array:
         """The rows that end an episode without saying in which state."""
@@ -102,13 +102,13 @@ class Log:
         """The listed states, and those where nobody acts and all arrivals are marked or cut."""
         state, (arrival, marked, cut) = self.table.indices("state", states), self._arrivals(states)
         goes_on = np.union1d(state[~self.stops], arrival[~marked & ~cut])
-        wrong = marked & np.isin(arrival, np.setdiff1d(goes_on, [NONE, *listed]))
-        if wrong.any():
-            raise self.table.error(
-                first(wrong),
-                f'an episode ends in state "{states.labels[arrival[first(wrong)]]}", but others '
-                f"go on from there, so the marks disagree. {_FLAG_ADVICE}",
-            )
+        self.table.refuse(
+            marked & np.isin(arrival, np.setdiff1d(goes_on, [NONE, *listed])),
+            lambda row: (
+                f'an episode ends in state "{states.labels[arrival[row]]}", but others go '
+                f"on from there, so the marks disagree. {_FLAG_ADVICE}"
+            ),
+        )
         return np.setdiff1d(np.append(arrival[marked], listed), [NONE])
 
     def check_ends(self, states: Vocabulary, ends: Array) -> None:
@@ -117,70 +117,44 @@ class Log:
             arrival, marked, _ = self._arrivals(states)
             refuse_false_ends(self.table, marked & (arrival != NONE), arrival, states, ends)
 
-    def _stops(self, actions: Sequence[str]) -> Array:
-        """The rows with no action."""
-        none = {"", *cells.MISSING} - set(actions)
-        codes, labels = self.table.labels("action", optional=True)
-        return np.array([label in none for label in labels])[codes]
-
     def _admit_missing_as_action(self) -> None:
-        codes, labels = self.table.labels("action", optional=True)
         has_outcome = self.following != NONE
         if self.has_successors:
             has_outcome |= ~self.table.blanks("next_state")
-        taken = {labels[code] for code in np.unique(codes[self.stops & has_outcome])} - {""}
-        for label in sorted(taken):
-            self.stops &= np.array([other != label for other in labels])[codes]
-            self.notes.append(
-                f'{self.table.name}: "{label}" is read as an action, since a trajectory goes on '
-                "after it. If it means that the action is unknown, delete those rows."
-            )
-        if taken:
+        if taken := sorted(self.table.seen("action", self.stops & has_outcome)):
+            self.stops &= ~self.table.holds("action", taken)
             self._arrange()
+        self.notes += [
+            f'{self.table.name}: "{label}" is read as an action, since a trajectory goes on after '
+            "it. If it means that the action is unknown, delete those rows."
+            for label in taken
+        ]
 
     def _arrange(self) -> None:
         """Find each row's trajectory and step, the rows' order, and the row of each next step."""
-        table, steps = self.table, self._written_steps()
+        table = self.table
+        step = table.steps("step") if table.filled("step") else None
         if column := table.filled(*TRAJECTORY):
-            known = Vocabulary.of("trajectory", [], table.labels(column)[1])
-            self.trajectory, self.names = table.indices(column, known), known.labels
-            self._check_names(known, steps)
+            self.trajectories = trajectories = Sequences.of(table, column)
+            _check_names(trajectories, step)
         else:
-            self.trajectory = np.append(0, np.cumsum(self._breaks(steps)))
-            self.names = [str(number) for number in range(self.trajectory[-1] + 1)]
-        if steps is None:
-            steps = pd.Series(self.trajectory).groupby(self.trajectory).cumcount().to_numpy()
-        self.step, self.order = steps, np.lexsort((steps, self.trajectory))
-        same = np.diff(self.trajectory[self.order]) == 0
-        earlier, later = self.order[:-1][same], self.order[1:][same]
-        self._check_order(earlier, later)
-        adjacent = steps[later] == steps[earlier] + 1
+            member = np.append(0, np.cumsum(self._breaks(step)))
+            names = tuple(map(str, range(member[-1] + 1)))
+            self.trajectories = trajectories = Sequences(table, "trajectory", names, member)
+        if step is None:
+            step = pd.Series(trajectories.member).groupby(trajectories.member).cumcount().to_numpy()
+        self.step, self.order = step, trajectories.order(step, "step")
+        before = trajectories.previous(step)
+        table.refuse(
+            (before != NONE) & (self.ended | self.cut)[before] & ~self.stops,
+            lambda row: (
+                f"step {step[row]} of {trajectories.name(row)} follows the episode's end "
+                f"at {table.where(before[row])}. Delete it, or give each episode its own name."
+            ),
+        )
+        adjacent = np.flatnonzero((before != NONE) & (step == step[before] + 1))
         self.following = np.full(len(table), NONE)
-        self.following[earlier[adjacent]] = later[adjacent]
-
-    def _check_names(self, known: Vocabulary, steps: Array | None) -> None:
-        """Names that differ only in case or spacing are two trajectories if they share a step."""
-        for group in cells.lookalikes(known.labels)[: cells.CHECKED_LOOKALIKES]:
-            one, other = (self.trajectory == index for index in known.find(group[:2]))
-            if steps is None or not np.isin(steps[one], steps[other]).any():
-                raise self.table.error(
-                    first(other),
-                    f'the trajectory "{group[1]}" is also spelt "{group[0]}". Spell it one way '
-                    "or, if they differ, rename one.",
-                )
-
-    def _written_steps(self) -> Array | None:
-        if not self.table.filled("step"):
-            return None
-        step = self.table.numbers("step")
-        wrong = (step != np.floor(step)) | (np.abs(step) >= EXACT_WHOLE)
-        if wrong.any():
-            raise self.table.error(
-                first(wrong),
-                f"the step {step[first(wrong)]} is not a whole number of up to 15 digits. Number "
-                "the steps of a trajectory 0, 1, 2, ...",
-            )
-        return step.astype(np.int64)
+        self.following[before[adjacent]] = adjacent
 
     def _breaks(self, steps: Array | None) -> Array:
         """With no names for the trajectories: whether each row after the first starts one."""
@@ -192,26 +166,11 @@ class Log:
         if steps is not None:
             breaks |= np.diff(steps) <= 0
         if self.has_successors:
-            states = Vocabulary.of("state", [], table.labels("state")[1])
+            states = table.vocabulary("state")
             successor = table.indices("next_state", states, optional=True, strict=False)
             jumps = successor[:-1] != table.indices("state", states)[1:]
             breaks |= jumps & ~table.blanks("next_state")[:-1]
         return breaks
-
-    def _check_order(self, earlier: Array, later: Array) -> None:
-        """Check each two rows that are neighbours within a trajectory."""
-        for wrong, cause in (
-            (self.step[earlier] == self.step[later], "is repeated from"),
-            ((self.ended | self.cut)[earlier] & ~self.stops[later], "follows the episode's end at"),
-        ):
-            if wrong.any():
-                row, table = later[first(wrong)], self.table
-                raise table.error(
-                    row,
-                    f'step {self.step[row]} of trajectory "{self.names[self.trajectory[row]]}" '
-                    f"{cause} {table.unit} {table.lines[earlier[first(wrong)]]}. Delete one row, "
-                    "or give each trajectory its own name.",
-                )
 
     def _successors(self, states: Vocabulary) -> Array:
         """The state that each row led to, or NONE."""
@@ -220,15 +179,14 @@ class Log:
         if not self.has_successors:
             return implied
         written = table.indices("next_state", states, optional=True)
-        wrong = (written != NONE) & (implied != NONE) & (written != implied)
-        if wrong.any():
-            row = first(wrong)
-            raise table.error(
-                row,
-                f'the next state is "{states.labels[written[row]]}", but the next step is in '
-                f'"{states.labels[implied[row]]}" ({table.unit} {table.lines[self.following[row]]}'
-                '). Correct one or, if steps are missing between them, leave a gap in "step".',
-            )
+        table.refuse(
+            (written != NONE) & (implied != NONE) & (written != implied),
+            lambda row: (
+                f'the next state is "{states.labels[written[row]]}", but the next step is '
+                f'in "{states.labels[implied[row]]}" ({table.where(self.following[row])}). '
+                'Correct one or, if steps are missing between them, leave a gap in "step".'
+            ),
+        )
         return np.where(written == NONE, implied, written)
 
     def _arrivals(self, states: Vocabulary) -> tuple[Array, Array, Array]:
@@ -240,29 +198,16 @@ class Log:
         ended, cut = (flag | (then_stops & flag[self.following]) for flag in (self.ended, self.cut))
         return np.where(self.stops, NONE, self._successors(states)), ended, cut
 
-    def _counts(self) -> Array | None:
-        table = self.table
-        if not table.filled("count"):
-            return None
-        given = ~table.blanks("count")
-        given |= ~np.isin(self.trajectory, self.trajectory[given])  # so that it is refused
-        counts = table.numbers("count", needed=given)
-        if (counts < 0).any():
-            raise table.error(first(counts < 0), "the count is negative.")
-        return self._per_trajectory(counts, given, "count")
 
-    def _per_trajectory(self, values: Array, given: Array, name: str) -> Array:
-        """The one value that each trajectory's rows give, or NONE."""
-        result = np.full(len(self.names), NONE, values.dtype)
-        result[self.trajectory[given][::-1]] = values[given][::-1]  # the first row's is kept
-        wrong = given & (values != result[self.trajectory])
-        if wrong.any():
-            raise self.table.error(
-                first(wrong),
-                f'trajectory "{self.names[self.trajectory[first(wrong)]]}" has two different '
-                f"{name}s. A {name} is for a whole trajectory, so give it one.",
-            )
-        return result
+def _check_names(trajectories: Sequences, steps: Array | None) -> None:
+    """Names that differ only in case or spacing are two trajectories if they share a step."""
+    for group in cells.lookalikes(trajectories.names)[: cells.CHECKED_LOOKALIKES]:
+        one, other = (trajectories.member == trajectories.names.index(name) for name in group[:2])
+        trajectories.table.refuse(
+            other & (steps is None or not np.isin(steps[one], steps[other]).any()),
+            f'the trajectory "{group[1]}" is also spelt "{group[0]}". Spell it one way or, if '
+            "they differ, rename one.",
+        )
 
 
 def endings(table: Table) -> tuple[Array, Array]:
@@ -284,13 +229,13 @@ def refuse_false_ends(
     table: Table, marked: Array, arrival: Array, states: Vocabulary, ends: Array
 ) -> None:
     """Refuse a row that is marked as an ending, but arrives in a state that is not terminal."""
-    wrong = marked & ~ends[arrival]
-    if wrong.any():
-        raise table.error(
-            first(wrong),
-            f'an episode ends in state "{states.labels[arrival[first(wrong)]]}", which is not '
-            f"terminal. If episodes do end there, list it under `terminal`. {_FLAG_ADVICE}",
-        )
+    table.refuse(
+        marked & ~ends[arrival],
+        lambda row: (
+            f'an episode ends in state "{states.labels[arrival[row]]}", which is not '
+            f"terminal. If episodes do end there, list it under `terminal`. {_FLAG_ADVICE}"
+        ),
+    )
 
 
 def _flag(table: Table, names: Sequence[str]) -> Array:
@@ -299,11 +244,11 @@ def _flag(table: Table, names: Sequence[str]) -> Array:
         return np.zeros(len(table), bool)
     codes, labels = table.labels(name, optional=True)
     words = list(map(cells.loose, labels))
-    wrong = ~np.isin(words, (*_TRUE, *_FALSE))[codes]
-    if wrong.any():
-        raise table.error(
-            first(wrong),
-            f'"{name}" is "{table.cell(first(wrong), name)}". Write true or false, or 1 or 0; or, '
-            "if the column does not mark where episodes end, rename it.",
-        )
+    table.refuse(
+        ~np.isin(words, (*_TRUE, *_FALSE))[codes],
+        lambda row: (
+            f'"{name}" is "{table.cell(row, name)}". Write true or false, or 1 or 0; or, '
+            "if the column does not mark where episodes end, rename it."
+        ),
+    )
     return np.isin(words, _TRUE)[codes]

@@ -87,7 +87,7 @@ class _Roads:
         codes, labels = table.labels("link")
         self.links = Vocabulary([labels[code] for code in codes.tolist()], "link")
         _refuse_repeats(table, self.links.find(self.links.labels), "link")
-        self.junctions = Vocabulary.of("junction", [], table.labels("to")[1])
+        self.junctions = Vocabulary.of("junction", [], table.seen("to"))
         self.head = table.indices("to", self.junctions)
         self.tail = table.indices("from", self.junctions, strict=False)
         entered = np.flatnonzero(self.tail >= 0)
@@ -234,5 +234,5 @@ def _refuse_repeats(table: Table, identities: Array, kind: str) -> None:
         advice = " Each direction of a road needs its own label." * (kind == "link")
         raise table.error(
             first(repeated),
-            f"this {kind} is also at {table.unit} {table.lines[earlier]}. Keep one row.{advice}",
+            f"this {kind} is also at {table.where(earlier)}. Keep one row.{advice}",
         )

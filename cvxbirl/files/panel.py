@@ -135,11 +135,9 @@ def _state_columns(state: Any) -> Mapping[str, Any]:
 
 
 def _choices(table: Table, column: str) -> Vocabulary:
-    codes, labels = table.labels(column, optional=True)
-    made = np.unique(codes[~table.blanks(column)])
-    if not len(made):
+    if not (made := table.seen(column, ~table.blanks(column))):
         raise InputError(f'{table.name}: the column "{column}" is empty. Fill in the choices.')
-    return Vocabulary.of("choice", [], (labels[code] for code in made))
+    return Vocabulary.of("choice", [], made)
 
 
 def _endings(final: Iterable[Any], actions: Vocabulary) -> Array:

@@ -27,7 +27,7 @@ def periods(people: Sequences, column: str) -> tuple[Array, list[str]]:
     text = pd.Series(labels)
     is_number = pd.to_numeric(text, errors="coerce").notna().to_numpy()[codes]
     if is_number.mean() > 1 / 2 and not text.str.match(_DIGITS_OF_A_DATE).all():
-        ticks, unit = _whole_numbers(table, column), "unit"
+        ticks, unit = table.steps(column), "unit"
     else:
         ticks, unit = _calendar_ticks(people, _dates(table, column, text, codes))
     earlier, later = people.neighbours(ticks)
@@ -47,26 +47,14 @@ def periods(people: Sequences, column: str) -> tuple[Array, list[str]]:
     notes = [f"One step is {_span(period, unit)}."] if (period, unit) != (1, "unit") else []
     if skips.any():
         notes.append(
-            f"{table.name}: periods are skipped in {skips.sum():,} places, as before {table.unit} "
-            f"{table.lines[later[first(skips)]]}. No transition is counted across them."
+            f"{table.name}: periods are skipped in {skips.sum():,} places, as before "
+            f"{table.where(later[first(skips)])}. No transition is counted across them."
         )
     return ticks // period, notes
 
 
 def _span(count: int, unit: str) -> str:
     return f"{count} {unit}{'s' * int(count != 1)}"
-
-
-def _whole_numbers(table: Table, column: str) -> Array:
-    numbers = table.numbers(column)
-    wrong = (numbers != np.floor(numbers)) | (np.abs(numbers) >= 2**53)
-    if wrong.any():
-        raise table.error(
-            first(wrong),
-            f'the {column} "{table.cell(first(wrong), column)}" is not a whole number or a date. '
-            "Number the periods 0, 1, 2, ...",
-        )
-    return numbers.astype(np.int64)
 
 
 def _dates(table: Table, column: str, text: pd.Series, codes: Array) -> Array:
@@ -77,13 +65,13 @@ def _dates(table: Table, column: str, text: pd.Series, codes: Array) -> Array:
         .str.replace(_TIME_ZONE, lambda d: d[1], regex=True)
     )
     dates = pd.to_datetime(text, format="ISO8601", errors="coerce").to_numpy()[codes]
-    if np.isnat(dates).any():
-        row = first(np.isnat(dates))
-        raise table.error(
-            row,
-            f'the {column} "{table.cell(row, column)}" is not a whole number or a date. Write '
-            'dates with the year first, as in "1975-01" or "1975-01-31".',
-        )
+    table.refuse(
+        np.isnat(dates),
+        lambda row: (
+            f'the {column} "{table.cell(row, column)}" is not a whole number or a date. '
+            'Write dates with the year first, as in "1975-01" or "1975-01-31".'
+        ),
+    )
     return dates
 
 

@@ -15,7 +15,7 @@ from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import suggestion
 from cvxbirl.model.preferences import SIDES, Preferences
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import Array
 
 _ROWS = ("step", "state", "action", "next_state")
 
@@ -31,11 +31,8 @@ def read_preferences(source: Any, *logs: Demonstrations | None) -> Preferences:
         )
     pool = _pooled([log for log in logs if log])
     better, worse = (_named(table, side, pool) for side in SIDES)
-    if (better == worse).any():
-        raise table.error(first(better == worse), "a trajectory is compared with itself.")
-    counts = table.numbers("count") if table.filled("count") else np.ones(len(table))
-    if (counts < 0).any():
-        raise table.error(first(counts < 0), "the count is negative.")
+    table.refuse(better == worse, "a trajectory is compared with itself.")
+    counts = table.amounts("count") if table.filled("count") else np.ones(len(table))
     if not counts.any():
         raise InputError(f"{table.name}: every count is 0. Fill them in, or remove the table.")
     made = counts > 0
@@ -74,20 +71,21 @@ def _named(table: Table, side: str, pool: Demonstrations) -> Array:
         if contents[firsts.setdefault(name, number)] != contents[number]:
             twice.append(firsts[name])
     found = table.indices(side, Vocabulary([*firsts], "trajectory"), strict=False)
-    if (found < 0).any():
-        name = table.cell(first(found < 0), side)
-        raise table.error(
-            first(found < 0),
-            f'no trajectory "{name}" is among the demonstrations or in compared.csv. Add its '
-            f"steps, or correct the name. {suggestion(name, firsts)}",
-        )
+    table.refuse(
+        found < 0,
+        lambda row: (
+            f'no trajectory "{table.cell(row, side)}" is among the demonstrations or in '
+            f"compared.csv. Add it, or correct this. {suggestion(table.cell(row, side), firsts)}"
+        ),
+    )
     found = np.array([*firsts.values()])[found]
-    if (unclear := np.isin(found, twice)).any():
-        raise table.error(
-            first(unclear),
-            f'"{table.cell(first(unclear), side)}" names both a demonstration and a different '
-            "trajectory in compared.csv. Rename one.",
-        )
+    table.refuse(
+        np.isin(found, twice),
+        lambda row: (
+            f'"{table.cell(row, side)}" names both a demonstration and a different '
+            "trajectory in compared.csv. Rename one."
+        ),
+    )
     return found
 
 

@@ -8,9 +8,8 @@ from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.atomic import PathLike, Writer, was_interrupted, write_files
 from cvxbirl.files.folder import FORMAT, WEIGHTED_FORMAT, own_files
-from cvxbirl.files.notes import note_lines
 from cvxbirl.files.preferences import named_trajectories
-from cvxbirl.files.settings import toml_text
+from cvxbirl.files.settings import note_lines, toml_text
 from cvxbirl.files.sources import WORKBOOK
 from cvxbirl.files.writing import Sheets
 from cvxbirl.model.labels import listing

@@ -1,11 +1,12 @@
-"""The rows of a panel or of a table of trips, put in order by who and when."""
+"""The rows of a log, a panel or a table of trips, put in order by who and when."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.files.tables import Table
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.numerics.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Sequences:
 
     @classmethod
     def of(cls, table: Table, column: str) -> "Sequences":
-        names = Vocabulary.of(column, [], table.labels(column)[1])
+        names = table.vocabulary(column)
         return cls(table, column, tuple(names.labels), table.indices(column, names))
 
     def name(self, row: int) -> str:
@@ -31,29 +32,37 @@ class Sequences:
         same = np.diff(self.member[order]) == 0
         return order[:-1][same], order[1:][same]
 
+    def previous(self, times: Array) -> Array:
+        """For each row the one before it in its sequence, or NONE."""
+        rows, (earlier, later) = np.full(len(times), NONE), self.neighbours(times)
+        rows[later] = earlier
+        return rows
+
     def order(self, times: Array, time_column: str) -> Array:
         """The rows by sequence and time. Refuses two rows of one sequence at the same time."""
-        table, (earlier, later) = self.table, self.neighbours(times)
-        repeated = times[earlier] == times[later]
-        if repeated.any():
-            before, row = earlier[first(repeated)], later[first(repeated)]
-            raise table.error(
-                row,
+        table, before = self.table, self.previous(times)
+        table.refuse(
+            (before != NONE) & (times == times[before]),
+            lambda row: (
                 f'{self.name(row)} has two rows for the {time_column} "'
-                f'{table.cell(row, time_column)}"; the other is {table.unit} '
-                f"{table.lines[before]}. Delete one, or correct its {time_column}.",
-            )
+                f'{table.cell(row, time_column)}", which is repeated from '
+                f"{table.where(before[row])}. Delete one, or correct it."
+            ),
+        )
         return np.lexsort((times, self.member))
 
     def counts(self, column: str) -> Array:
-        """How many copies of each sequence there are, from a column that all its rows agree on."""
-        given, counts = self.table.numbers(column), np.zeros(len(self.names))
-        counts[self.member[::-1]] = given[::-1]
-        wrong = (given < 0) | (given != counts[self.member])
-        if wrong.any():
-            raise self.table.error(
-                first(wrong),
-                f'"{column}" is {given[first(wrong)]:g}. Give every row of '
-                f"{self.name(first(wrong))} the same number of copies, which is zero or more.",
-            )
-        return counts
+        """How many copies of each sequence there are. One of its rows is enough to say."""
+        given = ~self.table.blanks(column)
+        given |= ~np.isin(self.member, self.member[given])  # so that it is refused
+        return self.one_each(self.table.amounts(column, needed=given), given, column)
+
+    def one_each(self, values: Array, given: Array, column: str) -> Array:
+        """The one value that each sequence's rows give, or NONE."""
+        result = np.full(len(self.names), NONE, values.dtype)
+        result[self.member[given][::-1]] = values[given][::-1]  # the first row's is kept
+        self.table.refuse(
+            given & (values != result[self.member]),
+            lambda row: f"{self.name(row)} has two different {column}s. Give it one.",
+        )
+        return result

@@ -1,5 +1,7 @@
 """TOML files of settings."""
 
+import json
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,6 +11,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.model.labels import choice
 
 MAX_BYTES = 256 * 2**20
+_NOTE = re.compile(r'^# note: ("(?:[^"\\\x00-\x1f]|\\u[0-9a-f]{4})*")$', re.MULTILINE)
 
 
 def read_settings(path: Path, keys: Iterable[str]) -> dict[str, Any]:
@@ -42,3 +45,13 @@ def known_keys(settings: Mapping[str, Any], keys: Iterable[str], place: str) -> 
 def toml_text(text: str) -> str:
     escaped = (f"\\u{ord(c):04x}" if c in '"\\\x7f' or c < " " else c for c in text)
     return f'"{"".join(escaped)}"'
+
+
+def note_lines(notes: Iterable[str]) -> list[str]:
+    """A problem's notes are comments, since format 1 allows no further key."""
+    return [f"# note: {toml_text(note)}" for note in notes]
+
+
+def saved_notes(settings: Path) -> list[str]:
+    """The notes that `save` wrote. Any other comment is passed over."""
+    return [json.loads(text) for text in _NOTE.findall(settings.read_text(encoding="utf-8-sig"))]

@@ -6,12 +6,12 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook, CellError
@@ -106,24 +106,31 @@ def _lacks(row: Sequence[str], required: Sequence[str]) -> list[str]:
     return [column for column in required if key(column) not in keys]
 
 
-def _is_header(row: Sequence[str], required: Sequence[str]) -> bool:
-    return sum(map(bool, row)) > 1 and not _lacks(row, required)
-
-
-def _no_header(name: str, rows: Sequence[Sequence[str]], required: Sequence[str]) -> InputError:
-    """Describe the row that is most like a header: by the columns it names, then by its width."""
+def _header(records: Iterable[_Record], required: Sequence[str], name: str) -> _Record:
+    """The first record that names the required columns. Else an error describes the nearest."""
+    rows = []
+    for record in records:
+        if sum(map(bool, record.cells)) > 1 and not _lacks(record.cells, required):
+            if len(record.cells) > MAX_COLUMNS:
+                raise InputError(f"{name} is past the limit of {MAX_COLUMNS:,} columns.")
+            return record
+        rows.append(record.cells)
     nearest = min(
         rows, key=lambda row: (len(_lacks(row, required)), -sum(map(bool, row))), default=[]
     )
     if missing := _lacks(nearest, required):
-        return missing_columns(name, missing, nearest)
-    return InputError(f"{name} has only the column {listing(required)}. Add the values beside it.")
+        raise missing_columns(name, missing, nearest)
+    raise InputError(f"{name} has only the column {listing(required)}. Add the values beside it.")
 
 
 def _read_text(path: Path, required: Sequence[str]) -> Source:
     try:
         with path.open(encoding="utf-8-sig", newline="") as stream:
-            separator, headers, line = _skip_header(stream, required, path.name)
+            lines = [stream.readline(MAX_LINE) for _ in range(TITLE_LINES + HEADER_LINES)]
+            records = chain(_records(lines, SEPARATORS), _spaced_records(lines, required))
+            separator, headers, line = _header(records, required, path.name)
+            stream.seek(0)
+            stream.read(sum(map(len, lines[:line])))
             with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
                 frame = pd.read_csv(
                     stream,
@@ -150,23 +157,6 @@ def _read_text(path: Path, required: Sequence[str]) -> Source:
             "header. Put quotes round a label or number that holds the separator."
         )
     return Source(frame.set_axis(headers, axis=1), path.name, "line", line + 1, separator)
-
-
-def _skip_header(stream: TextIO, required: Sequence[str], name: str) -> _Record:
-    """Find the header, and leave the stream just after it."""
-    lines = [stream.readline(MAX_LINE) for _ in range(TITLE_LINES + HEADER_LINES)]
-    if "\0" in lines[0]:
-        raise UnicodeError
-    records = chain(_records(lines, SEPARATORS), _spaced_records(lines, required))
-    header = next((record for record in records if _is_header(record.cells, required)), None)
-    if header is None:
-        raise _no_header(name, [record.cells for record in _records(lines, SEPARATORS)], required)
-    if len(header.cells) > MAX_COLUMNS:
-        raise InputError(f"{name} is past the limit of {MAX_COLUMNS:,} columns.")
-    stream.seek(0)
-    for _ in range(header.last_line):
-        stream.readline(MAX_LINE)
-    return header
 
 
 def _records(lines: list[str], separators: Sequence[str]) -> Iterator[_Record]:
@@ -206,12 +196,10 @@ def _read_sheet(path: Path, role: str, required: Sequence[str]) -> Source:
         )
     sheet = sheets.get(key(role)) or next(iter(sheets.values()))
     name, rows = f'{path.name}, sheet "{sheet}"', sheet_rows(path, sheet)
-    top = [[cell_text(cell) for cell in row] for row in rows[: TITLE_LINES + 1]]
-    header = next((number for number, row in enumerate(top) if _is_header(row, required)), None)
-    if header is None:
-        raise _no_header(name, top, required)
-    frame = pd.DataFrame(rows[header + 1 :], columns=top[header], dtype=object)
-    return Source(frame, name, start=header + 2)
+    top = enumerate(rows[: TITLE_LINES + 1], 1)
+    records = (_Record("", [*map(cell_text, row)], line) for line, row in top)
+    _, headers, line = _header(records, required, name)
+    return Source(pd.DataFrame(rows[line:], columns=headers, dtype=object), name, start=line + 1)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ column, never by another.
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -18,9 +18,7 @@ import pandas as pd
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
-from cvxbirl.files.sources import MAX_COLUMNS as MAX_COLUMNS
-from cvxbirl.files.sources import key as key
-from cvxbirl.files.sources import missing_columns, read_source
+from cvxbirl.files.sources import key, missing_columns, read_source
 from cvxbirl.model.checks import SUM_TOLERANCE, unusable
 from cvxbirl.model.labels import suggestion
 from cvxbirl.numerics.arrays import Array, first
@@ -29,6 +27,7 @@ MAX_ROUNDING = 0.005  # the most by which rounded probabilities may miss a sum o
 SUM_ERROR = 1e-12  # of adding them in floating point
 EXACT_WHOLE = 2**53  # from here on, floats skip whole numbers
 SAMPLE = 2000  # cells that show whether a column has repeats worth finding
+BLANK = ("", *cells.MISSING)
 _NUMBER_LIKE = re.compile(r"[-+−($€£' ]*[\d.,/ ]*\d[\d.,/ ]*(e[-+]?\d+)?[%)€ ]*|true|false", re.I)
 
 
@@ -181,53 +180,89 @@ class Table:
         """The first of these columns that the table has, with something in it."""
         return next((name for name in names if name in self and not self.is_empty(name)), None)
 
+    def where(self, row: int) -> str:
+        return f"{self.unit} {self.lines[row]}"
+
     def error(self, row: int, message: str) -> InputError:
-        return InputError(f"{self.name}, {self.unit} {self.lines[row]}: {message}")
+        return InputError(f"{self.name}, {self.where(row)}: {message}")
+
+    def refuse(self, wrong: Array, cause: str | Callable[[int], str]) -> None:
+        """Raise an error at the first row under this mask. The cause may depend on the row."""
+        if wrong.any():
+            row = first(wrong)
+            raise self.error(row, cause if isinstance(cause, str) else cause(row))
 
     def cell(self, row: int, name: str | int) -> str:
-        column = self._columns[self.require(name)]
+        column = self._column(name)
         return column.texts[column.codes[row]]
 
     def blanks(self, name: str | int) -> Array:
         """The mask of the rows that are empty in this column, as any tool writes that."""
-        return self._columns[self.require(name)].holds("", *cells.MISSING)
+        return self._column(name).holds(*BLANK)
 
     def is_empty(self, name: str | int) -> bool:
-        values = self._columns[self.require(name)].values
+        values = self._column(name).values
         return all(isinstance(cell, str) and not cell.strip() for cell in values)
 
     def has_numbers(self, name: str | int) -> bool:
-        values = self._columns[self.require(name)].values
+        values = self._column(name).values
         return any(not isinstance(cell, str) or _NUMBER_LIKE.fullmatch(cell) for cell in values)
 
     def labels(self, name: str | int, optional: bool = False) -> tuple[Array, list[str]]:
         """Each row's code, and the labels that the codes stand for."""
-        column = self._columns[self.require(name)]
-        if not optional and "" in column.texts:
-            row = first(np.array([not label for label in column.texts])[column.codes])
-            raise self.error(row, f'"{name}" is empty. Fill it in.')
-        values = column.values.tolist()
-        rounded = [isinstance(cell, float) and abs(cell) >= EXACT_WHOLE for cell in values]
-        if any(rounded):
-            raise self.error(
-                first(np.array(rounded)[column.codes]),
-                f'"{name}" is a float too large to keep all the digits of a label. Store the '
-                "column as text or as integers (Int64).",
-            )
+        column = self._column(name)
+        if not optional:
+            self.refuse(self.holds(name, [""]), f'"{name}" is empty. Fill it in.')
+        rounded = [isinstance(v, float) and abs(v) >= EXACT_WHOLE for v in column.values.tolist()]
+        self.refuse(
+            np.array(rounded)[column.codes],
+            f'"{name}" is a float too large to keep all the digits of a label. Store the column '
+            "as text or as integers (Int64).",
+        )
         return column.codes, list(column.texts)
+
+    def holds(self, name: str | int, labels: Container[str]) -> Array:
+        """The mask of the rows that have one of these labels."""
+        column = self._column(name)
+        return np.array([text in labels for text in column.texts])[column.codes]
+
+    def seen(self, name: str, rows: Array | slice = slice(None)) -> list[str]:
+        """The labels in these rows, without the empty one. A column that is absent has none."""
+        if name not in self:
+            return []
+        codes, labels = self.labels(name, optional=True)
+        return [labels[code] for code in pd.unique(codes[rows]) if labels[code]]
+
+    def vocabulary(self, name: str, listed: Sequence[str] = ()) -> Vocabulary:
+        return Vocabulary.of(name, listed, self.seen(name))
 
     def indices(
         self, name: str, known: Vocabulary, optional: bool = False, strict: bool = True
     ) -> Array:
         """Each row's index among the known labels: -1 if empty or, unless `strict`, unknown."""
         codes, labels = self.labels(name, optional)
-        found = known.find(labels)
-        empty = ("", *cells.MISSING) if optional else ()
-        wrong = (found < 0) & np.array([label not in empty for label in labels])
-        if strict and wrong.any():
-            row = first(wrong[codes])
-            raise self.error(row, known.unknown(self.cell(row, name)))
-        return found[codes]
+        found = known.find(labels)[codes]
+        if strict:
+            wrong = (found < 0) & ~self.holds(name, BLANK if optional else ())
+            self.refuse(wrong, lambda row: known.unknown(self.cell(row, name)))
+        return found
+
+    def amounts(self, name: str, needed: Array | bool = True) -> Array:
+        """Numbers that cannot be negative, such as counts."""
+        numbers = self.numbers(name, needed)
+        self.refuse(numbers < 0, f"the {name} is negative.")
+        return numbers
+
+    def steps(self, name: str) -> Array:
+        numbers = self.numbers(name)
+        self.refuse(
+            (numbers != np.floor(numbers)) | (np.abs(numbers) >= EXACT_WHOLE),
+            lambda row: (
+                f'the {name} "{self.cell(row, name)}" is not a whole number of up to 15 '
+                "digits. Number them 0, 1, 2, ..."
+            ),
+        )
+        return numbers.astype(np.int64)
 
     def numbers(self, name: str | int, needed: Array | bool = True) -> Array:
         """Each row's number. In a row that is not `needed`, anything else counts as 0."""
@@ -236,22 +271,23 @@ class Table:
 
     def exact_numbers(self, name: str | int, needed: Array | bool = True) -> tuple[Array, Array]:
         """Each row's code, and the numbers; as objects if any is a fraction."""
-        place = self.require(name)
-        column = self._columns[place]
+        column = self._column(name)
         numbers = self._parse(column)
         wrong = unusable(numbers.astype(float))
-        if (wrong[column.codes] & needed).any():
-            raise self._not_a_number(first(wrong[column.codes] & needed), place)
+        self.refuse(wrong[column.codes] & needed, lambda row: self._why_no_number(row, name))
         return column.codes, np.where(wrong, 0.0, numbers)
 
     def misses_one(self, name: str, groups: Array, sums: Array) -> Array:
         """The rows whose group's sum is further from 1 than its written digits explain."""
         miss = np.abs(sums - 1) - SUM_ERROR
         rows = np.flatnonzero(miss > SUM_TOLERANCE)
-        column = self._columns[self.require(name)].where(rows)
+        column = self._column(name).where(rows)
         rounding = np.array([cells.rounding(str(cell)) for cell in column.values])[column.codes]
         explained = np.bincount(groups[rows], rounding, groups.max() + 1)[groups]
         return miss > np.clip(explained, SUM_TOLERANCE, MAX_ROUNDING)
+
+    def _column(self, name: str | int) -> _Column:
+        return self._columns[self.require(name)]
 
     def _parse(self, column: _Column) -> Array:
         """The column's values as numbers, with NaN for any that is none."""
@@ -274,15 +310,15 @@ class Table:
         # Semicolons come from places where a point may group thousands.
         return cells.number(cell, column.mark, points=self._separator != ";")
 
-    def _not_a_number(self, row: int, place: int) -> InputError:
-        column, cause = self._columns[place], "must be a finite number within 1e100"
+    def _why_no_number(self, row: int, name: str | int) -> str:
+        column, cause = self._column(name), "must be a finite number within 1e100"
+        cell = column.values[column.codes[row]]
         try:
-            self._number(column.values[column.codes[row]], column)
+            self._number(cell, column)
         except (ValueError, OverflowError) as error:
             cause = str(error)
-        text = str(column.values[column.codes[row]]).strip()[:40]
-        shown = f'"{text}" in ' if text else ""
-        return self.error(row, f'{shown}"{self.headers[place]}" {cause}.')
+        shown = f'"{text}" in ' if (text := str(cell).strip()[:40]) else ""
+        return f'{shown}"{self.headers[self.require(name)]}" {cause}.'
 
     def _data_rows(self, size: int) -> Array:
         """All but blank rows, and repeats of the header such as joining two files leaves."""

@@ -42,11 +42,12 @@ class Transitions:
     def __init__(self, source: Any, settings: Settings) -> None:
         self.table = table = Table(source, "transitions", ["state", "action", "next_state"])
         self.states = _states(table, settings)
-        self.actions = Vocabulary.of("action", settings.actions, table.labels("action")[1])
+        self.actions = table.vocabulary("action", settings.actions)
         terminal = settings.terminal_among(self.states)
         n_states, n_actions = len(self.states), len(self.actions)
         check_size(n_states, n_actions)
-        self.successor = successor = self._successors()
+        self.successor = successor = table.indices("next_state", self.states, strict=False)
+        table.refuse(successor < 0, self._why_no_successor)
         state, action = table.indices("state", self.states), table.indices("action", self.actions)
         self.pair, self.acts = state * n_actions + action, ~np.isin(state, terminal)
         refuse_slips(table, self.states, state, settings.states, lambda one, _: one in successor)
@@ -71,18 +72,12 @@ class Transitions:
         spread = np.bincount(pair, chances * (rewards - base[pair]), len(base))
         return (base + spread).reshape(self.mdp.shape)
 
-    def _successors(self) -> Array:
-        successor = self.table.indices("next_state", self.states, strict=False)
-        if (successor < 0).any():
-            row = first(successor < 0)
-            label = self.table.cell(row, "next_state")
-            raise self.table.error(
-                row,
-                f'the next state "{label}" has no actions and is not terminal. Give it '
-                "transitions, or list it under `terminal` in problem.toml. "
-                + suggestion(label, self.states.labels),
-            )
-        return successor
+    def _why_no_successor(self, row: int) -> str:
+        label = self.table.cell(row, "next_state")
+        return (
+            f'the next state "{label}" has no actions and is not terminal. Give it transitions, or '
+            f"list it under `terminal` in problem.toml. {suggestion(label, self.states.labels)}"
+        )
 
     def _amounts(self) -> Array:
         """Each row's probability or count."""
@@ -90,26 +85,21 @@ class Transitions:
         column = "count" if "count" in table and "probability" not in table else "probability"
         codes, exact = table.exact_numbers(column)
         amounts = exact.astype(float)[codes]
-        if (amounts < 0).any():
-            row = first(amounts < 0)
-            raise table.error(row, f"the {column} {amounts[row]} is negative.")
+        table.refuse(amounts < 0, f"the {column} is negative.")
         if column == "probability":
-            self._check_sums(np.bincount(self.pair, amounts)[self.pair])
+            sums = np.bincount(self.pair, amounts)[self.pair]
+            table.refuse(
+                table.misses_one(column, self.pair, sums) & (sums > 0) & self.acts,
+                lambda row: (
+                    f'the probabilities of state "{table.cell(row, "state")}", action "'
+                    f'{table.cell(row, "action")}" sum to {sums[row]:.9g}, not 1. If they are '
+                    'counts, name the column "count". If they are rounded, write more digits, or '
+                    "fractions such as 1/3."
+                ),
+            )
         if exact.dtype == object:
             _clear_denominators(amounts, exact[codes], self.pair)
         return amounts
-
-    def _check_sums(self, sums: Array) -> None:
-        wrong = self.table.misses_one("probability", self.pair, sums) & (sums > 0) & self.acts
-        if wrong.any():
-            row = first(wrong)
-            state, action = self.table.cell(row, "state"), self.table.cell(row, "action")
-            raise self.table.error(
-                row,
-                f'the probabilities of state "{state}", action "{action}" sum to {sums[row]:.9g}, '
-                'not 1. If they are counts, name the column "count". If they are rounded, write '
-                "more digits, or fractions such as 1/3.",
-            )
 
     def _both_offered(self, one: int, other: int) -> bool:
         """Whether some state offers both actions, each with all of its probability."""
@@ -139,8 +129,8 @@ def refuse_slips(
 
 def _states(table: Table, settings: Settings) -> Vocabulary:
     """A successor is a new state only if it is terminal; else it must match one that acts."""
-    acting = table.labels("state")[1]
-    others = sorted(set(table.labels("next_state")[1]) - set(acting))
+    acting = table.seen("state")
+    others = sorted(set(table.seen("next_state")) - set(acting))
     ends = set(others) - set(Vocabulary(settings.terminal, "state").lacking(others))
     return Vocabulary.of("state", settings.states, [*acting, *ends])
 

@@ -31,10 +31,8 @@ class ValuedTables:
 
     def __init__(self, mdp: MDP, strict: bool = True) -> None:
         self.mdp, self.strict = mdp, strict
-        self.states, self.actions = (
-            Vocabulary(mdp.states, "state"),
-            Vocabulary(mdp.actions, "action"),
-        )
+        self.states = Vocabulary(mdp.states, "state")
+        self.actions = Vocabulary(mdp.actions, "action")
 
     def features(self, table: Table, notes: list[str]) -> tuple[Sparse, tuple[str, ...]]:
         """The features and their names. Columns that are left out get a note."""
@@ -56,9 +54,9 @@ class ValuedTables:
         state = table.indices("state", self.states)
         action = table.indices("action", self.actions, optional=True, strict=False)
         acting = ~mdp.ends[state]
-        if (acting & (action < 0)).any():
-            row = first(acting & (action < 0))
-            raise table.error(row, self.actions.unknown(table.cell(row, "action")))
+        table.refuse(
+            acting & (action < 0), lambda row: self.actions.unknown(table.cell(row, "action"))
+        )
         rows, pair = np.flatnonzero(acting), state * mdp.n_actions + action
         has_chances = "probability" in table
         chance = table.numbers("probability", acting) if has_chances else np.ones(len(table))
@@ -73,9 +71,7 @@ class ValuedTables:
 
     def initial(self, source: Any) -> Array:
         table = Table(source, "initial", ["state", "probability"])
-        state, chance = table.indices("state", self.states), table.numbers("probability")
-        if (chance < 0).any():
-            raise table.error(first(chance < 0), "the probability is negative.")
+        state, chance = table.indices("state", self.states), table.amounts("probability")
         rows = np.arange(len(table))
         initial = _scatter(table, rows, state, chance, self.mdp.n_states, "probability")
         (initial,) = _without_rounding(table, initial[None], np.zeros_like(state))
@@ -144,7 +140,7 @@ def _scatter(table: Table, rows: Array, slots: Array, values: Array, size: int, 
         raise table.error(
             other,
             f'state "{state}" has two different values of "{name}": {values[other]} '
-            f"here, and {values[same[0]]} at {table.unit} {table.lines[same[0]]}. Keep one row.",
+            f"here, and {values[same[0]]} at {table.where(same[0])}. Keep one row.",
         )
     return result
 

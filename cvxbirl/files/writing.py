@@ -10,7 +10,7 @@ import pandas as pd
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import Writer
 from cvxbirl.files.cells import escape
-from cvxbirl.files.tables import MAX_COLUMNS
+from cvxbirl.files.sources import MAX_COLUMNS
 from cvxbirl.files.valued import feature_header
 from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.demonstrations import NONE, Demonstrations

@@ -67,7 +67,7 @@ def test_unlisted_turns_can_be_closed():
         ((LINKS, trips("bc", "in bc")), 'row 2: the links of trip "1" do not join.* Add the links'),
         ((LINKS, trips("in cd")), 'row 1: there is no link "cd"'),
         ((LINKS, TRIPS.assign(step=0)), 'row 1: trip "0" has two rows'),
-        ((LINKS, TRIPS.assign(count=TRIPS.step)), "row 1: .* same number of copies"),
+        ((LINKS, TRIPS.assign(count=TRIPS.step)), "row 1: .* has two different counts"),
         ((LINKS.replace({"ac": "ab"}), TRIPS), "row 2: this link is also at row 1"),
         ((LINKS.assign(length=[1, 1, None, 1]), TRIPS), 'row 2: "length"'),
         ((LINKS.drop(columns="length"), TRIPS), "no column of numbers"),
