@@ -30,6 +30,9 @@ from cvxbirl.optimise.density import LogDensity
 # Bounds on the prior's root mean square of β·R. A flawless expert would drive it up for ever, and
 # a random one down. At 10, 4 thin fits in 80 forecast worse than chance.
 LARGEST_REWARD, SMALLEST_REWARD = 5.0, 1e-8
+# With 4 decisions for each of many weights, flat fits passed the test and forecast worse than
+# chance. With 20 they did as well as tuned ones.
+OBSERVATIONS_A_WEIGHT, FEW_WEIGHTS = 20, 5
 FIRST_REWARD = 1.0
 NO_EFFECT = 0.05  # weights determined; with fewer, a stronger prior would change nothing
 STEPS_A_DECADE = 10  # λ lies on a grid, so that rounding cannot change which is chosen
@@ -52,17 +55,33 @@ def settle(
     task: Task[Differentiable], norm: Callable[[], LogDensity], maximise: Maximise
 ) -> Settled:
     """Fit under `Auto` times the task's prior. `norm` gives the RewardNorm of weight 1."""
+    scarce = _is_scarce(task)
     if is_dense(task.objective.problem):
-        flat = _flat(task, maximise)
-        return flat if flat and flat.determination.passes else _tuned(task, norm(), maximise, flat)
+        flat = _flat(task.again(restarts=0) if scarce else task, maximise)
+        stands = flat and flat.determination.passes and not scarce
+        return flat if flat and stands else _tuned(task, norm(), maximise, flat)
     # With very many weights the flat fit seldom stands and is slow to fail, so it comes second.
     tuned = _tuned(task, norm(), maximise, None)
-    if not tuned.determination.passes:
+    if scarce or not tuned.determination.passes:
         return tuned
     flat = _flat(task.again(start=tuned.solution.weights), maximise)
     if flat is None:
         return tuned
     return flat if flat.determination.passes else replace(tuned, determination=flat.determination)
+
+
+def _is_scarce(task: Task[Differentiable]) -> bool:
+    """Whether errors that each pass the test add up to a poor forecast.
+
+    Maximum likelihood loses about K/2N of held-out log-probability for each observation.
+    """
+    problem, space = task.objective.problem, space_of(task)
+    weights = space.movable.sum() - space.idle.shape[1]
+    if weights <= FEW_WEIGHTS or task.objective.is_exact:
+        return False
+    decisions = 0 if problem.demos is None else problem.demos.copies.sum()
+    comparisons = 0 if problem.preferences is None else problem.preferences.better.weights.sum()
+    return bool(decisions + comparisons < OBSERVATIONS_A_WEIGHT * weights)
 
 
 def _flat(task: Task[Differentiable], maximise: Maximise) -> Settled | None:

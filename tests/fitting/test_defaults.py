@@ -44,8 +44,18 @@ def test_thin_data_forecast_as_well_as_the_tuned_prototype(
             problem.replace(features=None) if per_state else problem, "causal-maxent", restarts=0
         )
         scores.append(fit.score(held_out))
-        assert ("RewardNorm" in str(fit)) == bool(fit.undetermined)
+        assert "RewardNorm" in str(fit)
     assert min(scores) > CHANCE and np.mean(scores) > published - 0.02
+
+
+def test_many_weights_that_each_pass_the_test_still_forecast_better_than_chance():
+    world = cb.worlds.random_model(60, rng=1)
+    problem = cb.worlds.demonstrate(world, 15, 15, "soft", rng=1).replace(features=None)
+    held_out = cb.worlds.demonstrate(world, 500, 15, "soft", rng=99).demos
+    default, flat = (
+        cb.fit(problem, "causal-maxent", prior=p, restarts=0) for p in (None, P.Flat())
+    )
+    assert not flat.undetermined and flat.score(held_out) < CHANCE < default.score(held_out)
 
 
 @pytest.mark.parametrize("method", [*PROBABILISTIC, "policy-matching"])
