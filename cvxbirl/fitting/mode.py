@@ -92,7 +92,7 @@ def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
             return _with_evidence(problem, posterior, task, conditioned, options)
     solution = solve(task, options.optimiser)
     weights = density.project(conditioned.weights(solution.weights))
-    errors = Errors(notes=[remarks.NO_PROBABILITY] if options.errors not in (None, "auto") else [])
+    errors = Errors(notes=[remarks.NO_PROBABILITY] if options.errors else [])
     return Mode(task, solution, conditioned, weights, conditioned.original.null, errors=errors)
 
 

@@ -30,7 +30,7 @@ class Origin:
         self.weights, point = finite.first_finite(
             self.evaluate, nearest(prior, 0 * spread, 1 / spread)
         )
-        self.value, self.size = point.value, abs(point.value) or 1.0
+        self.value, self.size = point.value, abs(point.value) if abs(point.value) > UNSEEN else 1.0
         self.ignored = self._ignored(point, identification)
         self._curvature = point.curvature.dense if is_dense(objective.problem) else None
 

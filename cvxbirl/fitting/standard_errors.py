@@ -42,7 +42,7 @@ def standard_errors(
     task, solution, problem = fit.task, fit.solution, conditioned.problem
     none = np.full(len(solution.weights), np.nan)
     if not task.objective.is_probability or solution.point is None:
-        return Errors(notes=[remarks.NO_PROBABILITY] if kind != "auto" else [])
+        return Errors(notes=[remarks.NO_PROBABILITY])
     if solution.point.scores is None:
         return Errors(notes=[remarks.NO_SAMPLE])
     if not solution.converged:

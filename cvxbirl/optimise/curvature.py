@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import Product, Symmetric
 from cvxbirl.optimise.target import Evaluation, Space, Target
 
@@ -151,4 +151,8 @@ class ProductCurvature:
     @cached_property
     def _inverse(self) -> Product | None:
         damping = sp.diags_array(self._damping * self.space.spread**2)
-        return self.matrix.preconditioner(lambda: self.space.density.precision + damping)
+
+        def shift() -> Sparse:
+            return self.space.density.precision + damping
+
+        return self.matrix.preconditioner(shift) or self.stand_in.preconditioner(shift)

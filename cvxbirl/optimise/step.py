@@ -144,7 +144,7 @@ def _least_on_simplex(gram: Array, offsets: Array) -> Array:
     root = np.sqrt(eigenvalues.clip(0))[:, None] * axes.T * lengths
     corners = lengths**2 / 2 + offsets
     best, least = np.eye(len(offsets))[corners.argmin()], corners.min()
-    while least > 0:
+    while least > max(TINY, offsets.max() / HUGE):
         weight = CONSTRAINT_WEIGHT * least
         matrix = np.vstack([root / np.sqrt(weight), np.ones(len(best)), 1 - offsets / weight])
         norms = np.linalg.norm(matrix := matrix.clip(-HUGE, HUGE), axis=0)
