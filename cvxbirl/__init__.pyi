@@ -8,6 +8,7 @@ from .errors import ConvergenceError as ConvergenceError
 from .errors import CvxbirlError as CvxbirlError
 from .errors import InputError as InputError
 from .errors import InvalidCertificateError as InvalidCertificateError
+from .errors import SamplingError as SamplingError
 from .errors import SolverError as SolverError
 from .errors import UnboundedError as UnboundedError
 from .errors import UnexplainedError as UnexplainedError
@@ -25,6 +26,9 @@ from .fitting.forecast import Forecast as Forecast
 from .fitting.hidden_types import fit_mixture as fit_mixture
 from .fitting.mixture import Mixture as Mixture
 from .fitting.mixture import load_mixture as load_mixture
+from .fitting.posterior.draws import Draws as Draws
+from .fitting.posterior.sampling import sample_posterior as sample_posterior
+from .fitting.posterior.storage import load_draws as load_draws
 from .fitting.reporting import likelihood_ratio as likelihood_ratio
 from .fitting.reporting import table as table
 from .fitting.result import Fit as Fit

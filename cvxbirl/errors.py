@@ -40,3 +40,11 @@ class ConvergenceError(SolverError):
     def __init__(self, message: str, best: Any = None) -> None:
         super().__init__(message)
         self.best = best
+
+
+class SamplingError(ConvergenceError):
+    """Posterior draws failed their checks. They are `draws`, for finding out why."""
+
+    @property
+    def draws(self) -> Any:
+        return self.best

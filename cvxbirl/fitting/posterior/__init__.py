@@ -1,0 +1,1 @@
+"""Draws from the whole posterior, and what they say."""

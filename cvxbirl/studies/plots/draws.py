@@ -1,0 +1,74 @@
+"""Pictures of posterior draws."""
+
+import numpy as np
+
+from cvxbirl.fitting.posterior.draws import Draws
+from cvxbirl.fitting.result import Fit
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.planning.linear import Resolvent
+from cvxbirl.studies.plots import fits
+from cvxbirl.studies.plots.canvas import GUIDE, Axes, Figure, axes_or_new, figure_of, text
+from cvxbirl.studies.plots.grids import grid
+
+BLOCK = 1000  # states whose rewards under every draw are held at a time
+
+
+def weights(fit: Fit | Draws, ax: Axes | None = None) -> Figure:
+    """Draw the 25 largest weights of a fit or of posterior draws, with their 95% intervals.
+
+    For draws, the dot is the mean, and the thick line is the 50% interval.
+    """
+    if not isinstance(fit, Draws):
+        return fits.weights(fit, ax)
+    means = fit.weights.mean(axis=0)
+    shown = np.sort(np.argsort(-np.abs(means), kind="stable")[: fits.MAX_WEIGHTS])
+    ax, rows = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown))), np.arange(len(shown))
+    ax.axvline(0, color=GUIDE, linewidth=0.8)
+    for level, width in ((0.95, 1), (0.5, 3)):
+        table = fit.table(level).iloc[shown]
+        ax.hlines(rows, table["low"], table["high"], linewidth=width)
+    ax.plot(means[shown], rows, "o", markersize=4, markerfacecolor="white")
+    ax.set_yticks(rows, [text(fit.feature_names[k]) for k in shown])
+    title = "weight, with 50% and 95% intervals"
+    title += f"\n(the {len(shown)} largest)" * (len(shown) < len(means))
+    ax.set(ylim=(len(shown) - 0.5, -0.5), xlabel=title)
+    return figure_of(ax)
+
+
+def posterior_grid(
+    draws: Draws, policy: Array | None = None, shape: tuple[int, int] | None = None
+) -> Figure:
+    """Draw the reward's posterior mean and standard deviation, side by side.
+
+    Where nothing ends, a constant added to every reward changes no behaviour. So each draw's mean
+    over the states is then taken off first, or its spread would hide the rest.
+
+    Args:
+        draws: on a model whose states fill the grid row by row.
+        policy: drawn as arrows on both.
+        shape: rows and columns. By default the grid is square.
+    """
+    figure, mdp = Figure((8.4, 3.6), layout="constrained"), draws.features.mdp
+    level = "reward" if mdp.ends.any() else "reward, less its mean over the states"
+    titles = "posterior mean", "posterior standard deviation"
+    for ax, values, title in zip(figure.subplots(1, 2), _moments(draws), titles):
+        grid(mdp, values, policy, shape, ax)
+        ax.set_title(title)
+        if colour_bar := ax.images[0].colorbar:
+            colour_bar.set_label(level)
+    return figure
+
+
+def _moments(draws: Draws) -> tuple[Array, Array]:
+    """Of each state's reward, averaged over its actions."""
+    features, mdp = draws.features, draws.features.mdp
+    by_state = features.given
+    if not features.per_state:
+        by_state = Resolvent(mdp, mdp.uniform_policy).average(features.matrix)
+    offsets = draws.weights @ by_state.mean(axis=0) * (not mdp.ends.any())
+    means, spreads = [], []
+    for start in range(0, mdp.n_states, BLOCK):
+        rewards = by_state[start : start + BLOCK] @ draws.weights.T - offsets
+        means.append(rewards.mean(axis=1))
+        spreads.append(rewards.std(axis=1))
+    return np.concatenate(means), np.concatenate(spreads)
