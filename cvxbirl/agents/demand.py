@@ -55,11 +55,13 @@ def drawn_starts(
     mdp: MDP, goal: int, acts: Array, count: int, generator: np.random.Generator
 ) -> Array:
     """From the model's `initial`, or uniformly, among the states under the mask `acts`."""
-    chances = (shares(1.0 * acts) if mdp.initial is None else mdp.start) * acts
-    if not chances.any():
+    states = np.flatnonzero(acts if mdp.initial is None else acts & (mdp.initial > 0))
+    if not len(states):
         end = "an end" if goal == NONE else f'the goal "{mdp.states[goal]}"'
         raise InputError(f"initial: none of its states has a step to take towards {end}.")
-    return generator.choice(mdp.n_states, count, p=shares(chances))
+    if mdp.initial is None:  # the same draws as below, without a table of equal chances
+        return states[(generator.random(count) * len(states)).astype(int)]
+    return generator.choice(states, count, p=shares(mdp.initial[states]))
 
 
 def joined(parts: list[tuple[Array, Demonstrations]], goals: Array) -> Demonstrations:
