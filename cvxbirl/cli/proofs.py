@@ -100,7 +100,7 @@ def load_with(
 ) -> "cb.Problem":
     """A problem with the needed tables. Demonstrations are read only to estimate its model."""
     unread: dict[str, Any] = {} if estimate else {"demonstrations": None}
-    problem = cb.load(folder, estimate=estimate, **unread, **options)
+    problem = cb.load(folder, estimate=estimate, preferences=None, **unread, **options)
     for name in needed:
         if getattr(problem, name) is None:
             raise InputError(f"{folder} has no {name}.csv. Add one, or give --{name} FILE.")
