@@ -146,7 +146,8 @@ class Draws:
         """What the expert does and what that is worth to it, averaged over the draws.
 
         Args:
-            model, start: as for `Fit.forecast`.
+            model: as for `Fit.forecast`.
+            start: likewise.
             weights: forecast for these alone, as in a function for `interval`. Those left out of
                 a dict are at their means.
         """
