@@ -20,6 +20,7 @@ KINKED_TOLERANCE = 1e-8  # likewise, for each weight
 MAX_KINKED_TOLERANCE = 1e-5
 BARRIER_TOLERANCE = 1e-6  # closer to the edge, episodes are too long for a double
 NOISELESS = 3e4  # a typical decision's log-odds; ever closer ties would draw the weights on
+SHARP = 100  # log-odds from which a caller may give up sooner
 MAX_RESTARTS = 4
 RESTART_WORK = 50_000  # pairs times weights, over all restarts
 RESTART_LENGTHS = 1, 5  # in x: as long as the best weights, short of saturating the likelihood
@@ -169,7 +170,10 @@ def _target(
             raise OutsideDomain from None
 
     def has_outgrown_the_noise(weights: Array) -> bool:
-        return _may_grow(task, weights) and task.origin.typical_log_odds(weights) > NOISELESS
+        log_odds = task.origin.typical_log_odds(weights)
+        if log_odds < SHARP or not _may_grow(task, weights):
+            return False
+        return log_odds > NOISELESS or bool(task.is_hopeless and task.is_hopeless(weights))
 
     return Target(
         task.prior,

@@ -37,6 +37,7 @@ FIRST_REWARD = 1.0
 NO_EFFECT = 0.05  # weights determined; with fewer, a stronger prior would change nothing
 STEPS_A_DECADE = 10  # λ lies on a grid, so that rounding cannot change which is chosen
 ROUGH = 1e-6  # the relative tolerance of the fits on the way
+COSTLY = 20_000  # pairs; a smaller flat fit is run to its end, to say exactly what is infinite
 PROBES = 4  # for the trace, among very many weights
 PROBE_ACCURACY = 0.03
 
@@ -85,8 +86,15 @@ def _is_scarce(task: Task[Differentiable]) -> bool:
 
 
 def _flat(task: Task[Differentiable], maximise: Maximise) -> Settled | None:
+    def fails_already(weights: Array) -> bool:
+        """Larger weights only leave less information, so there is no need to go on."""
+        point = task.origin.evaluate(weights)
+        return not examine(task, Solution(weights, point.value, 0, point=point)).passes
+
+    problem = task.objective.problem
+    costly = problem.mdp.available.size * problem.n_goals > COSTLY
     with suppress(SolverError):
-        solution = maximise(task.again(restarts=0))
+        solution = maximise(task.again(restarts=0, is_hopeless=fails_already if costly else None))
         determination = examine(task, solution)
         if determination.passes:  # else restarts would be wasted
             best = maximise(task.again(first_answer=solution))

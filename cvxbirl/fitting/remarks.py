@@ -17,8 +17,8 @@ DEGENERATE = (
     "as well. Try other features, another prior or another method."
 )
 SCALE_UNKNOWN = (
-    "The data do not tell the scale of the weights: larger ones in the same proportions always "
-    "fit better, as with an expert or a judge who makes no mistakes. Only a prior can set it."
+    "The data do not tell the scale of the weights: larger ones in the same proportions keep "
+    "fitting better, as with an expert or a judge who makes no mistakes. Only a prior can set it."
 )
 INCOMPLETE = (
     "With this many weights, a constant shift is the only unidentified direction looked for."

@@ -1,5 +1,6 @@
 """What an optimiser is given, and what it gives back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -30,6 +31,7 @@ class Task(Generic[Form]):
     restarts: int | None = None
     start: Array | None = None  # a first guess at the weights
     first_answer: "Solution | None" = None  # from that guess, if only the restarts are left to do
+    is_hopeless: Callable[[Array], bool] | None = None  # of weights on their way to infinity
     rough_tolerance: float = 0  # relative, for a fit that is only a step towards another
 
     @cached_property
