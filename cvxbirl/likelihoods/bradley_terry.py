@@ -28,6 +28,8 @@ from cvxbirl.planning.width import backward_order
 from cvxbirl.priors import Auto
 from cvxbirl.regions.gradients import Planner
 
+FEW_WEIGHTS = 64  # up to here, every unidentified direction is found on a model of any size
+
 
 @dataclass(frozen=True)
 class BradleyTerry(Likelihood):
@@ -93,7 +95,13 @@ class Comparisons(Differentiable):
         """Each feature has an equal say in the mean, so that a rare one is not averaged away."""
         squares = self.differences.power(2)
         totals = squares.sum(axis=0)
-        return self.outer_product(shares(squares @ (1 / np.where(totals > 0, totals, 1))))
+        mean = self.outer_product(shares(squares @ (1 / np.where(totals > 0, totals, 1))))
+        sizes = self.beta * self.problem.features.sizes
+        if self.problem.demos is not None or len(sizes) <= FEW_WEIGHTS:
+            return mean
+        # What no comparison sees may now be too much to list as unidentified. Counting the log-odds
+        # of a step with one feature makes it undetermined instead.
+        return mean + Gram(sp.diags_array(sizes / np.sqrt(len(sizes)), format="csr"))
 
 
 class ComparisonPoint(Point):

@@ -133,6 +133,13 @@ def test_a_feature_in_one_comparison_of_very_many_is_undetermined():
     assert cb.fit(problem, "bradley-terry").undetermined == ("2",)
 
 
+def test_among_very_many_weights_those_never_compared_are_undetermined():
+    mdp = cb.worlds.gridworld(40).mdp
+    pairs = [([(0, 0)], [(1, 0)], 50), ([(1, 0)], [(0, 0)], 30)]
+    fit = cb.fit(cb.Problem(mdp, preferences=pairs), "bradley-terry")
+    assert len(fit.undetermined) > 1400 and "RewardNorm" in fit.prior
+
+
 def test_contradictory_judgements_are_degenerate():
     pairs = [*PAIRS[:9], *(pair[::-1] for pair in PAIRS[:9])]
     assert cb.fit(ALONE.replace(preferences=pairs), "bradley-terry").degenerate
