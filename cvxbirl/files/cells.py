@@ -8,7 +8,6 @@ from decimal import Decimal
 from fractions import Fraction
 
 MISSING = ("NA", ".")  # how R and Stata write an empty cell
-CHECKED_LOOKALIKES = 20  # groups; each takes a pass over the table, and more than these are no slip
 ROUNDED_DIGITS = 3  # a number with fewer significant digits is taken as exact
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")

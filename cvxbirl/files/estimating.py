@@ -9,7 +9,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.logs import Log
 from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.files.transitions import Settings, refuse_slips
+from cvxbirl.files.transitions import Settings
 from cvxbirl.files.valued import feature_columns
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.estimate import estimate_problem, ranks
@@ -83,7 +83,7 @@ def _vocabulary(
     """The column's own labels, and those of other columns that are no spelling of one of them."""
     known = Vocabulary.of(column, listed, own)
     rows = log.table.indices(column, known, optional=True, strict=False)
-    refuse_slips(log.table, known, rows, listed, apart=lambda *_: False)
+    log.table.refuse_slips(known, rows, listed, apart=lambda *_: False)
     for labels in others:
         known = Vocabulary.of(column, listed, [*known.labels, *known.lacking(labels)])
     return known

@@ -201,13 +201,14 @@ class Log:
 
 def _check_names(trajectories: Sequences, steps: Array | None) -> None:
     """Names that differ only in case or spacing are two trajectories if they share a step."""
-    for group in cells.lookalikes(trajectories.names)[: cells.CHECKED_LOOKALIKES]:
-        one, other = (trajectories.member == trajectories.names.index(name) for name in group[:2])
-        trajectories.table.refuse(
-            other & (steps is None or not np.isin(steps[one], steps[other]).any()),
-            f'the trajectory "{group[1]}" is also spelt "{group[0]}". Spell it one way or, if '
-            "they differ, rename one.",
+    member, names = trajectories.member, Vocabulary(trajectories.names, "trajectory")
+
+    def apart(one: int, other: int) -> bool:
+        return steps is not None and bool(
+            np.isin(steps[member == one], steps[member == other]).any()
         )
+
+    trajectories.table.refuse_slips(names, member, (), apart)
 
 
 def endings(table: Table) -> tuple[Array, Array]:

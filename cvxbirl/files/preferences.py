@@ -13,7 +13,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.files.logs import refuse_weights
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.model.demonstrations import Demonstrations
-from cvxbirl.model.labels import suggestion
+from cvxbirl.model.labels import listing, suggestion
 from cvxbirl.model.preferences import SIDES, Preferences
 from cvxbirl.numerics.arrays import Array
 
@@ -37,6 +37,14 @@ def read_preferences(source: Any, *logs: Demonstrations | None) -> Preferences:
         raise InputError(f"{table.name}: every count is 0. Fill them in, or remove the table.")
     made = counts > 0
     return Preferences(*(_taken(pool, side[made], counts[made]) for side in (better, worse)))
+
+
+def unused_note(preferences: Preferences, compared: Demonstrations | None) -> list[str]:
+    """A slip in a trajectory's name splits it in two, and this is the only sign."""
+    used = {*preferences.better.names, *preferences.worse.names}
+    unused = [name for name in (compared.names if compared else ()) if name not in used]
+    note = f"No preference names these compared trajectories: {listing(unused)}. Check their names."
+    return [note] if unused else []
 
 
 def named_trajectories(

@@ -8,7 +8,7 @@ from pandas.api.types import is_list_like
 from cvxbirl.errors import InputError
 from cvxbirl.files.estimating import estimated_problem, known_actions
 from cvxbirl.files.logs import Log, endings, refuse_false_ends
-from cvxbirl.files.preferences import read_preferences
+from cvxbirl.files.preferences import read_preferences, unused_note
 from cvxbirl.files.tables import Table
 from cvxbirl.files.transitions import Settings, Transitions
 from cvxbirl.files.valued import ValuedTables
@@ -75,6 +75,7 @@ def from_tables(
     if preferences is not None:
         others = None if compared is None else _compared(compared, tables)
         parts["preferences"] = read_preferences(preferences, parts.get("demos"), others)
+        parts["notes"] += unused_note(parts["preferences"], others)
     try:
         return Problem(mdp, **parts, allow_impossible=allow_impossible)
     except InputError as error:

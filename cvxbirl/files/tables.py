@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ MAX_ROUNDING = 0.005  # the most by which rounded probabilities may miss a sum o
 SUM_ERROR = 1e-12  # of adding them in floating point
 EXACT_WHOLE = 2**53  # from here on, floats skip whole numbers
 SAMPLE = 2000  # cells that show whether a column has repeats worth finding
+CHECKED_LOOKALIKES = 20  # groups; each takes a pass over the table, and more than these are no slip
 BLANK = ("", *cells.MISSING)
 _NUMBER_LIKE = re.compile(r"[-+−($€£' ]*[\d.,/ ]*\d[\d.,/ ]*(e[-+]?\d+)?[%)€ ]*|true|false", re.I)
 
@@ -246,6 +248,25 @@ class Table:
             wrong = (found < 0) & ~self.holds(name, BLANK if optional else ())
             self.refuse(wrong, lambda row: known.unknown(self.cell(row, name)))
         return found
+
+    def refuse_slips(
+        self,
+        known: Vocabulary,
+        column: Array,
+        listed: Sequence[str],
+        apart: Callable[[int, int], bool],
+    ) -> None:
+        """Two labels that differ only in case are a slip, unless listed or plainly `apart`."""
+        remedy = "rename one"
+        if known.kind in ("state", "action"):
+            remedy = f"list both under `{known.kind}s` in problem.toml"
+        for group in cells.lookalikes(known.labels)[:CHECKED_LOOKALIKES]:
+            for one, other in permutations(known.find(group[:2])):
+                self.refuse(
+                    (column == one) & (not set(group) <= set(listed) and not apart(one, other)),
+                    f'the {known.kind} "{known.labels[one]}" is also spelt '
+                    f'"{known.labels[other]}". Spell it one way or, if they differ, {remedy}.',
+                )
 
     def amounts(self, name: str, needed: Array | bool = True) -> Array:
         """Numbers that cannot be negative, such as counts."""

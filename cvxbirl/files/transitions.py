@@ -1,10 +1,8 @@
 """The transitions table: a row for each outcome of each available action."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -12,11 +10,10 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.files import cells
 from cvxbirl.files.tables import MAX_ROUNDING, Table, Vocabulary
 from cvxbirl.model.labels import suggestion
 from cvxbirl.model.mdp import MDP, check_size
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import Array
 
 MAX_DENOMINATOR = 2**50  # counts up to this size, and their sums, are exact as floats
 
@@ -50,8 +47,8 @@ class Transitions:
         table.refuse(successor < 0, self._why_no_successor)
         state, action = table.indices("state", self.states), table.indices("action", self.actions)
         self.pair, self.acts = state * n_actions + action, ~np.isin(state, terminal)
-        refuse_slips(table, self.states, state, settings.states, lambda one, _: one in successor)
-        refuse_slips(table, self.actions, action, settings.actions, self._both_offered)
+        table.refuse_slips(self.states, state, settings.states, lambda one, _: one in successor)
+        table.refuse_slips(self.actions, action, settings.actions, self._both_offered)
         self.amounts = self._amounts()
         moves = self.amounts, (self.pair, successor)
         matrix = sp.csr_array(moves, shape=(n_states * n_actions, n_states))
@@ -106,25 +103,6 @@ class Transitions:
         chances = self.table.numbers("probability") if "probability" in self.table else None
         whole = np.flatnonzero(np.bincount(self.pair, chances) >= 1 - MAX_ROUNDING)
         return bool(np.isin(whole[whole % len(self.actions) == one] - one + other, whole).any())
-
-
-def refuse_slips(
-    table: Table,
-    known: Vocabulary,
-    column: Array,
-    listed: Sequence[str],
-    apart: Callable[[int, int], bool],
-) -> None:
-    """Two labels that differ only in case are a slip, unless listed or plainly `apart`."""
-    for group in cells.lookalikes(known.labels)[: cells.CHECKED_LOOKALIKES]:
-        for one, other in permutations(known.find(group[:2])):
-            if not set(group) <= set(listed) and one in column and not apart(one, other):
-                raise table.error(
-                    first(column == one),
-                    f'the {known.kind} "{known.labels[one]}" is also spelt '
-                    f'"{known.labels[other]}". Spell it one way or, if they differ, list both '
-                    f"under `{known.kind}s` in problem.toml.",
-                )
 
 
 def _states(table: Table, settings: Settings) -> Vocabulary:

@@ -66,6 +66,11 @@ def test_preferences_load_back_equal(changes, tmp_path):
     assert not {"preferences", "compared"} & {path.stem for path in tmp_path.iterdir()}
 
 
+def test_a_trajectory_that_is_never_compared_is_noted():
+    split = frame("trajectory,step,state,action/7,0,s,slow/7.,2,s,slow")
+    assert not read().notes and '"7."' in read(compared=split).notes[0]
+
+
 def test_a_demonstration_may_be_repeated_among_the_compared():
     both = frame("trajectory,step,state,action/7,0,s,slow/7,2,s,slow/Ann,0,s,fast")
     assert fingerprint(read(compared=both)) == fingerprint(read())
