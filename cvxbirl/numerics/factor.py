@@ -14,7 +14,7 @@ from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.threads import THREADS, in_threads
 
 Solve = Callable[..., Array]  # (right-hand sides, transpose=False) -> solutions
-Ordering = Literal["NATURAL", "COLAMD", "MMD_AT_PLUS_A"]
+Ordering = Literal["NATURAL", "MMD_AT_PLUS_A"]
 
 THREADED = 50_000  # numbers in a right-hand side from which threads pay
 LIKE_PATTERN = 0.01  # a matrix whose count of entries is this near the last one's keeps its order
@@ -26,23 +26,38 @@ class Factoriser:
 
     def __init__(self) -> None:
         self._entries = 0
+        self._hubs: Array = np.empty(0, bool)
         self._place: Array = np.empty(0, int)  # of each row and column, in the last ordering
 
     def __call__(self, matrix: Sparse) -> Solve:
-        same_size = matrix.shape[0] == len(self._place)
-        if same_size and abs(matrix.nnz - self._entries) <= LIKE_PATTERN * matrix.nnz:
-            order = np.argsort(self._place)
-            rows = matrix.tocsr()[order]
-            rows = sp.csr_array((rows.data, self._place[rows.indices], rows.indptr), rows.shape)
-            return factor_in_order(rows.tocsc(), order, self._place)
-        factors = superlu(matrix.tocsc(), _ordering(matrix))
-        self._entries, self._place = matrix.nnz, factors.perm_c.copy()
-        return _solver(factors.solve, matrix.shape[0])
+        crowded = hubs(matrix)
+        same_hubs = np.array_equal(crowded, self._hubs)
+        if not same_hubs or abs(matrix.nnz - self._entries) > LIKE_PATTERN * matrix.nnz:
+            if not crowded.any():
+                factors = superlu(matrix.tocsc(), "MMD_AT_PLUS_A")
+                self._entries, self._hubs, self._place = matrix.nnz, crowded, factors.perm_c.copy()
+                return _solver(factors.solve, matrix.shape[0])
+            self._entries, self._hubs, self._place = matrix.nnz, crowded, elimination_places(matrix)
+        order = np.argsort(self._place)
+        rows = matrix.tocsr()[order]
+        rows = sp.csr_array((rows.data, self._place[rows.indices], rows.indptr), rows.shape)
+        return factor_in_order(rows.tocsc(), order, self._place)
 
 
 def elimination_places(matrix: Sparse) -> Array:
-    """Where to move each row and column, so that the factors of this pattern stay sparse."""
-    return superlu(matrix.tocsc(), _ordering(matrix)).perm_c.copy()
+    """Where to move each row and column, so that the factors of this pattern stay sparse.
+
+    Hubs go last. Minimum degree would take quadratic time over them, and a dense row that is
+    eliminated early fills each row that leads to it.
+    """
+    crowded = hubs(matrix)
+    others = np.flatnonzero(~crowded)
+    places = np.empty(len(crowded), np.int32)
+    places[crowded] = np.arange(len(others), len(crowded))
+    if len(others):
+        rest = matrix.tocsr()[others][:, others] if crowded.any() else matrix
+        places[others] = superlu(rest.tocsc(), "MMD_AT_PLUS_A").perm_c
+    return places
 
 
 def factor_in_order(permuted: sp.csc_array, order: Array, place: Array) -> Solve:
@@ -79,11 +94,6 @@ def singular() -> SolverError:
         "A linear system is singular in double precision: episodes last too long. "
         "Use a discount further below 1."
     )
-
-
-def _ordering(matrix: Sparse) -> Ordering:
-    """Minimum degree halves the fill, but takes quadratic time on a dense row or column."""
-    return "COLAMD" if hubs(matrix).any() else "MMD_AT_PLUS_A"
 
 
 def superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs omit `trans`

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import scipy.sparse as sp
 
@@ -45,3 +46,21 @@ def test_superlu_out_of_memory_is_not_called_singular(failure, monkeypatch):
 def test_a_singular_matrix_is_called_singular():
     with pytest.raises(cb.SolverError, match="singular"):
         factor.Factoriser()(sp.csr_array([[1.0, -1], [-1, 1]]))
+
+
+def test_a_dense_row_leaves_the_factors_sparse_wherever_it_moves(monkeypatch):
+    size, fills, superlu = 2000, [], factor.superlu
+
+    def counting(*arguments):
+        factors = superlu(*arguments)
+        fills.append(factors.nnz)
+        return factors
+
+    monkeypatch.setattr(factor, "superlu", counting)
+    factoriser, right = factor.Factoriser(), np.arange(1.0, size + 1)
+    for restarting in (0, 700, size - 1):
+        chain = sp.eye_array(size, format="csr")[np.roll(np.arange(size), -1)].tolil()
+        chain[restarting] = 1 / size
+        matrix = sp.eye_array(size, format="csr") - 0.9 * chain.tocsr()
+        assert matrix @ factoriser(matrix)(right) == pytest.approx(right)
+    assert max(fills) < 10 * size
