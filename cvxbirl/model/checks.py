@@ -13,13 +13,13 @@ SUM_TOLERANCE = 1e-6  # rows saved in single precision
 MAX_MAGNITUDE = 1e100  # squares and discounted sums stay finite
 
 
-def floats(value: Any, name: str) -> Array:
-    """A dense float64 copy."""
+def floats(value: Any, name: str, *, copy: bool = True) -> Array:
+    """A dense float64 copy, or without `copy` the array itself if it is one."""
     try:
         array = value.toarray() if is_sparse(value) else np.asarray(value)
         if np.iscomplexobj(array):
             raise TypeError("they are complex")
-        return array.astype(float)
+        return array.astype(float, copy=copy)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of real numbers: {error}") from None
 

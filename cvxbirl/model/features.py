@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import MAX_MAGNITUDE, floats, unusable
 from cvxbirl.model.labels import as_labels, choice
-from cvxbirl.model.mdp import MDP
+from cvxbirl.model.mdp import MAX_PAIRS, MDP
 from cvxbirl.model.policies import twin_groups
 from cvxbirl.model.rewards import state_to_pairs
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, first, frozen
@@ -106,7 +106,7 @@ def _matrix(mdp: MDP, features: Any) -> tuple[Sparse, bool]:
     """The features as a sparse matrix, and whether its rows are states rather than pairs."""
     n_states, n_actions = mdp.shape
     if not sp.issparse(features):
-        features = floats(features, "features")
+        features = floats(features, "features", copy=False)
     shape = features.shape
     if len(shape) == 3 and shape[:2] == mdp.shape:
         features = features.reshape((n_states * n_actions, shape[2]))
@@ -114,6 +114,11 @@ def _matrix(mdp: MDP, features: Any) -> tuple[Sparse, bool]:
         raise InputError(
             f"features has shape {shape}, but must be (S, K) = ({n_states}, K), (S, A, K) = "
             f"({n_states}, {n_actions}, K) or sparse (S*A, K)."
+        )
+    if features.shape[1] > MAX_PAIRS:
+        raise InputError(
+            f"features has {features.shape[1]:,} columns, and the limit is {MAX_PAIRS:,}. Drop "
+            "those that are always zero."
         )
     return compressed(features), len(shape) == 2 and shape[0] == n_states
 

@@ -251,9 +251,10 @@ def check_size(n_states: int, n_actions: int) -> None:
 
 def _matrix(transitions: Any) -> Sparse:
     if not sp.issparse(transitions):
-        transitions = floats(transitions, "transitions")
+        transitions = floats(transitions, "transitions", copy=False)
     shape = transitions.shape
     if len(shape) == 3 and shape[0] == shape[2] and 0 not in shape:
+        check_size(shape[0], shape[1])  # before a reshape that may copy
         transitions = transitions.reshape((shape[0] * shape[1], shape[0]))
     elif len(shape) != 2 or 0 in shape or shape[0] % shape[1]:
         raise InputError(

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
+from cvxbirl.model import graph
 from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.model.mdp import MDP
@@ -50,7 +51,7 @@ def simulate(
     check_sample_size(mdp, count, horizon)
     choose, move = _Sampler(sp.csr_array(policy), generator), _Sampler(mdp.transitions, generator)
     running, state = np.arange(count), starts
-    log, decisions = [], 0
+    log, decisions, endless = [], 0, _endless(mdp, policy, count * horizon)
     for step in range(horizon + 1):
         acting = ~mdp.ends[state] & (step < horizon)
         action = np.full(len(state), NONE)
@@ -58,17 +59,28 @@ def simulate(
         log.append(np.stack([running, np.full(len(running), step), state, action]))
         if not acting.any():
             break
-        decisions += acting.sum()
-        _check_decisions(decisions)
+        decisions += int(acting.sum())
+        _check_decisions(decisions + int(endless[state].sum()) * (horizon - step - 1))
         running, state = running[acting], move((state * mdp.n_actions + action)[acting])
     rows = np.hstack(log)
-    trajectory, steps, state, action = rows[:, np.argsort(rows[0], kind="stable")]
+    del log
+    order = np.argsort(rows[0], kind="stable")
+    for column in rows:  # one at a time, so that there is never a second copy of them all
+        column[:] = column[order]
+    trajectory, steps, state, action = rows
     return from_log(trajectory, steps, state, action, np.full(count, NONE), map(str, range(count)))
 
 
 def check_sample_size(mdp: MDP, count: int, horizon: int) -> None:
     """Refuse a sample that is sure to pass the limit, before its starts are drawn."""
     _check_decisions(count if len(mdp.terminal) else count * horizon)
+
+
+def _endless(mdp: MDP, policy: Array, most_decisions: int) -> Array:
+    """The states from which a trajectory runs to the horizon, if that could pass the limit."""
+    if most_decisions <= MAX_DECISIONS:
+        return np.zeros(mdp.n_states, bool)
+    return np.isinf(graph.steps_to(mdp.transitions, policy, mdp.ends))
 
 
 class _Sampler:

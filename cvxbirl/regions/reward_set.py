@@ -32,7 +32,14 @@ from cvxbirl.regions.policy_slacks import CLEAR, SlackMatrix, policy_slacks
 from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Answer, Polyhedron
 from cvxbirl.regions.support import Rows, Support, support_of
 from cvxbirl.regions.visits import visits_of
-from cvxbirl.regions.weight_set import WeightSet, density_of, has_choices, only_ties, ranges_in
+from cvxbirl.regions.weight_set import (
+    MAX_RANGES,
+    WeightSet,
+    density_of,
+    has_choices,
+    only_ties,
+    ranges_in,
+)
 
 MAX_MATRIX = 100_000_000  # pairs times features, for relative ranges: 800 MB
 SHORT_MOVES = 10.0 ** np.arange(-12, -2)  # shares of the way to a centre that spoil no answer
@@ -101,12 +108,13 @@ class RewardSet(WeightSet):
             UnexplainedError: if all actions tie under every reward that makes the policy optimal.
         """
         slacks, size = self._slacks, len(self.features)
+        worked_out = isinstance(slacks, SlackMatrix)
+        if size > MAX_RANGES or not (worked_out or size * self.mdp.available.size <= MAX_MATRIX):
+            raise InputError(
+                f"relative_ranges is limited to {MAX_RANGES:,} weights, and to {MAX_MATRIX:,} "
+                "pairs times weights. Fix the scale with a prior, and ask `range_of`."
+            )
         if not isinstance(slacks, SlackMatrix):
-            if size * len(slacks.pairs) > MAX_MATRIX:
-                raise InputError(
-                    f"relative_ranges is limited to {MAX_MATRIX:,} pairs times features. Fix the "
-                    "scale with a prior instead."
-                )
             slacks = SlackMatrix(self.features, self.policy)
         n_rivals = slacks.strict.sum() + len(slacks.always_tied)
         mean_slack = slacks.total(slacks.strict / max(n_rivals, 1))
