@@ -104,10 +104,12 @@ def two_types(buses, months, *, rng):
 
 
 def routes(links, goals, trips, *, rng):
-    small = trips_on(network(COMPILED, 5), 20)
-    cb.fit(small, "causal-maxent").forecast().table()
+    small = network(COMPILED, 5)
+    trips_on(small, 20, expert="optimal")
+    cb.fit(trips_on(small, 20), "causal-maxent").forecast().table()
     world, seconds = network(links, goals, rng), {}
     seconds["`demonstrate`"], problem = timed(lambda: trips_on(world, trips, rng))
+    seconds["the same, optimal"], _ = timed(lambda: trips_on(world, trips, rng, "optimal"))
     seconds["fit"], fit = timed(lambda: cb.fit(problem, "causal-maxent"))
     seconds["`score`"], _ = timed(lambda: fit.score(problem))
     seconds["forecast"], _ = timed(lambda: fit.forecast().flows)
