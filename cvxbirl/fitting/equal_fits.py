@@ -30,12 +30,12 @@ if TYPE_CHECKING:
 MATERIAL = 0.01  # the share of the flows that a unit of reward must move, where data are lacking
 
 UNIDENTIFIED = (
-    "Not determined: weights that fit the demonstrations equally well would behave otherwise in "
+    "Not determined: weights that fit the data equally well would behave otherwise in "
     "this model. Use fewer features, hold some weights with priors.Fixed, or add demonstrations "
     "from a model that differs in this way (see stack)."
 )
 UNINFORMED = (
-    "Not determined: these flows depend on weights that the demonstrations do not pin down, as "
+    "Not determined: these flows depend on weights that the data do not pin down, as "
     "when a state is never seen or an action never chosen. Use fewer features, or add data."
 )
 UNCHECKED = (
@@ -69,7 +69,8 @@ def doubts(
         if not (unidentified.size or uninformed.size):
             return Doubts()
         fitted = transfer.is_fitted(fit, model, setting.reward)
-        return Doubts(welfare=LEVEL) if fitted else Doubts(UNCHECKED)
+        saw_choices = fit.provenance.get("decisions", True)  # preferences alone may miss behaviour
+        return Doubts(welfare=LEVEL) if fitted and saw_choices else Doubts(UNCHECKED)
     order = columns(fit.feature_names, features.names, "features")
 
     def unit_reward(rows: Array) -> Array:
