@@ -4,12 +4,8 @@
 column, never by another.
 """
 
-import math
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property
 from itertools import permutations
 from typing import Any
@@ -19,6 +15,7 @@ import pandas as pd
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
+from cvxbirl.files.columns import Column
 from cvxbirl.files.sources import key, missing_columns, read_source
 from cvxbirl.model.checks import SUM_TOLERANCE, unusable
 from cvxbirl.model.labels import suggestion
@@ -27,7 +24,6 @@ from cvxbirl.numerics.arrays import Array, first
 MAX_ROUNDING = 0.005  # the most by which rounded probabilities may miss a sum of 1
 SUM_ERROR = 1e-12  # of adding them in floating point
 EXACT_WHOLE = 2**53  # from here on, floats skip whole numbers
-SAMPLE = 2000  # cells that show whether a column has repeats worth finding
 CHECKED_LOOKALIKES = 20  # groups; each takes a pass over the table, and more than these are no slip
 BLANK = ("", *cells.MISSING)
 _NUMBER_LIKE = re.compile(r"[-+−($€£' ]*[\d.,/ ]*\d[\d.,/ ]*(e[-+]?\d+)?[%)€ ]*|true|false", re.I)
@@ -71,53 +67,6 @@ class Vocabulary:
         return f'the model has no {self.kind} "{label}". {suggestion(label, self.labels)}'
 
 
-@dataclass(frozen=True)
-class _Column:
-    """Row i holds `values[codes[i]]`, so a cell that repeats is read once."""
-
-    codes: Array
-    values: Array  # numbers, or objects: text, with "" for a blank, and perhaps numbers among it
-
-    @classmethod
-    def of(cls, column: pd.Series, is_text: bool) -> "_Column":
-        if is_text and len(column) > SAMPLE and len(set(column[:SAMPLE])) > SAMPLE / 2:
-            return cls(np.arange(len(column)), column.to_numpy())
-        try:
-            codes, distinct = pd.factorize(column)
-        except TypeError:  # lists and the like, in a column that is not needed
-            codes, distinct = pd.factorize(column.astype(str))
-        values = np.asarray(distinct)
-        if values.dtype.kind not in "iufb" and pd.api.types.infer_dtype(values) != "string":
-            kept = [cell if isinstance(cell, int | float) else str(cell) for cell in distinct]
-            values = np.array(kept, object)
-        if (codes < 0).any():  # as objects, large whole numbers stay exact beside a blank
-            values = np.append(values.astype(object), "")
-        return cls(np.where(codes < 0, len(values) - 1, codes).astype(np.int32), values)
-
-    @cached_property
-    def texts(self) -> list[str]:
-        return [
-            cells.unescape(cell) if isinstance(cell, str) else cells.cell_text(cell)
-            for cell in self.values.tolist()
-        ]
-
-    @cached_property
-    def mark(self) -> str | None:
-        """The decimal mark that the column's text shows."""
-        return cells.decimal_mark(cell for cell in self.values if isinstance(cell, str))
-
-    def holds(self, *texts: str) -> Array:
-        """The mask of the rows that hold one of these texts."""
-        if self.values.dtype != object:
-            return np.zeros(len(self.codes), bool)
-        held = [isinstance(cell, str) and cell.strip() in texts for cell in self.values]
-        return np.array(held, bool)[self.codes]
-
-    def where(self, rows: Array) -> "_Column":
-        codes, used = pd.factorize(self.codes[rows])
-        return _Column(codes, self.values[used])
-
-
 class Table:
     """A table whose columns are found by name, whatever its case and spacing, or by position.
 
@@ -136,7 +85,7 @@ class Table:
         self.index_levels = len(levels)  # so many of the first columns were a frame's index
         self.headers = [re.sub(r"\s*[\r\n]\s*", " ", str(name).strip()) for name in frame.columns]
         self._columns = [
-            _Column.of(column, read.separator is not None and key(name) not in map(key, required))
+            Column.of(column, read.separator is not None and key(name) not in map(key, required))
             for name, column in frame.items()
         ]
         for name in required:
@@ -293,9 +242,11 @@ class Table:
     def exact_numbers(self, name: str | int, needed: Array | bool = True) -> tuple[Array, Array]:
         """Each row's code, and the numbers; as objects if any is a fraction."""
         column = self._column(name)
-        numbers = self._parse(column)
+        # Semicolons come from places where a point may group thousands.
+        points, header = self._separator != ";", self.headers[self.require(name)]
+        numbers = column.numbers(points)
         wrong = unusable(numbers.astype(float))
-        self.refuse(wrong[column.codes] & needed, lambda row: self._why_no_number(row, name))
+        self.refuse(wrong[column.codes] & needed, lambda row: column.fault(row, header, points))
         return column.codes, np.where(wrong, 0.0, numbers)
 
     def misses_one(self, name: str, groups: Array, sums: Array) -> Array:
@@ -307,39 +258,8 @@ class Table:
         explained = np.bincount(groups[rows], rounding, groups.max() + 1)[groups]
         return miss > np.clip(explained, SUM_TOLERANCE, MAX_ROUNDING)
 
-    def _column(self, name: str | int) -> _Column:
+    def _column(self, name: str | int) -> Column:
         return self._columns[self.require(name)]
-
-    def _parse(self, column: _Column) -> Array:
-        """The column's values as numbers, with NaN for any that is none."""
-        if column.values.dtype != object:
-            return column.values.astype(float)
-        with suppress(ValueError, OverflowError):  # most columns are in Python's own spelling
-            numbers = column.values.astype(float)
-            unmistakable = self._separator != ";" or column.mark == "."
-            if unmistakable and "_" not in "".join(map(str, column.values)):
-                return numbers
-        numbers = np.full(len(column.values), math.nan, object)
-        for code, cell in enumerate(column.values):
-            with suppress(ValueError, OverflowError):
-                numbers[code] = self._number(cell, column)
-        return numbers if Fraction in map(type, numbers) else numbers.astype(float)
-
-    def _number(self, cell: str | float, column: _Column) -> Fraction | float:
-        if not isinstance(cell, str):
-            return float(cell)
-        # Semicolons come from places where a point may group thousands.
-        return cells.number(cell, column.mark, points=self._separator != ";")
-
-    def _why_no_number(self, row: int, name: str | int) -> str:
-        column, cause = self._column(name), "must be a finite number within 1e100"
-        cell = column.values[column.codes[row]]
-        try:
-            self._number(cell, column)
-        except (ValueError, OverflowError) as error:
-            cause = str(error)
-        shown = f'"{text}" in ' if (text := str(cell).strip()[:40]) else ""
-        return f'{shown}"{self.headers[self.require(name)]}" {cause}.'
 
     def _data_rows(self, size: int) -> Array:
         """All but blank rows, and repeats of the header such as joining two files leaves."""
