@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 import cvxbirl as cb
+from cvxbirl.numerics.symmetric import BLOCK, row_blocks
 
 LITTLE = 50e6  # bytes
 
@@ -67,3 +68,9 @@ def test_dense_input_is_not_changed_or_shared():
     transitions[:], features[:] = 0, 0
     assert problem.mdp.given.sum() == 1
     assert problem.features.given.sum() == 2
+
+
+def test_blocks_of_states_stay_small_with_many_actions_and_weights():
+    blocks = row_blocks(1000, width=200, depth=1000)
+    assert max(block.stop - block.start for block in blocks) * 1000 * 200 <= BLOCK
+    assert np.concatenate([np.arange(1000)[block] for block in blocks]).tolist() == [*range(1000)]

@@ -80,7 +80,7 @@ class FirstStep:
                 self.mdp.discount * features[:, block].toarray()
             )
         total = np.zeros((size, size))
-        for states in row_blocks(self.mdp.n_states, self.mdp.n_actions * size):
+        for states in row_blocks(self.mdp.n_states, size, self.mdp.n_actions):
             pairs = slice(*np.searchsorted(self._state, [states.start, states.stop]))
             q = self._features[pairs] + self.outcomes[pairs] @ later
             q -= (self._policy[states, pairs] @ q)[self._state[pairs] - states.start]

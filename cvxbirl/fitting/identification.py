@@ -99,7 +99,7 @@ def _advantage_root(region: Region) -> tuple[Array, Array]:
     states, size = np.arange(mdp.n_states), len(features)
     blocks = (
         region.advantage_change(states[block])[mdp.available[block].ravel()]
-        for block in row_blocks(mdp.n_states, mdp.n_actions * size)
+        for block in row_blocks(mdp.n_states, size, mdp.n_actions)
     )
     root = triangular_root(blocks, size) / np.sqrt(mdp.available.sum())
     return root, np.abs(region.jacobian).max(axis=0)

@@ -56,9 +56,10 @@ class Implicit(Symmetric):
         return (entries + entries.T) / 2
 
 
-def row_blocks(rows: int, width: int) -> list[slice]:
-    """Slices that cut a (rows, width) matrix into blocks of about BLOCK numbers."""
-    height = max(BLOCK // width, 4 * width)  # lower ones waste the time of a matrix product
+def row_blocks(rows: int, width: int, depth: int = 1) -> list[slice]:
+    """Slices that cut a (rows, depth, width) array into blocks of about BLOCK numbers."""
+    lines = max(BLOCK // width, 4 * width)  # fewer waste the time of a matrix product
+    height = max(lines // depth, 1)
     return [slice(start, start + height) for start in range(0, rows, height)]
 
 

@@ -39,12 +39,12 @@ class _Term:
     def dense(self) -> Array:
         features, (height, n_actions) = self.region.features, self.rows.shape
         size = len(features)
-        blocks = row_blocks(height, n_actions * size)
+        blocks = row_blocks(height, size, n_actions)
         if len(blocks) == 1:
             return self._sum(self.rows, slice(None))
         weight = np.abs(self.amounts) @ np.ones(n_actions)
         kept = np.flatnonzero(weight > NEGLIGIBLE * weight.max())
-        parts = (kept[block] for block in row_blocks(len(kept), n_actions * size))
+        parts = (kept[block] for block in row_blocks(len(kept), size, n_actions))
         sums = (self._sum(Rows(features, self.rows.states[part]), part) for part in parts)
         return sum(sums, np.zeros((size, size)))
 
