@@ -1,8 +1,8 @@
-"""Route choice on road networks: seeded problems, their unit, and the work that is timed."""
+"""Route choice on road networks: seeded problems, and their unit."""
 
 import numpy as np
 import scipy.sparse as sp
-from measure import peak_gigabytes, timed
+from measure import timed
 from scipy.sparse.linalg import splu
 
 import cvxbirl as cb
@@ -41,20 +41,3 @@ def route_unit(world):
             factors.solve(ends)
 
     return timed(one_thread(work), 1 if mdp.n_states > 50_000 else 5)[0]
-
-
-def route_work(links, goals, trips, seed=0):
-    """One draw: each piece of work in units. A small draw first leaves compile time out."""
-    cb.fit(trips_on(network(2_000, 5), 20), "causal-maxent")
-    world = network(links, goals, seed)
-    seconds = {}
-    seconds["demonstrate"], problem = timed(lambda: trips_on(world, trips, seed))
-    seconds["demonstrate, optimal"], _ = timed(lambda: trips_on(world, trips, seed, "optimal"))
-    seconds["fit"], fit = timed(lambda: cb.fit(problem, "causal-maxent"))
-    seconds["score"], _ = timed(lambda: fit.score(problem))
-    seconds["forecast"], _ = timed(lambda: fit.forecast().flows)
-    gigabytes, unit = peak_gigabytes(), route_unit(world)
-    truth = np.linalg.lstsq(world.features.matrix.toarray(), world.reward.ravel())[0]
-    miss = np.abs((fit.weights - truth) / fit.standard_errors).max()
-    units = {f"{name}, units": taken / unit for name, taken in seconds.items()}
-    return units | {"unit s": unit, "GB": gigabytes, "largest error, in standard errors": miss}

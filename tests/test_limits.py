@@ -31,6 +31,8 @@ PAST_A_LIMIT = {
     "sparse pairs": lambda: cb.MDP(sp.coo_array((10**10, 10**5)), 0.9),
     "dense pairs": lambda: cb.MDP(np.broadcast_to(0.0, (20_001, 10_001, 20_001)), 0.9),
     "a world": lambda: cb.worlds.gridworld(100_000),
+    "ages": lambda: cb.worlds.machine_replacement(10**9),
+    "links": lambda: cb.worlds.road_network(10**9),
     "features": lambda: cb.Problem(ring(5), None, sp.coo_array((5, 10**9))),
     "a sample": lambda: cb.sample(ring(5), np.zeros(5, int), 10**9, 10),
     "an end never reached": lambda: cb.sample(ring(5, terminal=[4]), np.zeros(5, int), 10, 10**9),

@@ -74,7 +74,8 @@ def random_model(
 
 def machine_replacement(ages: int = 30, discount: float = 0.95, rng: Seed = 0) -> Problem:
     """Keep a machine whose upkeep rises with wear, or pay to replace it, after Rust (1987)."""
-    age = np.arange(whole(ages, "ages", 3))
+    check_size(whole(ages, "ages", 3), 2)
+    age = np.arange(ages)
     later = np.minimum(np.outer(age, [1, 0]).reshape(-1, 1) + np.arange(3), ages - 1)
     transitions = _rows(later, np.array([0.35, 0.6, 0.05]), ages)
     mdp = MDP(transitions, discount, actions=["keep", "replace"])
@@ -89,8 +90,9 @@ def road_network(links: int = 300, goals: int = 5, rng: Seed = 0) -> Problem:
 
     Each goal is a terminal state, entered by the action "arrive" from the links into a junction.
     """
+    check_size(whole(links, "links", 20), 5)  # some junction has four exits or more
     generator = np.random.default_rng(rng)
-    points, tail, head = _streets(whole(links, "links", 20), generator)
+    points, tail, head = _streets(links, generator)
     if whole(goals, "goals", 1) > len(points):
         raise InputError(f"goals must be at most the number of junctions, {len(points)}.")
     n_links, exits = len(tail), np.bincount(tail)
