@@ -8,6 +8,7 @@ from .errors import ConvergenceError as ConvergenceError
 from .errors import CvxbirlError as CvxbirlError
 from .errors import InputError as InputError
 from .errors import InvalidCertificateError as InvalidCertificateError
+from .errors import OutOfMemoryError as OutOfMemoryError
 from .errors import SamplingError as SamplingError
 from .errors import SolverError as SolverError
 from .errors import UnboundedError as UnboundedError

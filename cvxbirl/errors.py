@@ -1,5 +1,7 @@
 """The exceptions. Each message names the place, the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -48,3 +50,24 @@ class SamplingError(ConvergenceError):
     @property
     def draws(self) -> Any:
         return self.best
+
+
+class OutOfMemoryError(CvxbirlError, MemoryError):
+    """The input is within every limit, but this machine has too little memory for it."""
+
+
+@contextmanager
+def needs_memory(task: str, parts: str) -> Iterator[None]:
+    """Mark a public function, so that a lack of memory names its task and the parts to reduce.
+
+    Where one such function calls another, the outer one speaks, since the user called it.
+    """
+    try:
+        yield
+    except MemoryError as error:
+        cause = error.__cause__ if isinstance(error, OutOfMemoryError) else error
+        detail = f" ({str(cause).rstrip('.')})" if cause and str(cause) else ""
+        raise OutOfMemoryError(
+            f"There is not enough memory for {task}{detail}. Use fewer {parts}, or a machine "
+            "with more memory."
+        ) from cause

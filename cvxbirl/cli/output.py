@@ -63,7 +63,7 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
     except (CvxbirlError, OSError, MemoryError) as error:
         if isinstance(error, OSError) and not is_about_a_file(error):
             raise
-        message = OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)
+        message = str(error) if isinstance(error, CvxbirlError | OSError) else OUT_OF_MEMORY
         say(f"error: {message}", error=True)
         if as_json:
             say_json({"error": message})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.wrappers import Dynamics, Outcome, layers_of, wrapped
 from cvxbirl.model.checks import floats
 from cvxbirl.model.environment import END, with_final_states
@@ -18,6 +18,7 @@ _Table = dict | list | tuple
 _FOR_ARRAYS = "For an array of probabilities, use cvxbirl.MDP or cvxbirl.from_mdptoolbox."
 
 
+@needs_memory("converting the model", "states or transitions")
 def from_gymnasium(env: Any, discount: float) -> tuple[MDP, Array]:
     """The model and reward of an environment with a transition table `P`.
 
@@ -113,6 +114,7 @@ def _outcomes_in(table: _Table, state: int) -> list[Outcome]:
     return outcomes
 
 
+@needs_memory("converting the model", "states or transitions")
 def from_mdptoolbox(
     transitions: Any, reward: Any, discount: float, **options: Any
 ) -> tuple[MDP, Array]:
@@ -164,6 +166,7 @@ def _refuse_unless_symmetric(reward: Array) -> None:
         )
 
 
+@needs_memory("converting the model", "states or transitions")
 def from_quantecon(model: Any, **options: Any) -> tuple[MDP, Array]:
     """From a `DiscreteDP` in either form. A reward of minus infinity is an unavailable action."""
     paid = floats(model.R, "R").ravel()

@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 from typing import Any
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import PathLike, last_whole
 from cvxbirl.files.reading import from_tables
 from cvxbirl.files.settings import read_settings, saved_notes
@@ -34,6 +34,7 @@ _NEAR_NAME = 0.8  # difflib's similarity of a misspelt sheet's name, as "rewards
 _Contents = tuple[dict[str, Any], dict[str, Path], list[str]]
 
 
+@needs_memory("loading the problem", "rows or columns")
 def load(
     folder: PathLike,
     *,

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.valued import feature_columns
@@ -26,6 +26,7 @@ TRIP_COLUMNS = ("trip", "step", "link")
 TURN_COLUMNS = ("from_link", "to_link")
 
 
+@needs_memory("reading the network", "links or trips")
 def from_network(
     links: Any, trips: Any, turns: Any = None, *, unlisted_turns: str = "open"
 ) -> Problem:

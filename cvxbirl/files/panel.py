@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.bins import Levels, levels
 from cvxbirl.files.periods import periods
 from cvxbirl.files.sequences import Sequences
@@ -33,6 +33,7 @@ END = "end"  # the terminal state, if some choice is final
 FeatureFunction = Callable[[pd.DataFrame, str], Mapping[str, Any]]
 
 
+@needs_memory("reading the panel", "rows or bins")
 def from_panel(
     frame: Any,
     *,

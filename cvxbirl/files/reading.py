@@ -5,7 +5,7 @@ from typing import Any
 
 from pandas.api.types import is_list_like
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.estimating import estimated_problem, known_actions
 from cvxbirl.files.logs import Log, endings, refuse_false_ends
 from cvxbirl.files.preferences import read_preferences, unused_note
@@ -17,6 +17,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 
 
+@needs_memory("reading the tables", "rows or columns")
 def from_tables(
     transitions: Any = None,
     *,

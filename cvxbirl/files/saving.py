@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files import cells
 from cvxbirl.files.atomic import PathLike, Writer, was_interrupted, write_files
 from cvxbirl.files.folder import FORMAT, WEIGHTED_FORMAT, own_files
@@ -19,6 +19,7 @@ from cvxbirl.model.problem import Problem
 SETTINGS = "problem.toml"
 
 
+@needs_memory("saving the problem", "features, states or trajectories")
 def save(problem: Problem, folder: PathLike) -> None:
     """Write a problem folder, in place of any problem that it held. Other files stay.
 

@@ -147,6 +147,8 @@ def _read_text(path: Path, required: Sequence[str]) -> Source:
         raise InputError(f'{path.name} is not UTF-8 text. Save it as "CSV UTF-8".') from None
     except (OSError, csv.Error, pd.errors.ParserError, pd.errors.ParserWarning) as error:
         cause = str(error).split("C error:")[-1].strip()
+        if cause == "out of memory":
+            raise MemoryError from error
         raise InputError(
             f"{path.name} cannot be read as a table ({cause}). Check its separators and quotes."
         ) from None
@@ -209,6 +211,8 @@ def _database(failure: str) -> Iterator["DuckDBPyConnection"]:
     try:
         with duckdb.connect() as connection:
             yield connection
+    except duckdb.OutOfMemoryException as error:
+        raise MemoryError from error
     except duckdb.Error as error:
         raise InputError(f"{failure}: {error}") from None
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
-from cvxbirl.errors import InputError, SolverError
+from cvxbirl.errors import InputError, SolverError, needs_memory
 from cvxbirl.fitting.fit import fit
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Options, find_mode, settled_prior
@@ -34,6 +34,7 @@ CLUSTER_STEP = 0.05  # in u, of the differences that give each trajectory's scor
 
 
 @one_thread
+@needs_memory("fitting the discount", "features, states or trajectories")
 def fit_discount(
     problem: Problem,
     method: str | Posterior | Likelihood = "causal-maxent",

@@ -8,7 +8,7 @@ import numpy as np
 from cvxbirl import __version__
 from cvxbirl.agents.base import Agent
 from cvxbirl.agents.optimal import Mixed
-from cvxbirl.errors import ConvergenceError, InputError
+from cvxbirl.errors import ConvergenceError, InputError, needs_memory
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.identification import sparse_rows
 from cvxbirl.fitting.methods import resolve
@@ -36,6 +36,7 @@ MAX_PATH = 1_000_000  # numbers; a longer path is not kept
 
 
 @one_thread
+@needs_memory("fitting", "features, states or trajectories")
 def fit(
     problem: Problem,
     method: str | Posterior | Likelihood,

@@ -9,7 +9,7 @@ import numpy as np
 
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.demand import Assignment, rows_by_goal
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting import remarks, transfer
 from cvxbirl.fitting.equal_fits import Doubts, doubts
 from cvxbirl.fitting.prediction import Setting
@@ -83,6 +83,7 @@ class Forecast:
         return float(self.demand.counts @ self.values[self.demand.starts])
 
     @cached_property
+    @needs_memory("forecasting", "states or transitions")
     def flows(self) -> Array:
         """(S, A) expected discounted visits from the starts. At discount 1, link flows."""
         if self.has_goals:
@@ -91,6 +92,7 @@ class Forecast:
         return frozen(resolvent.occupancy(self._entering(slice(None))).clip(0))
 
     @cached_property
+    @needs_memory("forecasting", "states or transitions")
     def stationary(self) -> Array:
         """(S, A) long-run shares of time. They add up to the chance that an episode never ends."""
         mdp, total = self.setting.mdp, np.zeros(self.setting.mdp.shape)
@@ -139,6 +141,7 @@ class Forecast:
         labels = [np.array(mdp.states, object)[state], np.array(mdp.actions, object)[action]]
         return pd.DataFrame(columns, pd.MultiIndex.from_arrays(labels, names=["state", "action"]))
 
+    @needs_memory("sampling", "trajectories or steps")
     def sample(self, count: int, horizon: int, rng: Seed = 0) -> Demonstrations:
         """`count` trajectories of at most `horizon` decisions, each with its goal.
 
@@ -168,6 +171,7 @@ class Forecast:
         return "\n".join([*lines, *self.notes])
 
     @cached_property
+    @needs_memory("forecasting", "states or goals")
     def _assignment(self) -> Assignment:
         return self.setting.assign(self.demand.starts, self.demand.goals, self.demand.counts)
 
@@ -176,6 +180,7 @@ class Forecast:
         return len(np.unique(self.demand.goals))
 
     @cached_property
+    @needs_memory("forecasting", "states or transitions")
     def _behaviour(self) -> Behaviour:
         if self._n_goals > 1:
             raise InputError(

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError, SolverError, UnboundedError
+from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
 from cvxbirl.fitting.discount import require_probability
@@ -41,6 +41,7 @@ FEW_MEMBERS = 2  # trajectories; a type with fewer describes no group
 
 
 @one_thread
+@needs_memory("fitting hidden types", "types, features or trajectories")
 def fit_mixture(
     problem: Problem,
     types: int = 2,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from cvxbirl.agents.base import Agent
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting import intervals, remarks, transfer
 from cvxbirl.fitting.forecast import Forecast, forecast_of
 from cvxbirl.fitting.prediction import Setting
@@ -120,6 +120,7 @@ class Fit:
         asked = self.provenance["errors"]
         return None if self.standard_errors is None or asked == "auto" else asked
 
+    @needs_memory("finding standard errors", "features")
     def table(self, level: float = 0.95, features: Iterable[str] | None = None) -> "pd.DataFrame":
         """A row for each feature: weight, standard_error, and an interval from low to high.
 
@@ -155,6 +156,7 @@ class Fit:
             pd.Index([self.feature_names[k] for k in rows], name="feature"),
         )
 
+    @needs_memory("predicting", "states or transitions")
     def predict(self, model: MDP | Problem, goal: int | None = None) -> Array:
         """The (S, A) policy that the fitted agent would follow in another model.
 
@@ -180,6 +182,7 @@ class Fit:
         """
         return forecast_of(self, model, start, weights)
 
+    @needs_memory("finding an interval", "features or states")
     def interval(self, function: intervals.Function, level: float = 0.95) -> tuple[Array, Array]:
         """A confidence interval (low, high) for a smooth function of the (K,) weights.
 
@@ -202,6 +205,7 @@ class Fit:
     @overload
     def score(self, data: Demonstrations | Problem, by: str) -> Array: ...
 
+    @needs_memory("scoring", "states or trajectories")
     def score(self, data: Demonstrations | Problem, by: str | None = None) -> float | Array:
         """The mean log-probability of the demonstrated actions, per decision.
 

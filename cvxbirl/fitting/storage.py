@@ -11,7 +11,7 @@ from cvxbirl.agents.base import Agent
 from cvxbirl.agents.optimal import Mixed, Noisy, Optimal
 from cvxbirl.agents.soft import Soft
 from cvxbirl.agents.trajectories import Trajectories
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import (
     PathLike,
     Writer,
@@ -48,6 +48,7 @@ def check_output(folder: Path, inputs: tuple[Path, ...] = ()) -> None:
         )
 
 
+@needs_memory("saving the fit", "features or states")
 def save_fit(fit: Fit, path: PathLike) -> None:
     path = Path(path)
     return write_files({path: _text(fit)}) if path.suffix == ".json" else save_folder(fit, path)
@@ -91,6 +92,7 @@ def fit_record(fit: Fit) -> dict[str, Any]:
     return {"format": FORMAT, **fit.summary(), "behaviour": behaviour, "tables": tables}
 
 
+@needs_memory("loading the fit", "features or states")
 def load_fit(path: PathLike) -> Fit:
     """Read a fit.json, or the folder that holds it."""
     return read_record(path, FILES[0], FORMAT, fit_from_record)

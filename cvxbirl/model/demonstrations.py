@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import floats, indices, unusable
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
@@ -45,6 +45,7 @@ class Demonstrations:
     names: tuple[str, ...]
     weights: Array  # one for each trajectory, and positive
 
+    @needs_memory("reading the demonstrations", "trajectories")
     def __init__(
         self,
         trajectories: Iterable[Any],

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.labels import as_labels, choice, listing
@@ -25,6 +25,7 @@ THIN = 5  # observations of one pair
 NOTED_ACTIONS = 12  # the most whose pools the notes list
 
 
+@needs_memory("estimating the model", "states or actions")
 def estimate(
     demos: Demonstrations,
     discount: float,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP, check_size
@@ -19,6 +19,7 @@ from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, shares
 _COLUMNS = ("trajectory", "step", "state", "action", "next_state", "goals", "weights")
 
 
+@needs_memory("stacking the problems", "groups or states")
 def stack(groups: Mapping[Any, Problem]) -> Problem:
     """Join the problems of several groups, so that one fit serves them all.
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import closing, graph
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.labels import as_labels, listing
@@ -61,6 +61,7 @@ class MDP:
     available: Array  # (S, A) mask
     ends: Array  # (S,) mask of the terminal states
 
+    @needs_memory("building the model", "states or transitions")
     def __init__(
         self,
         transitions: Any,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import goals, history, horizon
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
@@ -48,6 +48,7 @@ class Problem:
     allow_impossible: bool
     notes: tuple[str, ...]
 
+    @needs_memory("building the problem", "features, states or trajectories")
     def __init__(
         self,
         mdp: MDP,
@@ -153,6 +154,7 @@ class Problem:
             **{name: getattr(self, name) for name in self.__dataclass_fields__} | changes
         )
 
+    @needs_memory("adding a horizon", "steps or states")
     def with_horizon(
         self,
         steps: int,
@@ -183,6 +185,7 @@ class Problem:
             problem, steps, features, feature_names, transitions, first_step
         )
 
+    @needs_memory("adding a history", "steps or states")
     def with_history(self, steps: int = 1) -> "Problem":
         """The problem in which a state also holds the last few states, where they can occur.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.errors import SolverError
+from cvxbirl.errors import SolverError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import floats
 from cvxbirl.model.mdp import MDP
@@ -21,6 +21,7 @@ MAX_CORRECTIONS = 60  # enough, at six digits each, for values that span all of 
 FULL_CORRECTION = 4  # every so many steps, even residuals that are only rounding are corrected
 
 
+@needs_memory("evaluating a policy", "states or transitions")
 def evaluate(mdp: MDP, reward: Any, policy: Any) -> Array:
     """The expected discounted return of a policy from each state.
 
@@ -36,6 +37,7 @@ def evaluate(mdp: MDP, reward: Any, policy: Any) -> Array:
     return accurate_values(resolvent, resolvent.average(pair_reward(mdp, reward).ravel()))[0]
 
 
+@needs_memory("counting a policy's visits", "states or transitions")
 def occupancy(mdp: MDP, policy: Any, start: Any = None) -> Array:
     """The expected discounted visits of a policy to each state and action.
 

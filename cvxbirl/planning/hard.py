@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.errors import SolverError
+from cvxbirl.errors import SolverError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import positive
 from cvxbirl.model.mdp import MDP
@@ -65,6 +65,7 @@ class Plan:
 
 
 @one_thread
+@needs_memory("planning", "states or transitions")
 def plan(mdp: MDP, reward: Any, tolerance: float | None = None) -> Plan:
     """Find an optimal policy and its values.
 

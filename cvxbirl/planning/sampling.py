@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
@@ -16,6 +16,7 @@ from cvxbirl.numerics.arrays import Array, Seed, Sparse, shares
 MAX_DECISIONS = 50_000_000  # the log of so many takes 1.6 GB, and sorting it as much again
 
 
+@needs_memory("sampling", "trajectories or steps")
 def sample(mdp: MDP, policy: Any, count: int, horizon: int, rng: Seed = 0) -> Demonstrations:
     """Simulate a policy.
 

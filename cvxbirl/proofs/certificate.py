@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cvxbirl.errors import needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.proofs.writing import Proof, write
 
@@ -51,6 +52,7 @@ class Certificate:
     mistakes: tuple[Mistake, ...]
     _proof: Proof
 
+    @needs_memory("saving the certificate", "states or transitions")
     def save(self, path: PathLike) -> None:
         """Write one JSON file that holds the model, the claim and its proof."""
         tolerance = self._proof.tolerance

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy, require_ending, visited
@@ -30,6 +30,7 @@ NEGLIGIBLE_SHARE, NEGLIGIBLE = Fraction(1, 10**9), Fraction(1, 10**280)
 
 
 @one_thread
+@needs_memory("certifying", "states or transitions")
 def certify(
     mdp: MDP,
     reward: Any,

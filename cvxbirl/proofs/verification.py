@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl import checker
-from cvxbirl.errors import InputError, InvalidCertificateError
+from cvxbirl.errors import InputError, InvalidCertificateError, needs_memory
 from cvxbirl.files.atomic import PathLike
 from cvxbirl.files.folder import load
 from cvxbirl.model.problem import Problem
@@ -53,6 +53,7 @@ class Claim:
         return "\n".join(lines)
 
 
+@needs_memory("verifying the certificate", "states or transitions")
 def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
     """Check a certificate file in exact arithmetic, trusting nothing that the prover computed.
 

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError
+from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError, needs_memory
 from cvxbirl.model.checks import floats, positive
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.policies import never_ending
@@ -56,11 +56,13 @@ class NearSet(WeightSet):
         self._set = Polyhedron(self._shortfall, support, np.ones(1, bool))
 
     @cached_property
+    @needs_memory("searching the reward set", "features or states")
     def least_slack(self) -> float:
         """The smallest slack at which the set is not empty. It is 0 if the prior allows zero."""
         least = self._shortfall.at(self._best_fit.weights)
         return least if least > FEASIBLE * self._value_size(self._best_fit) else 0.0
 
+    @needs_memory("searching the reward set", "features or states")
     def worst_regret(self, policy: ArrayLike | ByGoal) -> float:
         """A bound on what a policy loses against the best one, under any reward in the set.
 
@@ -75,6 +77,7 @@ class NearSet(WeightSet):
         """
         return self._bound(self._stacked(policy))
 
+    @needs_memory("searching the reward set", "features or states")
     def safest_policy(self) -> Array | dict[int | None, Array]:
         """The (S, A) policy with the least `worst_regret`, which is `slack - least_slack`.
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cvxbirl.errors import InputError, UnexplainedError
+from cvxbirl.errors import InputError, UnexplainedError, needs_memory
 from cvxbirl.model.features import as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy
@@ -62,6 +62,7 @@ class RewardSet(WeightSet):
             all weights.
     """
 
+    @needs_memory("building the reward set", "features or states")
     def __init__(
         self,
         mdp: MDP,
@@ -77,6 +78,7 @@ class RewardSet(WeightSet):
         self._set = self._within(support_of(density, self._slacks.spread))
 
     @staticmethod
+    @needs_memory("building the reward set", "features or states")
     def near(problem: Problem, slack: float, prior: Prior) -> NearSet:
         """The weights under which noisy or partial demonstrations are nearly optimal.
 
@@ -96,6 +98,7 @@ class RewardSet(WeightSet):
         return NearSet(problem, slack, prior)
 
     @one_thread
+    @needs_memory("searching the reward set", "features or states")
     def relative_ranges(self) -> Array:
         """Each weight's least and greatest value, (K, 2), with what no policy reveals set aside.
 
@@ -131,6 +134,7 @@ class RewardSet(WeightSet):
         return ranges_in(section)
 
     @one_thread
+    @needs_memory("searching the reward set", "features or states")
     def nearest(self, weights: ArrayLike) -> Array:
         """The weights in the set that are nearest to a guess, (K,)."""
         guess = self._checked(weights, "weights")
@@ -153,6 +157,7 @@ class RewardSet(WeightSet):
         return best
 
     @one_thread
+    @needs_memory("searching the reward set", "features or states")
     def widest_margin(self) -> tuple[Array, float]:
         """The weights that give the policy the widest lead over every other action, and that lead.
 
@@ -175,6 +180,7 @@ class RewardSet(WeightSet):
         return weights, float(slacks.slacks(weights)[slacks.strict].min()) + 0.0
 
     @one_thread
+    @needs_memory("searching the reward set", "features or states")
     def worst_regret(self, other_policy: ArrayLike) -> float:
         """The most that another policy loses from the initial distribution, over the whole set.
 
@@ -191,6 +197,7 @@ class RewardSet(WeightSet):
         return max(self._set.most(self._slacks.total(rivals)), 0.0)
 
     @cached_property
+    @needs_memory("searching the reward set", "features or states")
     def all_tie(self) -> bool:
         """Whether the set holds rewards, but only ones under which every action is optimal."""
         slacks, polyhedron = self._slacks, self._set
@@ -202,6 +209,7 @@ class RewardSet(WeightSet):
         return polyhedron.most(slacks.total(each_alike)) <= RAY_GAIN
 
     @one_thread
+    @needs_memory("searching the reward set", "features or states")
     def conflict(self) -> list[tuple[int, int]]:
         """Decisions that no weights make strictly best together; empty if there are none.
 

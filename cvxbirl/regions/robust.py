@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
-from cvxbirl.errors import InputError, UnboundedError
+from cvxbirl.errors import InputError, UnboundedError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.features import Features, as_features
@@ -55,6 +55,7 @@ class RobustPolicy:
         )
 
 
+@needs_memory("finding a robust policy", "draws or states")
 def robust_policy(
     mdp: MDP,
     rewards: WeightDraws | ArrayLike,

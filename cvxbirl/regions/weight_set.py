@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cvxbirl.errors import InputError, UnexplainedError
+from cvxbirl.errors import InputError, UnexplainedError, needs_memory
 from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
@@ -28,6 +28,7 @@ class WeightSet(ABC):
     _set: Polyhedron
 
     @one_thread
+    @needs_memory("searching the reward set", "features or states")
     def ranges(self) -> Array:
         """The least and greatest value of each weight, (K, 2).
 
@@ -38,6 +39,7 @@ class WeightSet(ABC):
         return ranges_in(self._set)
 
     @one_thread
+    @needs_memory("searching the reward set", "features or states")
     def range_of(self, direction: ArrayLike) -> tuple[float, float]:
         """The least and greatest value of direction·w. Infinite if the prior lets it be."""
         direction = self._checked(direction, "direction")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
 from cvxbirl.model.problem import Problem
@@ -61,6 +61,7 @@ def compare(
     return run_comparison(problem, methods, truth, held_out, folds, rng).table
 
 
+@needs_memory("comparing methods", "features, states or trajectories")
 def run_comparison(
     problem: Problem,
     methods: lineup.Methods = None,

@@ -10,7 +10,7 @@ from cvxbirl.agents.demand import DRAWN
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.agents.shortest_routes import ShortestRoutes
 from cvxbirl.agents.soft import Soft
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import open_pairs
@@ -22,6 +22,7 @@ from cvxbirl.numerics.arrays import Array, Seed, Sparse
 from cvxbirl.planning.sampling import check_sample_size
 
 
+@needs_memory("building the world", "states")
 def gridworld(size: int = 8, discount: float = 0.95, slip: float = 0.3, rng: Seed = 0) -> Problem:
     """A grid with a feature for each of 16 macro-cells, and standard normal weights.
 
@@ -36,6 +37,7 @@ def gridworld(size: int = 8, discount: float = 0.95, slip: float = 0.3, rng: See
     return Problem(mdp, None, features, names, features @ weights)
 
 
+@needs_memory("building the world", "states")
 def objectworld(size: int = 16, discount: float = 0.9, slip: float = 0.3, rng: Seed = 0) -> Problem:
     """A grid with red and blue objects, after Levine, Popović and Koltun (2011).
 
@@ -52,6 +54,7 @@ def objectworld(size: int = 16, discount: float = 0.9, slip: float = 0.3, rng: S
     return Problem(mdp, None, features, names, (red <= 3) * np.where(blue <= 2, 1.0, -1.0))
 
 
+@needs_memory("building the world", "states, successors or features")
 def random_model(
     states: int = 100,
     actions: int = 4,
@@ -72,6 +75,7 @@ def random_model(
     return Problem(mdp, None, values, names, values @ weights / np.linalg.norm(weights))
 
 
+@needs_memory("building the world", "ages")
 def machine_replacement(ages: int = 30, discount: float = 0.95, rng: Seed = 0) -> Problem:
     """Keep a machine whose upkeep rises with wear, or pay to replace it, after Rust (1987)."""
     check_size(whole(ages, "ages", 3), 2)
@@ -85,6 +89,7 @@ def machine_replacement(ages: int = 30, discount: float = 0.95, rng: Seed = 0) -
     return Problem(mdp, None, features, ["replacement_cost", "upkeep_cost"], features @ weights)
 
 
+@needs_memory("building the world", "links")
 def road_network(links: int = 300, goals: int = 5, rng: Seed = 0) -> Problem:
     """Route choice at discount 1: a state is a directed link, and an action the next turn.
 
@@ -131,6 +136,7 @@ WORLDS: dict[str, Callable[..., Problem]] = {
 }
 
 
+@needs_memory("demonstrating", "trajectories, steps or states")
 def demonstrate(
     world: Problem,
     count: int = 200,

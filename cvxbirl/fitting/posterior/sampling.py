@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvxbirl import __version__
-from cvxbirl.errors import InputError, SamplingError
+from cvxbirl.errors import InputError, SamplingError, needs_memory
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Options
@@ -53,6 +53,7 @@ class _Run:
 
 
 @one_thread
+@needs_memory("sampling the posterior", "draws, features or states")
 def sample_posterior(
     problem: Problem,
     method: str | Posterior | Likelihood,
