@@ -26,20 +26,6 @@ class Scores:
     trajectories: Sparse  # (n, m): likewise for one copy of each trajectory
     copies: Array  # (n,): the trajectories' weights
 
-    @classmethod
-    def of_table(cls, table: Array, trajectory: Array, copies: Array) -> "Scores":
-        """From a row for each observation, and the trajectory that each belongs to."""
-        rows = np.arange(len(table))
-        return cls(
-            lambda: table,
-            lambda vectors: table @ vectors,
-            lambda vectors: table.T @ vectors,
-            sp.eye_array(len(table), format="csr"),
-            copies[trajectory],
-            membership(trajectory, rows, len(table)),
-            copies,
-        )
-
     @cached_property
     def table(self) -> Array:
         return self.entries()
