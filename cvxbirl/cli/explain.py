@@ -46,7 +46,7 @@ def explain(
     json: Json = False,
 ) -> None:
     """Describe all the rewards that make a policy optimal, or an expert nearly so."""
-    from cvxbirl.files.valued import ValuedTables
+    from cvxbirl.files.model_tables import ValuedTables
 
     with reporting_errors(json):
         options = given(policy=policy, unseen=unseen)

@@ -8,9 +8,9 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.logs import Log
+from cvxbirl.files.model_tables import feature_columns
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.transitions import Settings
-from cvxbirl.files.valued import feature_columns
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.estimate import estimate_problem, ranks
 from cvxbirl.model.mdp import check_size

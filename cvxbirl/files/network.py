@@ -11,9 +11,9 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
+from cvxbirl.files.model_tables import feature_columns
 from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.files.valued import feature_columns
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.labels import as_labels, choice, listing, suggestion
 from cvxbirl.model.mdp import MDP

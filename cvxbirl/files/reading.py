@@ -8,10 +8,10 @@ from pandas.api.types import is_list_like
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.estimating import estimated_problem, known_actions
 from cvxbirl.files.logs import Log, endings, refuse_false_ends
+from cvxbirl.files.model_tables import ValuedTables
 from cvxbirl.files.preferences import read_preferences, unused_note
 from cvxbirl.files.tables import Table
 from cvxbirl.files.transitions import Settings, Transitions
-from cvxbirl.files.valued import ValuedTables
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem

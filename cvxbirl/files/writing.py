@@ -10,8 +10,8 @@ import pandas as pd
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import Writer
 from cvxbirl.files.cells import escape
+from cvxbirl.files.model_tables import feature_header
 from cvxbirl.files.sources import MAX_COLUMNS
-from cvxbirl.files.valued import feature_header
 from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features

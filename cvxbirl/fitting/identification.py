@@ -20,7 +20,7 @@ from cvxbirl.model.features import Features
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
-from cvxbirl.planning.evaluation import stakes
+from cvxbirl.planning.evaluation import uniform_advantages
 from cvxbirl.regions.gradients import Region, Rows
 from cvxbirl.regions.variance import QVariance
 
@@ -162,7 +162,7 @@ def _unseen(returns: Sparse | None, null: Array, sizes: Array) -> Array:
 
 
 def _all_tie(features: Features, weights: Array) -> bool:
-    return not stakes(features.mdp, features.reward(weights)).any()
+    return not uniform_advantages(features.mdp, features.reward(weights)).any()
 
 
 def _features(problem: Problem) -> Features:

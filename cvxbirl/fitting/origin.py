@@ -11,7 +11,7 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity, nearest
 from cvxbirl.regions.finite_values import FiniteValues
 
-UNSEEN = 1e-9  # a direction that bends the likelihood by less than this share of it is ignored
+UNSEEN = 1e-9  # a direction that changes the likelihood by less than this share of it is ignored
 
 
 class Origin:
@@ -65,6 +65,6 @@ class Origin:
             return null
         directions = null / identification.spread[:, None]
         curvature = point.curvature.dense if is_dense(self.objective.problem) else point.curvature
-        bend, slope = directions.T @ (curvature @ directions), directions.T @ point.gradient
-        bends, axes = np.linalg.eigh(bend + np.outer(slope, slope) / self.size)
-        return null @ axes[:, np.abs(bends) <= UNSEEN * self.size]
+        along, slope = directions.T @ (curvature @ directions), directions.T @ point.gradient
+        changes, axes = np.linalg.eigh(along + np.outer(slope, slope) / self.size)
+        return null @ axes[:, np.abs(changes) <= UNSEEN * self.size]

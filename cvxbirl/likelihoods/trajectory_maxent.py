@@ -64,7 +64,7 @@ class Observed:
     """N observed paths."""
 
     visits: Sparse  # (N, M): X
-    luck: Array  # (N,): log ΠT
+    log_chances: Array  # (N,): log ΠT
     start: Array  # (N,): an index of `starts`
     trajectory: Array  # (N,): the one that each is part of
     weights: Array  # of the trajectories
@@ -89,19 +89,19 @@ class Observed:
         ended = (ending > 0) & ((final == NONE) | mdp.ends[final]) & (lengths < longest)
         chances = demos.chances(mdp).astype(float)
         chances[lasts] = np.where(ended, ending, 1)
-        luck = np.bincount(path, np.log(chances))
+        log_chances = np.bincount(path, np.log(chances))
 
         keys = np.where(ended, longest, lengths) * mdp.n_states + moves.state[taken[firsts]]
         keys, start = np.unique(keys, return_inverse=True)
         horizons, states = np.divmod(keys, mdp.n_states)
         starts = Starts(moves, states, horizons, np.bincount(start, demos.copies[firsts]))
-        return cls(visits, luck, start, demos.trajectory[firsts], demos.weights, starts)
+        return cls(visits, log_chances, start, demos.trajectory[firsts], demos.weights, starts)
 
     @cached_property
     def totals(self) -> tuple[Array, float]:
         """Σ X and Σ log ΠT, over all copies."""
         copies = self.weights[self.trajectory]
-        return copies @ self.visits, float(copies @ self.luck)
+        return copies @ self.visits, float(copies @ self.log_chances)
 
     @cached_property
     def score_rows(self) -> tuple[Array, Sparse, Array, Sparse]:
@@ -158,15 +158,15 @@ class PathPoint(Point):
     def __init__(self, objective: WholePaths, weights: Array) -> None:
         self.objective, self.observed, self.weights = objective, objective.observed, weights.copy()
         self.paths = paths = Paths(self.observed.starts, objective.reward(weights))
-        visits, luck = self.observed.totals
+        visits, log_chances = self.observed.totals
         self.value = float(
-            visits @ paths.reward + luck - paths.starts.counts @ paths.log_partitions
+            visits @ paths.reward + log_chances - paths.starts.counts @ paths.log_partitions
         )
 
     @property
     def by_trajectory(self) -> Array:
         seen, paths = self.observed, self.paths
-        logs = seen.visits @ paths.reward + seen.luck - paths.log_partitions[seen.start]
+        logs = seen.visits @ paths.reward + seen.log_chances - paths.log_partitions[seen.start]
         return np.bincount(seen.trajectory, logs)
 
     @cached_property

@@ -130,11 +130,11 @@ class ProductCurvature:
             if not going.any():
                 break
             image = self @ direction + damping * direction
-            bend = np.sum(direction * image, axis=0)
-            if (bend[going] < 0).any() and self.matrix is not self.stand_in:
+            along = np.sum(direction * image, axis=0)
+            if (along[going] < 0).any() and self.matrix is not self.stand_in:
                 return None
-            going &= bend > 0
-            length = np.divide(size, bend, out=np.zeros(len(size)), where=going)
+            going &= along > 0
+            length = np.divide(size, along, out=np.zeros(len(size)), where=going)
             solution += length * direction
             residual -= length * image
             steepest, before = self._preconditioned(residual), size

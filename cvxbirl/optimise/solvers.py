@@ -92,9 +92,9 @@ def dual_bound(goal: cp.Expression, constraints: list[cp.Constraint], reach: flo
     pull = z @ data["A"]
     if z @ data["b"] + FAR * np.abs(pull).sum() < 0:  # Farkas: no x within FAR is feasible
         return -np.inf
-    bend = data["P"] @ x if "P" in data else 0 * x
-    lagrangian = (bend / 2 + data["c"] + pull) @ x - z @ data["b"] + inverse[-1]["offset"]
-    unbalanced = np.abs(bend + data["c"] + pull)
+    quadratic = data["P"] @ x if "P" in data else 0 * x
+    lagrangian = (quadratic / 2 + data["c"] + pull) @ x - z @ data["b"] + inverse[-1]["offset"]
+    unbalanced = np.abs(quadratic + data["c"] + pull)
     return float(reach * unbalanced @ np.maximum(np.abs(x), 1) - lagrangian)
 
 

@@ -59,7 +59,7 @@ def advantages(resolvent: Resolvent, reward: Array) -> Array:
     return (reward + mdp.expected(values) - values[:, None]) * mdp.available
 
 
-def stakes(mdp: MDP, reward: Array) -> Array:
+def uniform_advantages(mdp: MDP, reward: Array) -> Array:
     """Advantages under the uniform policy; all zero if actions tie within a solver's error."""
     gains = advantages(Resolvent(mdp, mdp.uniform_policy), reward)
     return 0 * gains if np.abs(gains).max() <= SOLVER_ERROR * np.abs(reward).max() else gains

@@ -53,7 +53,7 @@ class _Term:
         change = change.reshape(-1, change.shape[2])
         return change.T @ (self.amounts[part].reshape(-1, 1) * change)
 
-    def bend(self, change: Array) -> Array:
+    def product_in_q(self, change: Array) -> Array:
         """The term's matrix in Q, applied to (n, A, m) changes."""
         weighted = self.amounts[..., None] * centred(self.policy, change)
         totals = np.ones(self.rows.shape[1]) @ weighted
@@ -95,7 +95,7 @@ class QVariance(Symmetric):
         self.region.prepare()
         blocks = [term.rows for term in self.terms]
         changes = self.region.push_forward(blocks, vectors)
-        slopes = [term.bend(change) for term, change in zip(self.terms, changes)]
+        slopes = [term.product_in_q(change) for term, change in zip(self.terms, changes)]
         return self.region.pull_back(blocks, slopes)
 
     def preconditioner(self, shift: Callable[[], Sparse]) -> Product | None:

@@ -8,7 +8,7 @@ import numpy as np
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import never_ending, one_hot
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.planning.evaluation import evaluate, stakes
+from cvxbirl.planning.evaluation import evaluate, uniform_advantages
 from cvxbirl.planning.hard import Plan, optimise
 
 TIE = 1e-9  # a difference below this share of the largest value is rounding
@@ -39,7 +39,7 @@ class Truth:
     @cached_property
     def canonical(self) -> Array:
         """The advantages under the random policy: no shaping changes them."""
-        return stakes(self.mdp, self.reward)
+        return uniform_advantages(self.mdp, self.reward)
 
     @cached_property
     def random_loss(self) -> float:
