@@ -9,6 +9,7 @@ A slope costs an evaluation for each column of L. With very many weights, L is a
 draws instead, whose own error widens the multiplier, and the interval is symmetric.
 """
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -45,6 +46,10 @@ NO_ERRORS = (
     "This fit has no covariance. Fit again with causal-maxent, boltzmann or maxent, and without "
     "errors=None."
 )
+CONSTANT = (
+    "The interval has no width, since the function does not change with the weights. If it makes "
+    "a forecast, pass them on, as in lambda w: fit.forecast(weights=w).welfare."
+)
 
 
 class UndeterminedError(InputError):
@@ -66,6 +71,12 @@ class _Changes:
             change = np.ravel(np.asarray(self.function(self.weights + move), float)) - self.centre
             return np.where(self.wanted, np.where(np.isfinite(change), change, np.nan), 0)
         return np.full(len(self.centre), np.nan)
+
+    def is_constant(self, spread: Array) -> bool:
+        """Whether even a long move of all the weights, held ones too, changes nothing."""
+        move = np.random.default_rng(0).standard_normal(len(spread))
+        move *= np.abs(self.weights) + 1 / spread
+        return not (self.at(move).any() or self.at(-move).any())
 
     def slopes(self, root: Array, step: float = STEP) -> Array:
         """(m, n), along the (K, n) columns."""
@@ -98,6 +109,8 @@ def interval(
         ends = np.array(_range(changes, root * multiplier(level, whole.degrees)))
     else:
         ends = np.outer([-1, 1], _half_widths(uncertainty, changes, level))
+    if not (ends.any() or unknown.any()) and changes.is_constant(uncertainty.spread):
+        warnings.warn(CONSTANT, stacklevel=3)
     low, high = centre + np.where(unknown, np.nan, ends).reshape(2, *centre.shape)
     return low, high
 

@@ -30,6 +30,11 @@ def test_an_interval_bends_with_a_monotone_function(fit):
     )
 
 
+def test_a_forecast_that_was_not_given_the_weights_draws_a_warning(fit):
+    with pytest.warns(UserWarning, match="weights=w"):
+        fit.interval(lambda w: fit.forecast().welfare)
+
+
 def test_a_step_function_shows_its_jump(fit):
     edge = fit.weights[0] + fit.standard_errors[0] / 4
     assert fit.interval(lambda w: w[0] > edge) == (0, 1)
