@@ -1,9 +1,9 @@
 """Confidence intervals for functions of the weights.
 
-With the covariance LLᵀ and the multiplier z, an interval is the function's range over the
-ellipsoid w + Lu, |u| <= z, taken at the two points where its linear part is extreme. For a linear
-function that is the delta method. For a curved one, such as a demand that falls towards zero, it
-bends as the function does: the interval of exp f is exp of that of f.
+With the covariance LLᵀ and the multiplier z, an interval is the function's range over the ellipsoid
+w + Lu, |u| <= z, sought where its slope points. For a linear function that is the delta method. For
+a curved one, such as a demand that falls towards zero, it bends as the function does: the interval
+of exp f is exp of that of f.
 
 A slope costs an evaluation for each column of L. With very many weights, L is a hundred random
 draws instead, whose own error widens the multiplier, and the interval is symmetric.
@@ -36,6 +36,7 @@ STEP = 1e-3  # of a finite difference, in standard errors
 MAX_SLOPES = 200  # finite differences; past this, a random sketch is used
 FEW = 8  # a function of no more weights than this needs no sketch
 MAX_DIRECTIONS = 50  # in which the ellipsoid's edge is visited, for all entries together
+MAX_TURNED = 10  # weights, up to which each of a few entries' directions is corrected once
 # The cosines at which an entry may borrow another's direction, and at which it wants no better.
 ALIGNED, WELL_ALIGNED = 0.95, 0.995
 PROBE, PROBES = 0.01, 2  # the size, in log-odds, and number of the tests for identification
@@ -109,7 +110,7 @@ def interval(
         ends = np.array(_range(changes, root * multiplier(level, whole.degrees)))
     else:
         ends = np.outer([-1, 1], _half_widths(uncertainty, changes, level))
-    if not (ends.any() or unknown.any()) and changes.is_constant(uncertainty.spread):
+    if not (partly or ends.any()) and changes.is_constant(uncertainty.spread):
         warnings.warn(CONSTANT, stacklevel=3)
     low, high = centre + np.where(unknown, np.nan, ends).reshape(2, *centre.shape)
     return low, high
@@ -185,23 +186,39 @@ def _range(changes: _Changes, root: Array) -> tuple[Array, Array]:
     directions = slopes / np.where(reach > 0, reach, 1)[:, None]
     # The best cosine so far, and the changes there. An entry that gets no visit stays linear.
     cosines, ends = 1.0 * (reach == 0), np.array([-reach, reach])
-    enough = 1 - NOISE if len(reach) <= MAX_DIRECTIONS else WELL_ALIGNED
+    few_entries = len(reach) <= MAX_DIRECTIONS
     for _ in range(MAX_DIRECTIONS):
-        if not (waiting := cosines < enough).any():
+        if not (waiting := cosines < (1 - NOISE if few_entries else WELL_ALIGNED)).any():
             break
-        direction = directions[np.argmax(reach * waiting * (1 - cosines))]
-        along = directions @ direction
+        entry = int(np.argmax(reach * waiting * (1 - cosines)))
+        along = directions @ directions[entry]
         better = np.abs(along) > cosines
         cosines[better] = np.abs(along[better])
-        served = better & (cosines >= ALIGNED)
-        for side, sign in enumerate((-1, 1)):
-            change = changes.at(sign * root @ direction)
-            change = np.where(np.isnan(change), sign * reach * along, change)
-            ends[side, served] = change[served] / cosines[served]
+        served, seen = better & (cosines >= ALIGNED), []
+        for sign in (-1, 1):
+            change = changes.at(move := sign * root @ directions[entry])
+            seen.append(np.where(np.isnan(change), sign * reach * along, change))
+            if few_entries and root.shape[1] <= MAX_TURNED and not np.isnan(change).any():
+                seen.append(_turned(changes, root, move, change, entry))
+        extremes = np.array([np.nanmin(seen, axis=0), np.nanmax(seen, axis=0)])
+        ends[:, served] = extremes[:, served] / cosines[served]
     if not reach.any():  # a step function, such as a best action, may still jump further out
         jumps = [changes.at(sign * column) for column in root.T for sign in (-1, 1)]
         ends = np.nan_to_num(np.vstack([ends, *jumps]))
     return ends.min(axis=0).clip(max=0), ends.max(axis=0).clip(min=0)
+
+
+def _turned(changes: _Changes, root: Array, move: Array, change: Array, entry: int) -> Array:
+    """The changes at the edge in the direction that this entry's slope has after the move.
+
+    Along a ridge of correlated weights the slope turns, and the first direction falls short.
+    """
+    there = replace(changes, weights=changes.weights + move, centre=changes.centre + change)
+    with suppress(InputError):
+        slope = there.slopes(root)[entry] * np.sign(change[entry])
+        if slope.any():
+            return changes.at(root @ slope / np.linalg.norm(slope))
+    return change
 
 
 def _half_widths(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:

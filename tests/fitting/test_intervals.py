@@ -35,6 +35,13 @@ def test_a_forecast_that_was_not_given_the_weights_draws_a_warning(fit):
         fit.interval(lambda w: fit.forecast().welfare)
 
 
+def test_a_ratio_gets_fiellers_interval(fit):
+    shift = 5 * fit.standard_errors[1] - fit.weights[1]
+    top, under, v = fit.weights[0], fit.weights[1] + shift, Z**2 * fit.covariance
+    roots = np.roots([under**2 - v[1, 1], -2 * (top * under - v[0, 1]), top**2 - v[0, 0]])
+    assert fit.interval(lambda w: w[0] / (w[1] + shift)) == pytest.approx(np.sort(roots), rel=1e-3)
+
+
 def test_a_step_function_shows_its_jump(fit):
     edge = fit.weights[0] + fit.standard_errors[0] / 4
     assert fit.interval(lambda w: w[0] > edge) == (0, 1)
