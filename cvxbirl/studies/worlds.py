@@ -24,7 +24,7 @@ from cvxbirl.planning.sampling import check_sample_size
 
 @needs_memory("building the world", "states")
 def gridworld(size: int = 8, discount: float = 0.95, slip: float = 0.3, rng: Seed = 0) -> Problem:
-    """A grid with a feature for each of 16 macro-cells, and standard normal weights.
+    """A grid with a feature for each of 16 blocks of cells, and standard normal weights.
 
     The intended move happens, except that with probability `slip` a uniform one does.
     """
@@ -42,7 +42,7 @@ def objectworld(size: int = 16, discount: float = 0.9, slip: float = 0.3, rng: S
     """A grid with red and blue objects, after Levine, Popović and Koltun (2011).
 
     A cell pays 1 within 3 of a red object and 2 of a blue one, and -1 within 3 of a red one
-    alone. The features give each colour's distance apart, so no weights fit the reward exactly.
+    alone. Each feature sees only one colour, so no weights fit the reward exactly.
     """
     mdp = _grid(whole(size, "size", 4), discount, slip)
     cells = np.column_stack(np.divmod(np.arange(size * size), size))
@@ -134,6 +134,7 @@ WORLDS: dict[str, Callable[..., Problem]] = {
     "machine-replacement": machine_replacement,
     "road-network": road_network,
 }
+"""The worlds, by the names that a study uses."""
 
 
 @needs_memory("demonstrating", "trajectories, steps or states")
@@ -145,10 +146,18 @@ def demonstrate(
     noise: float = 0.0,
     rng: Seed = 0,
 ) -> Problem:
-    """The world with `count` trajectories of an "optimal" or "soft" expert.
+    """The world with an expert's trajectories added.
 
-    The expert acts at random with probability `noise`. At discount 1 with several terminal
-    states, each trajectory is bound for one of them, drawn uniformly.
+    At discount 1 with several terminal states, each trajectory is bound for one of them, drawn
+    uniformly.
+
+    Args:
+        world: any problem with a known reward.
+        count: how many trajectories.
+        horizon: the most decisions in one.
+        expert: "optimal", or "soft" for the noisy expert that `causal-maxent` assumes.
+        noise: the chance that a decision is made at random instead.
+        rng: a seed or generator.
     """
     soft = choice(expert, ("optimal", "soft"), "expert") == "soft"
     if world.reward is None or positive(noise, "noise", or_zero=True) > 1:
