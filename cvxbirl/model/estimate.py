@@ -23,6 +23,9 @@ from cvxbirl.numerics.arrays import Array, Sparse, first
 UNSEEN = ("open", "closed")
 THIN = 5  # observations of one pair
 NOTED_ACTIONS = 12  # the most whose pools the notes list
+# Notes are what a problem keeps of its origin, through builders and saving. Comparisons read these.
+ESTIMATED = "The model is estimated from"
+SEEN_ONLY = "Actions that the log does not show in a state are closed there."
 
 
 @needs_memory("estimating the model", "states or actions")
@@ -103,7 +106,10 @@ def estimate_problem(
     if successors is not None:
         outcomes = _within(outcomes, successors + log.moves, live)
     mdp = MDP(outcomes, discount, None, log.ends | ~live, states, actions, counts=True)
-    return Problem(mdp, demos, notes=log.notes(offered, pools))
+    notes = log.notes(offered, pools)
+    if unseen == "closed" and (log.acted[:, None] & ~offered).any():
+        notes.append(SEEN_ONLY)
+    return Problem(mdp, demos, notes=notes)
 
 
 def ranks(states: Sequence[str], terminal: Array) -> Array:
@@ -152,7 +158,7 @@ class _Log:
         if len(described) > NOTED_ACTIONS:
             described[NOTED_ACTIONS:] = [f"and so on for {len(pools) - NOTED_ACTIONS} more"]
         notes = [
-            f"The model is estimated from {support.sum():.12g} observed steps. Of its "
+            f"{ESTIMATED} {support.sum():.12g} observed steps. Of its "
             f"{len(support)} state-action pairs, {(support < THIN).sum()} rest on fewer than "
             f"{THIN} observations and {(support == 0).sum()} on none. "
             f"Unavailable pairs: {(~offered[~self.ends]).sum()}. Standard errors and "
