@@ -23,10 +23,10 @@ from .files.reading import from_tables as from_tables
 from .files.saving import save as save
 from .fitting.discount import fit_discount as fit_discount
 from .fitting.fit import fit as fit
-from .fitting.forecast import Forecast as Forecast
-from .fitting.hidden_types import fit_mixture as fit_mixture
-from .fitting.mixture import Mixture as Mixture
-from .fitting.mixture import load_mixture as load_mixture
+from .fitting.forecasts.forecast import Forecast as Forecast
+from .fitting.mixtures.fit import fit_mixture as fit_mixture
+from .fitting.mixtures.result import Mixture as Mixture
+from .fitting.mixtures.result import load_mixture as load_mixture
 from .fitting.posterior.draws import Draws as Draws
 from .fitting.posterior.sampling import sample_posterior as sample_posterior
 from .fitting.posterior.storage import load_draws as load_draws

@@ -125,7 +125,7 @@ def _fit_types(
     out: Path | None,
     json: bool,
 ) -> None:
-    from cvxbirl.fitting.mixture import FILE
+    from cvxbirl.fitting.mixtures.result import FILE
 
     if unused := sorted(set(options) - {"restarts", "max_iterations"}):
         raise cb.InputError(

@@ -53,8 +53,8 @@ def forecast(
     from cvxbirl.cli.scenario import Figures, Scenario, closed, weight_changes
     from cvxbirl.files.atomic import check_target, write_files
     from cvxbirl.files.writing import frame_writer
-    from cvxbirl.fitting.starts import as_demand
-    from cvxbirl.fitting.uncertainty import multiplier
+    from cvxbirl.fitting.forecasts.starts import as_demand
+    from cvxbirl.fitting.inference.uncertainty import multiplier
 
     def load(path: Path) -> "cb.Problem":
         return cb.load(path, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible)

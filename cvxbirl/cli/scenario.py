@@ -10,10 +10,10 @@ import pandas as pd
 
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.fitting.forecast import Forecast
-from cvxbirl.fitting.intervals import UndeterminedError, interval
+from cvxbirl.fitting.forecasts.forecast import Forecast
+from cvxbirl.fitting.forecasts.starts import Demand
+from cvxbirl.fitting.inference.intervals import UndeterminedError, interval
 from cvxbirl.fitting.result import Fit
-from cvxbirl.fitting.starts import Demand
 from cvxbirl.fitting.weights import columns
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array

@@ -15,10 +15,10 @@ from scipy.optimize import brentq, minimize_scalar
 
 from cvxbirl.errors import InputError, SolverError, needs_memory
 from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.inference.uncertainty import Covariance, multiplier
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Options, find_mode, settled_prior
 from cvxbirl.fitting.result import Fit
-from cvxbirl.fitting.uncertainty import Covariance, multiplier
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.model.problem import Problem

@@ -10,16 +10,16 @@ from cvxbirl.agents.base import Agent
 from cvxbirl.agents.optimal import Mixed
 from cvxbirl.errors import ConvergenceError, InputError, needs_memory
 from cvxbirl.fitting import remarks
-from cvxbirl.fitting.identification import sparse_rows
+from cvxbirl.fitting.forecasts.prediction import Setting
+from cvxbirl.fitting.forecasts.preference_score import preference_record
+from cvxbirl.fitting.inference.identification import sparse_rows
+from cvxbirl.fitting.inference.uncertainty import KINDS
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
-from cvxbirl.fitting.prediction import Setting
-from cvxbirl.fitting.preference_score import preference_record
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
 from cvxbirl.fitting.sample_record import sample_record
 from cvxbirl.fitting.ties import share_of_ties
-from cvxbirl.fitting.uncertainty import KINDS
 from cvxbirl.fitting.weights import checked_weights
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole

@@ -10,13 +10,13 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.fitting import remarks
-from cvxbirl.fitting.auto import Settled, settle
 from cvxbirl.fitting.cluster import on_cluster
-from cvxbirl.fitting.conditioning import Conditioned, as_given, condition
+from cvxbirl.fitting.inference.auto import Settled, settle
+from cvxbirl.fitting.inference.conditioning import Conditioned, as_given, condition
+from cvxbirl.fitting.inference.standard_errors import Errors, standard_errors
+from cvxbirl.fitting.inference.undetermined import determination_under, undetermined
 from cvxbirl.fitting.routes import solve
-from cvxbirl.fitting.standard_errors import Errors, standard_errors
 from cvxbirl.fitting.task import Solution, Task
-from cvxbirl.fitting.undetermined import determination_under, undetermined
 from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.model.problem import Problem

@@ -9,12 +9,14 @@ import numpy as np
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.fitting import intervals, remarks, transfer
-from cvxbirl.fitting.forecast import Forecast, forecast_of
-from cvxbirl.fitting.prediction import Setting
-from cvxbirl.fitting.preference_score import asks_for_preferences, preference_score
-from cvxbirl.fitting.starts import Start
-from cvxbirl.fitting.uncertainty import Covariance, Uncertainty, multiplier
+from cvxbirl.fitting import remarks
+from cvxbirl.fitting.forecasts import transfer
+from cvxbirl.fitting.forecasts.forecast import Forecast, forecast_of
+from cvxbirl.fitting.forecasts.prediction import Setting
+from cvxbirl.fitting.forecasts.preference_score import asks_for_preferences, preference_score
+from cvxbirl.fitting.forecasts.starts import Start
+from cvxbirl.fitting.inference import intervals
+from cvxbirl.fitting.inference.uncertainty import Covariance, Uncertainty, multiplier
 from cvxbirl.fitting.weights import columns
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import choice

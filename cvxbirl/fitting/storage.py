@@ -22,8 +22,8 @@ from cvxbirl.files.atomic import (
 )
 from cvxbirl.files.folder import own_files
 from cvxbirl.files.writing import Sheets
+from cvxbirl.fitting.inference.uncertainty import Covariance, Uncertainty
 from cvxbirl.fitting.result import Fit, finite
-from cvxbirl.fitting.uncertainty import Covariance, Uncertainty
 from cvxbirl.model.demonstrations import NONE
 
 T = TypeVar("T")

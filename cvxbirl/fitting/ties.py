@@ -3,7 +3,7 @@
 import numpy as np
 
 from cvxbirl.agents.base import Behaviour
-from cvxbirl.fitting.prediction import Setting
+from cvxbirl.fitting.forecasts.prediction import Setting
 from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array

@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError
-from cvxbirl.fitting.forecast import Forecast
+from cvxbirl.fitting.forecasts.forecast import Forecast
+from cvxbirl.fitting.forecasts.prediction import Setting
+from cvxbirl.fitting.forecasts.starts import Start, as_demand
 from cvxbirl.fitting.posterior.predictive import PosteriorForecast, central, tails
 from cvxbirl.fitting.posterior.regret import Policies, regrets_from
-from cvxbirl.fitting.prediction import Setting
 from cvxbirl.fitting.result import MAX_SHOWN, finite
-from cvxbirl.fitting.starts import Start, as_demand
 from cvxbirl.fitting.weights import checked_weights, columns
 from cvxbirl.model.checks import floats, whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cvxbirl.errors import InputError, UnboundedError
-from cvxbirl.fitting.forecast import Forecast
+from cvxbirl.fitting.forecasts.forecast import Forecast
 from cvxbirl.model.checks import positive
 from cvxbirl.model.labels import choice
 from cvxbirl.numerics.arrays import Array, frozen

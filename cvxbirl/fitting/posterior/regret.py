@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.agents.demand import check_goals, check_routes, rows_by_goal
 from cvxbirl.errors import InputError
-from cvxbirl.fitting.starts import Demand
+from cvxbirl.fitting.forecasts.starts import Demand
 from cvxbirl.model import graph
 from cvxbirl.model.checks import floats
 from cvxbirl.model.demonstrations import NONE

@@ -8,9 +8,9 @@ import scipy.sparse as sp
 from scipy.linalg import null_space
 
 from cvxbirl.errors import InputError, UnboundedError
-from cvxbirl.fitting.auto import _best_weight
-from cvxbirl.fitting.determination import within
-from cvxbirl.fitting.identification import MAX_DENSE_CELLS, MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.inference.auto import _best_weight
+from cvxbirl.fitting.inference.determination import within
+from cvxbirl.fitting.inference.identification import MAX_DENSE_CELLS, MAX_DENSE_WEIGHTS, is_dense
 from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
 from cvxbirl.fitting.posterior.support import Curved, Support, Walls
 from cvxbirl.fitting.routes import solve

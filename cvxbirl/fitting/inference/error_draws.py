@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cvxbirl.fitting.uncertainty import inverse_by_products
+from cvxbirl.fitting.inference.uncertainty import inverse_by_products
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from cvxbirl.errors import SolverError
-from cvxbirl.fitting.auto import Maximise, Settled
-from cvxbirl.fitting.conditioning import Conditioned
-from cvxbirl.fitting.determination import (
+from cvxbirl.fitting.inference.auto import Maximise, Settled
+from cvxbirl.fitting.inference.conditioning import Conditioned
+from cvxbirl.fitting.inference.determination import (
     BOUNDLESS_SHARE,
     WEAK_SHARE,
     Determination,
@@ -16,7 +16,7 @@ from cvxbirl.fitting.determination import (
     involved,
     space_of,
 )
-from cvxbirl.fitting.identification import is_dense
+from cvxbirl.fitting.inference.identification import is_dense
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.numerics.arrays import Array

@@ -14,12 +14,12 @@ from cvxbirl.fitting import remarks
 from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
 from cvxbirl.fitting.discount import require_probability
 from cvxbirl.fitting.fit import fit
-from cvxbirl.fitting.identification import DENSE_WEIGHTS
+from cvxbirl.fitting.inference.identification import DENSE_WEIGHTS
+from cvxbirl.fitting.inference.uncertainty import RESTS_ON, Covariance, DenseInverses, Uncertainty
 from cvxbirl.fitting.methods import resolve
-from cvxbirl.fitting.mixture import Mixture
+from cvxbirl.fitting.mixtures.result import Mixture
 from cvxbirl.fitting.mode import settled_prior
 from cvxbirl.fitting.result import Fit
-from cvxbirl.fitting.uncertainty import RESTS_ON, Covariance, DenseInverses, Uncertainty
 from cvxbirl.fitting.weights import columns
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.mixture import Layout, Types, TypesPoint

@@ -10,10 +10,11 @@ import numpy as np
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.demand import Assignment, rows_by_goal
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.fitting import remarks, transfer
-from cvxbirl.fitting.equal_fits import Doubts, doubts
-from cvxbirl.fitting.prediction import Setting
-from cvxbirl.fitting.starts import Demand, Start, as_demand
+from cvxbirl.fitting import remarks
+from cvxbirl.fitting.forecasts import transfer
+from cvxbirl.fitting.forecasts.equal_fits import Doubts, doubts
+from cvxbirl.fitting.forecasts.prediction import Setting
+from cvxbirl.fitting.forecasts.starts import Demand, Start, as_demand
 from cvxbirl.fitting.weights import checked_weights
 from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations

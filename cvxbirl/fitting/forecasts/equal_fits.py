@@ -12,10 +12,10 @@ import numpy as np
 from scipy.linalg import null_space
 
 from cvxbirl.errors import UnboundedError
-from cvxbirl.fitting import transfer
-from cvxbirl.fitting.prediction import Setting
-from cvxbirl.fitting.starts import Demand
-from cvxbirl.fitting.uncertainty import RESTS_ON
+from cvxbirl.fitting.forecasts import transfer
+from cvxbirl.fitting.forecasts.prediction import Setting
+from cvxbirl.fitting.forecasts.starts import Demand
+from cvxbirl.fitting.inference.uncertainty import RESTS_ON
 from cvxbirl.fitting.weights import columns
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import open_pairs

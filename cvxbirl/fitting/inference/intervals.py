@@ -21,8 +21,8 @@ from scipy.special import fdtri
 
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.fitting import remarks
-from cvxbirl.fitting.error_draws import DRAWS
-from cvxbirl.fitting.uncertainty import FALSE_ALARM, Covariance, Uncertainty, multiplier
+from cvxbirl.fitting.inference.error_draws import DRAWS
+from cvxbirl.fitting.inference.uncertainty import FALSE_ALARM, Covariance, Uncertainty, multiplier
 from cvxbirl.model.checks import floats
 from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import EPSILON, Array, first

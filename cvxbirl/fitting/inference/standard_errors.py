@@ -7,15 +7,12 @@ import numpy as np
 import scipy.linalg
 
 from cvxbirl.fitting import remarks
-from cvxbirl.fitting.auto import Settled
-from cvxbirl.fitting.conditioning import Conditioned
-from cvxbirl.fitting.determination import (
-    space_of,
-    within,
-)
-from cvxbirl.fitting.error_draws import ErrorDraws
-from cvxbirl.fitting.identification import MAX_DENSE_WEIGHTS, is_dense
-from cvxbirl.fitting.uncertainty import (
+from cvxbirl.fitting.inference.auto import Settled
+from cvxbirl.fitting.inference.conditioning import Conditioned
+from cvxbirl.fitting.inference.determination import space_of, within
+from cvxbirl.fitting.inference.error_draws import ErrorDraws
+from cvxbirl.fitting.inference.identification import MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.inference.uncertainty import (
     RESTS_ON,
     DenseInverses,
     Uncertainty,

@@ -27,7 +27,7 @@ from cvxbirl.optimise.curvature import ProductCurvature
 from cvxbirl.optimise.target import Space
 
 if TYPE_CHECKING:
-    from cvxbirl.fitting.error_draws import ErrorDraws
+    from cvxbirl.fitting.inference.error_draws import ErrorDraws
 
 KINDS = ("auto", "scores", "hessian", "clustered")
 FALSE_ALARM = 0.05  # the chance that "auto" clusters when it need not

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import log_expit
 
 from cvxbirl.errors import InputError
-from cvxbirl.fitting import transfer
+from cvxbirl.fitting.forecasts import transfer
 from cvxbirl.fitting.weights import columns
 from cvxbirl.likelihoods.base import Joint, Likelihood
 from cvxbirl.likelihoods.bradley_terry import BradleyTerry

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvxbirl.errors import SolverError
-from cvxbirl.fitting.determination import (
+from cvxbirl.fitting.inference.determination import (
     Determination,
     examine,
     informative_directions,
     space_of,
 )
-from cvxbirl.fitting.identification import is_dense
+from cvxbirl.fitting.inference.identification import is_dense
 from cvxbirl.fitting.routes import BUNDLE_WEIGHTS
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from cvxbirl.fitting.identification import DENSE_WEIGHTS, Identification, identify
+from cvxbirl.fitting.inference.identification import DENSE_WEIGHTS, Identification, identify
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise.density import LogDensity

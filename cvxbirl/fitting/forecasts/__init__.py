@@ -1,0 +1,1 @@
+"""What a fitted agent does, in the fitted model or another."""

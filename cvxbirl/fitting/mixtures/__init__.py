@@ -1,0 +1,1 @@
+"""Hidden types of expert."""
