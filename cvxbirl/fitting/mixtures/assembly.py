@@ -1,0 +1,111 @@
+"""A mixture's maximum as a result: a fit for each type, with errors from the whole Hessian."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from cvxbirl.fitting import remarks
+from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.inference.uncertainty import RESTS_ON, Covariance, DenseInverses, Uncertainty
+from cvxbirl.fitting.mixtures.result import Mixture
+from cvxbirl.fitting.result import Fit
+from cvxbirl.likelihoods.mixture import Types, TypesPoint
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.active import free_directions
+from cvxbirl.optimise.target import Maximum, Target
+from cvxbirl.priors import Fixed, Prior
+
+FEW_MEMBERS = 2  # trajectories; a type with fewer describes no group
+
+
+def assemble(
+    mixed: Types,
+    target: Target[TypesPoint],
+    best: Maximum[TypesPoint],
+    alone: list[Fit],
+    priors: list[Prior],
+) -> Mixture:
+    point, layout, total = best.at.point, mixed.layout, mixed.demos.weights.sum()
+    gradient = point.gradient + target.density.gradient(point.unknowns)
+    free = free_directions(target, point.unknowns, gradient)
+    inverses = DenseInverses(target, free, total)
+    covariance = inverses(point.information)(np.eye(layout.size))
+    uninformed = inverses.uninformed(point.information)
+    order = np.argsort(-point.shares, kind="stable")
+    fits = []
+    for t in order:
+        own, names = layout.columns[t], mixed.problem.feature_names
+        held = Fixed(dict(zip(names, point.unknowns[own])))
+        there = fit(
+            mixed.members(point.membership[:, t]),
+            mixed.likelihood * priors[t] * held,
+            errors=None,
+            restarts=0,
+        )
+        # Holding every weight gives the policy and the likelihood there, but says nothing else.
+        kept = {name: getattr(there, name) for name in _AT_THE_WEIGHTS}
+        result = replace(alone[t], **kept, prior=repr(priors[t]), gap=best.gap)
+        fits.append(
+            _with_errors(
+                result, covariance[np.ix_(own, own)], uninformed[own], free[own], target.spread[own]
+            )
+        )
+    to_shares = np.zeros((len(order), layout.size))
+    to_shares[:, layout.odds] = (np.diag(point.shares) - np.outer(point.shares, point.shares))[
+        :, 1:
+    ]
+    share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0))
+    share_errors[np.linalg.norm(uninformed[layout.odds]) > RESTS_ON] = np.nan
+    unknowns = free.shape[1] - target.idle.shape[1]
+    return Mixture(
+        fits=tuple(fits),
+        shares=point.shares[order],
+        share_errors=share_errors[order],
+        membership=point.membership[:, order],
+        trajectories=mixed.demos.names,
+        log_likelihood=point.value,
+        bic=unknowns * np.log(total) - 2 * point.value,
+        notes=tuple(_notes(point.shares[order] * total, share_errors)),
+    )
+
+
+_AT_THE_WEIGHTS = (
+    "weights",
+    "reward",
+    "unfolded_reward",
+    "policy",
+    "objective",
+    "log_likelihood",
+    "ties",
+    "problem",
+)
+
+
+def _with_errors(
+    result: Fit, covariance: Array, uninformed: Array, free: Array, spread: Array
+) -> Fit:
+    """The arrays are one type's rows of those over all the unknowns."""
+    names = result.feature_names
+    held = np.linalg.norm(free, axis=1) < RESTS_ON
+    unknown = (np.linalg.norm(uninformed, axis=1) > RESTS_ON) & ~held
+    axes, lengths, _ = np.linalg.svd(uninformed, full_matrices=False)
+    return replace(
+        result,
+        standard_errors=np.where(held | unknown, np.nan, np.sqrt(covariance.diagonal().clip(0))),
+        uncertainty=Uncertainty(
+            spread, axes[:, lengths > RESTS_ON], Covariance(covariance, "hessian")
+        ),
+        notes=(
+            *result.notes,
+            *remarks.missing("held", names, held),
+            *remarks.missing("uninformed", names, unknown),
+        ),
+    )
+
+
+def _notes(members: Array, share_errors: Array) -> Iterator[str]:
+    if len(members) > 1 and members.min() < FEW_MEMBERS:
+        yield f"The last type has only {members.min():.1f} trajectories. Fit fewer types."
+    if np.isnan(share_errors).any():
+        yield "The data do not tell the types apart, so the shares mean nothing. Fit fewer types."
