@@ -64,7 +64,7 @@ SECTIONS = {
     ],
     "wide": [Row(work.wide, (method, 700), f"`{method}`", "5") for method in (*CONVEX, "maxent")],
     "routes": [
-        Row(work.routes, (*TOWN.values(),), "7,000 links, 450 goals", "fit 20; the others 8")
+        Row(work.routes, (*TOWN.values(), True), "7,000 links, 450 goals", "fit 20; the others 8")
     ],
     "memory": [
         Row(work.memory, (method, *problem), f"`{method}`, {label}", "1 GB", alone=True)
@@ -86,8 +86,8 @@ SECTIONS = {
     ],
     "econirl": [Row(peers.estimation, (32,), "`causal-maxent`, 1,024 states", "200")],
     "million": [on_grid("causal-maxent", MILLION)],
-    "region": [Row(work.routes, (*REGION.values(),), "100,000 links, 2,000 goals", "6 GB", 1)],
     "compare": [Row(work.comparing, (*TOWN.values(),), "7,000 links, 450 goals", "2 GB", 1)],
+    "region": [Row(work.routes, (*REGION.values(),), "100,000 links, 2,000 goals", "6 GB", 1)],
     "optimal": [with_expert(method, 10_000, "optimal", "150 units") for method in CONVEX],
     "reward-set": [Row(work.reward_set, (100_000,), "random, 100,000 states")],
     "cache": [
@@ -156,7 +156,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--draws", type=int, metavar="N", help="of every row's problem")
-    parser.add_argument("--limit", type=float, default=600, help="seconds for all a row's draws")
+    parser.add_argument("--limit", type=float, default=900, help="seconds for all a row's draws")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"Unknown section {unknown.pop()}. Choose from {', '.join(SECTIONS)}.")

@@ -103,13 +103,14 @@ def two_types(buses, months, *, rng):
     return _ratio(timed(lambda: cb.fit_mixture(problem, 2))[0], "one type", baseline)
 
 
-def routes(links, goals, trips, *, rng):
+def routes(links, goals, trips, optimal_too=False, *, rng):
     small = network(COMPILED, 5)
     trips_on(small, 20, expert="optimal")
     cb.fit(trips_on(small, 20), "causal-maxent").forecast().table()
     world, seconds = network(links, goals, rng), {}
     seconds["`demonstrate`"], problem = timed(lambda: trips_on(world, trips, rng))
-    seconds["the same, optimal"], _ = timed(lambda: trips_on(world, trips, rng, "optimal"))
+    if optimal_too:
+        seconds["the same, optimal"], _ = timed(lambda: trips_on(world, trips, rng, "optimal"))
     seconds["fit"], fit = timed(lambda: cb.fit(problem, "causal-maxent"))
     seconds["`score`"], _ = timed(lambda: fit.score(problem))
     seconds["forecast"], _ = timed(lambda: fit.forecast().flows)

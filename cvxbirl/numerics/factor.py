@@ -86,7 +86,7 @@ def factor_dense(matrix: Array) -> Solve | None:
 def hubs(matrix: Sparse) -> Array:
     """The states linked to very many others, such as the one that a reset leads to."""
     degree = np.diff(matrix.indptr) + np.bincount(matrix.indices, minlength=matrix.shape[0])
-    return degree > 100 + 10 * np.sqrt(matrix.shape[0])  # about where COLAMD calls a row dense
+    return degree > 100 + 10 * np.sqrt(matrix.shape[0])  # the usual bound for a dense row
 
 
 def singular() -> SolverError:
