@@ -15,7 +15,8 @@ from scipy.optimize import brentq, minimize_scalar
 
 from cvxbirl.errors import InputError, SolverError, needs_memory
 from cvxbirl.fitting.fit import fit
-from cvxbirl.fitting.inference.uncertainty import Covariance, multiplier
+from cvxbirl.fitting.inference.trial_discount import HIGHEST
+from cvxbirl.fitting.inference.uncertainty import multiplier
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Options, find_mode, settled_prior
 from cvxbirl.fitting.result import Fit
@@ -26,7 +27,6 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.priors import Prior
 
-HIGHEST = 0.9999
 GRID = (0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999, HIGHEST)  # searched first
 ACCURACY = 1e-4  # in u
 LEVEL_PROFILE = 1e-6  # a profile that rises by less than this, relatively, has no peak
@@ -48,7 +48,7 @@ def fit_discount(
     The result is a `Fit` at the best discount, with `discount` and `discount_interval`. Its
     standard errors allow for the discount's uncertainty, and its notes say if the data cannot tell
     the discount, or if it lies at an edge. In its scores and forecasts, a model that has the
-    problem's own discount takes the estimate.
+    problem's own discount takes the estimate, and `interval` varies it with the weights.
 
     Args:
         problem: its own discount is ignored.
@@ -73,18 +73,20 @@ def fit_discount(
             problem,
             posterior.likelihood * settled_prior(posterior.prior, result.provenance["auto_weight"]),
         )
-    moves = np.array([profile.at(end).weights - profile.at(best).weights for end in ends]) / reach
+    points = np.array([[*profile.at(u).weights, _discount(u)] for u in (best, *ends)])
+    inside = ends[0] > 0 and ends[1] < _log_horizon(HIGHEST)
+    result = _allowing_for(result, (points[1:] - points[0]) / reach, inside)
     parameters = result.provenance["parameters"]
+    record = {
+        "given_discount": problem.mdp.discount,
+        "level": level,
+        "parameters": parameters and parameters + 1,
+    }
     return replace(
-        _allowing_for(result, moves, inside=ends[0] > 0 and ends[1] < _log_horizon(HIGHEST)),
+        result,
         discount_interval=(_discount(ends[0]), _discount(ends[1])),
         notes=(*result.notes, *_notes(best, ends)),
-        provenance={
-            **result.provenance,
-            "given_discount": problem.mdp.discount,
-            "level": level,
-            "parameters": parameters and parameters + 1,
-        },
+        provenance={**result.provenance, **record},
     )
 
 
@@ -180,18 +182,22 @@ class _Profile:
 
 
 def _allowing_for(result: Fit, moves: Array, inside: bool) -> Fit:
-    """`moves` (2, K) take the weights one standard error towards each end of the interval."""
+    """`moves` (2, K + 1) take the weights and the discount one standard error towards each end."""
     known = result.uncertainty
     if known is None or known.whole is None or result.standard_errors is None:
         return result
-    in_x = moves * known.spread
-    moves = (in_x - in_x @ known.uninformed @ known.uninformed.T) / known.spread
-    if not inside:  # an edge cuts one side short, so the other tells how far the weights can move
-        moves = moves[[np.linalg.norm(moves * known.spread, axis=1).argmax()]]
+    if not inside:  # an edge cuts one side short, so the other tells how far they can move
+        moves = moves[[np.abs(moves[:, -1]).argmax()]]
+    in_x = moves[:, :-1] * known.spread
+    moves[:, :-1] = (in_x - in_x @ known.uninformed @ known.uninformed.T) / known.spread
     added = moves.T @ moves / len(moves)
-    whole = Covariance(known.whole.matrix + added, known.whole.kind, known.whole.degrees)
-    errors = np.sqrt(result.standard_errors**2 + added.diagonal())
-    return replace(result, standard_errors=errors, uncertainty=replace(known, whole=whole))
+    whole = replace(known.whole, matrix=known.whole.matrix + added[:-1, :-1])
+    return replace(
+        result,
+        standard_errors=np.sqrt(result.standard_errors**2 + added.diagonal()[:-1]),
+        uncertainty=replace(known, whole=whole),
+        provenance={**result.provenance, "discount_covariance": added[-1].tolist()},
+    )
 
 
 def _notes(best: float, ends: tuple[float, float]) -> list[str]:

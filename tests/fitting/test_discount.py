@@ -51,6 +51,15 @@ def test_the_errors_are_those_of_the_joint_hessian():
     assert np.ptp(fit.discount_interval) / 2 == pytest.approx(1.96 * errors[3], rel=0.02)
 
 
+def test_an_interval_on_a_forecast_varies_the_discount():
+    """Where nothing ends, the flows from one start add up to 1 / (1 - discount)."""
+    problem = simulated(1, count=2000)
+    fit = cb.fit_discount(problem, restarts=0)
+    for model in (None, problem.mdp):
+        ends = fit.interval(lambda w, m=model: fit.forecast(m, weights=w).flows.sum())
+        np.testing.assert_allclose(1 - 1 / np.array(ends), fit.discount_interval, atol=0.003)
+
+
 def test_a_weight_for_each_pair_leaves_the_discount_unknown():
     fit = cb.fit_discount(random_problem(0, count=100).replace(features="pairs"), restarts=0)
     assert fit.discount_interval == (0, 0.9999) and "cannot tell the discount" in str(fit)

@@ -96,4 +96,3 @@ def test_an_estimated_discount_is_one_more_parameter_and_forecasts_use_it(fits):
     assert cb.likelihood_ratio(myopic, free).degrees == 1
     assert " to " in cb.table({"free": free}).loc["discount's interval", "free"]
     assert free.forecast(problem.mdp).flows.sum() == pytest.approx(1 / (1 - free.discount))
-    assert "hold the discount" in str(free.forecast())

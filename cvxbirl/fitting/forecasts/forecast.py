@@ -31,10 +31,6 @@ if TYPE_CHECKING:
     from cvxbirl.fitting.result import Fit
 
 MAX_SHOWN = 8  # actions, when a forecast is printed
-HELD_DISCOUNT = (
-    "This forecast and its intervals hold the discount at its estimate, though welfare and flows "
-    "grow with it. Also fit and forecast at each end of `discount_interval`."
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -223,6 +219,11 @@ def forecast_of(
 
 def _caveats(fit: "Fit") -> tuple[str, ...]:
     """The fit's notes that bear on anything made from its weights."""
-    kinds = "Degenerate:", "Undetermined:", remarks.SCALE_UNKNOWN, remarks.INCOMPLETE
-    notes = tuple(note for note in fit.notes if note.startswith(kinds))
-    return notes + (HELD_DISCOUNT,) * bool(fit.discount_interval)
+    kinds = (
+        "The data cannot tell the discount",
+        "Degenerate:",
+        "Undetermined:",
+        remarks.SCALE_UNKNOWN,
+        remarks.INCOMPLETE,
+    )
+    return tuple(note for note in fit.notes if note.startswith(kinds))

@@ -1,10 +1,11 @@
 """A fit's reward, carried to another model or to other weights."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from cvxbirl.errors import InputError
+from cvxbirl.fitting.inference.trial_discount import current_discount
 from cvxbirl.fitting.weights import columns
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 def fitted_problem(fit: "Fit") -> Problem:
     if fit.problem is None:
         raise InputError("A loaded fit holds no model. Give a Problem, which has one.")
-    return fit.problem
+    return cast(Problem, with_discount(fit, fit.problem))
 
 
 def reward_on(fit: "Fit", model: MDP | Problem, weights: Array | None) -> tuple[MDP, Array]:
@@ -77,9 +78,11 @@ def _order(fit: "Fit", problem: Problem) -> list[int] | slice:
 
 
 def with_discount(fit: "Fit", model: MDP | Problem) -> MDP | Problem:
-    """A model that still has the discount which `fit_discount` replaced gets the estimate."""
-    mdp = model.mdp if isinstance(model, Problem) else model
-    if not isinstance(mdp, MDP) or mdp.discount != fit.provenance.get("given_discount"):
+    """After `fit_discount`, a model with the given or the estimated discount follows the fit's."""
+    mdp, discount = model.mdp if isinstance(model, Problem) else model, current_discount(fit)
+    if fit.discount_interval is None or not isinstance(mdp, MDP) or mdp.discount == discount:
         return model
-    mdp = mdp.replace(discount=fit.discount)
+    if mdp.discount not in (fit.provenance["given_discount"], fit.discount):
+        return model
+    mdp = mdp.replace(discount=discount)
     return model.replace(mdp=mdp) if isinstance(model, Problem) else mdp

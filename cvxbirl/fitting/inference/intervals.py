@@ -10,18 +10,17 @@ draws instead, whose own error widens the multiplier, and the interval is symmet
 """
 
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import fdtri
 
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.inference.error_draws import DRAWS
+from cvxbirl.fitting.inference.trial_discount import Function, with_discount_as_a_weight
 from cvxbirl.fitting.inference.uncertainty import FALSE_ALARM, Covariance, Uncertainty, multiplier
 from cvxbirl.model.checks import floats
 from cvxbirl.model.labels import listing
@@ -30,7 +29,6 @@ from cvxbirl.numerics.arrays import EPSILON, Array, first
 if TYPE_CHECKING:
     from cvxbirl.fitting.result import Fit
 
-Function = Callable[[Array], ArrayLike]
 
 STEP = 1e-3  # of a finite difference, in standard errors
 MAX_SLOPES = 200  # finite differences; past this, a random sketch is used
@@ -99,8 +97,9 @@ def interval(
 ) -> tuple[Array, Array]:
     """See `Fit.interval`. With `partly`, entries that the data cannot identify get NaN."""
     multiplier(level, np.inf)  # refuse a bad level before any work
-    uncertainty = _checked_uncertainty(fit)
     centre = _checked_value(function, fit.weights)
+    fit, function = with_discount_as_a_weight(fit, function)
+    uncertainty = _checked_uncertainty(fit)
     changes = _Changes(function, fit.weights, centre.ravel())
     unknown = _unidentified(uncertainty, changes)
     if unknown.any() and not partly:
