@@ -20,6 +20,7 @@ from cvxbirl.optimise.trace import Trace
 STALE = 0.02  # the curvature is kept until the moves, measured by it, add up to this share of f
 MISLEADING = 100  # a trial that loses this many promised gains is too far off to learn from,
 CLOSE = 1e-3  # unless it loses less than this share of f
+BISECTIONS = 20  # in search of a cliff's edge
 LOCALITY = 0.1  # a piece's plane lies at least this share of the model's fall above f
 SLIGHT_LOSS, HEAVY_LOSS = 1.3, 2  # the rise in damping after a failure that a new piece explains
 UNUSED = 1e-7  # a piece with a smaller share of the step is forgotten,
@@ -53,15 +54,35 @@ def bundle(target: Target[E], start: Array, trace: Trace) -> Maximum[E] | None:
             del model  # and with it the factors of the point left behind
             pieces.move_to(trial, step)
             trace.path.append(trial.weights)
-        elif (
-            trial
-            and -rise < max(MISLEADING * step.gain, CLOSE * abs(trial.value))
-            and pieces.learns_from(trial, step)
+        elif (near := _near_loss(target, pieces.here, step, trial)) and pieces.learns_from(
+            near, step
         ):
             damping.value *= SLIGHT_LOSS if rise > -step.gain else HEAVY_LOSS
         elif len(target.cuts) == cuts:
             damping.failed(model, step)
     return Maximum(pieces.here, step.gain, False)
+
+
+def _near_loss(
+    target: Target[E], here: Iterate[E], step: Step, trial: Iterate[E] | None
+) -> Iterate[E] | None:
+    """A failed trial that is close enough to learn from, if there is one.
+
+    If a step that promises next to nothing loses much, it has gone over a cliff, and the piece
+    that matters lies just past the edge.
+    """
+    at_a_cliff, move = step.gain < STALL * target.tolerance(here.value), step.move
+    most = max(MISLEADING * step.gain, CLOSE * abs(here.value))
+    near, far = 0.0, 1.0
+    for _ in range(BISECTIONS * at_a_cliff):
+        if trial is None or here.value - trial.value < most:
+            break
+        middle = target.after(here, (near + far) / 2 * move)
+        if middle and middle.value < here.value:
+            far, trial = (near + far) / 2, middle
+        else:
+            near = (near + far) / 2
+    return trial if trial and here.value - trial.value < most else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,7 +78,7 @@ def prior_names(seed):
     return "default", names[seed % len(names)]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(12), 228])  # the last has a maximum at the edge of a cliff
 def test_every_smooth_method_reaches_a_maximum(seed):
     outcomes = [check(seed, method, name) for method in METHODS for name in prior_names(seed)]
     assert "fitted" in outcomes or generator.case(seed).problem.mdp.discount == 1
