@@ -40,7 +40,7 @@ class Log:
 
     Args:
         actions: the labels known to be actions.
-        complete: there are no others. If there may be, NA is one when it is seen to be taken.
+        complete: there are no others. If there may be, NA before a last row is ambiguous.
     """
 
     def __init__(
@@ -51,7 +51,6 @@ class Log:
         role: str = "demonstrations",
     ) -> None:
         self.table = table = Table(source, role, ["state", "action"])
-        self.notes: list[str] = []
         refuse_weights(table, "trajectory")
         self.has_successors = bool(table.filled("next_state"))
         self.has_flags = bool(table.filled(*FLAGS))
@@ -59,7 +58,7 @@ class Log:
         self.stops = table.holds("action", set(BLANK) - set(actions))  # the rows with no action
         self._arrange()
         if not complete:
-            self._admit_missing_as_action()
+            self._refuse_doubtful_actions()
         if self.stops.all():
             raise InputError(f'{table.name} holds no decision. Fill in the column "action".')
 
@@ -117,18 +116,19 @@ class Log:
             arrival, marked, _ = self._arrivals(states)
             refuse_false_ends(self.table, marked & (arrival != NONE), arrival, states, ends)
 
-    def _admit_missing_as_action(self) -> None:
-        has_outcome = self.following != NONE
+    def _refuse_doubtful_actions(self) -> None:
+        """NA with an outcome is an action of that name, or one that was not recorded."""
+        table, has_outcome = self.table, self.following != NONE
         if self.has_successors:
-            has_outcome |= ~self.table.blanks("next_state")
-        if taken := sorted(self.table.seen("action", self.stops & has_outcome)):
-            self.stops &= ~self.table.holds("action", taken)
-            self._arrange()
-        self.notes += [
-            f'{self.table.name}: "{label}" is read as an action, since a trajectory goes on after '
-            "it. If it means that the action is unknown, delete those rows."
-            for label in taken
-        ]
+            has_outcome |= ~table.blanks("next_state")
+        table.refuse(
+            self.stops & has_outcome & ~table.holds("action", {""}),
+            lambda row: (
+                f'the action is "{table.cell(row, "action")}", and the trajectory goes on. If that '
+                "is an action's name, list it under `actions`. If the action was not recorded, "
+                'delete the row, leaving a gap in "step".'
+            ),
+        )
 
     def _arrange(self) -> None:
         """Find each row's trajectory and step, the rows' order, and the row of each next step."""

@@ -58,7 +58,7 @@ def from_tables(
         log = Log(demonstrations, known_actions(settings, feature_table), complete=False)
         estimated = estimated_problem(log, feature_table, settings, unseen)
         mdp = estimated.mdp
-        parts = {"demos": estimated.demos, "notes": [*estimated.notes, *log.notes]}
+        parts = {"demos": estimated.demos, "notes": list(estimated.notes)}
     else:
         raise InputError(
             "There is no transitions table (transitions.csv). Add one, or estimate it from the "
