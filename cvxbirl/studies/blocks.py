@@ -15,7 +15,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.studies.metrics import Truth
-from cvxbirl.studies.splits import Split
+from cvxbirl.studies.splits import Split, scored_decisions
 
 BLOCK_STATES = 50_000  # a few tens of MB for each reward that is scored
 
@@ -28,6 +28,7 @@ class Block:
     counts: Array  # the training decisions, in the shape of `mdp`
     members: Array  # the indices of the trajectories that are bound for these goals
     demos: Demonstrations | None  # those trajectories, each with its held-out weight
+    scored: Array  # for each of their decisions, how many copies are scored
     _solved: dict[int, tuple[Array, Truth]] = field(default_factory=dict)
 
     def under(self, reward: Array) -> Truth:
@@ -47,11 +48,12 @@ def blocks(problem: Problem, split: Split) -> Iterator[Block]:
     if demos is None:
         only_preferences = problem.policy is None and problem.preferences is not None
         counts = np.zeros(problem.mdp.shape) if only_preferences else problem.counts
-        yield Block(problem, np.array([NONE]), problem.mdp, counts, np.arange(0), None)
+        yield Block(problem, np.array([NONE]), problem.mdp, counts, np.arange(0), None, np.zeros(0))
         return
     goals, goal_of = np.unique(demos.goals, return_inverse=True)
     decisions = np.bincount(goal_of, split.training * np.bincount(demos.trajectory))
     goals = goals[np.argsort(-decisions, kind="stable")]
+    scored = scored_decisions(problem, split)
     size = max(1, BLOCK_STATES // problem.mdp.n_states)
     for begin in range(0, len(goals), size):
         chosen = np.sort(goals[begin : begin + size])
@@ -61,4 +63,5 @@ def blocks(problem: Problem, split: Split) -> Iterator[Block]:
         )
         counts = own.replace(weights=split.training[members]).counts(mdp)
         held_out = own.replace(weights=split.testing[members])
-        yield Block(problem, chosen, mdp, counts, members, held_out)
+        copies = held_out.copies * scored[np.isin(demos.trajectory, members)]
+        yield Block(problem, chosen, mdp, counts, members, held_out, copies)

@@ -1,5 +1,6 @@
 """`compare`: every method on the same data, scored the same way."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,13 @@ from numpy.typing import ArrayLike
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
+from cvxbirl.model.estimate import ESTIMATED
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.studies import columns, lineup
 from cvxbirl.studies.intervals import paired_interval
 from cvxbirl.studies.judge import Entry, Judge, Row
-from cvxbirl.studies.splits import HELD_OUT, Split, cross_validation, hold_out
+from cvxbirl.studies.splits import HELD_OUT, cross_validation, hold_out
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class Comparison:
     folds: int | None
     fits: dict[str, Fit]
     rewards: dict[str, Array]  # (S, A) each, the truth's first
+    caveats: tuple[str, ...]  # on the held-out scores
 
 
 def compare(
@@ -56,9 +59,13 @@ def compare(
     Returns:
         A row for each method, then the reference rows `truth` (if it is known), `random` and
         `frequencies`. A method that fails has its reason in `error`. The manual's page on
-        comparing methods defines each column.
+        comparing methods defines each column. If the model was estimated from the log, a
+        warning says what that means for the scores.
     """
-    return run_comparison(problem, methods, truth, held_out, folds, rng).table
+    comparison = run_comparison(problem, methods, truth, held_out, folds, rng)
+    if comparison.caveats:
+        warnings.warn(" ".join(comparison.caveats), stacklevel=2)
+    return comparison.table
 
 
 @needs_memory("comparing methods", "features, states or trajectories")
@@ -82,7 +89,7 @@ def run_comparison(
     )
     judges = [Judge(problem, split, truth) for split in splits]
     entries = _run({**chosen, **references}, judges)
-    table, best = _tabulate(entries, problem, splits)
+    table, best = _tabulate(entries, problem, judges)
     firsts = {label: entries[label][0] for label in (*references, *chosen)}
     held = float(sum(split.testing.sum() for split in splits))
     return Comparison(
@@ -94,7 +101,25 @@ def run_comparison(
         folds,
         {label: entry.fit for label, entry in firsts.items() if entry.fit is not None},
         {label: entry.reward for label, entry in firsts.items() if entry.reward is not None},
+        _caveats(problem, judges) if held else (),
     )
+
+
+def _caveats(problem: Problem, judges: Sequence[Judge]) -> tuple[str, ...]:
+    if problem.demos is None or not any(ESTIMATED in note for note in problem.notes):
+        return ()
+    caveats = [
+        "The model was estimated from the whole log, so the held-out trajectories shaped its "
+        "transitions, and the scores may be a little too good."
+    ]
+    trajectory = problem.demos.trajectory
+    if left_out := sum(judge.split.testing[trajectory] @ ~judge.scored for judge in judges):
+        caveats.append(
+            f"Held-out decisions that no training trajectory repeats ({left_out:.12g}) are not "
+            'scored, since unseen="closed" gives them away. That favours the frequencies; '
+            'unseen="open" scores them all.'
+        )
+    return tuple(caveats)
 
 
 def _run(
@@ -114,11 +139,13 @@ def _run(
 
 
 def _tabulate(
-    entries: dict[str, list[Entry]], problem: Problem, splits: Sequence[Split]
+    entries: dict[str, list[Entry]], problem: Problem, judges: Sequence[Judge]
 ) -> tuple[pd.DataFrame, str | None]:
     """The table with each row's paired difference from the best method, and that method."""
-    lengths = np.zeros(0) if problem.demos is None else np.bincount(problem.demos.trajectory)
-    decisions = np.array([split.testing @ lengths for split in splits])
+    trajectory = np.arange(0) if problem.demos is None else problem.demos.trajectory
+    lengths = np.array([np.bincount(trajectory, judge.scored) for judge in judges])
+    copies = np.array([judge.split.testing for judge in judges]) * (lengths > 0)
+    decisions = (lengths * copies).sum(axis=1)
     rows = {label: _over_folds(attempts, decisions) for label, attempts in entries.items()}
     scored = [label for label, row in rows.items() if "log_likelihood" in row]
     rivals = [label for label in scored if lineup.competes(str(rows[label]["origin"]))]
@@ -128,7 +155,7 @@ def _tabulate(
             label: np.concatenate([entry.card.log_probabilities for entry in entries[label]])
             for label in scored
         }
-        units = np.tile(lengths, len(splits)), np.concatenate([split.testing for split in splits])
+        units = lengths.ravel(), copies.ravel()
         for label in scored:
             interval = paired_interval(logs[label] - logs[best], *units, len(scored) - 1)
             rows[label] |= dict(zip(columns.DIFFERENCE, interval))

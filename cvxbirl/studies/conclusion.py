@@ -36,7 +36,7 @@ def conclusion(comparison: Comparison) -> list[str]:
         )
     if (failed := methods["error"].notna()).any():
         sentences.append(f"There is no result for {_names(methods.index[failed])}.")
-    return list(filter(None, sentences))
+    return list(filter(None, [*sentences, *comparison.caveats]))
 
 
 def _forecasts(rivals: pd.DataFrame, best: str) -> list[str]:

@@ -32,7 +32,7 @@ from cvxbirl.studies.entrants import (
 )
 from cvxbirl.studies.lineup import REFERENCE, Fitted, Method, Reference, needs_policy, origin
 from cvxbirl.studies.scorecard import Scorecard
-from cvxbirl.studies.splits import Split, reweighted, training_problem
+from cvxbirl.studies.splits import Split, scored_decisions, training_problem
 
 Row: TypeAlias = dict[str, float | bool | str | None]
 
@@ -63,6 +63,7 @@ class Judge:
         self.problem, self.split = problem, split
         self.truth = None if truth is None else pair_reward(problem.mdp, truth)
         self.training = training_problem(problem, split)
+        self.scored = scored_decisions(problem, split)
 
     def enter(self, method: Method | Reference) -> Entry:
         """Run a method. If it fails, the reason becomes its row's `error`."""
@@ -141,7 +142,8 @@ class Judge:
         demos = self.problem.demos
         if demos is None or result.problem is None or not self.split.testing.any():
             return None
-        held_out = reweighted(demos, self.split.testing)
+        held_out = demos.replace(weights=self.split.testing.copy())
+        held_out = held_out.where(self.scored & (held_out.copies > 0))
         if self.problem.allow_impossible:  # only the choices are scored
             held_out = held_out.replace(next_state=np.full(len(held_out.state), NONE))
         return result.score(held_out)

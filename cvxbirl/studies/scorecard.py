@@ -21,7 +21,7 @@ class Scorecard:
     def add(self, block: Block, response: Response, truth: metrics.Truth | None) -> None:
         if response.canonical is not None:
             self.all_tied = self.all_tied is not False and not response.canonical.any()
-        if block.demos is not None and block.demos.weights.any():
+        if block.demos is not None and block.scored.any():
             self._add_held_out(block, block.demos, response)
         if truth is not None:
             self._add("regret", truth.loss(response.policy), truth.random_loss)
@@ -38,22 +38,22 @@ class Scorecard:
         return scores
 
     def _add_held_out(self, block: Block, demos: Demonstrations, response: Response) -> None:
-        forecast, decisions = response.forecast, demos.copies.sum()
+        forecast, decisions = response.forecast, block.scored.sum()
         best = forecast.max(axis=1, keepdims=True)
         likeliest = shares(1.0 * (forecast >= best * (1 - TIED_PROBABILITY)))
-        self._add("agreement", demos.copies @ likeliest[demos.state, demos.action], decisions)
-        self.log_probabilities[block.members] = logs = _by_trajectory(forecast, demos)
+        self._add("agreement", block.scored @ likeliest[demos.state, demos.action], decisions)
+        self.log_probabilities[block.members] = logs = _by_trajectory(forecast, demos, block.scored)
         self._add("log_likelihood", demos.weights @ logs, decisions)
         if response.own_forecast is not None:
-            logs = _by_trajectory(response.own_forecast, demos)
+            logs = _by_trajectory(response.own_forecast, demos, block.scored)
             self._add("own_log_likelihood", demos.weights @ logs, decisions)
 
     def _add(self, name: str, total: float | Array, size: float) -> None:
         self._ratios[name] = self._ratios.get(name, 0) + np.array([total, size])
 
 
-def _by_trajectory(policy: Array, demos: Demonstrations) -> Array:
-    """Each trajectory's log-probability, or zero where it has no weight."""
-    chances = np.where(demos.copies > 0, policy[demos.state, demos.action], 1)
+def _by_trajectory(policy: Array, demos: Demonstrations, scored: Array) -> Array:
+    """Each trajectory's log-probability, over the decisions that are scored."""
+    chances = np.where(scored > 0, policy[demos.state, demos.action], 1)
     with np.errstate(divide="ignore"):
         return np.bincount(demos.trajectory, np.log(chances))

@@ -12,6 +12,7 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.estimate import SEEN_ONLY
 from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
@@ -69,6 +70,28 @@ def training_problem(problem: Problem, split: Split) -> Problem:
         preferences = _without_held_out(preferences, demos, split)
     training = reweighted(demos, split.training)
     return problem.replace(demos=training, preferences=preferences, reward=None, policy=None)
+
+
+def scored_decisions(problem: Problem, split: Split) -> Array:
+    """The mask of the decisions that count where their trajectory is held out.
+
+    If the log settled which actions are available, a pair that only held-out trajectories show is
+    available because they chose it. The model gives such a choice away, so it is not scored.
+    """
+    demos = problem.demos
+    if demos is None:
+        return np.zeros(0, bool)
+    if not any(SEEN_ONLY in note for note in problem.notes):
+        return np.ones(len(demos.state), bool)
+    pairs = demos.pairs(problem.mdp)
+    scored = np.isin(pairs, pairs[split.training[demos.trajectory] > 0])
+    if split.testing.any() and not split.testing[demos.trajectory[scored]].any():
+        raise InputError(
+            'No held-out decision can be scored: with unseen="closed", each is available only '
+            'because it was made. Estimate with unseen="open", or give a features table with a '
+            "row for each available pair."
+        )
+    return scored
 
 
 def _without_held_out(

@@ -238,3 +238,20 @@ def test_the_command_cross_validates_a_log_whose_unseen_actions_are_open(tmp_pat
     record = json.loads(result.stdout)
     assert record["held_out"] == 2 and record["best"] == "boltzmann"
     assert record["methods"]["random"]["log_likelihood"] == pytest.approx(-np.log(2))
+
+
+def test_a_model_closed_by_its_log_gives_no_held_out_choice_away():
+    """Each trajectory tosses a coin in state 0, and another in a state that no other visits."""
+    log = [[(0, n % 2), (n + 1, n // 2 % 2), (0, n % 3 % 2)] for n in range(12)]
+    problem = cb.estimate(cb.Demonstrations(log), 0.9, unseen="closed")
+    with pytest.warns(UserWarning, match=r"shaped its transitions.*\(12\) are not scored"):
+        table = cb.compare(problem, {"even": lambda p: np.zeros(p.mdp.shape)}, folds=3)
+    assert table.loc[["even", "random"], "log_likelihood"].tolist() == pytest.approx(
+        [np.log(0.5)] * 2
+    )
+
+
+def test_a_comparison_says_that_its_model_was_estimated():
+    log = cb.Demonstrations([[(0, n % 2), (1, n // 2 % 2), (0, 1)] for n in range(8)])
+    with pytest.warns(UserWarning, match="shaped its transitions.*good.$"):
+        cb.compare(cb.estimate(log, 0.9).with_horizon(3), ["causal-maxent"])
