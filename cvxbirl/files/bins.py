@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
+from cvxbirl.files.cells import MISSING
 from cvxbirl.files.tables import Table
 from cvxbirl.model.checks import floats
 from cvxbirl.numerics.arrays import Array, first
@@ -63,9 +64,18 @@ def _midpoints(edges: Array) -> Array:
     return (edges[:-1] + edges[1:]) / 2
 
 
+def missing_label(table: Table, row: int, column: str) -> str:
+    """What a blank cell holds, and the remedy. NA may have been meant as a name."""
+    remedy, cell = "Fill it in, or delete the row to leave a gap", table.cell(row, column)
+    if cell in MISSING:
+        return f'"{cell}", which means missing. {remedy}. If it is a name, give it another'
+    return f"empty. {remedy}"
+
+
 def _discrete(table: Table, column: str) -> Levels:
-    remedy = "Fill it in, or delete the row to leave a gap."
-    table.refuse(table.blanks(column), f'"{column}" is missing. {remedy}')
+    table.refuse(
+        table.blanks(column), lambda row: f'"{column}" is {missing_label(table, row, column)}.'
+    )
     numbers = None
     with suppress(InputError):
         numbers = table.numbers(column)

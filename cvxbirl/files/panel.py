@@ -14,7 +14,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.files.bins import Levels, levels
+from cvxbirl.files.bins import Levels, levels, missing_label
 from cvxbirl.files.periods import periods
 from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.tables import Table, Vocabulary
@@ -163,13 +163,14 @@ def _trajectories(
     table, action = people.table, people.table.indices(choice, actions, optional=True)
     step, notes = periods(people, time)
     earlier, _ = people.neighbours(step)
-    for wrong, cause in (
-        (action[earlier] == NONE, "is empty. Fill it in, or delete the row to leave a gap"),
-        (endings[action[earlier]], "is final, but later rows follow. Delete them, or correct it"),
-    ):
-        if wrong.any():
-            row = earlier[first(wrong)]
-            raise table.error(row, f'the "{choice}" of {people.name(row)} {cause}.')
+    if (wrong := (action[earlier] == NONE) | endings[action[earlier]]).any():
+        row = earlier[first(wrong)]
+        cause = (
+            missing_label(table, row, choice)
+            if action[row] == NONE
+            else "final, but later rows follow. Delete them, or correct it"
+        )
+        raise table.error(row, f'the "{choice}" of {people.name(row)} is {cause}.')
     order = people.order(step, time)
     demos = from_log(
         people.member[order],

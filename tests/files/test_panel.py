@@ -109,6 +109,7 @@ def changed(column, row, value, frame=PANEL):
         (changed("when", 1, "1975-11-15", PANEL.assign(when=months())), {}, "row 1: .* two rows"),
         (PANEL.assign(when=months().strftime("%d/%m/%Y")), {}, "row 0: .* year first"),
         (PANEL.assign(when=[0, 10, 20, 33, 0, 10, 20, 30]), {}, "row 3: .* not evenly spaced"),
+        (changed("did", 1, "NA"), {}, 'row 1: .* is "NA", which means missing.*If it is a name'),
         (changed("did", 1, None), {}, 'row 1: the "did" of van "a" is empty'),
         (PANEL, {"final": ["renew"]}, "row 2: .* later rows follow"),
         (PANEL, {"state": {"miles": 3}}, "two or more finite numbers"),
