@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.special import xlogy
 
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy, twin_groups
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.studies import calibration
@@ -32,11 +34,19 @@ class Policy:
 
     def on(self, block: Block) -> Array:
         """The probabilities for each of a block's goals, in the shape of its model."""
-        given, mdp = self.probabilities, block.problem.mdp
-        goals = [None if goal == NONE else goal for goal in block.goals.tolist()]
-        tables = [checked_policy(mdp, given(goal) if callable(given) else given) for goal in goals]
+        idle = block.mdp.ends.reshape(len(block.goals), -1)
+        tables = list(map(partial(self._for, block.problem.mdp), block.goals.tolist(), idle))
         policy = shares(np.vstack(tables) * block.mdp.available)
         return np.where(policy.any(axis=1, keepdims=True), policy, block.mdp.uniform_policy)
+
+    def _for(self, mdp: MDP, goal: int, idle: Array) -> Array:
+        """A goal's own table need say nothing of the `idle` states, which cannot reach it."""
+        table = self.probabilities
+        if callable(table):
+            table = table(None if goal == NONE else goal)
+            if isinstance(table, np.ndarray) and table.shape == mdp.shape:
+                table = np.where(idle[:, None], mdp.uniform_policy, table)
+        return checked_policy(mdp, table)
 
 
 @dataclass(frozen=True, eq=False)

@@ -255,3 +255,15 @@ def test_a_comparison_says_that_its_model_was_estimated():
     log = cb.Demonstrations([[(0, n % 2), (1, n // 2 % 2), (0, 1)] for n in range(8)])
     with pytest.warns(UserWarning, match="shaped its transitions.*good.$"):
         cb.compare(cb.estimate(log, 0.9).with_horizon(3), ["causal-maxent"])
+
+
+def test_a_goals_policy_need_not_cover_states_that_cannot_reach_it():
+    towns = {name: cb.worlds.demonstrate(cb.worlds.road_network(20, 2), 8) for name in "ab"}
+    problem = cb.stack(towns)
+
+    def own(training):
+        return cb.Policy(lambda goal: fitted.predict(training.mdp, goal))
+
+    fitted = cb.fit(problem, "causal-maxent")
+    row = cb.compare(problem, {"own": own}, folds=2).loc["own"]
+    assert row["own_log_likelihood"] == pytest.approx(fitted.score(problem))
