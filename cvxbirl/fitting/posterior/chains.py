@@ -49,8 +49,11 @@ class Chains:
             self.tuning = Tuning(axes, float(np.median([own.step for own in stretches])))
             left -= count
 
-    def draw(self, count: int, thinning: int = 1) -> tuple[Array, Array]:
-        """(chains, count, K) weights, and a (chains, count * thinning) mask of the divergences."""
+    def draw(self, count: int, thinning: int = 1, most_diverging: float = 1) -> tuple[Array, Array]:
+        """(chains, count, K) weights, and a (chains, count * thinning) mask of the divergences.
+
+        It stops early once more than this share of all the trajectories are sure to diverge.
+        """
         weights, diverged, total = [], [], count * thinning
         for done in range(0, total, STRETCH):
             self.report(f"Drawing: {done:,} of {total:,} in each of {len(self.positions)} chains")
@@ -58,6 +61,8 @@ class Chains:
             kept = slice((-1 - done) % thinning, None, thinning)
             weights.append(np.array([own.weights[kept] for own in stretches]))
             diverged.append([own.diverged for own in stretches])
+            if np.hstack(diverged).sum() > most_diverging * total * len(stretches):
+                break
         return np.concatenate(weights, axis=1), np.concatenate(diverged, axis=1)
 
     def _advance(self, count: int, left: int, acceptance: float | None = None) -> list[Stretch]:

@@ -46,7 +46,7 @@ def adapted_axes(target: LogPosterior, old: Array, stretches: Sequence[Stretch])
     moves = np.vstack([stretch.weights - stretch.weights.mean(axis=0) for stretch in stretches])
     spread = target.spread[:, None]
     moves = np.linalg.lstsq(axes * spread, moves.T * spread)[0].T
-    slopes = np.vstack([stretch.slopes for stretch in stretches])
+    slopes = np.vstack([stretch.slopes * ~stretch.steep[:, None] for stretch in stretches])
     slopes = slopes @ np.linalg.lstsq(old * spread, axes * spread)[0]
     pushes = walls.normals @ axes / gaps.clip(1e-150)[:, None]
     unit = TRUST * axes.shape[1] * np.eye(axes.shape[1])

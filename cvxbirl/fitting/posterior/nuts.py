@@ -23,6 +23,10 @@ from cvxbirl.optimise.target import FARTHEST
 CURVATURES = 10  # points of a warm-up stretch at which the Fisher information is worked out
 # Dual averaging's γ. With Stan's 0.05, a short stretch swings widely and ends on too small a step.
 STEADINESS = 0.2
+STEEP = 3.0  # a kick that would change the momentum by this much more than is usual
+CORNER = 6  # bounces in a row that a corner can take; after more, the trajectory has diverged
+# From the foot of a cliff, half the trajectories are mirrored into it. A few in a row are chance.
+FALSE_STARTS = 2
 LONGEST_STEP = 3.0  # in standard deviations; between walls alone, any step would be accepted
 
 
@@ -36,6 +40,7 @@ class Tuning:
 class Stretch:
     weights: Array  # (n, K)
     slopes: Array  # (n, F), the log posterior's gradients along the axes
+    steep: Array  # (n,), a mask of the draws at the foot of a cliff
     diverged: Array  # (n,)
     step: float
     fisher: Array  # (K, K), the mean over some draws of a warm-up
@@ -68,6 +73,38 @@ class _System(EuclideanMetricSystem):
         return -(found[1] @ self.axes), -found[0]
 
 
+class _Leapfrog(LeapfrogIntegrator):
+    """Leapfrog steps that bounce off cliffs.
+
+    The likelihood is flat in the reward of a place that the expert never went to, until going
+    there pays, and then it plunges. A kick from such a slope would fling the particle away. So
+    where the slope is steep, the momentum is mirrored in it instead (Skilling 2012). A step is
+    still reversible and keeps volume, so the draws stay exact.
+    """
+
+    def is_steep(self, state: ChainState) -> bool:
+        slope, step = self.system.dh1_dpos(state), self.step_size
+        # A standard normal's slope is about the root of the dimension.
+        return bool(step * (np.linalg.norm(slope) - 2 * np.sqrt(len(slope))) > STEEP)
+
+    def _step(self, state: ChainState, time_step: float) -> None:
+        self._kick(state, time_step, time_step > 0)
+        self.system.h2_flow(state, time_step)
+        is_steep = self._kick(state, time_step, time_step < 0)
+        state.bounces = state.bounces + 1 if is_steep else 0
+        if state.bounces > CORNER or not np.isfinite(self.system.h(state)):
+            raise HamiltonianDivergenceError("the step is too long for this place")
+
+    def _kick(self, state: ChainState, time_step: float, mirrors: bool) -> bool:
+        """Half a kick. At a steep point, only the half that is later in time mirrors."""
+        slope = self.system.dh1_dpos(state)
+        if not (steep := self.is_steep(state)):
+            state.mom = state.mom - time_step / 2 * slope
+        elif mirrors:
+            state.mom = state.mom - 2 * (slope @ state.mom) / (slope @ slope) * slope
+        return steep
+
+
 @one_thread
 @np.errstate(all="ignore")  # a trajectory that overflows counts as a divergence
 def run_stretch(
@@ -80,33 +117,39 @@ def run_stretch(
 ) -> Stretch:
     """`count` draws. Given an `acceptance`, it is a warm-up, which tunes the step towards it."""
     system, generator = _System(target, start, tuning.axes), np.random.default_rng(seed)
-    integrator = LeapfrogIntegrator(system, tuning.step)
-    nuts = MultinomialDynamicIntegrationTransition(system, integrator)
+    integrator = _Leapfrog(system, tuning.step)
+    nuts = MultinomialDynamicIntegrationTransition(system, integrator, max_delta_h=np.inf)
     adapter = DualAveragingStepSizeAdapter(
         acceptance or 0, log_step_size_reg_coefficient=STEADINESS
     )
     # What `adapter.initialize` gives, but centred on the step that is already known.
     adaptation = {"iter": 0, "smoothed_log_step_size": 0.0, "adapt_stat_error": 0.0}
     adaptation["log_step_size_reg_target"] = np.log(tuning.step)
-    state = ChainState(pos=np.zeros(tuning.axes.shape[1]), mom=None, dir=1)
+    state = ChainState(pos=np.zeros(tuning.axes.shape[1]), mom=None, dir=1, bounces=0)
     system.grad_neg_log_dens(state)
-    positions, slopes, diverged = [], [], []
+    positions, slopes, steep, diverged = [], [], [], []
+    failures = 0  # in a row
     for _ in range(count):
         state.mom = system.sample_momentum(state, generator)
+        state.bounces, from_steep = 0, integrator.is_steep(state)
         state, statistics = nuts.sample(state, generator)
+        steep.append(integrator.is_steep(state))
+        failures = failures + 1 if statistics["diverging"] else 0
+        diverged.append(failures > (FALSE_STARTS if from_steep else 0))
         if acceptance:
             adapter.update(adaptation, state, statistics, nuts)
             integrator.step_size = min(integrator.step_size, LONGEST_STEP)
         positions.append(state.pos)
         slopes.append(-system.grad_neg_log_dens(state))
-        diverged.append(statistics["diverging"])
     weights, fisher = start + np.array(positions) @ tuning.axes.T, np.zeros(0)
     if acceptance:
         adapter.finalize(adaptation, state, nuts, generator)
-        fisher = _mean_fisher(system.evaluate, weights[:: -max(count // CURVATURES, 1)])
+        typical = weights if all(steep) else weights[~np.array(steep)]
+        fisher = _mean_fisher(system.evaluate, typical[:: -max(count // CURVATURES, 1)])
     return Stretch(
         weights,
         np.array(slopes),
+        np.array(steep),
         np.array(diverged),
         min(integrator.step_size, LONGEST_STEP),
         fisher,

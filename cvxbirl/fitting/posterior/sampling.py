@@ -23,8 +23,8 @@ from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.priors import Auto, Prior
 
-ACCEPTANCES = 0.7, 0.9, 0.99  # the step is tuned to each in turn, while trajectories diverge
-DIVERGING = 0.002  # the largest share of divergent trajectories that is let pass, with a note
+ACCEPTANCES = 0.7, 0.9, 0.98  # the step is tuned to each in turn, while trajectories diverge
+DIVERGING = 0.005  # the largest share of divergent trajectories that is let pass, with a note
 FEWEST_DRAWS = 10  # of a chain; fewer have no diagnostics
 FEWEST_JUDGED = 100  # a chain is at least this long, however few of its draws are kept
 LONGEST = 16  # a chain is doubled up to this many times its length
@@ -32,8 +32,8 @@ MAX_NUMBERS = 100_000_000  # chains times draws times weights; 0.8 GB
 HELD = 1e-9  # a weight with no more than this part in the free moves is held by equalities
 
 FEW_DIVERGED = (
-    "{} of the sampler's trajectories diverged. That is rare enough to leave means and 95% "
-    "intervals sound, but do not rely on the far tails."
+    "{} of the sampler's {:,} trajectories diverged. So few seldom matter, but do not rely on the "
+    "far tails."
 )
 POLICY_AS_DATA = (
     "The expert is a policy, which counts as one decision in each state. The spread of the draws "
@@ -102,9 +102,7 @@ def sample_posterior(
         evaluate = Evaluator(prepared.target)
         require_proper(evaluate, prepared.mode)
         sampler = Chains(evaluate, prepared.mode, chains, generator, workers, report)
-        for acceptance in ACCEPTANCES:
-            if not (run := _run(sampler, acceptance, max(draws, FEWEST_JUDGED))).diverges:
-                break
+        run = _run(sampler, max(draws, FEWEST_JUDGED))
     kept = run.weights[:, np.arange(draws) * run.weights.shape[1] // draws]
     density, checks = prepared.prior.density(problem.features), run.diagnostics
     if draws < FEWEST_JUDGED:
@@ -136,10 +134,23 @@ def sample_posterior(
     return result
 
 
-def _run(sampler: Chains, acceptance: float, count: int) -> _Run:
-    """Warm up and draw. The chains are doubled while that can still make them pass."""
-    sampler.warm_up(acceptance, count)
-    (weights, diverged), length, target = sampler.draw(count), 1, sampler.target
+def _run(sampler: Chains, count: int) -> _Run:
+    """Warm up and draw, with ever smaller steps for as long as trajectories diverge."""
+    for acceptance in ACCEPTANCES[:-1]:
+        sampler.warm_up(acceptance, count)
+        weights, diverged = sampler.draw(count, most_diverging=DIVERGING)
+        if (
+            diverged.mean() <= DIVERGING
+            and not (run := _longer(sampler, weights, diverged)).diverges
+        ):
+            return run
+    sampler.warm_up(ACCEPTANCES[-1], count)
+    return _longer(sampler, *sampler.draw(count))
+
+
+def _longer(sampler: Chains, weights: Array, diverged: Array) -> _Run:
+    """Double the chains and thin them, while that can still make them pass."""
+    count, length, target = weights.shape[1], 1, sampler.target
     while True:
         kept = weights @ target.basis.T
         run = _Run(kept, diverged, checks := Diagnostics.of(kept, _varies(target)))
@@ -178,5 +189,5 @@ def _notes(
     if evaluate.objective.is_exact:
         notes.append(POLICY_AS_DATA)
     if failure or run.diverged.any():
-        notes.append(failure or FEW_DIVERGED.format(run.diverged.sum()))
+        notes.append(failure or FEW_DIVERGED.format(run.diverged.sum(), run.diverged.size))
     return tuple(notes)

@@ -174,7 +174,7 @@ class Sticky:
     def warm_up(self, acceptance, draws):
         self.at = self.rng.standard_normal(4)
 
-    def draw(self, count, thinning=1):
+    def draw(self, count, thinning=1, most_diverging=1):
         steps = []
         for noise in self.rng.standard_normal((count * thinning, 4)):
             self.at = self.correlation * self.at + np.sqrt(1 - self.correlation**2) * noise
@@ -184,11 +184,19 @@ class Sticky:
 
 
 def test_chains_are_run_for_longer_only_if_that_will_help():
-    slow = sampling._run(Sticky(0.93, np.zeros(4)), 0.8, 1000)
+    slow = sampling._run(Sticky(0.93, np.zeros(4)), 1000)
     assert slow.diagnostics.passes and slow.diverged.shape[1] > 1000
     assert slow.weights.shape == (4, 1000, 1)
-    apart = sampling._run(Sticky(0, np.array([0, 0, 0, 9])), 0.8, 1000)
+    apart = sampling._run(Sticky(0, np.array([0, 0, 0, 9])), 1000)
     assert not apart.diagnostics.passes and apart.diverged.shape[1] == 1000
+
+
+def test_a_cliff_in_the_likelihood_costs_neither_accuracy_nor_time():
+    """A flawless expert rules out a half-plane, and says nothing of the rest."""
+    draws = sample(coin(5, 0, [[2000, 1000], [0, 0]]), "boltzmann", Gaussian(1), 400)
+    points = midpoints([-5, -5], [5, 5], 300)
+    assert_agrees(draws, points, 5 * log_expit(points @ [2000, 1000]) - (points**2).sum(axis=1) / 2)
+    assert draws.gradients < 10_000
 
 
 def test_draws_that_cannot_be_trusted_come_attached_to_an_error(monkeypatch):
