@@ -153,17 +153,20 @@ def draw_scaling(rows, limit):
 
 
 def main():
+    import posterior  # here, or its libraries would add to every row's memory
+
+    sections = SECTIONS | {"posterior": posterior.ROWS}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--draws", type=int, metavar="N", help="of every row's problem")
     parser.add_argument("--limit", type=float, default=900, help="seconds for all a row's draws")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"Unknown section {unknown.pop()}. Choose from {', '.join(SECTIONS)}.")
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"Unknown section {unknown.pop()}. Choose from {', '.join(sections)}.")
     if options.draws is not None and options.draws < 1:
         parser.error("--draws must be at least 1.")
-    for name in options.sections or SECTIONS:
-        rows = [replace(row, draws=options.draws or row.draws) for row in SECTIONS[name]]
+    for name in options.sections or sections:
+        rows = [replace(row, draws=options.draws or row.draws) for row in sections[name]]
         run_section(name, rows, options.limit)
         if name == "scale":
             draw_scaling(rows, options.limit)
