@@ -92,7 +92,14 @@ class TypesPoint:
 
     @cached_property
     def curvature(self) -> Symmetric:
-        """With the types known. A step by it is one of the EM algorithm."""
+        """What a step uses where the Hessian is indefinite, as it is between types that are alike.
+
+        Newton's method takes the eigenvalues' sizes, and so leaves such a saddle in a few steps.
+        The curvature with the types known gives the EM algorithm, which may take thousands, and
+        serves only where kinks make the Hessian misleading.
+        """
+        if not self.types.objective.kinked:
+            return self.information
         return Implicit.of(lambda: self._with_types_known([p.curvature for p in self._weighted]))
 
     @cached_property

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from oracles import random_problem
 from scipy.optimize import minimize
@@ -132,3 +133,29 @@ def test_the_command_takes_a_horizon(tmp_path):
     )
     expected = cb.fit(problem.with_horizon(4), "causal-maxent")
     assert json.loads(result.output)["log_likelihood"] == pytest.approx(expected.log_likelihood)
+
+
+def test_types_that_are_alike_do_not_slow_the_climb_and_shared_weights_keep_their_errors():
+    """With one true type the starts lie near a saddle, which EM steps take hundreds to leave."""
+    generator = np.random.default_rng(1)
+    transitions = generator.dirichlet(np.full(6, 0.7), (6, 3))
+    transitions[1, 2] = 0
+    features = generator.normal(size=(6, 3))
+    mdp = cb.MDP(transitions, 0.9, terminal=[5])
+    world = cb.Problem(mdp, None, features, ["x", "y", "z"], features @ [1, -0.7, 0.4])
+    problem = cb.worlds.demonstrate(world, 60, 6, "soft", rng=1)
+    mixture = cb.fit_mixture(problem, shared=["y", "z"], starts=2, max_iterations=40)
+    assert mixture.log_likelihood > cb.fit(problem, "causal-maxent").log_likelihood + 1
+    column = cb.table({"first": mixture.fits[0]})["first"]
+    error = float(column["y (s.e.)"].strip("()"))
+    assert error == pytest.approx(mixture.fits[0].standard_errors[1], 1e-3) and "AIC" not in column
+
+
+def test_a_type_that_dwindles_away_is_named_as_the_cause():
+    ends = {"from": list("ABBCDC"), "to": list("BCDDBB")}
+    links = pd.DataFrame({"link": list("123456"), **ends, "km": [1, 1, 2, 1.5, 1, 1]})
+    routes = ["124"] * 3 + ["13"] * 9 + ["12"] * 5 + ["1352", "1263"]
+    rows = [(trip, *step) for trip, route in enumerate(routes) for step in enumerate(route)]
+    problem = cb.from_network(links, pd.DataFrame(rows, columns=["trip", "step", "link"]))
+    with pytest.raises(cb.SolverError, match="a type dwindles"):
+        cb.fit_mixture(problem, starts=1, max_iterations=150)

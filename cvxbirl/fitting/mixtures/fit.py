@@ -15,9 +15,7 @@ from cvxbirl.fitting.discount import require_probability
 from cvxbirl.fitting.fit import fit
 from cvxbirl.fitting.inference.identification import DENSE_WEIGHTS
 from cvxbirl.fitting.methods import resolve
-from cvxbirl.fitting.mixtures.assembly import (
-    assemble,
-)
+from cvxbirl.fitting.mixtures.assembly import assemble
 from cvxbirl.fitting.mixtures.result import Mixture
 from cvxbirl.fitting.mixtures.starts import split_starts
 from cvxbirl.fitting.mode import settled_prior
@@ -90,6 +88,10 @@ def fit_mixture(
         target = _target(mixed, pooled, priors := tuned)
         start = mixed.layout.packed(np.array([each.weights for each in fits]), best.at.point.shares)
         best = _highest(mixed, target, [start], trace)
+    if types > 1:
+        # A shared weight was held only for a type's own fit, and one type's members have no AIC.
+        record = {"fixed": pooled.provenance["fixed"], "parameters": None}
+        fits = [replace(each, provenance={**each.provenance, **record}) for each in fits]
     return assemble(mixed, target, best, fits, priors)
 
 
@@ -167,6 +169,11 @@ def _highest(
     climb = bundle if mixed.objective.kinked else newton
     found = [maximum for start in starts if (maximum := climb(target, start, trace))]
     best = max(found, key=lambda maximum: (maximum.converged, maximum.at.value), default=None)
+    if best and not best.converged and (best.at.point.copies @ best.at.point.membership).min() < 1:
+        raise SolverError(
+            "fit_mixture did not converge, since a type dwindles to less than one trajectory. "
+            "Fit fewer types."
+        )
     if best is None or not best.converged:
         remedy = "Raise `max_iterations`" if trace.reached_limit else "Add a Gaussian prior"
         raise SolverError(f"fit_mixture converged from no start. {remedy}, or fit fewer types.")
