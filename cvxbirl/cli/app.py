@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cvxbirl import __version__
-from cvxbirl.cli import building, demo, explain, fitting, forecast, proofs, studies
+from cvxbirl.cli import building, demo, explain, fitting, forecast, posterior, proofs, studies
 from cvxbirl.cli.status import status_of
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for command in (
     building.network,
     fitting.fit,
     forecast.forecast,
+    posterior.posterior,
     proofs.certify,
     proofs.verify,
     explain.explain,

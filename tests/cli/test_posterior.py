@@ -4,20 +4,17 @@ import json
 
 import numpy as np
 import pytest
-import typer
 from posteriors import small_problem
 from typer.testing import CliRunner
 
 import cvxbirl as cb
-from cvxbirl.cli.posterior import posterior
+from cvxbirl.cli.app import app
 
-app = typer.Typer()
-app.command()(posterior)
 QUICK = "--method", "boltzmann", "--draws", "20", "--chains", "1", "--workers", "1"
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, [*map(str, arguments), *QUICK])
+    return CliRunner().invoke(app, ["posterior", *map(str, arguments), *QUICK])
 
 
 @pytest.fixture
