@@ -88,7 +88,7 @@ def fit_record(fit: Fit) -> dict[str, Any]:
     if isinstance(fit.agent, Mixed):
         by_goal = {goal: policy for goal, policy in fit.agent.policies.items() if goal != NONE}
         tables["goal_policies"] = {fit.states[goal]: p.tolist() for goal, p in by_goal.items()}
-    behaviour = _agent_record(fit.agent)
+    behaviour = agent_record(fit.agent)
     return {"format": FORMAT, **fit.summary(), "behaviour": behaviour, "tables": tables}
 
 
@@ -151,7 +151,7 @@ def fit_from_record(record: dict[str, Any]) -> Fit:
         details=record["details"],
         notes=tuple(record["notes"]),
         provenance=record["provenance"],
-        agent=_agent(record["behaviour"], tables),
+        agent=agent_from_record(record["behaviour"], tables),
         states=states,
         actions=actions,
         available=np.array(tables["available"], bool),
@@ -179,7 +179,7 @@ def _uncertainty(record: dict[str, Any]) -> Uncertainty:
     )
 
 
-def _agent_record(agent: Agent) -> dict[str, Any]:
+def agent_record(agent: Agent) -> dict[str, Any]:
     match agent:
         case Noisy(beta=beta):
             return {"kind": "boltzmann", "parameter": beta}
@@ -194,7 +194,7 @@ def _agent_record(agent: Agent) -> dict[str, Any]:
     raise InputError(f"A fit of the agent {agent} cannot be saved. Save its `reward` instead.")
 
 
-def _agent(record: dict[str, Any], tables: dict[str, Any]) -> Agent:
+def agent_from_record(record: dict[str, Any], tables: dict[str, Any]) -> Agent:
     match record["kind"]:
         case "boltzmann":
             return Noisy(float(record["parameter"]))

@@ -80,7 +80,7 @@ def robust_policy(
     """
     if not isinstance(mdp, MDP):
         raise InputError(f"mdp must be a cvxbirl.MDP, not {type(mdp).__name__}.")
-    level, mean_share = _share(level, "level"), _share(mean_share, "mean_share")
+    level, mean_share = checked_share(level, "level"), checked_share(mean_share, "mean_share")
     features, weights = _draws(mdp, rewards)
     offsets = np.zeros(len(weights))
     if baseline is not None:
@@ -121,7 +121,7 @@ def regret_bound(
     draws: WeightDraws, policy: ArrayLike, level: float = 0.95, start: Array | None = None
 ) -> float:
     """The least of the `regrets` that at least this share of the draws stay at or under."""
-    level = _share(level, "level")
+    level = checked_share(level, "level")
     return float(np.quantile(regrets(draws, policy, start), level, method="inverted_cdf"))
 
 
@@ -154,7 +154,7 @@ def _pair_features(mdp: MDP) -> Features:
     return Features(mdp, sp.eye_array(size, format="csr"), False, ("",) * size)
 
 
-def _share(value: float, name: str) -> float:
+def checked_share(value: float, name: str) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)

@@ -118,7 +118,7 @@ def _tuned(
     ):  # rounding the kinks off costs λ little, and saves much
         evidence = next(evidence.smoothings(), evidence)
     judge = task if evidence is task.objective else replace(task, objective=evidence)
-    weight, rough = _best_weight(judge, norm, maximise)
+    weight, rough = best_weight(judge, norm, maximise)
     if borrowed:  # it is a mean over the decisions, where the probability is a sum
         weight = _on_grid(weight / evidence.problem.counts.sum())
     task = task.again(prior=task.prior + _weighted(norm, weight), start=rough.weights)
@@ -129,7 +129,7 @@ def _tuned(
     return Settled(task, solution, flat.determination, weight)
 
 
-def _best_weight(
+def best_weight(
     task: Task[Differentiable], norm: LogDensity, maximise: Maximise
 ) -> tuple[float, Solution]:
     """λ, and a rough fit near it. The grid is finite, so some value comes round again."""

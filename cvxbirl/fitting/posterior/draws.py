@@ -27,7 +27,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, frozen
 from cvxbirl.numerics.threads import one_thread
-from cvxbirl.regions.robust import _share
+from cvxbirl.regions.robust import checked_share
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -200,7 +200,7 @@ class Draws:
         self, policy: Policies, level: float = 0.95, start: Start | None = None
     ) -> float:
         """The regret that a policy stays under with this posterior probability. See `regrets`."""
-        level = _share(level, "level")
+        level = checked_share(level, "level")
         return float(np.quantile(self.regrets(policy, start), level, method="inverted_cdf"))
 
     def thin(self, step: int) -> "Draws":

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import PathLike, Writer, check_target, last_whole, write_files
 from cvxbirl.fitting.posterior.draws import Draws, with_departures
-from cvxbirl.fitting.storage import _agent, _agent_record
+from cvxbirl.fitting.storage import agent_from_record, agent_record
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
@@ -37,7 +37,7 @@ def draws_writer(draws: Draws) -> Writer:
     header |= {
         "notes": draws.notes,
         "provenance": dict(draws.provenance),
-        "behaviour": _agent_record(draws.agent),
+        "behaviour": agent_record(draws.agent),
         "discount": mdp.discount,
         "states": mdp.states,
         "actions": mdp.actions,
@@ -100,7 +100,7 @@ def _rebuild(header: dict[str, Any], arrays: Mapping[str, Array]) -> Draws:
         rhat=rhat,
         notes=tuple(header["notes"]),
         provenance=header["provenance"],
-        agent=_agent(header["behaviour"], {}),
+        agent=agent_from_record(header["behaviour"], {}),
         departures=departures,
     )
 

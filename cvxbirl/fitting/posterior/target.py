@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from scipy.linalg import null_space
 
 from cvxbirl.errors import InputError, UnboundedError
-from cvxbirl.fitting.inference.auto import _best_weight
+from cvxbirl.fitting.inference.auto import best_weight
 from cvxbirl.fitting.inference.determination import within
 from cvxbirl.fitting.inference.identification import MAX_DENSE_CELLS, MAX_DENSE_WEIGHTS, is_dense
 from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
@@ -138,7 +138,7 @@ def _tuned(problem: Problem, mode: Mode) -> tuple[Array, float]:
     """The mode and weight of `Auto`'s Gaussian, where a fit would have stayed flat."""
     norm = mode.conditioned.density(RewardNorm(centred=True).density(problem.features))
     task = mode.task.again(start=mode.solution.weights)
-    weight, rough = _best_weight(task, norm, partial(solve, optimiser="auto"))
+    weight, rough = best_weight(task, norm, partial(solve, optimiser="auto"))
     return rough.weights, weight
 
 
