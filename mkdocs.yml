@@ -18,6 +18,7 @@ nav:
       - methods.md
       - convex-methods.md
       - fits.md
+      - posterior.md
       - richer-models.md
       - discount-and-types.md
       - preferences.md
