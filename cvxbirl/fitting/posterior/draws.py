@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from os import PathLike
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import log_expit
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError
@@ -23,6 +24,7 @@ from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features
 from cvxbirl.model.labels import choice, listing
 from cvxbirl.model.mdp import MDP
+from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, frozen
@@ -32,6 +34,8 @@ from cvxbirl.regions.robust import checked_share
 if TYPE_CHECKING:
     import pandas as pd
     from xarray import DataTree
+
+Data = Demonstrations | Preferences | Problem
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -160,27 +164,35 @@ class Draws:
         return Forecast(setting(weights), demand)
 
     @overload
-    def score(self, data: Demonstrations | Problem, by: None = None) -> float: ...
+    def score(self, data: Data, by: None = None) -> float: ...
 
     @overload
-    def score(self, data: Demonstrations | Problem, by: str) -> Array: ...
+    def score(self, data: Data, by: str) -> Array: ...
 
-    def score(self, data: Demonstrations | Problem, by: str | None = None) -> float | Array:
+    def score(self, data: Data, by: str | None = None) -> float | Array:
         """The log of each demonstrated action's mean probability over the draws, per decision.
+
+        Draws with Bradley-Terry score preferences, per comparison: give `problem.preferences`, or
+        a problem with no demonstrations.
 
         Args:
             by: "trajectory" gives (n,), the log of each whole trajectory's mean probability.
         """
         by = None if by is None else choice(by, ("trajectory",), "value of `by`")
+        if isinstance(data, Preferences):
+            data = self.departures.replace(demos=None, preferences=data)
         problem = data if isinstance(data, Problem) else self.departures.replace(demos=data)
-        if (demos := problem.demos) is None:
+        demos, judged = problem.demos, problem.preferences
+        if judged is not None and (demos is None or not self.provenance["reads_demonstrations"]):
+            each, counts = self._judgement_logs(problem, judged), judged.counts
+        elif demos is not None:
+            logs = (setting.log_probabilities(demos) for setting in self._settings(problem))
+            each = (np.bincount(demos.trajectory, own) if by else own for own in logs)
+            counts = demos.copies
+        else:
             raise InputError("The problem has no demonstrations to score.")
-        total = np.array(-np.inf)
-        for setting in self._settings(problem):
-            logs = setting.log_probabilities(demos)
-            total = np.logaddexp(total, np.bincount(demos.trajectory, logs) if by else logs)
-        total -= np.log(len(self.weights))
-        return total if by else float(np.average(total, weights=demos.copies))
+        means = reduce(np.logaddexp, each) - np.log(len(self.weights))
+        return means if by else float(np.average(means, weights=counts))
 
     @one_thread
     def regrets(self, policy: Policies, start: Start | None = None) -> Array:
@@ -270,6 +282,25 @@ class Draws:
     def _by_chain(self) -> Array:
         return self.weights.reshape(self.chains, -1, self.weights.shape[1])
 
+    def _order(self, problem: Problem) -> list[int]:
+        """The draws' index of each of the problem's features."""
+        if odd := sorted(set(self.feature_names) ^ set(problem.feature_names)):
+            raise InputError(
+                "The draws and the problem must have the same features, but only one has "
+                f"{listing(odd)}."
+            )
+        return columns(self.feature_names, problem.feature_names, "features")
+
+    def _judgement_logs(self, problem: Problem, judged: Preferences) -> Iterator[Array]:
+        """Under each draw, the log-probability of each comparison."""
+        if (beta := self.provenance.get("comparisons_beta")) is None:
+            raise InputError(
+                f"{self.method} says nothing of how trajectories are judged, so it cannot score "
+                "preferences. Use a method with bradley-terry, or score demonstrations."
+            )
+        order, differences = self._order(problem), judged.differences(problem.features)
+        return (log_expit(beta * (differences @ weights[order])) for weights in self.weights)
+
     def _settings(self, model: MDP | Problem) -> Iterator[Setting]:
         return map(self._setting_in(model), self.weights)
 
@@ -277,12 +308,7 @@ class Draws:
         """The agent in this model, for any weights."""
         own, agent = self.features, self.agent
         if isinstance(model, Problem):
-            if odd := sorted(set(own.names) ^ set(model.feature_names)):
-                raise InputError(
-                    "The draws and the problem must have the same features, but only one has "
-                    f"{listing(odd)}."
-                )
-            order = columns(own.names, model.feature_names, "features")
+            order = self._order(model)
             return lambda w: Setting(agent, model.mdp, model.features.reward(w[order]))
         labels = own.mdp.states, own.mdp.actions
         if not isinstance(model, MDP) or (model.states, model.actions) != labels:

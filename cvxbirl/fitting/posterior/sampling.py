@@ -7,6 +7,7 @@ import numpy as np
 from cvxbirl import __version__
 from cvxbirl.errors import InputError, SamplingError, needs_memory
 from cvxbirl.fitting import remarks
+from cvxbirl.fitting.forecasts.preference_score import preference_record
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Options
 from cvxbirl.fitting.posterior.chains import Chains
@@ -125,6 +126,8 @@ def sample_posterior(
             "rng": rng if isinstance(rng, int) else None,
             "thinning": run.diverged.shape[1] // draws,
             "problem_sha256": fingerprint(problem),
+            "reads_demonstrations": posterior.likelihood.reads_demonstrations,
+            **preference_record(posterior.likelihood, prepared.target.problem),
         },
         agent=evaluate.objective.agent,
         departures=departures(problem),

@@ -80,6 +80,9 @@ def test_preferences_are_sampled_alone_or_with_demonstrations(heads):
     draws = sample(problem, "boltzmann+" * bool(heads) + "bradley-terry", Gaussian(2), 200)
     w = np.linspace(-6, 6, 500)
     assert_agrees(draws, w[:, None], (3 + heads) * log_expit(w) + 6 * log_expit(-w) - w**2 / 8)
+    heads_win = np.exp(log_expit(draws.weights)).mean()
+    expected = (3 * np.log(heads_win) + 6 * np.log(1 - heads_win)) / 9
+    assert draws.score(problem.preferences) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("method", ["boltzmann", "causal-maxent"])
