@@ -107,7 +107,7 @@ def estimate_problem(
         outcomes = _within(outcomes, successors + log.moves, live)
     mdp = MDP(outcomes, discount, None, log.ends | ~live, states, actions, counts=True)
     notes = log.notes(offered, pools)
-    if unseen == "closed" and (log.acted[:, None] & ~offered).any():
+    if unseen == "closed" and not offered[log.acted].all():
         notes.append(SEEN_ONLY)
     return Problem(mdp, demos, notes=notes)
 
