@@ -225,7 +225,7 @@ class Fit:
             setting, demos = self.setting(data), data.demos
         else:
             setting = self.setting()
-            demos = Problem(setting.mdp, data).demos  # checked against the model
+            demos = transfer.checked_demonstrations(self, setting.mdp, data)
         if demos is None:
             raise InputError("The problem has no demonstrations to score.")
         logs = setting.log_probabilities(demos)

@@ -7,13 +7,14 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.fitting.inference.trial_discount import current_discount
 from cvxbirl.fitting.weights import columns
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, first
 
 if TYPE_CHECKING:
     from cvxbirl.fitting.result import Fit
@@ -23,6 +24,21 @@ def fitted_problem(fit: "Fit") -> Problem:
     if fit.problem is None:
         raise InputError("A loaded fit holds no model. Give a Problem, which has one.")
     return cast(Problem, with_discount(fit, fit.problem))
+
+
+def checked_demonstrations(fit: "Fit", mdp: MDP, demos: Demonstrations) -> Demonstrations | None:
+    """Demonstrations to score in the fitted model, held to the same checks as the fitted ones."""
+    checked = Problem(mdp, demos, allow_impossible=True).demos
+    if checked is None or (fit.problem is not None and fit.problem.allow_impossible):
+        return checked
+    if (wrong := checked.chances(mdp) == 0).any():
+        raise InputError(
+            f"demonstrations: {wrong.sum()} steps are impossible in the fitted model, the first "
+            f"at {checked.place(first(wrong))}. If that was built by with_horizon, with_history "
+            "or stack, build their problem in the same way, and score that. If it was estimated "
+            "without them, score fit.problem.replace(demos=..., allow_impossible=True)."
+        )
+    return checked
 
 
 def reward_on(fit: "Fit", model: MDP | Problem, weights: Array | None) -> tuple[MDP, Array]:
