@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 def forecast(
     folder: Folder,
     fit: Annotated[Path | None, Option(help="A stored fit, from `cvxbirl fit --out`.")] = None,
+    hidden_type: Annotated[
+        int | None, Option("--type", min=0, help="If --fit is a mixture: which type, from 0.")
+    ] = None,
     method: Annotated[
         str | None, Option(help="Without --fit, the method to fit; causal-maxent by default.")
     ] = None,
@@ -65,13 +68,19 @@ def forecast(
     with reporting_errors(json):
         if fit and method:
             raise InputError("--fit has its own method. Give --fit or --method, not both.")
+        if hidden_type is not None and not fit:
+            raise InputError("--type is one of a stored mixture's. Give --fit too.")
         multiplier(level, math.inf)  # refuse a bad level before any work
         if out:
             check_target(out, _inputs(folder, model, fit, closures, weights, demand))
         problem = load(folder)
         changed = closed(load(model) if model else problem, close or (), closures)
         trips = as_demand(changed.mdp, demand, problem)
-        result = cb.load_fit(fit) if fit else cb.fit(limited(problem), method or "causal-maxent")
+        result = (
+            _stored(fit, hidden_type)
+            if fit
+            else cb.fit(limited(problem), method or "causal-maxent")
+        )
         changes = weight_changes(result.feature_names, weight or (), weights)
         scenario = Scenario(result, limited(changed), trips, *changes)
         baseline, notes = None, _stored_notes(result, problem, horizon)
@@ -105,10 +114,25 @@ _TITLES = {"welfare": "welfare", "flow": "flow of ", "stationary": "long-run sha
 def _inputs(
     folder: Path, model: Path | None, fit: Path | None, *tables: Path | None
 ) -> tuple[Path, ...]:
+    from cvxbirl.fitting.mixtures.result import FILE
     from cvxbirl.fitting.storage import FILES
 
-    stored = [fit / name for name in FILES] if fit and fit.is_dir() else [fit]
+    stored = [fit / name for name in (*FILES, FILE)] if fit and fit.is_dir() else [fit]
     return *input_files(folder, *stored, *tables), *(input_files(model) if model else ())
+
+
+def _stored(path: Path, hidden_type: int | None) -> "cb.Fit":
+    from cvxbirl.fitting.mixtures.result import FILE
+
+    only_mixture = path.name == FILE or (
+        (path / FILE).exists() and not (path / "fit.json").exists()
+    )
+    if hidden_type is None and not only_mixture:
+        return cb.load_fit(path)
+    fits = cb.load_mixture(path).fits
+    if hidden_type is None or hidden_type >= len(fits):
+        raise InputError(f"{path} holds a mixture. Give a --type from 0 to {len(fits) - 1}.")
+    return fits[hidden_type]
 
 
 def _stored_notes(fit: "cb.Fit", problem: "cb.Problem", horizon: int | None) -> list[str]:

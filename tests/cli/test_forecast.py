@@ -97,3 +97,14 @@ def test_a_stored_fit_is_forecast_over_a_horizon_shorter_than_its_trajectories()
     run("fit one --method causal-maxent --out fit")
     record = run("forecast one --fit fit --horizon 2 --json")
     assert sum(row["flow"] for row in record["table"]) == pytest.approx(1 + 0.9)
+
+
+def test_a_type_of_a_stored_mixture_is_forecast():
+    problem = cb.worlds.demonstrate(cb.worlds.machine_replacement(5), 20, 10, "soft")
+    cb.save(problem, "machines")
+    mixture = cb.fit_mixture(problem, prior=cb.priors.Gaussian(3), starts=1)
+    mixture.save("types")
+    record = run("forecast machines --fit types --type 1 --json")
+    assert record["welfare"] == pytest.approx(mixture.fits[1].forecast(problem).welfare)
+    for option in ("", "--type 2"):
+        assert "--type from 0 to 1" in run(f"forecast machines --fit types {option}", 2)
