@@ -50,7 +50,8 @@ def compare(
         problem: the model and its demonstrations.
         methods: names, posteriors or your own functions; or a dict that labels them. A function
             takes a problem, and returns a reward (a plain array), a `Policy` or a `Fit`. By
-            default the seven main methods, and `ng-russell-lp` if the problem has a policy.
+            default the seven main methods, and `ng-russell-lp` if the problem has a policy;
+            with only preferences, `bradley-terry`.
         truth: the true reward. By default the problem's own, if it has one.
         held_out: the share of trajectories kept from every method, and used to score it.
         folds: cross-validate instead, so that each trajectory is held out in one of so many fits.

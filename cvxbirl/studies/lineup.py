@@ -28,6 +28,8 @@ REFERENCE, GIVEN_THE_POLICY = "reference", "given the policy"
 
 
 def default_methods(problem: Problem | None = None) -> list[str]:
+    if problem and problem.preferences and problem.demos is None and problem.policy is None:
+        return ["bradley-terry"]  # no other method has anything to fit
     joins = problem is not None and problem.policy is not None and not problem.has_goals
     return [*DEFAULT, POLICY_METHOD] if joins else list(DEFAULT)
 

@@ -267,3 +267,10 @@ def test_a_goals_policy_need_not_cover_states_that_cannot_reach_it():
     fitted = cb.fit(problem, "causal-maxent")
     row = cb.compare(problem, {"own": own}, folds=2).loc["own"]
     assert row["own_log_likelihood"] == pytest.approx(fitted.score(problem))
+
+
+def test_preferences_alone_are_fitted_by_the_method_that_reads_them():
+    world = cb.worlds.machine_replacement(4)
+    keep, replace = [(0, 0)], [(0, 1)]
+    table = cb.compare(world.replace(preferences=[(keep, replace, 9), (replace, keep, 1)]))
+    assert table.index[0] == "bradley-terry" and table["error"].isna().all()
