@@ -116,12 +116,13 @@ class PolicyEntrant:
 
 
 class PolicyAndReward:
-    """A fit whose answer is its policy, as `mwal`'s is, and whose reward may explain nothing.
+    """A fit whose reward alone does not give its behaviour: `mwal`'s, or one at another discount.
 
-    It acts by the policy, and forecasts by whichever predicts the training decisions better.
+    It forecasts by whichever of the two predicts the training decisions better.
     """
 
-    def __init__(self, policy: Policy, reward: Array) -> None:
+    def __init__(self, policy: Policy, reward: Array, acts_by_policy: bool) -> None:
+        self._acts_by_policy = acts_by_policy
         self._entrants = PolicyEntrant(policy), RewardEntrant(reward)
         self._forecaster: int | None = None
 
@@ -130,7 +131,8 @@ class PolicyAndReward:
         forecasts = by_policy.forecast, by_reward.forecast
         if self._forecaster is None:
             self._forecaster = int(np.argmax([xlogy(block.counts, p).sum() for p in forecasts]))
-        return Response(by_policy.policy, forecasts[self._forecaster], None, by_reward.canonical)
+        acting = by_policy if self._acts_by_policy else by_reward
+        return Response(acting.policy, forecasts[self._forecaster], None, by_reward.canonical)
 
 
 class Frequencies:

@@ -11,8 +11,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cvxbirl.errors import CvxbirlError
+from cvxbirl.errors import CvxbirlError, InputError
 from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.mixtures.result import Mixture
 from cvxbirl.fitting.result import Fit
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
@@ -123,16 +124,26 @@ class Judge:
         if isinstance(answer, Policy):
             entry.entrant = PolicyEntrant(answer)
             return "policy"
+        if isinstance(answer, Mixture):
+            raise InputError(
+                "A mixture has no one reward or policy. Return one of its `fits`, or judge it by "
+                "its own `score` on held-out trajectories."
+            )
         if not isinstance(answer, Fit):
             entry.reward = pair_reward(mdp, answer)
             entry.entrant = RewardEntrant(entry.reward)
             _warn_if_probabilities(mdp, entry.reward)
             return "reward"
+        if len(answer.states) != mdp.n_states:
+            raise InputError(
+                "The fit has other states than the problem. Call with_horizon, with_history or "
+                "stack first, and compare methods on the result."
+            )
         entry.fit, entry.reward = answer, pair_reward(mdp, answer.reward)
         entry.entrant = RewardEntrant(entry.reward)
-        if answer.answers_with_policy:
+        if answer.answers_with_policy or answer.discount != mdp.discount:
             policy = Policy(partial(_fitted_policy, answer, mdp))
-            entry.entrant = PolicyAndReward(policy, entry.reward)
+            entry.entrant = PolicyAndReward(policy, entry.reward, answer.answers_with_policy)
         entry.row |= {"guarantee": answer.guarantee, "degenerate": answer.degenerate}
         entry.row["own_log_likelihood"] = self._own_score(answer)
         return "fit"
@@ -150,7 +161,9 @@ class Judge:
 
 
 def _fitted_policy(result: Fit, mdp: MDP, goal: int | None) -> Array:
-    return result.policy if goal is None else result.predict(mdp, goal)
+    if goal is None:
+        return result.policy
+    return result.predict(mdp if result.problem is None else result.problem.mdp, goal)
 
 
 def _warn_if_probabilities(mdp: MDP, reward: Array) -> None:

@@ -274,3 +274,24 @@ def test_preferences_alone_are_fitted_by_the_method_that_reads_them():
     keep, replace = [(0, 0)], [(0, 1)]
     table = cb.compare(world.replace(preferences=[(keep, replace, 9), (replace, keep, 1)]))
     assert table.index[0] == "bradley-terry" and table["error"].isna().all()
+
+
+def test_a_fit_forecasts_at_the_discount_that_it_found():
+    world = cb.worlds.random_model(6, 3, 2, 3, discount=0)
+    myopic = cb.worlds.demonstrate(world.replace(reward=2 * world.reward), 100, 10, "soft")
+    problem = myopic.replace(mdp=myopic.mdp.replace(discount=0.99))
+    methods = {"found": lambda p: cb.fit_discount(p, "causal-maxent"), "given": "causal-maxent"}
+    table = cb.compare(problem, methods)
+    found, given = table["log_likelihood"].iloc[:2]
+    assert found == pytest.approx(table.loc["found", "own_log_likelihood"], abs=0.01)
+    assert found > given + 0.01
+
+
+def test_answers_that_cannot_be_scored_are_told_what_to_return():
+    problem = cb.worlds.demonstrate(cb.worlds.machine_replacement(4), 10, 5, "soft")
+    methods = {
+        "history": lambda p: cb.fit(p.with_history(), "causal-maxent"),
+        "types": lambda p: cb.fit_mixture(p, types=1),
+    }
+    errors = cb.compare(problem, methods)["error"]
+    assert "with_history" in errors["history"] and "`fits`" in errors["types"]
