@@ -212,7 +212,8 @@ def forecast_of(
     model = transfer.fitted_problem(fit) if model is None else transfer.with_discount(fit, model)
     setting = fit.setting(model, weights)
     own = model if isinstance(model, Problem) else None
-    demand = as_demand(setting.mdp, start, own, fit.problem)
+    had_goals = fit.provenance.get("has_goals", False)
+    demand = as_demand(setting.mdp, start, own, fit.problem, had_goals=had_goals)
     find_doubts = partial(doubts, fit, model, setting, demand, set_by_hand)
     return Forecast(setting, demand, find_doubts, _caveats(fit))
 

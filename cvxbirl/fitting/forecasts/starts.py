@@ -22,6 +22,11 @@ Start: TypeAlias = Union[
     "Demand", Array, Sequence[float], Mapping[Any, float], "pd.DataFrame", str, PathLike[str]
 ]
 
+_LOST_GOALS = (
+    "The fitted trips had goals, which a loaded fit does not hold. Give a Problem with trips, or "
+    "start={(state, goal): count}. A goal of None leaves every end open."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Demand:
@@ -37,16 +42,22 @@ class Demand:
         return cls(demos.state[demos.firsts], demos.goals, shares(demos.weights))
 
 
-def as_demand(mdp: MDP, start: Start | None, *known: Problem | None) -> Demand:
+def as_demand(
+    mdp: MDP, start: Start | None, *known: Problem | None, had_goals: bool = False
+) -> Demand:
     """Check `start`, and fill in what it leaves out from the first demonstrations known.
 
     Args:
         known: problems, whose states are matched to the model's by label.
+        had_goals: the fitted trips had, so it is no use to go on without any.
     """
     if isinstance(start, Demand):
         return start
     source = next((p for p in known if p is not None and p.demos is not None), None)
+    lost_goals = had_goals and source is None
     if start is None:
+        if lost_goals:
+            raise InputError(_LOST_GOALS)
         return _default(mdp, source)
     if isinstance(start, str | PathLike) or hasattr(start, "columns"):
         starts, goals, counts = _from_table(mdp, start)
@@ -66,6 +77,8 @@ def as_demand(mdp: MDP, start: Start | None, *known: Problem | None) -> Demand:
         )
     if not (kept := counts > 0).any():
         raise InputError("start has no positive count. Give at least one.")
+    if goals is None and lost_goals:
+        raise InputError(_LOST_GOALS)
     goals = np.full(len(starts), _only_goal(mdp, source)) if goals is None else goals
     return Demand(starts[kept], goals[kept], counts[kept])
 
