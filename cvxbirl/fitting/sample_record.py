@@ -30,6 +30,7 @@ def sample_record(
     return {
         "decisions": 0 if only_preferences else round(problem.counts.sum()),
         "trajectories": round(problem.demos.weights.sum()) if problem.demos else None,
+        "has_goals": problem.has_goals,
         # The first is blind to how states are defined, so it survives a richer model of them.
         "choices_sha256": _hash(choices) if logs else None,
         "demonstrations_sha256": _hash(choices + places) if logs else None,

@@ -1,4 +1,4 @@
-"""Which demonstrations a fit agrees to score."""
+"""Which demonstrations a fit agrees to score, and which starts to forecast from."""
 
 import pytest
 
@@ -22,3 +22,16 @@ def test_demonstrations_without_the_fits_horizon_get_advice_that_works(problem):
     with pytest.raises(cb.InputError, match=r"impossible.*with_horizon"):
         fit.score(problem.demos)
     assert fit.score(problem.with_horizon(5)) == pytest.approx(fit.log_likelihood / 100)
+
+
+def test_a_loaded_fit_does_not_forecast_trips_without_their_goals(tmp_path):
+    roads = cb.worlds.demonstrate(cb.worlds.road_network(20, 2), 20, expert="soft")
+    fit = cb.fit(roads, "causal-maxent")
+    fit.save(tmp_path)
+    loaded = cb.load_fit(tmp_path)
+    for start in (None, {0: 1}):
+        with pytest.raises(cb.InputError, match="had goals"):
+            loaded.forecast(roads.mdp, start)
+    trip = {(0, roads.demos.goals[0]): 1}
+    found = loaded.forecast(roads.mdp, trip).welfare
+    assert found == pytest.approx(fit.forecast(start=trip).welfare)
