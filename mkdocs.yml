@@ -26,6 +26,7 @@ nav:
   - Compare methods:
       - comparisons.md
       - sweeps.md
+      - baselines.md
   - Data and plots:
       - your-own-data.md
       - panels-and-networks.md
