@@ -81,6 +81,7 @@ def robust_policy(
     if not isinstance(mdp, MDP):
         raise InputError(f"mdp must be a cvxbirl.MDP, not {type(mdp).__name__}.")
     level, mean_share = checked_share(level, "level"), checked_share(mean_share, "mean_share")
+    _refuse_open_goals(mdp, rewards)
     features, weights = _draws(mdp, rewards)
     offsets = np.zeros(len(weights))
     if baseline is not None:
@@ -123,6 +124,16 @@ def regret_bound(
     """The least of the `regrets` that at least this share of the draws stay at or under."""
     level = checked_share(level, "level")
     return float(np.quantile(regrets(draws, policy, start), level, method="inverted_cdf"))
+
+
+def _refuse_open_goals(mdp: MDP, rewards: WeightDraws | ArrayLike) -> None:
+    """With every end open, the policy would leave by the cheapest, wherever it was bound."""
+    trips = getattr(rewards, "departures", None)
+    if trips is not None and trips.has_goals and (mdp.ends & ~mdp.closed & ~mdp.horizons).sum() > 1:
+        raise InputError(
+            "The draws are of trajectories with goals, which each need their own policy. Keep one "
+            "goal open, with mdp.without(states=the_other_ends)."
+        )
 
 
 def _draws(mdp: MDP, rewards: WeightDraws | ArrayLike) -> tuple[Features, Array]:

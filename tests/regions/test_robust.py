@@ -134,3 +134,14 @@ def test_a_draw_with_a_gaining_loop_has_infinite_regret():
     draws = as_draws(loop_model(), features, np.array([[-1.0], [1], [-2], [0]]))
     assert regrets(draws, [0, 0, 0, 0]).tolist() == [0, np.inf, 0, 0]
     assert [regret_bound(draws, [0, 0, 0, 0], level) for level in (0.75, 0.8)] == [0, np.inf]
+
+
+def test_draws_from_trips_need_a_model_with_one_goal():
+    roads = cb.worlds.demonstrate(cb.worlds.road_network(20, 2), 20, expert="soft")
+    fit = cb.fit(roads, "causal-maxent")
+    draws = SimpleNamespace(weights=fit.weights[None], features=roads.features, departures=roads)
+    with pytest.raises(cb.InputError, match="Keep one goal open"):
+        robust_policy(roads.mdp, draws)
+    one = roads.mdp.without(states=roads.mdp.terminal[1:])
+    best = one.start @ cb.plan(one, fit.reward).values
+    assert robust_policy(one, draws).mean == pytest.approx(best)
