@@ -1,5 +1,6 @@
 """Redraw the manual's small pictures. Each function is named after its file in docs/."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,29 @@ def types() -> Figure:
     return figure
 
 
+def safety() -> Figure:
+    """The yard of examples/safe_policy.py: the spread of each cell's reward, and both routes."""
+    example = runpy.run_path(str(DOCS.parent / "examples" / "safe_policy.py"))
+    yard, mdp, draws = example["YARD"], example["mdp"], example["draws"]
+    spread = (example["features"] @ draws.weights.T).std(axis=1).reshape(yard.shape)
+    figure = Figure((9, 2.6), layout="constrained")
+    axes = figure.subplots(1, 2)
+    for ax, (title, mean_share) in zip(axes, {"Best on average": 1, "Safe": 0}.items()):
+        policy = cb.robust_policy(mdp, draws, mean_share=mean_share).policy
+        flows = cb.occupancy(mdp, policy)
+        image = ax.imshow(spread, cmap="Oranges", vmax=1.3 * spread.max())
+        for state, action in np.argwhere(flows > 0.05):
+            row, column = divmod(state, yard.shape[1])
+            down, right = list(example["MOVES"].values())[action]
+            arrow = {"arrowstyle": "-|>", "color": "navy", "lw": 2.5 * flows[state, action]}
+            ax.annotate("", (column + right, row + down), (column, row), arrowprops=arrow)
+        for (row, column), cell in np.ndenumerate(yard):
+            ax.text(column - 0.42, row - 0.15, cell.strip("."))
+        ax.set(title=title, xticks=[], yticks=[])
+    figure.colorbar(image, ax=axes, label="spread of the reward")
+    return figure
+
+
 def plots() -> Figure:
     """What the snippet of docs/plots.md draws."""
     problem = cb.worlds.demonstrate(cb.worlds.machine_replacement(ages=10), 50, 30, "soft")
@@ -96,5 +120,5 @@ def plots() -> Figure:
 
 
 if __name__ == "__main__":
-    for draw in (mistakes, horizon, shrinking, types, plots):
+    for draw in (mistakes, horizon, shrinking, types, safety, plots):
         draw().savefig(DOCS / f"{draw.__name__}.png", dpi=100)
