@@ -42,8 +42,8 @@ def parse_prior(text: str) -> Prior:
         return _prior(ast.parse(source, mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise InputError(
-            f'Cannot read the prior "{text}". Write it like "gaussian(2)" or "laplace(1) * box(0, '
-            'inf)".'
+            f'Cannot read the prior "{text}". Write it like "gaussian(2)", "laplace(1) * box(0, '
+            'inf)" or "fixed({\'u-turn\': -20})".'
         ) from None
 
 

@@ -127,7 +127,7 @@ def unidentified(
         for row in directions[:MAX_DIRECTIONS]
     ]
     if len(directions) > MAX_DIRECTIONS:
-        lines.append(f"{len(directions) - MAX_DIRECTIONS} more directions are unidentified.")
+        lines.append(f"In all, {len(directions)} directions are unidentified.")
     return lines
 
 

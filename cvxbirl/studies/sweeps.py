@@ -6,7 +6,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.files.writing import frame_writer
 from cvxbirl.model.checks import whole
@@ -18,6 +18,7 @@ from cvxbirl.studies.workers import run_locally, run_on_cluster
 ALL_CORES = -1  # as joblib counts
 
 
+@needs_memory("the sweep", "states, trajectories or workers")
 def sweep(
     study: PathLike | Settings,
     out: PathLike,
