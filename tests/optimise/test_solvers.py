@@ -23,11 +23,14 @@ def test_ctrl_c_inside_a_solver_is_passed_on(name, monkeypatch):
     monkeypatch.setattr(owner, "solve", interrupted)
     rng, x = np.random.default_rng(0), cp.Variable(300)
     misfit = cp.norm1(rng.standard_normal((600, 300)) @ x - rng.standard_normal(600))
+    # A job in the background ignores the signal, which would lose it while the solver sets up.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             list(solvers.attempts(-misfit, [], (name,)))
     finally:
         signal_soon.cancel()
+        signal.signal(signal.SIGINT, inherited)
 
 
 def test_the_dual_bound_meets_a_known_maximum():
