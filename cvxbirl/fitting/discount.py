@@ -221,4 +221,4 @@ def _log_horizon(discount: float) -> float:
 
 
 def _discount(u: float) -> float:
-    return round(float(-np.expm1(-u)), 12)
+    return abs(round(float(np.expm1(-u)), 12))
