@@ -27,10 +27,24 @@ def test_a_released_problem_fit_certificate_and_sweep_still_open(release, tmp_pa
         "seeds": 1,
     }
     results = cb.sweep(study, shutil.copytree(release / "sweep", tmp_path / "sweep"))
-    assert len(results) == 2
+    assert len(results[~results.method.isin(["truth", "random", "frequencies"])]) == 2
     assert (tmp_path / "sweep" / "results.csv").read_text() == (
         release / "sweep" / "results.csv"
     ).read_text()
+
+
+def test_the_other_files_of_0_2_0_still_open():
+    home = Path(__file__).parent / "released" / "0.2.0"
+    problem, rich = cb.load(home / "problem"), cb.load(home / "weights-and-preferences")
+    assert rich.demos.weights.tolist() == [1, 2, 3, 4, 5] and len(rich.preferences) == 2
+    fit, game = cb.load_fit(home / "fit.json"), cb.load_fit(home / "mwal.json")
+    np.testing.assert_allclose(np.sqrt(fit.covariance.diagonal()), fit.standard_errors)
+    np.testing.assert_array_equal(game.predict(problem.mdp), game.policy)
+    assert cb.load_fit(home / "discount.json").discount_interval == (0, 0.9999)
+    mixture = cb.load_mixture(home / "mixture.json")
+    assert mixture.score(rich.replace(preferences=None)) * 120 == pytest.approx(-62.142901)
+    draws = cb.load_draws(home / "draws.npz")
+    assert draws.weights.shape == (40, 2) and draws.score(problem) == pytest.approx(-0.598561)
 
 
 FIRST = Path(__file__).parent / "released" / "0.1.0" / "sweep-of-worlds"
