@@ -50,7 +50,7 @@ def _whole(task: Task, maximise: Callable[[Concave, Polyhedral], Answer]) -> Ans
     form: ConvexForm = task.objective
     prior, features = task.prior, form.problem.features
     _require_factors(form)
-    basis = better_basis(features.matrix, features.sizes) if prior.is_quadratic else None
+    basis = better_basis(form.reward_rows(), features.sizes) if prior.is_quadratic else None
     if basis and basis.columns.size and basis.is_enough_for(prior.root):
         form = form.on(form.problem.replace(features=features.given @ sp.csr_array(basis.columns)))
         root = sp.csr_array(prior.root @ basis.columns)

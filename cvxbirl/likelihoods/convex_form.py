@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise.concave import Link, Oracle
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
@@ -35,6 +35,10 @@ class ConvexForm(Protocol):
 
     def on(self, problem: Problem) -> ConvexForm:
         """The same likelihood for another problem."""
+
+    def reward_rows(self) -> Sparse:
+        """The rows of features through which the program sees the weights, (n, K)."""
+        return self.problem.features.matrix
 
     def is_zero(self, weights: Array) -> bool:
         """Whether the reward is nothing beside the scale that the program itself sets."""

@@ -14,7 +14,7 @@ from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model.checks import positive
 from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise import polyhedral
 from cvxbirl.optimise.concave import Concave
 from cvxbirl.optimise.density import LogDensity
@@ -95,6 +95,10 @@ class PolicyMarginForm(Objective, ConvexForm):
 
     def on(self, problem: Problem) -> PolicyMarginForm:
         return PolicyMarginForm(problem, self.given_penalty)
+
+    def reward_rows(self) -> Sparse:
+        """The penalty tells a terminal state's reward from that of the steps into it."""
+        return self.entries
 
     def is_zero(self, weights: Array) -> bool:
         return bool(np.abs(self.entries @ weights).max() < ZERO)
