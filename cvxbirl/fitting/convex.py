@@ -13,7 +13,7 @@ from cvxbirl.likelihoods.convex_form import MAX_PROGRAM, ConvexForm
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise import cutting_planes, interior, polyhedral
 from cvxbirl.optimise.basis import better_basis
-from cvxbirl.optimise.concave import Answer, Concave, NoMaximum
+from cvxbirl.optimise.concave import RELATIVE_GAP, Answer, Concave, NoMaximum
 from cvxbirl.optimise.density import LogDensity, nearest
 from cvxbirl.optimise.polyhedral import Infeasible, Polyhedral
 from cvxbirl.planning.width import is_narrow
@@ -74,6 +74,8 @@ def _target(task: Task) -> Concave:
     (unit, size), discount = form.scales(task.prior), form.problem.mdp.discount
     horizon = UNDISCOUNTED_HORIZON if discount == 1 else max(LEAST_HORIZON, 1 / (1 - discount))
     negligible = NEGLIGIBLE * horizon * form.link.size(size)
+    if form.link.power == 2:  # a large reward's square would hide the prior, whose unit is 1
+        negligible = min(negligible, max(1, RELATIVE_GAP * negligible))
     repair = partial(task.finite.repair, also=form.oracle)
     return Concave(task.prior, unit, negligible, form.link, task.trace, repair)
 
