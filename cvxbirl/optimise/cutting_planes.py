@@ -6,6 +6,7 @@ Its answer leaps between corners, so the next point lies only part of the way to
 one so far (the in-out rule of Ben-Ameur and Neto, 2007).
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,6 +23,7 @@ ROUGHNESS = 0.002  # an evaluation may be off by this share of the present gap
 FIRST_CAUTION = 0.5  # the best point's share of the next one
 CAUTION_CHANGE = 0.1  # down after a success; after a failure, up by this share of what is left
 MOST_CAUTION = 0.95
+CLOSE_UP = 1e-4  # the share of the first box in which an answer that falls short is refined
 USEFUL_CUT = 0.01  # a plane must lower the master's answer by this share of the gap
 
 
@@ -34,6 +36,14 @@ def maximise(target: Concave, oracle: Oracle, start: Array, guess: Array | None 
         search.evaluate(start + share * (guess - start), 0)
     answer = widening(target, search.within, start, radius)
     assert answer is not None
+    if answer.converged or target.trace.reached_limit:
+        return answer
+    # Where f is steep, the master's rounding spoils the weights. It shrinks with the box.
+    search.centre = search.best
+    with suppress(SolverError):
+        close = search.within(CLOSE_UP * radius)
+        if close.value > answer.value:
+            return target.answer(close.weights, close.value, answer.bound, answer.multipliers)
     return answer
 
 
