@@ -189,6 +189,6 @@ def _degeneracy(mode: Mode, ties: float) -> list[str]:
     if not solution.beats_zero or conditioned.identification.is_level(
         conditioned.problem, solution.weights
     ):
-        return [remarks.DEGENERATE]
+        return [remarks.DEGENERATE if solution.policy is None else remarks.DEGENERATE_GAME]
     # A game's answer is its policy, and its weights make the actions that it mixes tie.
     return [remarks.mostly_ties(ties)] if ties > MOST and solution.policy is None else []

@@ -16,6 +16,11 @@ DEGENERATE = (
     "Degenerate: this reward explains nothing, since all choices tie under it or zero weights do "
     "as well. Try other features, another prior or another method."
 )
+DEGENERATE_GAME = (
+    "Degenerate weights: they say nothing of what the expert wants, as is usual when the game's "
+    "value is 0. The answer is the policy, which does at least as well as the demonstrated "
+    "frequencies under all the weights allowed. For a reward to read, use causal-maxent."
+)
 SCALE_UNKNOWN = (
     "The data do not tell the scale of the weights: larger ones in the same proportions keep "
     "fitting better, as with an expert or a judge who makes no mistakes. Only a prior can set it."

@@ -90,6 +90,14 @@ def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch)
         assert_secures_its_value(problem.stacked, fit, prior.constraints)
 
 
+def test_a_game_of_value_zero_says_that_its_policy_is_the_answer():
+    world = cb.worlds.gridworld(4)
+    fit = cb.fit(world.replace(policy=cb.plan(world.mdp, world.reward).policy), "mwal")
+    notes = " ".join(fit.notes)
+    assert fit.objective == pytest.approx(0, abs=1e-6) and fit.degenerate
+    assert "The answer is the policy" in notes and "Try other features" not in notes
+
+
 def assert_no_better_than_random(problem):
     """Then the lead is zero for all weights."""
     weights = cp.Variable(len(problem.features))
