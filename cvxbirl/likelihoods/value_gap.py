@@ -81,7 +81,7 @@ class ValueGapForm(Objective, ConvexForm):
         except UnboundedError as error:
             loop = error.loop.reshape(self.mdp.shape)
             gain = float(np.vdot(loop, self.loss)), self.features.totals(loop)
-            raise OutsideDomain(error, Plane(*gain, loop[self.mdp.available].copy)) from None
+            raise OutsideDomain(Plane(*gain, loop[self.mdp.available].copy), error) from None
         visits = region.resolvent.occupancy(self.start, OCCUPANCY_ACCURACY)
         slope = self.expert - self.features.totals(visits)
         slope[np.abs(slope) < ROUNDING * visits.sum() * self.features.sizes] = 0

@@ -62,10 +62,11 @@ class Link:
 
 
 class OutsideDomain(UnboundedError):
-    """f is minus infinity at these weights. It is finite only where the feasibility cut is <= 0."""
+    """f is not finite at these weights. A feasibility cut is at most 0 wherever it is."""
 
-    def __init__(self, error: UnboundedError, cut: Plane) -> None:
-        super().__init__(str(error), error.loop)
+    def __init__(self, cut: Plane | None = None, cause: UnboundedError | None = None) -> None:
+        cause = cause or UnboundedError("Values are not finite at these weights.")
+        super().__init__(str(cause), cause.loop)
         self.cut = cut
 
 
@@ -81,7 +82,7 @@ class Oracle(Protocol):
         """A value within `accuracy` below f(weights), and a plane above f that comes as near.
 
         Raises:
-            OutsideDomain: where f is minus infinity.
+            OutsideDomain: with a cut, where f is minus infinity.
         """
 
 

@@ -94,6 +94,7 @@ class _Search:
         try:
             f, plane = self.oracle(weights, accuracy / link.beta if link.power == 1 else 0)
         except OutsideDomain as outside:
+            assert outside.cut is not None
             self.cuts.append(outside.cut)
             return None
         self.planes.append(plane)

@@ -12,7 +12,7 @@ import numpy as np
 
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
-from cvxbirl.optimise.concave import Plane
+from cvxbirl.optimise.concave import OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 
 FARTHEST = 1e12  # in x; beyond this a double cannot tell a unit step from rounding for long
@@ -39,13 +39,6 @@ class Evaluation(Protocol):
 
 
 E = TypeVar("E", bound=Evaluation)
-
-
-class OutsideDomain(Exception):
-    """f is not finite at these weights. A feasibility cut is at most 0 wherever it is."""
-
-    def __init__(self, cut: Plane | None = None) -> None:
-        self.cut = cut
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cvxbirl.errors import UnboundedError
 from cvxbirl.optimise import cutting_planes, interior, polyhedral
 from cvxbirl.optimise.basis import better_basis
 from cvxbirl.optimise.concave import Concave, Link, NoMaximum, OutsideDomain, Plane
@@ -56,7 +55,7 @@ def test_each_optimiser_brackets_the_optimum_of_a_ridge_regression(route, low, b
 def test_cutting_planes_follow_feasibility_cuts_to_a_far_corner():
     def oracle(weights, accuracy=0):
         if (weights > 500).any():
-            raise OutsideDomain(UnboundedError("too far"), Plane(-500, np.eye(3)[weights.argmax()]))
+            raise OutsideDomain(Plane(-500, np.eye(3)[weights.argmax()]))
         return weights.sum(), Plane(0, np.ones(3))
 
     answer = cutting_planes.maximise(target(LogDensity.flat(3)), oracle, np.zeros(3))
