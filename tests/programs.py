@@ -82,7 +82,8 @@ def policy_margin(problem, weights, penalty):
     rivals = mdp.available & (np.einsum("sab,sb->sa", twins(problem), problem.policy) == 0)
     lead = sum(cp.min(slack[s][rivals[s]]) for s in np.flatnonzero(rivals.any(axis=1)))
     given = problem.features.given.toarray()
-    reward = (given if problem.features.per_state else given[mdp.available.ravel()]) @ weights
+    in_use = mdp.available.any(axis=1) | dense(mdp)[mdp.available].any(axis=0)
+    reward = given[in_use if problem.features.per_state else mdp.available.ravel()] @ weights
     region = [slack[taken] == 0, slack[mdp.available] >= 0, cp.abs(reward) <= 1]
     return lead - penalty * cp.norm1(reward), constraints + region
 

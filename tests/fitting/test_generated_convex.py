@@ -6,6 +6,7 @@ Set CVXBIRL_FITS for a longer run.
 import os
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import cvxpy as cp
 import generator
@@ -29,13 +30,26 @@ METHODS = {
     "lp": (L.PolicyMargin(0.1), partial(programs.policy_margin, penalty=0.1)),
 }
 BOUNDED = ("box", "simplex", "signed", "ball")
+HARD_SEEDS = {
+    4707: "the penalty sees weights that no pair's reward does",
+    3262: "a terminal state that nothing enters has no reward",
+    2545: "a large reward, squared, beside a prior",
+    4289: "slopes so steep that a solver's rounding matters",
+    2214: "a centred norm where the features span a constant",
+    2508: "the same, with a likelihood that rises with the constant",
+    2770: "the same, as a large problem",
+}
+BEYOND_SOLVERS = 3431  # both solve its direct program wrongly, so it has a test of its own
+SEEDS = sorted({*range(int(os.environ.get("CVXBIRL_FITS", 150))), *HARD_SEEDS})
 
 
 def priors(made):
     """The generator's, and the named methods' own."""
     mdp = made.problem.mdp
     rewards = feature_array(made.problem)[mdp.available]
-    rewards = rewards if mdp.ends.any() else rewards - rewards.mean(axis=0)
+    scaled = rewards / made.problem.features.sizes
+    has_constant = np.allclose(scaled @ np.linalg.lstsq(scaled, np.ones(len(scaled)))[0], 1)
+    rewards = rewards if mdp.ends.any() or has_constant else rewards - rewards.mean(axis=0)
     centred = cb.priors.RewardNorm(centred=True)
     own = PriorCase(centred, lambda w: -cp.sum_squares(rewards @ w) / len(rewards))
     return generator.priors(made) | {"centred": own}
@@ -53,7 +67,7 @@ def draw(seed):
     return made, method, prior, rng.random() < 0.4
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CVXBIRL_FITS", 150))))
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if seed != BEYOND_SOLVERS])
 def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch):
     made, method, prior, large = draw(seed)
     (likelihood, program), prior, problem = METHODS[method], priors(made)[prior], made.problem
@@ -88,6 +102,23 @@ def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch)
     assert fit.gap <= 1e-5 * max(size, problem.features.sizes.max())
     if method == "game":
         assert_secures_its_value(problem.stacked, fit, prior.constraints)
+
+
+def test_a_fit_near_discount_1_is_the_optimum_over_all_policies():
+    problem = case(BEYOND_SOLVERS).problem
+    mdp, demos, features = problem.mdp, problem.demos, feature_array(problem)
+    shares = mdp.discount**demos.step * demos.copies / demos.weights.sum()
+    expert, loss = shares @ features[demos.state, demos.action], 0.5 * (problem.counts == 0)
+    choices = product(*map(np.flatnonzero, mdp.available))
+    policies = np.eye(mdp.n_actions)[np.array(list(choices))]
+    visits = np.array(
+        [programs.chain_solve(mdp, p, problem.start, True)[:, None] * p for p in policies]
+    )
+    weights = cp.Variable(len(expert))
+    gaps = (expert - np.tensordot(visits, features, 2)) @ weights - np.tensordot(visits, loss, 2)
+    best = cp.Problem(cp.Maximize(cp.min(gaps)), [cp.norm1(weights) <= 1]).solve("HIGHS")
+    fit = cb.fit(problem, L.ValueGap(2, 0.5) * cb.priors.Simplex(True))
+    assert fit.objective == pytest.approx(-(best**2), rel=1e-6)
 
 
 def test_a_game_of_value_zero_says_that_its_policy_is_the_answer():
