@@ -92,8 +92,8 @@ def maximum(goal, constraints):
     """The optimum that each solver claims: infinite if it says infeasible or unbounded."""
     options = {
         "CLARABEL": {"tol_gap_abs": 1e-10, "tol_gap_rel": 1e-10, "tol_feas": 1e-10},
-        "HIGHS" if goal.is_pwl() else "SCS": {},
     }
+    options |= {"HIGHS": {}} if goal.is_pwl() else {"SCS": {"eps_abs": 1e-9, "eps_rel": 1e-9}}
     for solver in options:
         with warnings.catch_warnings(action="ignore"), suppress(cp.SolverError, ValueError):
             yield cp.Problem(cp.Maximize(goal), constraints).solve(solver, **options[solver])
