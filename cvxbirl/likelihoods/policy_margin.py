@@ -91,7 +91,12 @@ class PolicyMarginForm(Objective, ConvexForm):
         return JUST_BELOW * answer.value if answer.value > target.tolerance(0) else 1.0
 
     def scales(self, prior: LogDensity) -> tuple[Array, float]:
-        return 1 / self.problem.features.sizes, 1
+        """|R| <= 1 sets them, unless a Gaussian holds a weight nearer zero than that."""
+        unit, curvatures = 1 / self.problem.features.sizes, prior.curvatures
+        if curvatures.all():
+            mean_and_sigma = np.abs(prior.gradient(0 * unit)) / curvatures + curvatures**-0.5
+            unit = np.minimum(unit, mean_and_sigma)
+        return unit, 1
 
     def on(self, problem: Problem) -> PolicyMarginForm:
         return PolicyMarginForm(problem, self.given_penalty)

@@ -38,6 +38,7 @@ HARD_SEEDS = {
     2214: "a centred norm where the features span a constant",
     2508: "the same, with a likelihood that rises with the constant",
     2770: "the same, as a large problem",
+    6224: "a tiny feature whose weight a Gaussian holds",
     6518: "SCS needs a tight tolerance to be a fair judge",
 }
 BEYOND_SOLVERS = 3431  # both solve its direct program wrongly, so it has a test of its own
