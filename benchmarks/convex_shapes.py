@@ -39,10 +39,3 @@ def many_features(features=20_000, states=20, rng=0):
     """Far more features than pairs."""
     world = cb.worlds.random_model(states, 2, 1, features, discount=0.9, rng=rng)
     return cb.worlds.demonstrate(world, 20, 20, "soft", rng=rng)
-
-
-def many_goals(links=7000, goals=450, rng=0):
-    """A road network that only `causal-maxent` can fit; the convex methods must say so at once."""
-    return cb.worlds.demonstrate(
-        cb.worlds.road_network(links, goals, rng), 2000, 1000, "soft", rng=rng
-    )
