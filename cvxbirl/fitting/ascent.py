@@ -11,9 +11,10 @@ from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.bundle import bundle
+from cvxbirl.optimise.concave import OutsideDomain
 from cvxbirl.optimise.density import nearest
 from cvxbirl.optimise.newton import newton
-from cvxbirl.optimise.target import Maximum, OutsideDomain, Target
+from cvxbirl.optimise.target import Maximum, Target
 
 SMOOTH_TOLERANCE = 1e-10  # the promised gain, relative to the objective, at which to stop
 KINKED_TOLERANCE = 1e-8  # likewise, for each weight

@@ -11,10 +11,10 @@ from scipy.optimize import rosen, rosen_der, rosen_hess
 
 from cvxbirl.numerics.symmetric import Implicit
 from cvxbirl.optimise.bundle import bundle
-from cvxbirl.optimise.concave import Plane
+from cvxbirl.optimise.concave import OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.newton import newton
-from cvxbirl.optimise.target import OutsideDomain, Target
+from cvxbirl.optimise.target import Target
 from cvxbirl.optimise.trace import Trace
 
 seeded = settings(max_examples=15, deadline=None, derandomize=True)

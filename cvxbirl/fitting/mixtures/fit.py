@@ -28,9 +28,10 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.bundle import bundle
+from cvxbirl.optimise.concave import OutsideDomain
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.newton import newton
-from cvxbirl.optimise.target import Maximum, OutsideDomain, Target
+from cvxbirl.optimise.target import Maximum, Target
 from cvxbirl.optimise.trace import Trace
 from cvxbirl.priors import Fixed, Prior
 
