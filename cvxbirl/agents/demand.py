@@ -12,6 +12,14 @@ from cvxbirl.numerics.arrays import Array, first, shares
 DRAWN = -1  # in place of a start state: draw one
 
 
+class NoRouteError(InputError):
+    """Trips from `start` to `goal` cannot be made. None stands for every start, or every goal."""
+
+    def __init__(self, message: str, start: int | None = None, goal: int | None = None) -> None:
+        super().__init__(message)
+        self.start, self.goal = start, goal
+
+
 @dataclass(frozen=True, eq=False)
 class Assignment:
     """A demand, spread over the model."""
@@ -33,9 +41,11 @@ def check_goals(mdp: MDP, goals: Array) -> None:
         raise InputError(f'goal: "{mdp.states[goals[first(wrong)]]}" is not a terminal state.')
     wrong = (goals != NONE) & mdp.closed[goals]
     if wrong.any():
-        raise InputError(
-            f'goal: there is no route to "{mdp.states[goals[first(wrong)]]}", which is closed or '
-            "cut off. Open a way to it, or leave that goal out."
+        goal = goals[first(wrong)]
+        raise NoRouteError(
+            f'goal: there is no route to "{mdp.states[goal]}", which is closed or cut off. Open a '
+            "way to it, or leave that goal out.",
+            goal=goal,
         )
 
 
@@ -45,9 +55,11 @@ def check_routes(mdp: MDP, starts: Array, goals: Array, has_route: Array) -> Non
     if wrong.any():
         start, goal = starts[first(wrong)], goals[first(wrong)]
         end = "any end" if goal == NONE else f'the goal "{mdp.states[goal]}"'
-        raise InputError(
+        raise NoRouteError(
             f'No route from "{mdp.states[start]}" is sure to reach {end} in this model. Take '
-            "that trip out of the demand, or open a route for it."
+            "that trip out of the demand, or open a route for it.",
+            start,
+            goal,
         )
 
 

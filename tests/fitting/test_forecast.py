@@ -115,6 +115,19 @@ def test_a_trip_with_no_route_is_named(town):
 
 
 @pytest.mark.parametrize(
+    ("closed", "line"),
+    [(["01>02", "01>11", "00>10"], 4), (["12>22", "21>22"], 3), (["00>01"], 4)],
+)
+def test_a_demand_table_names_the_row_that_has_no_route(town, tmp_path, closed, line):
+    _, fit = town
+    mdp, path = fit.problem.mdp, tmp_path / "demand.csv"
+    rows = ["00>01,junction 22,0", "10>11,junction 22,5", "00>01,junction 22,7"]
+    path.write_text("\n".join(["state,goal,count", *rows]))
+    with pytest.raises(cb.InputError, match=rf"demand.csv, line {line}: .*o route"):
+        fit.forecast(mdp.without([mdp.states.index(link) for link in closed]), path)
+
+
+@pytest.mark.parametrize(
     ("start", "message"),
     [
         ([1, 2], "each of the 5 states"),

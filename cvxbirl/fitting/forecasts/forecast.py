@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cvxbirl.agents.base import Behaviour
-from cvxbirl.agents.demand import Assignment, rows_by_goal
+from cvxbirl.agents.demand import Assignment, NoRouteError, rows_by_goal
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.forecasts import transfer
@@ -48,12 +48,18 @@ class Forecast:
     caveats: tuple[str, ...] = ()  # of the fit
 
     def __post_init__(self) -> None:
+        with self.demand.naming_the_row():
+            self._check_routes()
+
+    def _check_routes(self) -> None:
         mdp, starts = self.setting.mdp, self.demand.starts
         if (closed := mdp.closed[starts]).any():
-            raise InputError(
-                f'No route starts from "{mdp.states[starts[first(closed)]]}", which is closed. '
+            start = starts[first(closed)]
+            raise NoRouteError(
+                f'No route starts from "{mdp.states[start]}", which is closed. '
                 "Take its trips out of the demand, or start them elsewhere. With no demand given "
-                "(`start`, or --demand), the trips are those of the demonstrations."
+                "(`start`, or --demand), the trips are those of the demonstrations.",
+                start,
             )
         if self.has_goals:
             _ = self._assignment  # which refuses a trip with no route

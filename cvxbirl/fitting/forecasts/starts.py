@@ -1,12 +1,14 @@
 """A forecast's `start`, in each form that users give it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 
+from cvxbirl.agents.demand import NoRouteError
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, indices, unusable
 from cvxbirl.model.demonstrations import NONE, Demonstrations
@@ -17,6 +19,8 @@ from cvxbirl.numerics.arrays import Array, first, shares
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from cvxbirl.files.tables import Table
 
 Start: TypeAlias = Union[
     "Demand", Array, Sequence[float], Mapping[Any, float], "pd.DataFrame", str, PathLike[str]
@@ -35,11 +39,27 @@ class Demand:
     starts: Array
     goals: Array
     counts: Array
+    source: str = ""  # for trips from a table, such as "demand.csv, line"
+    lines: Array | None = None  # where each entry stands in it
 
     @classmethod
     def of(cls, demos: Demonstrations) -> "Demand":
         """The shares of the trajectories' first states and goals."""
         return cls(demos.state[demos.firsts], demos.goals, shares(demos.weights))
+
+    @contextmanager
+    def naming_the_row(self) -> Iterator[None]:
+        """If these trips came from a table, say in which row one with no route stands."""
+        try:
+            yield
+        except NoRouteError as error:
+            at_fault = np.ones(len(self.starts), bool)
+            for own, blamed in ((self.starts, error.start), (self.goals, error.goal)):
+                if blamed is not None:
+                    at_fault &= own == blamed
+            if self.lines is None or not at_fault.any():
+                raise
+            raise InputError(f"{self.source} {self.lines[first(at_fault)]}: {error}") from None
 
 
 def as_demand(
@@ -59,8 +79,12 @@ def as_demand(
         if lost_goals:
             raise InputError(_LOST_GOALS)
         return _default(mdp, source)
+    table = None
     if isinstance(start, str | PathLike) or hasattr(start, "columns"):
-        starts, goals, counts = _from_table(mdp, start)
+        from cvxbirl.files.tables import Table
+
+        table = Table(start, "demand", ("state", "count"))
+        starts, goals, counts = _from_table(mdp, table)
     elif hasattr(start, "items"):
         starts, goals, counts = _from_dict(mdp, list(start.items()))
     else:
@@ -80,7 +104,10 @@ def as_demand(
     if goals is None and lost_goals:
         raise InputError(_LOST_GOALS)
     goals = np.full(len(starts), _only_goal(mdp, source)) if goals is None else goals
-    return Demand(starts[kept], goals[kept], counts[kept])
+    trips = starts[kept], goals[kept], counts[kept]
+    if table is None:
+        return Demand(*trips)
+    return Demand(*trips, f"{table.name}, {table.unit}", np.asarray(table.lines)[kept])
 
 
 def _default(mdp: MDP, source: Problem | None) -> Demand:
@@ -138,10 +165,10 @@ def _states(mdp: MDP, given: Sequence[Any], place: str) -> Array:
     return np.where([state is None for state in given], NONE, found)
 
 
-def _from_table(mdp: MDP, source: Any) -> tuple[Array, Array | None, Array]:
-    from cvxbirl.files.tables import Table, Vocabulary
+def _from_table(mdp: MDP, table: "Table") -> tuple[Array, Array | None, Array]:
+    from cvxbirl.files.tables import Vocabulary
 
-    table, states = Table(source, "demand", ("state", "count")), Vocabulary(mdp.states, "state")
+    states = Vocabulary(mdp.states, "state")
     goals = table.indices("goal", states, optional=True) if "goal" in table else None
     starts, counts = table.indices("state", states), table.numbers("count")
     if (counts < 0).any():
