@@ -24,3 +24,11 @@ def test_the_outer_task_speaks_and_keeps_the_first_cause():
     ):
         np.empty(TOO_MANY)
     assert "planning" not in str(got.value)
+
+
+def test_an_interval_over_draws_names_its_task():
+    problem = cb.worlds.demonstrate(cb.worlds.random_model(4, features=2, rng=0), rng=0)
+    method = cb.likelihoods.CausalMaxEnt() * cb.priors.Gaussian(1)
+    draws = cb.sample_posterior(problem, method, rng=0, workers=1)
+    with pytest.raises(cb.OutOfMemoryError, match=r"finding an interval.*fewer draws"):
+        draws.interval(lambda weights: np.empty(TOO_MANY))

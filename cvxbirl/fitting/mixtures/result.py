@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import logsumexp
 
+from cvxbirl.errors import needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.fitting.result import Fit, finite
 from cvxbirl.fitting.storage import fit_from_record, fit_record, read_record
@@ -78,6 +79,7 @@ class Mixture:
             "fits": [fit.summary() for fit in self.fits],
         }
 
+    @needs_memory("saving the mixture", "types or states")
     def save(self, path: PathLike) -> None:
         """Write mixture.json to a folder, or to a .json path. `load_mixture` reads it."""
         record = {
@@ -99,6 +101,7 @@ class Mixture:
         return "\n".join([*lines, *self.notes])
 
 
+@needs_memory("loading the mixture", "types or states")
 def load_mixture(path: PathLike) -> Mixture:
     """Read a mixture.json, or the folder that holds it."""
     return read_record(path, FILE, FORMAT, _rebuild)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.special import log_expit
 
 from cvxbirl.agents.base import Agent
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.forecasts.forecast import Forecast
 from cvxbirl.fitting.forecasts.prediction import Setting
 from cvxbirl.fitting.forecasts.starts import Start, as_demand
@@ -103,6 +103,7 @@ class Draws:
             pd.Index(self.feature_names, name="feature"),
         )
 
+    @needs_memory("finding an interval", "draws")
     @one_thread
     def interval(
         self, function: Callable[[Array], ArrayLike], level: float = 0.95
@@ -121,6 +122,7 @@ class Draws:
             )
         return central(values, level)
 
+    @needs_memory("predicting", "states or transitions")
     @one_thread
     def predict(self, model: MDP | Problem, goal: int | None = None) -> Array:
         """The (S, A) policy in another model, as for `Fit.predict`, averaged over the draws."""
@@ -169,6 +171,7 @@ class Draws:
     @overload
     def score(self, data: Data, by: str) -> Array: ...
 
+    @needs_memory("scoring", "states or trajectories")
     def score(self, data: Data, by: str | None = None) -> float | Array:
         """The log of each demonstrated action's mean probability over the draws, per decision.
 
@@ -194,6 +197,7 @@ class Draws:
         means = reduce(np.logaddexp, each) - np.log(len(self.weights))
         return means if by else float(np.average(means, weights=counts))
 
+    @needs_memory("finding regrets", "states or transitions")
     @one_thread
     def regrets(self, policy: Policies, start: Start | None = None) -> Array:
         """(n,): the expected discounted reward that a policy loses against each draw's optimum.
@@ -206,7 +210,8 @@ class Draws:
         mdp = self.features.mdp
         start = mdp.start if start is None and not self.departures.has_goals else start
         demand = as_demand(mdp, start, self.departures)
-        return regrets_from(self.features, self.weights, policy, demand)
+        with demand.naming_the_row():
+            return regrets_from(self.features, self.weights, policy, demand)
 
     def regret_bound(
         self, policy: Policies, level: float = 0.95, start: Start | None = None
@@ -234,6 +239,7 @@ class Draws:
             dims={"weights": ["feature"]},
         )
 
+    @needs_memory("saving the draws", "draws or states")
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file with the draws, the model and the features, for `load_draws`.
 

@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import InputError
+from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import PathLike, Writer, check_target, last_whole, write_files
 from cvxbirl.fitting.posterior.draws import Draws, with_departures
 from cvxbirl.fitting.storage import agent_from_record, agent_record
@@ -56,6 +56,7 @@ def draws_writer(draws: Draws) -> Writer:
     return lambda stream: np.savez_compressed(stream.buffer, **arrays)
 
 
+@needs_memory("loading the draws", "draws or states")
 def load_draws(path: PathLike) -> Draws:
     """Read what `Draws.save` wrote, or a folder that holds a draws.npz."""
     path = last_whole(_file(path))
