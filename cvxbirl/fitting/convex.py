@@ -74,7 +74,8 @@ def _target(task: Task) -> Concave:
     (unit, size), discount = form.scales(task.prior), form.problem.mdp.discount
     horizon = UNDISCOUNTED_HORIZON if discount == 1 else max(LEAST_HORIZON, 1 / (1 - discount))
     negligible = NEGLIGIBLE * horizon * form.link.size(size)
-    if form.link.power == 2:  # a large reward's square would hide the prior, whose unit is 1
+    if form.link.power == 2 or task.prior.curvatures.all():
+        # A large reward, or its square, would hide the log prior, whose unit is 1.
         negligible = min(negligible, max(1, RELATIVE_GAP * negligible))
     repair = partial(task.finite.repair, also=form.oracle)
     return Concave(task.prior, unit, negligible, form.link, task.trace, repair)

@@ -34,6 +34,8 @@ HARD_SEEDS = {
     4707: "the penalty sees weights that no pair's reward does",
     3262: "a terminal state that nothing enters has no reward",
     2545: "a large reward, squared, beside a prior",
+    1401: "a large feature beside a Gaussian, at discount 1",
+    1421: "the same, with goals",
     4289: "slopes so steep that a solver's rounding matters",
     2214: "a centred norm where the features span a constant",
     2508: "the same, with a likelihood that rises with the constant",
