@@ -57,7 +57,7 @@ def forecast(
     from cvxbirl.files.atomic import check_target, write_files
     from cvxbirl.files.writing import frame_writer
     from cvxbirl.fitting.forecasts.starts import as_demand
-    from cvxbirl.fitting.inference.uncertainty import multiplier
+    from cvxbirl.model.checks import check_level
 
     def load(path: Path) -> "cb.Problem":
         return cb.load(path, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible)
@@ -70,7 +70,7 @@ def forecast(
             raise InputError("--fit has its own method. Give --fit or --method, not both.")
         if hidden_type is not None and not fit:
             raise InputError("--type is one of a stored mixture's. Give --fit too.")
-        multiplier(level, math.inf)  # refuse a bad level before any work
+        check_level(level)
         if out:
             check_target(out, _inputs(folder, model, fit, closures, weights, demand))
         problem = load(folder)

@@ -70,12 +70,13 @@ def posterior(
 ) -> None:
     """Draw rewards from the posterior, bound a policy's regret, and find a safe policy."""
     from cvxbirl.fitting.parsing import build_method
-    from cvxbirl.fitting.posterior.predictive import tails
+    from cvxbirl.model.checks import check_level
     from cvxbirl.model.labels import choice
 
     with reporting_errors(json):
         chosen = build_method(method, prior, **given(beta=beta))
-        baseline, _ = choice(baseline, ("none", "expert", "policy"), "baseline"), tails(level)
+        baseline = choice(baseline, ("none", "expert", "policy"), "baseline")
+        check_level(level)
         if not robust and (mean_share or baseline != "none"):
             raise InputError("--mean-share and --baseline belong to --robust. Add it.")
         if out:

@@ -22,6 +22,7 @@ from cvxbirl.fitting.mode import Options, find_mode, settled_prior
 from cvxbirl.fitting.result import Fit
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
+from cvxbirl.model.checks import check_level
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
@@ -58,7 +59,7 @@ def fit_discount(
         options: any others of `fit`.
     """
     name, posterior = resolve(method, prior)
-    multiplier(level, np.inf)
+    check_level(level)
     require_probability(name, posterior.likelihood, problem, "fit_discount")
     profile = _Profile(problem, posterior.likelihood * settled_prior(posterior.prior, None))
     best = profile.peak()

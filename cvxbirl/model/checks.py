@@ -54,3 +54,9 @@ def indices(values: Any, size: int, name: str) -> Array:
             f"{name}: {array.flat[first(wrong)]:g} is not an index from 0 to {size - 1}."
         )
     return array.astype(np.int64)
+
+
+def check_level(level: float) -> None:
+    """Refuse what cannot be an interval's confidence or probability."""
+    if not positive(level, "level") < 1:
+        raise InputError(f"level must be a share between 0 and 1, such as 0.95, not {level}.")

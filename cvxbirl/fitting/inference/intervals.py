@@ -22,7 +22,7 @@ from cvxbirl.fitting import remarks
 from cvxbirl.fitting.inference.error_draws import DRAWS
 from cvxbirl.fitting.inference.trial_discount import Function, with_discount_as_a_weight
 from cvxbirl.fitting.inference.uncertainty import FALSE_ALARM, Covariance, Uncertainty, multiplier
-from cvxbirl.model.checks import floats
+from cvxbirl.model.checks import check_level, floats
 from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import EPSILON, Array, first
 
@@ -96,7 +96,7 @@ def interval(
     fit: "Fit", function: Function, level: float, partly: bool = False
 ) -> tuple[Array, Array]:
     """See `Fit.interval`. With `partly`, entries that the data cannot identify get NaN."""
-    multiplier(level, np.inf)  # refuse a bad level before any work
+    check_level(level)
     centre = _checked_value(function, fit.weights)
     fit, function = with_discount_as_a_weight(fit, function)
     uncertainty = _checked_uncertainty(fit)

@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import chdtri, stdtrit
 
-from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Point
-from cvxbirl.model.checks import positive
+from cvxbirl.model.checks import check_level
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Product, Symmetric
@@ -46,8 +45,7 @@ class Covariance:
 
 def multiplier(level: float, degrees: float) -> float:
     """The half-width of a confidence interval, in standard errors."""
-    if not positive(level, "level") < 1:
-        raise InputError(f"level must be a share between 0 and 1, such as 0.95, not {level}.")
+    check_level(level)
     return float(stdtrit(degrees, (1 + level) / 2))
 
 

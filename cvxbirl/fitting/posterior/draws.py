@@ -15,11 +15,11 @@ from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.forecasts.forecast import Forecast
 from cvxbirl.fitting.forecasts.prediction import Setting
 from cvxbirl.fitting.forecasts.starts import Start, as_demand
-from cvxbirl.fitting.posterior.predictive import PosteriorForecast, central, tails
+from cvxbirl.fitting.posterior.predictive import PosteriorForecast, central
 from cvxbirl.fitting.posterior.regret import Policies, regrets_from
 from cvxbirl.fitting.result import MAX_SHOWN, finite
 from cvxbirl.fitting.weights import checked_weights, columns
-from cvxbirl.model.checks import floats, whole
+from cvxbirl.model.checks import check_level, floats, whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features
 from cvxbirl.model.labels import choice, listing
@@ -109,7 +109,7 @@ class Draws:
         self, function: Callable[[Array], ArrayLike], level: float = 0.95
     ) -> tuple[Array | float, Array | float]:
         """The ends of a central interval for a function of the weights, in its result's shape."""
-        tails(level)
+        check_level(level)
         if not callable(function):
             raise InputError("interval takes a function of the weights, such as lambda w: w[0].")
         values = floats(

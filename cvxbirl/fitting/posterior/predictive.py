@@ -9,7 +9,7 @@ import numpy as np
 
 from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.fitting.forecasts.forecast import Forecast
-from cvxbirl.model.checks import positive
+from cvxbirl.model.checks import check_level
 from cvxbirl.model.labels import choice
 from cvxbirl.numerics.arrays import Array, frozen
 from cvxbirl.numerics.threads import one_thread
@@ -21,16 +21,12 @@ FIGURES = "policy", "values", "welfare", "flows", "stationary"
 MAX_NUMBERS = 100_000_000  # held for an interval; 0.8 GB
 
 
-def tails(level: float) -> tuple[float, float]:
-    if not positive(level, "level") < 1:
-        raise InputError(f"level must be a share between 0 and 1, such as 0.95, not {level}.")
-    return (1 - level) / 2, (1 + level) / 2
-
-
 def central(values: Array, level: float) -> tuple[Array, Array]:
     """The ends of the interval with equal tails, over the first axis."""
+    check_level(level)
+    tails = (1 - level) / 2, (1 + level) / 2
     method = "linear" if np.isfinite(values).all() else "nearest"
-    low, high = np.quantile(values, tails(level), axis=0, method=method)  # type: ignore[call-overload]
+    low, high = np.quantile(values, tails, axis=0, method=method)  # type: ignore[call-overload]
     return low, high
 
 
@@ -69,7 +65,8 @@ class PosteriorForecast:
     @one_thread
     def interval(self, figure: str, level: float = 0.95) -> tuple[Array, Array]:
         """A central interval for "policy", "values", "welfare", "flows" or "stationary"."""
-        figure, _ = choice(figure, FIGURES, "figure"), tails(level)
+        figure = choice(figure, FIGURES, "figure")
+        check_level(level)
         if figure == "welfare":
             return central(self._welfares, level)
         if len(self.weights) * next(self._each(figure)).size > MAX_NUMBERS:
