@@ -7,7 +7,7 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, unusable
-from cvxbirl.model.labels import suggestion
+from cvxbirl.model.labels import listing, suggestion
 from cvxbirl.numerics.arrays import Array
 
 
@@ -35,3 +35,15 @@ def columns(names: Sequence[str], wanted: Iterable[str], place: str) -> list[int
         if name not in index:
             raise InputError(f'{place}: there is no feature "{name}". {suggestion(name, names)}')
     return [index[name] for name in wanted]
+
+
+def matching_order(names: Sequence[str], others: Sequence[str], owner: str) -> list[int] | slice:
+    """The index in `names` of each of a problem's features. `owner` is "fit" or "draws"."""
+    if others == names:
+        return slice(None)
+    if odd := sorted(set(names) ^ set(others)):
+        raise InputError(
+            f"The {owner} and the problem must have the same features, but only one has "
+            f"{listing(odd)}."
+        )
+    return columns(names, others, "features")

@@ -6,11 +6,10 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.fitting.inference.trial_discount import current_discount
-from cvxbirl.fitting.weights import columns
+from cvxbirl.fitting.weights import matching_order
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
-from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
@@ -44,7 +43,8 @@ def checked_demonstrations(fit: "Fit", mdp: MDP, demos: Demonstrations) -> Demon
 def reward_on(fit: "Fit", model: MDP | Problem, weights: Array | None) -> tuple[MDP, Array]:
     """The model's MDP and its (S, A) reward, for the fitted weights or these."""
     if isinstance(model, Problem):
-        own = (fit.weights if weights is None else weights)[_order(fit, model)]
+        order = matching_order(fit.feature_names, model.feature_names, "fit")
+        own = (fit.weights if weights is None else weights)[order]
         return model.mdp, model.features.reward(own)
     if not isinstance(model, MDP) or (model.states, model.actions) != (fit.states, fit.actions):
         raise InputError(
@@ -80,17 +80,6 @@ def is_fitted(fit: "Fit", model: MDP | Problem, reward: Array) -> bool:
     else:
         same = model_fingerprint(model) == fit.provenance.get("model_sha256")
     return same and np.allclose(reward, fit.reward, 1e-9, 1e-12 * np.abs(reward).max())
-
-
-def _order(fit: "Fit", problem: Problem) -> list[int] | slice:
-    """The fit's index of each of the problem's features."""
-    if problem.feature_names == fit.feature_names:
-        return slice(None)
-    if odd := sorted(set(fit.feature_names) ^ set(problem.feature_names)):
-        raise InputError(
-            f"The fit and the problem must have the same features, but only one has {listing(odd)}."
-        )
-    return columns(fit.feature_names, problem.feature_names, "features")
 
 
 def with_discount(fit: "Fit", model: MDP | Problem) -> MDP | Problem:

@@ -14,15 +14,16 @@ from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.forecasts.forecast import Forecast
 from cvxbirl.fitting.forecasts.prediction import Setting
+from cvxbirl.fitting.forecasts.preference_score import comparisons_beta
 from cvxbirl.fitting.forecasts.starts import Start, as_demand
 from cvxbirl.fitting.posterior.predictive import PosteriorForecast, central
 from cvxbirl.fitting.posterior.regret import Policies, regrets_from
 from cvxbirl.fitting.result import MAX_SHOWN, finite
-from cvxbirl.fitting.weights import checked_weights, columns
+from cvxbirl.fitting.weights import checked_weights, matching_order
 from cvxbirl.model.checks import check_level, floats, whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features
-from cvxbirl.model.labels import choice, listing
+from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
@@ -288,23 +289,11 @@ class Draws:
     def _by_chain(self) -> Array:
         return self.weights.reshape(self.chains, -1, self.weights.shape[1])
 
-    def _order(self, problem: Problem) -> list[int]:
-        """The draws' index of each of the problem's features."""
-        if odd := sorted(set(self.feature_names) ^ set(problem.feature_names)):
-            raise InputError(
-                "The draws and the problem must have the same features, but only one has "
-                f"{listing(odd)}."
-            )
-        return columns(self.feature_names, problem.feature_names, "features")
-
     def _judgement_logs(self, problem: Problem, judged: Preferences) -> Iterator[Array]:
         """Under each draw, the log-probability of each comparison."""
-        if (beta := self.provenance.get("comparisons_beta")) is None:
-            raise InputError(
-                f"{self.method} says nothing of how trajectories are judged, so it cannot score "
-                "preferences. Use a method with bradley-terry, or score demonstrations."
-            )
-        order, differences = self._order(problem), judged.differences(problem.features)
+        beta = comparisons_beta(self.method, self.provenance)
+        order = matching_order(self.feature_names, problem.feature_names, "draws")
+        differences = judged.differences(problem.features)
         return (log_expit(beta * (differences @ weights[order])) for weights in self.weights)
 
     def _settings(self, model: MDP | Problem) -> Iterator[Setting]:
@@ -314,7 +303,7 @@ class Draws:
         """The agent in this model, for any weights."""
         own, agent = self.features, self.agent
         if isinstance(model, Problem):
-            order = self._order(model)
+            order = matching_order(self.feature_names, model.feature_names, "draws")
             return lambda w: Setting(agent, model.mdp, model.features.reward(w[order]))
         labels = own.mdp.states, own.mdp.actions
         if not isinstance(model, MDP) or (model.states, model.actions) != labels:
