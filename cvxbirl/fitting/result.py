@@ -22,7 +22,7 @@ from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, frozen
+from cvxbirl.numerics.arrays import Array, frozen, top_indices
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -301,7 +301,7 @@ class Fit:
         ]
 
     def __repr__(self) -> str:
-        shown = np.sort(np.argsort(-np.abs(self.weights), kind="stable")[:MAX_SHOWN])
+        shown = top_indices(np.abs(self.weights), MAX_SHOWN)
         width = max(len(self.feature_names[k]) for k in shown)
         errors = (
             np.full(len(self.weights), np.nan)

@@ -73,3 +73,8 @@ def overwrite_rows(matrix: Sparse, rows: Array, new: Sparse) -> bool:
     entries = np.repeat(starts - new.indptr[:-1], lengths) + np.arange(new.nnz)
     matrix.indices[entries], matrix.data[entries] = new.indices, new.data
     return True
+
+
+def top_indices(sizes: Array, count: int) -> Array:
+    """The indices of so many of the greatest entries, in rising order. Ties go to the earlier."""
+    return np.sort(np.argsort(-sizes, kind="stable")[:count])

@@ -20,7 +20,7 @@ from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Seed, first, frozen, shares
+from cvxbirl.numerics.arrays import Array, Seed, first, frozen, shares, top_indices
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.sampling import check_sample_size
@@ -161,7 +161,7 @@ class Forecast:
 
     def __repr__(self) -> str:
         mdp, flows = self.setting.mdp, self.flows.sum(axis=0)
-        shown = np.sort(np.argsort(-flows, kind="stable")[:MAX_SHOWN])
+        shown = top_indices(flows, MAX_SHOWN)
         width = max(len(mdp.actions[action]) for action in shown)
         lines = [
             f"Forecast: welfare {self.welfare:.6g}, from starts that add up to "

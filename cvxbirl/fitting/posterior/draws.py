@@ -28,7 +28,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array, frozen
+from cvxbirl.numerics.arrays import Array, frozen, top_indices
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.regions.robust import checked_share
 
@@ -266,7 +266,7 @@ class Draws:
         }
 
     def __repr__(self) -> str:
-        shown = np.sort(np.argsort(-np.abs(self._mean), kind="stable")[:MAX_SHOWN])
+        shown = top_indices(np.abs(self._mean), MAX_SHOWN)
         width, names = max(len(self.feature_names[k]) for k in shown), self.feature_names
         spread, (low, high) = self.weights.std(axis=0, ddof=1), central(self.weights, 0.95)
         figures = np.column_stack([self._mean, spread, low, high])

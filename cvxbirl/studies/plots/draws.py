@@ -4,7 +4,7 @@ import numpy as np
 
 from cvxbirl.fitting.posterior.draws import Draws
 from cvxbirl.fitting.result import Fit
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, top_indices
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.studies.plots import fits
 from cvxbirl.studies.plots.canvas import GUIDE, Axes, Figure, axes_or_new, figure_of, text
@@ -21,7 +21,7 @@ def weights(fit: Fit | Draws, ax: Axes | None = None) -> Figure:
     if not isinstance(fit, Draws):
         return fits.weights(fit, ax)
     means = fit.weights.mean(axis=0)
-    shown = np.sort(np.argsort(-np.abs(means), kind="stable")[: fits.MAX_WEIGHTS])
+    shown = top_indices(np.abs(means), fits.MAX_WEIGHTS)
     ax, rows = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown))), np.arange(len(shown))
     ax.axvline(0, color=GUIDE, linewidth=0.8)
     for level, width in ((0.95, 1), (0.5, 3)):

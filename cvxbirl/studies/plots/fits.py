@@ -11,7 +11,7 @@ from cvxbirl.model.checks import floats
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.features import Features
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.arrays import Array, shares, top_indices
 from cvxbirl.regions.gradients import Planner
 from cvxbirl.studies.plots.canvas import GUIDE, Axes, Figure, axes_or_new, figure_of, text
 
@@ -26,7 +26,7 @@ NEGLIGIBLE_REWARD = 1e-6  # a path that stays below this gives the axes no scale
 
 def weights(fit: Fit, ax: Axes | None = None) -> Figure:
     """Draw the 25 largest weights, with 95% intervals where they have standard errors."""
-    shown = np.sort(np.argsort(-np.abs(fit.weights), kind="stable")[:MAX_WEIGHTS])
+    shown = top_indices(np.abs(fit.weights), MAX_WEIGHTS)
     ax = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown)))
     table, rows = fit.table().iloc[shown], np.arange(len(shown))
     known = np.isfinite(table["standard_error"])
