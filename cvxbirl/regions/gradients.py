@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.model.features import Features
+from cvxbirl.model.lifting import pairs_of
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.planning.hard import optimise, q_values
@@ -33,7 +34,7 @@ class Rows:
         self.shape = len(self.states), mdp.n_actions
         self.transitions, self.features = mdp.transitions, features.matrix
         if len(self.states) < mdp.n_states:
-            pairs = (self.states[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
+            pairs = pairs_of(self.states, mdp.n_actions)
             self.transitions, self.features = self.transitions[pairs], self.features[pairs]
 
     @cached_property

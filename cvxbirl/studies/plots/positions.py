@@ -10,6 +10,7 @@ from scipy.sparse import csgraph
 from scipy.spatial.distance import cdist
 
 from cvxbirl.errors import InputError
+from cvxbirl.files.cells import cell_text
 from cvxbirl.model.checks import floats
 from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import Array, Sparse, first
@@ -53,7 +54,7 @@ def columns(table: pd.DataFrame, names: Sequence[str], title: str) -> list[pd.Se
 
 def as_label(cell: object) -> str:
     """A data frame often holds whole numbers as floats."""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+    return cell_text(cell).strip()
 
 
 def _by_label(
