@@ -232,11 +232,6 @@ def _split(function: _Function, size: int) -> tuple[list[Rows], list[_Function]]
 def _as_rows(constraint: cp.Constraint, weights: cp.Variable) -> Rows | None:
     """None unless the constraint is linear in the weights alone, whose value must be zero."""
     variables = constraint.variables()
-    if any(each.attributes["integer"] or each.attributes["boolean"] for each in variables):
-        raise InputError(
-            "Constrained: a set of rewards must be convex, so it takes no integer or boolean "
-            "variable. Make one set for each of its values."
-        )
     equal = isinstance(constraint, cp.constraints.Equality)
     plain = equal or isinstance(constraint, cp.constraints.Inequality)
     if not (plain and constraint.expr.is_affine() and [v.id for v in variables] == [weights.id]):
