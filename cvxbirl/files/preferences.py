@@ -30,7 +30,8 @@ def read_preferences(source: Any, *logs: Demonstrations | None) -> Preferences:
             "with the columns trajectory, step, state and action."
         )
     pool = _pooled([log for log in logs if log])
-    better, worse = (_named(table, side, pool) for side in SIDES)
+    firsts, twice = _by_name(pool)
+    better, worse = (_named(table, side, firsts, twice) for side in SIDES)
     table.refuse(better == worse, "a trajectory is compared with itself.")
     counts = table.amounts("count") if table.filled("count") else np.ones(len(table))
     if not counts.any():
@@ -71,13 +72,18 @@ def named_trajectories(
     return sides, _taken(pool, np.array([*new.values()]), np.ones(len(new))).replace(names=(*new,))
 
 
-def _named(table: Table, side: str, pool: Demonstrations) -> Array:
-    """The index in the pool of each row's trajectory."""
+def _by_name(pool: Demonstrations) -> tuple[dict[str, int], list[int]]:
+    """Each name's first trajectory, and those of them whose name a different one also has."""
     firsts: dict[str, int] = {}
     contents, twice = _contents(pool), []
     for number, name in enumerate(pool.names):
         if contents[firsts.setdefault(name, number)] != contents[number]:
             twice.append(firsts[name])
+    return firsts, twice
+
+
+def _named(table: Table, side: str, firsts: dict[str, int], twice: list[int]) -> Array:
+    """The index in the pool of each row's trajectory."""
     found = table.indices(side, Vocabulary([*firsts], "trajectory"), strict=False)
     table.refuse(
         found < 0,
