@@ -118,12 +118,9 @@ def regrets(draws: WeightDraws, policy: ArrayLike, start: Array | None = None) -
     return np.maximum(best - earned, 0)
 
 
-def regret_bound(
-    draws: WeightDraws, policy: ArrayLike, level: float = 0.95, start: Array | None = None
-) -> float:
+def bound_of(losses: Array, level: float) -> float:
     """The least of the `regrets` that at least this share of the draws stay at or under."""
-    level = checked_share(level, "level")
-    return float(np.quantile(regrets(draws, policy, start), level, method="inverted_cdf"))
+    return float(np.quantile(losses, level, method="inverted_cdf"))
 
 
 def _refuse_open_goals(mdp: MDP, rewards: WeightDraws | ArrayLike) -> None:

@@ -8,7 +8,7 @@ from scipy.optimize import linprog
 
 import cvxbirl as cb
 from cvxbirl.regions import cvar
-from cvxbirl.regions.robust import regret_bound, regrets, robust_policy
+from cvxbirl.regions.robust import bound_of, regrets, robust_policy
 
 CASES = int(os.environ.get("CVXBIRL_CASES", 8))
 
@@ -125,7 +125,7 @@ def test_regrets_agree_with_the_best_of_all_policies(seed):
     expected = every.max(axis=0) - returns(mdp, features, weights, policy)
     draws = as_draws(mdp, features, weights)
     assert regrets(draws, policy) == pytest.approx(expected, abs=1e-6)
-    assert regret_bound(draws, policy, 0.9) == pytest.approx(np.sort(expected)[35], abs=1e-6)
+    assert bound_of(regrets(draws, policy), 0.9) == pytest.approx(np.sort(expected)[35], abs=1e-6)
 
 
 def test_a_draw_with_a_gaining_loop_has_infinite_regret():
@@ -133,7 +133,7 @@ def test_a_draw_with_a_gaining_loop_has_infinite_regret():
     features[2, 1] = 1
     draws = as_draws(loop_model(), features, np.array([[-1.0], [1], [-2], [0]]))
     assert regrets(draws, [0, 0, 0, 0]).tolist() == [0, np.inf, 0, 0]
-    assert [regret_bound(draws, [0, 0, 0, 0], level) for level in (0.75, 0.8)] == [0, np.inf]
+    assert [bound_of(regrets(draws, [0, 0, 0, 0]), level) for level in (0.75, 0.8)] == [0, np.inf]
 
 
 def test_draws_from_trips_need_a_model_with_one_goal():

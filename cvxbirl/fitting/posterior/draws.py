@@ -30,7 +30,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, frozen, top_indices
 from cvxbirl.numerics.threads import one_thread
-from cvxbirl.regions.robust import checked_share
+from cvxbirl.regions.robust import bound_of, checked_share
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -219,7 +219,7 @@ class Draws:
     ) -> float:
         """The regret that a policy stays under with this posterior probability. See `regrets`."""
         level = checked_share(level, "level")
-        return float(np.quantile(self.regrets(policy, start), level, method="inverted_cdf"))
+        return bound_of(self.regrets(policy, start), level)
 
     def thin(self, step: int) -> "Draws":
         """Every `step`-th draw of each chain. A forecast or a regret costs a plan for each draw."""
