@@ -15,6 +15,7 @@ def fingerprint(problem: Problem) -> str:
     """A hash of everything that a fit reads.
 
     Stored sweeps hold it, so a part that earlier releases lacked counts only where it is present.
+    A fit considers only policies that end, so `endless` does not count.
     """
     mdp, demos = problem.mdp, problem.demos
     parts: list[Any] = [mdp.discount, mdp.initial, problem.policy if demos is None else None]

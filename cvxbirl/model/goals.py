@@ -69,6 +69,7 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
         states=[state + suffix for suffix in suffixes for state in mdp.states],
         actions=mdp.actions,
         counts=True,
+        endless=mdp.endless,
     )
     offset = mdp.n_states * copy[demos.trajectory]
     return stacked, demos.replace(

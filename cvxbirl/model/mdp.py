@@ -26,6 +26,7 @@ from cvxbirl.numerics.arrays import (
 
 MAX_PAIRS = 200_000_000  # one (S, A) array of floats then takes 1.6 GB
 HORIZON = "(horizon)"  # ends the label of a terminal state that is open to every goal
+ENDLESS = ("allowed", "forbidden")
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -41,6 +42,9 @@ class MDP:
         states: their labels, for files and messages.
         actions: their labels.
         counts: the rows are counts, each to be divided by its sum.
+        endless: at discount 1, whether a policy may go on for ever. If "allowed", it earns what
+            it collects. If "forbidden", only policies that end count. `plan` and `certify` ask
+            for it where the two differ. It has no effect below discount 1.
 
     Attributes:
         transitions: sparse (S*A, S), however they were given.
@@ -58,6 +62,7 @@ class MDP:
     terminal: Array
     states: tuple[str, ...]
     actions: tuple[str, ...]
+    endless: str | None
     available: Array  # (S, A) mask
     ends: Array  # (S,) mask of the terminal states
 
@@ -72,6 +77,7 @@ class MDP:
         actions: Iterable[Any] | None = None,
         *,
         counts: bool = False,
+        endless: str | None = None,
     ) -> None:
         discount = checked_discount(discount)
         given = _matrix(transitions)
@@ -84,6 +90,7 @@ class MDP:
         vars(self).update(
             given=given,
             discount=discount,
+            endless=checked_endless(endless),
             terminal=frozen(np.flatnonzero(ends)),
             states=as_labels(states, n_states, "states"),
             actions=as_labels(actions, n_actions, "actions"),
@@ -143,7 +150,7 @@ class MDP:
 
     def replace(self, **changes: Any) -> "MDP":
         """The same model with other constructor arguments, such as `discount=0.5`."""
-        kept = ("discount", "initial", "terminal", "states", "actions")
+        kept = ("discount", "initial", "terminal", "states", "actions", "endless")
         arguments = {name: getattr(self, name) for name in kept}
         arguments.update(transitions=self.given, counts="transitions" not in changes)
         return MDP(**arguments | changes)
@@ -168,9 +175,10 @@ class MDP:
         return self.replace(transitions=kept, terminal=~pairs.any(axis=1), counts=True)
 
     def __repr__(self) -> str:
+        endless = f", endless {self.endless}" if self.endless and self.discount == 1 else ""
         return (
             f"MDP({self.n_states} states, {self.n_actions} actions, "
-            f"{len(self.terminal)} terminal, discount {self.discount})"
+            f"{len(self.terminal)} terminal, discount {self.discount}{endless})"
         )
 
     def _normalised(self, counts: bool) -> Sparse:
@@ -240,6 +248,17 @@ def checked_discount(discount: Any) -> float:
     ):
         raise InputError(f"discount must be a number from 0 to 1, not {discount!r}.")
     return float(discount)
+
+
+def checked_endless(endless: Any) -> str | None:
+    if endless is None:
+        return None
+    if not isinstance(endless, str) or endless not in ENDLESS:
+        raise InputError(
+            f'endless must be "allowed" (a policy may go on for ever, and earns what it collects) '
+            f'or "forbidden" (only policies that end count), not {endless!r}.'
+        )
+    return str(endless)
 
 
 def check_size(n_states: int, n_actions: int) -> None:
