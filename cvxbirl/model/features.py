@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,6 +15,8 @@ from cvxbirl.model.mdp import MAX_PAIRS, MDP
 from cvxbirl.model.policies import twin_groups
 from cvxbirl.model.rewards import state_to_pairs
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, first, frozen
+
+Weights = TypeVar("Weights")  # an array, or a cvxpy expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,18 +52,22 @@ class Features:
         probe = np.random.default_rng(1).standard_normal(len(self)) / self.sizes
         return twin_groups(self.mdp, self.reward(probe))
 
-    def reward(self, weights: Array) -> Array:
-        """Φw, (S, A)."""
-        return (self.matrix @ weights).reshape(self.mdp.shape)
+    def reward(self, weights: Weights) -> Weights:
+        """Φw, (S, A): an array for an array of weights, and an expression for a cvxpy one."""
+        return self._table(self.matrix @ weights)
 
-    def unfolded_reward(self, weights: Array) -> Array:
+    def unfolded_reward(self, weights: Weights) -> Weights:
         """The reward in the shape of the features, which holds for any transitions."""
         reward = self.given @ weights
-        return reward if self.per_state else reward.reshape(self.mdp.shape)
+        return reward if self.per_state else self._table(reward)
 
     def totals(self, amounts: Array) -> Array:
         """Φᵀx, (K,), for amounts on pairs."""
         return amounts.ravel() @ self.matrix
+
+    def _table(self, on_pairs: Any) -> Any:
+        # Unlike numpy, cvxpy fills a table column by column unless it is told otherwise.
+        return on_pairs.reshape(self.mdp.shape, order="C")
 
 
 def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> Features:

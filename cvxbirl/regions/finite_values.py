@@ -32,7 +32,7 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, dual_bound, solved
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.regions.optimality import bellman_slack, linear_reward
+from cvxbirl.regions.optimality import bellman_slack
 
 T = TypeVar("T")
 
@@ -194,7 +194,7 @@ class _Loops:
 
     def _slack(self) -> tuple[cp.Variable, cp.Expression, list[cp.Constraint]]:
         step = cp.Variable(len(self.unit))
-        reward = linear_reward(self.features, cp.multiply(self.unit, step))
+        reward = self.features.reward(cp.multiply(self.unit, step))
         _, slack = bellman_slack(self.features.mdp, reward, self.pairs)
         return step, slack, self.prior.constraints(0 * self.unit, self.unit, step)
 

@@ -23,7 +23,7 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import is_infeasible
 from cvxbirl.priors import Prior
 from cvxbirl.regions.expert import completed_occupancy, completed_policy
-from cvxbirl.regions.optimality import linear_reward, value_upper_bound
+from cvxbirl.regions.optimality import value_upper_bound
 from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Answer, Polyhedron
 from cvxbirl.regions.shortfall import PolicyCut, shortfall
 from cvxbirl.regions.support import support_of
@@ -106,7 +106,7 @@ class NearSet(WeightSet):
 
     def _fitting(self, weights: cp.Expression) -> list[cp.Constraint]:
         task = self._task
-        values, bellman = value_upper_bound(task.mdp, linear_reward(task.features, weights))
+        values, bellman = value_upper_bound(task.mdp, task.features.reward(weights))
         return [*bellman, task.start @ values - self._shortfall.totals @ weights <= self.slack]
 
     def _require_members(self) -> None:
@@ -145,7 +145,7 @@ class NearSet(WeightSet):
     def _require_finite_values(self) -> None:
         task, step = self._task, cp.Variable(len(self.features))
         weights = cp.multiply(1 / task.features.sizes, step)
-        _, bellman = value_upper_bound(task.mdp, linear_reward(task.features, weights))
+        _, bellman = value_upper_bound(task.mdp, task.features.reward(weights))
         if is_infeasible([*bellman, *self._set.support.constraints(weights)]):
             raise UnboundedError(
                 "With discount 1, some loop gains for ever under all weights that the prior "

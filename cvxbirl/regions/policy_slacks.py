@@ -21,7 +21,7 @@ from cvxbirl.optimise.solvers import SIMPLEX_FIRST, solved
 from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.gradients import Region
-from cvxbirl.regions.optimality import bellman_slack, linear_reward, rival_pairs
+from cvxbirl.regions.optimality import bellman_slack, rival_pairs
 from cvxbirl.regions.polyhedron import FEASIBLE, Cut, Floors, multipliers
 from cvxbirl.regions.support import Frame
 
@@ -242,7 +242,7 @@ class _SlackProgram(PolicySlacks):
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
         features, rows = self.features, np.flatnonzero(mask)
         mdp, size = features.mdp, (features.sizes * frame.span).max()
-        _, slack = bellman_slack(mdp, linear_reward(features, frame.weights(step) / size))
+        _, slack = bellman_slack(mdp, features.reward(frame.weights(step) / size))
         # V is the policy's value when the slack of the policy's own actions averages zero.
         pairs = np.flatnonzero(mdp.available)
         followed = graph.mixture(self.region.policy)[~mdp.ends][:, pairs] @ slack == 0

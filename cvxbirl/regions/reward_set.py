@@ -27,7 +27,7 @@ from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.priors import Box, Prior
 from cvxbirl.regions.near import NearSet
-from cvxbirl.regions.optimality import linear_reward, optimality_region
+from cvxbirl.regions.optimality import optimality_region
 from cvxbirl.regions.policy_slacks import CLEAR, SlackMatrix, policy_slacks
 from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Answer, Polyhedron
 from cvxbirl.regions.support import Rows, Support, support_of
@@ -226,7 +226,7 @@ class RewardSet(WeightSet):
         return f"RewardSet({self.mdp}, {len(self.features)} features)"
 
     def _fitting(self, weights: cp.Expression) -> list[cp.Constraint]:
-        return optimality_region(self.mdp, self.policy, linear_reward(self.features, weights))
+        return optimality_region(self.mdp, self.policy, self.features.reward(weights))
 
     def _require_members(self) -> None:
         if self._set.is_empty:

@@ -24,7 +24,7 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, solved
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
-from cvxbirl.regions.optimality import linear_reward, slack_matrix, value_upper_bound
+from cvxbirl.regions.optimality import slack_matrix, value_upper_bound
 from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Cut, Floors, multipliers
 from cvxbirl.regions.support import Frame
 from cvxbirl.regions.visits import replan
@@ -121,7 +121,7 @@ class _ValueProgram(Shortfall):
         features, mdp = self.features, self.features.mdp
         size, length = self._reward_size(frame), self.lengths(frame)[0]
         weights = frame.weights(step) / size
-        values, (bellman,) = value_upper_bound(mdp, linear_reward(features, weights))
+        values, (bellman,) = value_upper_bound(mdp, features.reward(weights))
         spare = self.slack / size - (self.start @ values - self.totals @ weights)
         within = spare >= floors.margin * floors.rates[0] * length / size
 

@@ -67,3 +67,13 @@ def test_the_upper_bound_is_tight_when_minimised(discount):
 def test_a_reward_that_is_not_affine_is_refused():
     with pytest.raises(cb.InputError, match="affine"):
         cb.value_upper_bound(cb.MDP(np.ones((1, 2, 1)), 0.5), cp.abs(cp.Variable(1)))
+
+
+@pytest.mark.parametrize("shape", [(4, 2), (4, 3, 2)], ids=["states", "pairs"])
+def test_features_give_a_cvxpy_expression_the_reward_that_they_give_numbers(shape):
+    rng = np.random.default_rng(0)
+    mdp = cb.MDP(rng.dirichlet(np.ones(4), (4, 3)), 0.9, terminal=[3])
+    features = cb.Problem(mdp, None, rng.normal(size=shape)).features
+    weights = cp.Variable(2, value=rng.normal(size=2))
+    for reward in (features.reward, features.unfolded_reward):
+        np.testing.assert_allclose(reward(2 * weights).value, reward(2 * weights.value))
