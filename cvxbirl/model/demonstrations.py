@@ -1,5 +1,6 @@
 """Observed behaviour."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -118,8 +119,29 @@ class Demonstrations:
         return np.where(self.next_state == NONE, 1, chances)
 
     def select(self, trajectories: Any) -> "Demonstrations":
-        """The trajectories with these indices, or under this mask."""
-        return self.where(np.isin(self.trajectory, np.arange(len(self))[trajectories]))
+        """The trajectories under this mask, or with these indices, as numpy would pick them.
+
+        The order is kept, and so are repeats, which a bootstrap needs. The second copy of "a" is
+        named "a (2)".
+        """
+        try:
+            chosen = np.arange(len(self))[trajectories].ravel()
+        except IndexError as error:
+            raise InputError(
+                f"select takes indices below {len(self)}, or a mask of that length: {error}."
+            ) from None
+        if not len(chosen):
+            raise InputError("select was left with no decision. Pick at least one trajectory.")
+        lengths = np.diff(self.firsts, append=len(self.state))[chosen]
+        shifts = self.firsts[chosen] - (np.cumsum(lengths) - lengths)
+        rows = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+        return self.replace(
+            trajectory=np.repeat(np.arange(len(chosen)), lengths),
+            goals=self.goals[chosen],
+            names=_names_of_copies(self.names, chosen),
+            weights=self.weights[chosen],
+            **{name: getattr(self, name)[rows] for name in _COLUMNS},
+        )
 
     def where(self, rows: Array) -> "Demonstrations":
         """The masked decisions. Trajectories left with none are dropped."""
@@ -241,6 +263,22 @@ def from_log(
             "empty. Only a trajectory's last row may have none; delete the row to leave a gap."
         )
     return log.where((action != NONE) & (log.copies > 0))
+
+
+def _names_of_copies(names: tuple[str, ...], chosen: Array) -> tuple[str, ...]:
+    """The chosen names, with a number on each repeat: a file tells trajectories apart by name."""
+    taken = set(names)
+    copies: Counter[int] = Counter()
+    picked = []
+    for index in chosen.tolist():
+        name = names[index]
+        copies[index] += 1
+        if copies[index] > 1:
+            while (name := f"{names[index]} ({copies[index]})") in taken:
+                copies[index] += 1
+            taken.add(name)
+        picked.append(name)
+    return tuple(picked)
 
 
 def _checked_weights(weights: Any, names: tuple[str, ...]) -> Array:

@@ -59,7 +59,7 @@ class Preferences:
         return sp.csr_array(differences.multiply(abs(differences) > ROUNDING * terms))
 
     def select(self, pairs: Any) -> "Preferences":
-        """The comparisons with these indices, or under this mask."""
+        """The comparisons under this mask, or with these indices, in order and with repeats."""
         return self.map(lambda side: side.select(pairs))
 
     def map(self, change: Callable[[Demonstrations], Demonstrations]) -> "Preferences":
