@@ -2,7 +2,7 @@
 
     Z_h(s) = Σ_a exp(γ^h R(s,a)) Σ_s' T(s,a,s') Z_h+1(s'),    Z = 1 at the horizon.
 
-The discount follows the step number, so each horizon needs its own recursion. G of them run side
+A discount follows the step number, so each horizon then needs its own recursion. G of them run side
 by side. Arrays are (S, G, 1) or (M, G, 1), where the last axis is for derivatives.
 
 A step is one product with T while the states' Z lie within the range of a double. Past that it is

@@ -4,6 +4,9 @@ A *start* is a first state with a horizon. With X a path's discounted visits to 
 
     ∇ log Z = E[X],    ∇² log Z = Cov[X].
 
+With a discount, each horizon needs a recursion of its own. Without one, only the number of steps
+left matters, so one recursion serves all horizons: a shorter path joins it at a later step.
+
 A *change* is an (M, c) block of directions in the reward, and X·change is a path's return under
 it. Every derivative is a pass over the steps, which holds the changes of one step at a time.
 """
@@ -34,6 +37,16 @@ class _Batch:
     tails: list[Array]  # log Z after those steps, for the horizons that go on
     members: Array  # (n,): indices of the starts
     places: tuple[Array, Array]  # their states and columns
+    delays: Array  # (n,): the step at which each sets out
+
+    @cached_property
+    def departures(self) -> dict[int, tuple[Array, tuple[Array, Array]]]:
+        """For each step at which some set out: their positions in `members`, and their places."""
+        states, columns = self.places
+        order = np.argsort(self.delays, kind="stable")
+        steps, firsts = np.unique(self.delays[order], return_index=True)
+        groups = zip(steps.tolist(), np.split(order, firsts[1:]))
+        return {step: (group, (states[group], columns[group])) for step, group in groups}
 
 
 class Starts:
@@ -41,7 +54,8 @@ class Starts:
 
     def __init__(self, moves: Moves, states: Array, horizons: Array, counts: Array) -> None:
         self.moves, self.counts = moves, counts
-        distinct, column = np.unique(horizons, return_inverse=True)
+        delays = horizons.max() - horizons if moves.discount == 1 else np.zeros_like(horizons)
+        distinct, column = np.unique(horizons + delays, return_inverse=True)
         steps = rewarded_steps(moves.discount, int(distinct[-1]))
         longer = distinct[distinct > steps]
         tails = dict(zip(longer, unrewarded(moves, (longer - steps).tolist())))
@@ -51,7 +65,9 @@ class Starts:
             own, members = distinct[first : first + width], column // width == first // width
             places = states[members], column[members] - first
             last, ends = min(steps, own[-1]), [tails[h] for h in own if h > steps]
-            self.batches.append(_Batch(own, int(last), ends, np.flatnonzero(members), places))
+            self.batches.append(
+                _Batch(own, int(last), ends, np.flatnonzero(members), places, delays[members])
+            )
         self.columns = max(FEWEST_COLUMNS, BLOCK // (width * len(moves)))
         cells = sum(batch.steps * len(batch.horizons) for batch in self.batches)
         one_step = 2 * (len(moves) + moves.n_states)
@@ -87,7 +103,7 @@ class Paths:
         """(n,): log Z of each start."""
         logs = np.empty(len(self.starts))
         for members, chain in self._chains():
-            logs[members] = chain.first.logs[chain.places][:, 0]
+            logs[members] = chain.log_partitions
         return logs
 
     @cached_property
@@ -146,26 +162,37 @@ class _Chain:
     """
 
     def __init__(self, starts: Starts, batch: _Batch, reward: Array) -> None:
-        self.moves, self.places, self.length = starts.moves, batch.places, batch.steps
+        self.moves, self.length = starts.moves, batch.steps
+        self.departures = batch.departures
         self.counts = starts.counts[batch.members, None]
         self._recursion = Recursion(self.moves, reward, batch.horizons)
         ended = np.zeros((self.moves.n_states, len(batch.horizons) - len(batch.tails), 1))
         partition = Partition.of(np.concatenate([ended, *batch.tails], axis=1))
-        self._later: dict[int, Partition] = {}
+        self._shape = partition.z.shape[:2]  # (S, G)
+        self._partitions = {self.length: partition}  # before each step
         self._steps: dict[int, Step] = {}
         for number in reversed(range(self.length)):
-            self._later[number] = partition
             step, partition = self._recursion.back(number, partition)
+            self._partitions[number] = partition
             if starts.are_kept_in_logs if partition.is_in_logs else starts.are_kept:
                 self._steps[number] = step
-        self.first = partition
+
+    @property
+    def log_partitions(self) -> Array:
+        """(n,): log Z of each start."""
+        logs = np.empty(len(self.counts))
+        for number, (group, places) in self.departures.items():
+            logs[group] = self._partitions[number].logs[places][:, 0]
+        return logs
 
     @cached_property
     def traffic(self) -> tuple[Array, list[Array]]:
         """Σ E[X], (M,), and how many paths are in each state at each step."""
-        here, presence = self._entering(self.counts), []
+        here, presence = np.zeros((*self._shape, 1)), []
         visits = np.zeros((len(self.moves), *here.shape[1:]))
-        for step in map(self._step, range(self.length)):
+        for number in range(self.length):
+            step = self._step(number)
+            self._set_out(number, self.counts, here)
             presence.append(here)
             flow = step.gain * self.moves.by_move(here)
             visits += step.discount * step.ahead * flow
@@ -175,7 +202,7 @@ class _Chain:
     @cached_property
     def squared_visits(self) -> Array:
         """(M, 1): the visits with each discount squared, which is a step's part in E[XXᵀ]."""
-        visits = np.zeros((len(self.moves), *self.first.z.shape[1:]))
+        visits = np.zeros((len(self.moves), self._shape[1], 1))
         for number in range(self.length):
             step = self._step(number)
             visits += step.discount * step.ahead * self._flow(number, step)
@@ -183,8 +210,9 @@ class _Chain:
 
     def backward(self, change: Array, after: Array | None = None) -> Array:
         """The mean return from each start. To `after` is added Σ visit·(the return after it)."""
-        change, width = np.ascontiguousarray(change)[:, None], self.first.z.shape[1]
-        returns = np.zeros((self.moves.n_states, width, change.shape[2]))
+        change = np.ascontiguousarray(change)[:, None]
+        returns = np.zeros((*self._shape, change.shape[2]))
+        means = np.zeros((len(self.counts), change.shape[2]))
         total = np.zeros((len(change), *returns.shape[1:]))
         for number in reversed(range(self.length)):
             step = self._step(number)
@@ -194,16 +222,20 @@ class _Chain:
             by_move += step.discount * step.ahead * change
             by_move *= step.gain
             returns = self.moves.sum_by_state(by_move)
+            if number in self.departures:
+                group, places = self.departures[number]
+                means[group] = returns[places] / self._partitions[number].z[places]
         if after is not None:
             after += total.sum(axis=1)
-        return returns[self.places] / self.first.z[self.places]
+        return means
 
     def forward(self, amounts: Array, change: Array | None = None) -> Array:
         """Σ amounts·E[X] over the starts; with a change, plus Σ visit·(the return before it)."""
-        here = self._entering(amounts)
+        here = np.zeros((*self._shape, amounts.shape[1]))
         total = np.zeros((len(self.moves), *here.shape[1:]))
         for number in range(self.length):
             step = self._step(number)
+            self._set_out(number, amounts, here)
             flow = step.gain * self.moves.by_move(here)
             total += step.discount * step.ahead * flow
             if change is not None:
@@ -212,13 +244,15 @@ class _Chain:
         return total.sum(axis=1)
 
     def _step(self, number: int) -> Step:
-        return self._steps.get(number) or self._recursion.back(number, self._later[number])[0]
+        later = self._partitions[number + 1]
+        return self._steps.get(number) or self._recursion.back(number, later)[0]
 
     def _flow(self, number: int, step: Step) -> Array:
         """The discounted visits to each move at this step, divided by `step.ahead`."""
         return step.discount * step.gain * self.moves.by_move(self.traffic[1][number])
 
-    def _entering(self, amounts: Array) -> Array:
-        here = np.zeros((*self.first.z.shape[:2], amounts.shape[1]))
-        here[self.places] = amounts / self.first.z[self.places]
-        return here
+    def _set_out(self, number: int, amounts: Array, here: Array) -> None:
+        """Add to `here` the amounts of the starts that set out at this step."""
+        if number in self.departures:
+            group, places = self.departures[number]
+            here[places] += amounts[group] / self._partitions[number].z[places]
