@@ -29,10 +29,10 @@ class Moves:
     features: Sparse  # (M, K)
     state: Array  # (M,)
     of_pair: Array  # (S*A,): the move of each available pair
-    discount: float
+    discount: float  # of rewards along a path
 
     @classmethod
-    def of(cls, mdp: MDP, features: Sparse) -> "Moves":
+    def of(cls, mdp: MDP, features: Sparse, discounted: bool) -> "Moves":
         """For (S*A, K) features that are zero on unavailable pairs."""
         stays = mdp.terminal * mdp.n_actions
         pairs = np.sort(np.append(np.flatnonzero(mdp.available), stays))
@@ -42,7 +42,8 @@ class Moves:
         merged = _ones(move, pairs, (len(kept), len(of_pair))) @ mdp.transitions
         transitions = merged + _ones(of_pair[stays], mdp.terminal, merged.shape)
         state = pairs[kept] // mdp.n_actions
-        return cls(transitions, features[pairs[kept]], state, of_pair, mdp.discount)
+        discount = mdp.discount if discounted else 1.0
+        return cls(transitions, features[pairs[kept]], state, of_pair, discount)
 
     def near(self, origins: Array, horizon: int) -> "Moves":
         """Enough for the paths from these states: those out of reach become one terminal state."""

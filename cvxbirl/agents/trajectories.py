@@ -1,10 +1,14 @@
-"""The agent of Lemma 5, who picks a whole path: P(path) ∝ exp(Σ γ^h R) ΠT, up to a horizon."""
+"""The agent who picks a whole path: P(path) ∝ exp(Σ γ^h R) ΠT, up to a horizon.
+
+In Lemma 5, γ is the model's discount. In Ziebart's own model it is 1.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.special import entr
 
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.path_moves import Moves
@@ -15,6 +19,7 @@ from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import Implicit, Symmetric, row_blocks
+from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.soft import softmax
 
 MAX_CELLS = 200_000_000  # horizon times states; two tables of this size are held
@@ -25,10 +30,12 @@ class Trajectories(Agent):
     """Picks a whole path, luck included. Its policy is that of a path's first step."""
 
     horizon: int
+    discounted: bool = True  # whether rewards along a path take the model's discount
 
     def act(self, mdp: MDP, reward: Array) -> Behaviour:
         check_horizon(self.horizon, mdp.n_states)
-        moves = Moves.of(mdp, sp.csr_array(np.where(mdp.available, reward, 0).reshape(-1, 1)))
+        column = sp.csr_array(np.where(mdp.available, reward, 0).reshape(-1, 1))
+        moves = Moves.of(mdp, column, self.discounted)
         return FirstStep(mdp, moves, np.ones(1), self.horizon).behaviour
 
 
@@ -49,12 +56,29 @@ class FirstStep:
         self.mdp, self.moves, self.pairs = mdp, moves, np.flatnonzero(mdp.available)
         reward, everywhere = moves.features @ weights, np.ones(mdp.n_states, int)
         seconds = Starts(moves, np.arange(mdp.n_states), (horizon - 1) * everywhere, everywhere)
-        self.rest = Paths(seconds, mdp.discount * reward)
+        self.rest = Paths(seconds, moves.discount * reward)
         self.outcomes, later = tilted(mdp.transitions[self.pairs], self.rest.log_partitions)
-        q = np.full(mdp.shape, -np.inf)
-        q[mdp.available], q[mdp.terminal] = reward[moves.of_pair[self.pairs]] + later, 0
-        policy, values = softmax(q)
-        self.behaviour = Behaviour(values * ~mdp.ends, q, policy * mdp.available)
+        self.reward = np.zeros(mdp.shape)
+        self.reward[mdp.available] = reward[moves.of_pair[self.pairs]]
+        self.q = np.full(mdp.shape, -np.inf)
+        self.q[mdp.available] = self.reward[mdp.available] + later
+        self.q[mdp.terminal] = 0
+        policy, self.log_partitions = softmax(self.q)
+        self.policy = policy * mdp.available
+
+    @cached_property
+    def behaviour(self) -> Behaviour:
+        """Its values are log Z, if paths are discounted as the model is.
+
+        Otherwise log Z would grow with the horizon, which is only how long the expert was watched.
+        The values are then the policy's discounted reward and entropy, as a soft agent's are.
+        """
+        values = self.log_partitions
+        if self.moves.discount != self.mdp.discount:
+            resolvent = Resolvent(self.mdp, self.policy)
+            earned = self.policy * self.reward + entr(self.policy)
+            values = resolvent.solve(earned.sum(axis=1))
+        return Behaviour(values * ~self.mdp.ends, self.q, self.policy)
 
     @property
     def log_odds(self) -> Symmetric:
@@ -63,12 +87,12 @@ class FirstStep:
 
     def _log_odds_times(self, vectors: Array) -> Array:
         change = self.moves.features @ vectors
-        later = self.rest.mean_returns(self.mdp.discount * change)
+        later = self.rest.mean_returns(self.moves.discount * change)
         q = self._features @ vectors + self.outcomes @ later
         advantages = (q - (self._policy @ q)[self._state]) / len(q)
         totals = np.add.reduceat(advantages, np.flatnonzero(np.diff(self._state, prepend=-1)))
         slopes = advantages - self._policy[~self.mdp.ends].T @ totals
-        visits = self.rest.visits_from(self.mdp.discount * (self.outcomes.T @ slopes))
+        visits = self.rest.visits_from(self.moves.discount * (self.outcomes.T @ slopes))
         return self._features.T @ slopes + self.moves.features.T @ visits
 
     def _log_odds_entries(self) -> Array:
@@ -77,7 +101,7 @@ class FirstStep:
         later = np.empty((self.mdp.n_states, size))
         for block in self.rest.starts.wide_blocks(size):
             later[:, block] = self.rest.mean_returns(
-                self.mdp.discount * features[:, block].toarray()
+                self.moves.discount * features[:, block].toarray()
             )
         total = np.zeros((size, size))
         for states in row_blocks(self.mdp.n_states, size, self.mdp.n_actions):
@@ -98,4 +122,4 @@ class FirstStep:
     @cached_property
     def _policy(self) -> Sparse:
         """(S, available pairs)."""
-        return graph.mixture(self.behaviour.policy)[:, self.pairs]
+        return graph.mixture(self.policy)[:, self.pairs]

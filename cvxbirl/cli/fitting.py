@@ -21,7 +21,8 @@ from cvxbirl.cli.output import reporting_errors, say, say_json
 _METHODS = (
     "ng-russell, max-margin, mwal, policy-matching, maxent, causal-maxent or boltzmann; "
     "bradley-terry for preferences, and such as causal-maxent+bradley-terry for both; "
-    "ng-russell-paper, mmp-paper and ng-russell-lp (for a policy) are the programs as printed."
+    "ng-russell-paper, mmp-paper, maxent-paper and ng-russell-lp (for a policy) are the methods "
+    "as printed."
 )
 
 

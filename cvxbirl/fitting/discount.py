@@ -20,8 +20,9 @@ from cvxbirl.fitting.inference.uncertainty import multiplier
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Options, find_mode, settled_prior
 from cvxbirl.fitting.result import Fit
-from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.base import Joint, Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
+from cvxbirl.likelihoods.trajectory_maxent import TrajectoryMaxEnt
 from cvxbirl.model.checks import check_level
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
@@ -53,13 +54,15 @@ def fit_discount(
 
     Args:
         problem: its own discount is ignored.
-        method: one whose likelihood is a probability: "causal-maxent", "boltzmann" or "maxent".
+        method: one whose likelihood is a probability that depends on the discount:
+            "causal-maxent", "boltzmann" or "maxent-paper".
         prior: as for `fit`. Under `Auto` the profile is that of the likelihood alone.
         level: the interval's confidence.
         options: any others of `fit`.
     """
     name, posterior = resolve(method, prior)
     check_level(level)
+    _require_discounting(name, posterior.likelihood)
     require_probability(name, posterior.likelihood, problem, "fit_discount")
     profile = _Profile(problem, posterior.likelihood * settled_prior(posterior.prior, None))
     best = profile.peak()
@@ -91,6 +94,15 @@ def fit_discount(
     )
 
 
+def _require_discounting(name: str, likelihood: Likelihood) -> None:
+    choices = likelihood.choices if isinstance(likelihood, Joint) else likelihood
+    if choices == TrajectoryMaxEnt(discounted=False):
+        raise InputError(
+            f"fit_discount: {name} has no discount along its paths, so it cannot estimate one. "
+            "Use maxent-paper, which is TrajectoryMaxEnt(), or causal-maxent."
+        )
+
+
 def require_probability(name: str, likelihood: Likelihood, problem: Problem, place: str) -> None:
     """Refuse a problem or a method that gives no probability of observed trajectories."""
     if not isinstance(problem, Problem) or not (problem.demos or problem.preferences):
@@ -99,7 +111,7 @@ def require_probability(name: str, likelihood: Likelihood, problem: Problem, pla
     if not (isinstance(objective, Differentiable) and objective.is_probability):
         raise InputError(
             f"{place} compares probabilities of the demonstrations, and {name} gives none. Use "
-            "causal-maxent, boltzmann or maxent."
+            "a method such as causal-maxent or boltzmann."
         )
 
 

@@ -42,7 +42,7 @@ def policy_matching(beta: float = 1) -> Posterior:
 
 def maxent() -> Posterior:
     """Ziebart, Maas, Bagnell and Dey (2008): better trajectories are exponentially likelier."""
-    return TrajectoryMaxEnt() * Auto()
+    return TrajectoryMaxEnt(discounted=False) * Auto()
 
 
 def causal_maxent() -> Posterior:
@@ -68,6 +68,11 @@ def ng_russell_lp(penalty: float | None = None) -> Posterior:
 def ng_russell_paper() -> Posterior:
     """Ng and Russell's program as Choi and Kim (2011) print it in Lemma 1, on the simplex."""
     return ValueGap() * Simplex()
+
+
+def maxent_paper() -> Posterior:
+    """Maximum entropy as in Choi and Kim's Lemma 5, with rewards discounted along a path."""
+    return TrajectoryMaxEnt() * Auto()
 
 
 def mmp_paper(power: int = 1, margin: float = 0, beta: float = 1) -> Posterior:
@@ -98,6 +103,7 @@ METHODS = DEFAULT | {
     "ng-russell-lp": ng_russell_lp,
     "ng-russell-paper": ng_russell_paper,
     "mmp-paper": mmp_paper,
+    "maxent-paper": maxent_paper,
 }
 """Every named method: the name that `fit` takes, and the function that gives its posterior."""
 

@@ -189,8 +189,8 @@ def agent_record(agent: Agent) -> dict[str, Any]:
             return {"kind": "optimal", "parameter": 0}
         case Soft():
             return {"kind": "soft", "parameter": 0}
-        case Trajectories(horizon=horizon):
-            return {"kind": "paths", "parameter": horizon}
+        case Trajectories(horizon=horizon, discounted=discounted):
+            return {"kind": "paths" if discounted else "undiscounted paths", "parameter": horizon}
     raise InputError(f"A fit of the agent {agent} cannot be saved. Save its `reward` instead.")
 
 
@@ -209,4 +209,6 @@ def agent_from_record(record: dict[str, Any], tables: dict[str, Any]) -> Agent:
             return Soft()
         case "paths":
             return Trajectories(int(record["parameter"]))
+        case "undiscounted paths":
+            return Trajectories(int(record["parameter"]), discounted=False)
     raise ValueError(f"its behaviour is of the unknown kind {record['kind']!r}")

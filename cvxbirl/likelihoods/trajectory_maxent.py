@@ -1,6 +1,6 @@
 """The paper's f_E: maximum entropy over whole trajectories (Lemma 5).
 
-With X a path's discounted visits, Φ the features and Z the partition function of its start,
+With X a path's visits, discounted or not, Φ the features and Z the partition function of its start,
 
     log P = X·Φw + log ΠT - log Z,    gradient = Φᵀ(X - E[X]),    Hessian = -Φᵀ Cov[X] Φ.
 """
@@ -38,9 +38,22 @@ class TrajectoryMaxEnt(Likelihood):
 
     Z includes the paths that end sooner. A trajectory that ends is measured against the longest
     one's horizon, so that its length counts as a choice. A gap in `step` starts a new trajectory.
+
+    Args:
+        discounted: whether γ is the model's discount, as Choi and Kim print Lemma 5, or 1, as in
+            Ziebart's own model. A discounted agent is nearly random late in a long path, so its
+            weights grow with the time watched.
     """
 
     default_prior = Auto()
+    discounted: bool = True
+
+    def __post_init__(self) -> None:
+        if self.discounted not in (True, False):
+            raise InputError(
+                f"TrajectoryMaxEnt: discounted must be True or False, not {self.discounted!r}. "
+                "The discount itself is the model's."
+            )
 
     def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
         if problem.demos is None:
@@ -50,7 +63,7 @@ class TrajectoryMaxEnt(Likelihood):
             )
         longest = int(_lengths(problem.mdp, problem.demos).max())
         check_horizon(longest, problem.mdp.n_states, problem.n_goals)  # before any copy is made
-        return WholePaths(problem, Trajectories(longest))
+        return WholePaths(problem, Trajectories(longest, bool(self.discounted)))
 
 
 def _lengths(mdp: MDP, demos: Demonstrations) -> Array:
@@ -80,7 +93,7 @@ class Observed:
         taken = moves.of_pair[pairs]
 
         step = np.arange(len(path)) - firsts[path]
-        discounts = mdp.discount**step * (step < rewarded_steps(mdp.discount, longest))
+        discounts = moves.discount**step * (step < rewarded_steps(moves.discount, longest))
         visits = sp.csr_array((discounts, (path, taken)), (len(lasts), len(moves)))
         visits.eliminate_zeros()
 
@@ -130,7 +143,8 @@ class WholePaths(Differentiable):
     def __init__(self, problem: Problem, agent: Trajectories) -> None:
         self.problem, self.agent, stacked = problem, agent, problem.stacked
         assert stacked.demos is not None
-        self.mdp, self.all_moves = stacked.mdp, Moves.of(stacked.mdp, stacked.features.matrix)
+        self.mdp = stacked.mdp
+        self.all_moves = Moves.of(self.mdp, stacked.features.matrix, agent.discounted)
         self.observed = Observed.of(self.mdp, stacked.demos, self.all_moves)
         self.moves = self.observed.starts.moves  # those within reach of the data
 

@@ -40,7 +40,7 @@ SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     likelihoods.DecisionGap: ("DecisionGap", ("scale",)),
     likelihoods.PolicyMargin: ("PolicyMargin", ("penalty",)),
     likelihoods.PolicyMismatch: ("PolicyMismatch", ("beta",)),
-    likelihoods.TrajectoryMaxEnt: ("TrajectoryMaxEnt", ()),
+    likelihoods.TrajectoryMaxEnt: ("TrajectoryMaxEnt", ("discounted",)),
     likelihoods.ValueGap: ("ValueGap", ("power", "margin", "beta")),
     likelihoods.WorstFeatureGap: ("WorstFeatureGap", ()),
     priors.Auto: ("Auto", ()),
@@ -106,7 +106,9 @@ def _format_1_experts(stored: Identity) -> list[Expert]:
 
 
 def _without_defaults(item: Description) -> Description:
-    """Auto stands where Flat stood, and also multiplies a constraint. Norms have been centred."""
+    """Auto stands where Flat stood, and also multiplies a constraint. Norms have been centred,
+    and `maxent` has lost its discount.
+    """
     match item:
         case ["Auto", []]:
             return _FLAT
@@ -115,6 +117,8 @@ def _without_defaults(item: Description) -> Description:
             return factors if len(factors) > 1 else [*factors, _FLAT][0]
         case ["RewardNorm", [weight, *_]]:
             return ["RewardNorm", [weight]]
+        case ["TrajectoryMaxEnt", _]:
+            return ["TrajectoryMaxEnt", []]
         case list():
             return [_without_defaults(part) for part in item]
     return item

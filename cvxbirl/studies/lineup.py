@@ -23,7 +23,7 @@ Method: TypeAlias = Fitted | Callable[[Problem], object]
 Methods: TypeAlias = Method | Iterable[Method] | Mapping[str, Method] | None
 
 POLICY_METHOD = "ng-russell-lp"  # the one that needs the expert's whole policy
-AS_PUBLISHED = (POLICY_METHOD, "ng-russell-paper", "mmp-paper")
+AS_PUBLISHED = (POLICY_METHOD, "ng-russell-paper", "mmp-paper", "maxent-paper")
 REFERENCE, GIVEN_THE_POLICY = "reference", "given the policy"
 
 

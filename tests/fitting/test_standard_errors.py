@@ -86,13 +86,13 @@ def test_default_intervals_cover_under_an_equality():
 @pytest.mark.parametrize("errors", ["scores", "hessian", "clustered"])
 @pytest.mark.parametrize("method", ["causal-maxent", "maxent"])
 def test_errors_on_demand_equal_those_worked_out_at_once(method, errors, monkeypatch):
-    problem, prior = random_problem(0, features=6), P.Gaussian(3) * P.Box(-0.5, np.inf)
+    problem, prior = random_problem(0, features=6), P.Gaussian(3) * P.Box(-0.4, np.inf)
     whole = cb.fit(problem, method, prior=prior, errors=errors, restarts=0)
     monkeypatch.setattr(identification, "FEW_WEIGHTS", 0)
     monkeypatch.setattr(identification, "MAX_DENSE_CELLS", 0)
     fit = cb.fit(problem, method, prior=prior, errors=errors, restarts=0)
     assert fit.standard_errors is None and "fit.table(features=" in str(fit)
-    assert (whole.weights < -0.5 + 1e-9).any()
+    assert (whole.weights < -0.4 + 1e-9).any()
     np.testing.assert_allclose(fit.table(features=fit.feature_names), whole.table(), atol=1e-4)
 
 

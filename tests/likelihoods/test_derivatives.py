@@ -8,6 +8,7 @@ from cvxbirl.likelihoods.route_choice import Trips
 
 L = cb.likelihoods
 LIKELIHOODS = [L.Boltzmann(2), L.PolicyMismatch(2), L.CausalMaxEnt(), L.TrajectoryMaxEnt()]
+LIKELIHOODS += [L.TrajectoryMaxEnt(discounted=False)]
 
 
 def differences(function, weights, step=1e-5):

@@ -58,16 +58,16 @@ def awkward_problem(seed, discount):
     return cb.Problem(mdp, demos, features), rng.standard_normal(3)
 
 
-def every_path(problem, pairs, state, horizon):
+def every_path(problem, pairs, state, horizon, discount):
     """Rows of (first action, log ΠT, discounted feature sums), for paths that may end sooner."""
     mdp, size = problem.mdp, len(problem.features)
     if not horizon or mdp.ends[state]:
         return np.zeros((1, 2 + size))
     rows, features = [], problem.features.matrix.toarray().reshape(*mdp.shape, size)
     for action, after in np.argwhere(dense(mdp)[state] * pairs[state][:, None]):
-        rest = every_path(problem, pairs, after, horizon - 1)
+        rest = every_path(problem, pairs, after, horizon - 1, discount)
         rest[:, 0], rest[:, 1] = action, rest[:, 1] + np.log(dense(mdp)[state, action, after])
-        rest[:, 2:] = features[state, action] + mdp.discount * rest[:, 2:]
+        rest[:, 2:] = features[state, action] + discount * rest[:, 2:]
         rows.append(rest)
     return np.vstack(rows)
 
@@ -79,7 +79,7 @@ def tilt(rows, weights):
     return logsumexp(logs), mean, (sums - mean).T * softmax(logs) @ (sums - mean)
 
 
-def enumerated(problem, weights):
+def enumerated(problem, weights, discount):
     """For each unbroken run: its trajectory, log-probability, score and information."""
     mdp, demos, features = problem.mdp, problem.demos, problem.features.matrix.toarray()
     runs = np.split(np.arange(len(demos.step)), np.flatnonzero(~demos.continues)[:-1] + 1)
@@ -91,31 +91,36 @@ def enumerated(problem, weights):
         if ending and horizon < longest and (final < 0 or mdp.ends[final]):
             luck, horizon = luck + np.log(ending), longest
         pairs = open_pairs(mdp, demos.goals[number])
-        log, mean, spread = tilt(every_path(problem, pairs, demos.state[run[0]], horizon), weights)
-        sums = float(mdp.discount) ** np.arange(len(run)) @ features[demos.pairs(mdp)[run]]
+        rows = every_path(problem, pairs, demos.state[run[0]], horizon, discount)
+        log, mean, spread = tilt(rows, weights)
+        sums = float(discount) ** np.arange(len(run)) @ features[demos.pairs(mdp)[run]]
         found.append((number, sums @ weights + luck - log, sums - mean, spread))
     return (*map(np.array, zip(*found)), longest)
 
 
 @pytest.mark.parametrize("mode", MODES)
-@settings(max_examples=12, deadline=None, derandomize=True)
+@pytest.mark.parametrize("discounted", [True, False])
+@settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.integers(0, 10**6), st.sampled_from([0, 1e-9, 0.5, 0.95, 1]), st.sampled_from([1, 400]))
-def test_the_likelihood_and_its_derivatives_agree_with_enumerated_paths(mode, seed, discount, size):
+def test_the_likelihood_and_its_derivatives_agree_with_enumerated_paths(
+    mode, discounted, seed, discount, size
+):
     problem, weights = awkward_problem(seed, discount)
-    number, logs, scores, spreads, longest = enumerated(problem, size * weights)
+    along = discount if discounted else 1
+    number, logs, scores, spreads, longest = enumerated(problem, size * weights, along)
     copies, eye = problem.demos.weights, np.eye(3)
     by_trajectory = np.eye(len(copies))[number].T @ scores
     slopes = []
     for goal in problem.copy_goals:
         pairs = open_pairs(problem.mdp, goal)
         for state, action in np.argwhere(pairs):
-            rows = every_path(problem, pairs, state, longest)
+            rows = every_path(problem, pairs, state, longest, along)
             chosen = rows[rows[:, 0] == action]
             slopes.append(tilt(chosen, size * weights)[1] - tilt(rows, size * weights)[1])
     with pytest.MonkeyPatch.context() as patch:
         for change in MODES[mode]:
             patch.setattr(*change)
-        point = objective(problem).at(size * weights)
+        point = cb.likelihoods.TrajectoryMaxEnt(discounted).objective(problem).at(size * weights)
         close(point.value, copies[number] @ logs)
         close(point.by_trajectory, np.bincount(number, logs))
         close(point.gradient, copies[number] @ scores)
