@@ -82,7 +82,7 @@ def test_stored_fits_draws_and_mixtures_keep_the_discount_of_their_paths(
     mean = np.mean([policy(weights) for weights in draws.weights], axis=0)
     np.testing.assert_allclose(draws.predict(problem), mean)
 
-    cb.fit_mixture(problem, 2, method, restarts=1).save(tmp_path / "mixture.json")
+    cb.fit_mixture(problem, 2, method).save(tmp_path / "mixture.json")
     for kind in cb.load_mixture(tmp_path / "mixture.json").fits:
         np.testing.assert_allclose(kind.forecast(problem).policy, policy(kind.weights))
 
