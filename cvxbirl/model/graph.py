@@ -65,3 +65,45 @@ def end_components(transitions: Sparse, pairs: Array) -> tuple[Array, Array]:
         if not pairs.flat[leaving].any():
             return pairs, component
         pairs.flat[leaving] = False
+        pairs = lasting(transitions, pairs)  # or a long chain would lose one state in each round
+
+
+def lasting(transitions: Sparse, pairs: Array) -> Array:
+    """The pairs after which some policy can keep to the masked ones for ever."""
+    rows = np.flatnonzero(pairs)
+    gone = np.zeros(len(pairs))
+    gone[forced_order(rows // pairs.shape[1], transitions[rows])] = 1
+    return pairs & (transitions @ gone == 0).reshape(pairs.shape)
+
+
+def forced_order(owners: Array, outcomes: Sparse) -> Array:
+    """The states from which every policy may come to a state that has no pair.
+
+    They are in an order in which each pair has a successor before its own state.
+
+    Args:
+        owners: (P,), the state of each pair.
+        outcomes: (P, S), its successors.
+    """
+    entering = outcomes.tocsc()
+    counts = np.bincount(owners, minlength=outcomes.shape[1])
+    entered = np.diff(entering.indptr) > 0
+    order = np.flatnonzero((counts == 0) & entered).tolist()
+    # One visit to each entry, in Python: rounds of array operations are far slower on deep graphs.
+    starts, pairs, owner = map(memoryview, (entering.indptr, entering.indices, owners))
+    open_pairs, closed = counts.tolist(), bytearray(len(owners))
+    for state in order:
+        for pair in pairs[starts[state] : starts[state + 1]]:
+            if not closed[pair]:
+                closed[pair] = True
+                open_pairs[owner[pair]] -= 1
+                if not open_pairs[owner[pair]]:
+                    order.append(owner[pair])
+    return np.append(np.flatnonzero((counts == 0) & ~entered), np.array(order, int))
+
+
+def closed_classes(graph: Sparse) -> tuple[Array, Array]:
+    """Each state's strong component in an (S, S) graph, and whether no step leaves it."""
+    _, component = csgraph.connected_components(graph, connection="strong")
+    source, target = component[entry_rows(graph)], component[graph.indices]
+    return component, ~np.isin(component, source[source != target])

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csgraph
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
@@ -11,7 +10,7 @@ from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.environment import has_added_end, model_policy
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, entry_rows, first, shares
+from cvxbirl.numerics.arrays import Array, first, shares
 
 _SAME_MARK = 1e-14  # the rounding in a sum of some dozens of probabilities
 _UNAVAILABLE_MARK = 9.0  # beyond the mark of any available pair
@@ -101,11 +100,9 @@ def require_ending(mdp: MDP, policy: Array) -> None:
 def _loop_after(mdp: MDP, policy: Array, state: int) -> Array:
     """The nearest set of states that the policy enters from this one, and then never leaves."""
     moves = graph.moves(mdp.transitions, policy)
-    _, component = csgraph.connected_components(moves, connection="strong")
-    source, target = component[entry_rows(moves)], component[moves.indices]
-    can_leave = np.isin(component, source[source != target])
+    component, closed = graph.closed_classes(moves)
     steps = graph.distances(moves, np.arange(mdp.n_states) == state)
-    nearest = np.where(can_leave, np.inf, steps).argmin()
+    nearest = np.where(closed, steps, np.inf).argmin()
     return np.flatnonzero(component == component[nearest])
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse import csgraph
 
 from cvxbirl.errors import UnboundedError
 from cvxbirl.model import graph
@@ -47,10 +46,8 @@ def tied_model(mdp: MDP, tied: Array) -> tuple[MDP, Array, Array]:
 def _closed_class(mdp: MDP, policy: Array, lost: Array) -> tuple[Array, Array]:
     """States that the policy never leaves, and their stationary distribution."""
     chain = graph.moves(mdp.transitions, one_hot(mdp, policy))
-    _, component = csgraph.connected_components(chain, connection="strong")
-    sources, targets = chain.nonzero()
-    leaky = component[sources[component[sources] != component[targets]]]
-    states = np.flatnonzero(component == component[first(lost & ~np.isin(component, leaky))])
+    component, closed = graph.closed_classes(chain)
+    states = np.flatnonzero(component == component[first(lost & closed)])
     inner = chain[states][:, states]
     # Visits between one return to the first state and the next.
     start = 1.0 * (states == states[0])
