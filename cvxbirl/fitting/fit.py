@@ -23,6 +23,7 @@ from cvxbirl.fitting.ties import share_of_ties
 from cvxbirl.fitting.weights import checked_weights
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.labels import choice, suggestion
 from cvxbirl.model.problem import Problem
@@ -79,6 +80,7 @@ def fit(
         raise InputError(
             f"fit takes a Problem, not {type(problem).__name__}. See Problem and load."
         )
+    refuse_endless(problem.mdp, "A fit")
     name, posterior = resolve(method, prior)
     with progress_line(progress) as report:
         options = Options(

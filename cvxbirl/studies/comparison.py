@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.result import Fit
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.estimate import ESTIMATED
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
@@ -80,6 +81,7 @@ def run_comparison(
 ) -> Comparison:
     if not isinstance(problem, Problem):
         raise InputError(f"compare takes a Problem, not {type(problem).__name__}. See load.")
+    refuse_endless(problem.mdp, "compare")
     truth = problem.reward if truth is None else truth
     chosen = lineup.label_methods(lineup.default_methods(problem) if methods is None else methods)
     references = lineup.references(chosen, truth is not None)

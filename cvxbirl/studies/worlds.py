@@ -13,6 +13,7 @@ from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP, check_size
@@ -164,6 +165,7 @@ def demonstrate(
         raise InputError("Demonstrating needs a known reward, and a noise from 0 to 1.")
     count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
     mdp, generator = world.mdp, np.random.default_rng(rng)
+    refuse_endless(mdp, "A simulated expert")
     check_sample_size(mdp, count, horizon)
     ends = _possible_goals(mdp)
     goals = np.sort(generator.choice(ends, count)) if len(ends) > 1 else np.full(count, NONE)

@@ -41,3 +41,36 @@ def test_forbidding_endless_policies_keeps_the_fingerprints_that_releases_stored
     unsaid, forbidden = fork(), fork(endless="forbidden")
     assert model_fingerprint(unsaid) == model_fingerprint(forbidden)
     assert fingerprint(cb.Problem(unsaid)) == fingerprint(cb.Problem(forbidden))
+
+
+def observed(mdp):
+    demos = cb.Demonstrations([[(0, 0), (0, 1)], [(0, 1)], [(0, 2)], [(0, 1)]])
+    costs = -1.0 * mdp.available[:, :, None]
+    return cb.Problem(mdp, demos, costs, reward=costs[:, :, 0])
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        cb.fit,
+        cb.compare,
+        cb.sample_posterior,
+        cb.worlds.demonstrate,
+        lambda problem: cb.fit_mixture(problem, types=2),
+        lambda problem: cb.fit(observed(fork())).forecast(problem),
+        lambda problem: cb.fit(observed(fork())).predict(problem.mdp),
+    ],
+)
+def test_what_considers_only_policies_that_end_refuses_a_model_that_allows_others(task):
+    with pytest.raises(cb.InputError, match="considers only policies that end"):
+        task(observed(fork(endless="allowed")))
+
+
+def test_a_fit_needs_no_reading_where_planning_does():
+    crash = np.zeros((3, 3, 1))
+    crash[0, 1:] = -1  # waiting is free, and either exit costs
+    fits = [
+        cb.fit(observed(mdp).replace(features=crash), "boltzmann", prior=cb.priors.Box(0.5, 2))
+        for mdp in (fork(), fork(endless="forbidden"))
+    ]
+    assert fits[0].weights == fits[1].weights

@@ -8,6 +8,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.fitting.inference.trial_discount import current_discount
 from cvxbirl.fitting.weights import matching_order
 from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.mdp import MDP
@@ -43,6 +44,7 @@ def checked_demonstrations(fit: "Fit", mdp: MDP, demos: Demonstrations) -> Demon
 def reward_on(fit: "Fit", model: MDP | Problem, weights: Array | None) -> tuple[MDP, Array]:
     """The model's MDP and its (S, A) reward, for the fitted weights or these."""
     if isinstance(model, Problem):
+        refuse_endless(model.mdp, "A forecast")
         order = matching_order(fit.feature_names, model.feature_names, "fit")
         own = (fit.weights if weights is None else weights)[order]
         return model.mdp, model.features.reward(own)
@@ -51,6 +53,7 @@ def reward_on(fit: "Fit", model: MDP | Problem, weights: Array | None) -> tuple[
             "The model must have the fit's states and actions, in the same order. For any "
             "other, pass a Problem with its features."
         )
+    refuse_endless(model, "A forecast")
     if weights is None:
         return model, pair_reward(model, fit.unfolded_reward)
     features = features_on(fit, model)

@@ -18,6 +18,7 @@ from cvxbirl.fitting.posterior.target import Evaluator, LogPosterior, prepare
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.fingerprint import fingerprint
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
@@ -88,6 +89,7 @@ def sample_posterior(
         raise InputError(
             f"sample_posterior takes a Problem, not {type(problem).__name__}. See Problem and load."
         )
+    refuse_endless(problem.mdp, "sample_posterior")
     name, posterior = resolve(method, prior)
     draws, chains = whole(draws, "draws", FEWEST_DRAWS), whole(chains, "chains", 1)
     workers = None if workers is None else whole(workers, "workers", 1)
