@@ -21,10 +21,15 @@ Weights = TypeVar("Weights")  # an array, or a cvxpy expression
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """K named features on one model."""
+    """K named features on one model.
+
+    They are given for each state or for each pair. A terminal state's count on arrival: a plan
+    sees their expectation, and a judge of trajectories the ending that happened. A builder that
+    joins the two kinds gives a row for each pair, and then one for each state's arrivals.
+    """
 
     mdp: MDP
-    given: Sparse  # (S, K) or (S*A, K)
+    given: Sparse  # (S, K), (S*A, K) or (S*A + S, K)
     per_state: bool
     names: tuple[str, ...]
     implicit: bool = False  # none were given, so each state has a weight of its own
@@ -37,7 +42,29 @@ class Features:
         """Φ, (S*A, K): zero on unavailable pairs, with terminal states folded in."""
         if self.per_state:
             return state_to_pairs(self.mdp) @ self.given
-        return (sp.diags_array(1.0 * self.mdp.available.ravel()) @ self.given).tocsr()
+        if self.is_joined:
+            return self.on_decision + state_to_pairs(self.mdp) @ self.on_arrival
+        return self.on_decision
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether rows for arrivals follow those of the pairs."""
+        return self.given.shape[0] > self.mdp.available.size
+
+    @property
+    def on_decision(self) -> Sparse:
+        """(S*A, K): what each available pair earns, wherever it leads."""
+        available = self.mdp.available.ravel()
+        if self.per_state:
+            return masked(self.given[np.arange(available.size) // self.mdp.n_actions], available)
+        return masked(self.given[: available.size] if self.is_joined else self.given, available)
+
+    @property
+    def on_arrival(self) -> Sparse:
+        """(S, K): what arriving in each terminal state earns."""
+        if self.per_state or self.is_joined:
+            return masked(self.given[-self.mdp.n_states :], self.mdp.ends)
+        return sp.csr_array((self.mdp.n_states, len(self)))
 
     @cached_property
     def sizes(self) -> Array:
@@ -57,7 +84,12 @@ class Features:
         return self._table(self.matrix @ weights)
 
     def unfolded_reward(self, weights: Weights) -> Weights:
-        """The reward in the shape of the features, which holds for any transitions."""
+        """The reward in the shape of the features, which holds for any transitions.
+
+        No (S,) or (S, A) table can hold joined features so. Theirs is folded in their own model.
+        """
+        if self.is_joined:
+            return self.reward(weights)
         reward = self.given @ weights
         return reward if self.per_state else self._table(reward)
 
@@ -68,6 +100,16 @@ class Features:
     def _table(self, on_pairs: Any) -> Any:
         # Unlike numpy, cvxpy fills a table column by column unless it is told otherwise.
         return on_pairs.reshape(self.mdp.shape, order="C")
+
+
+def masked(matrix: Sparse, rows: Array) -> Sparse:
+    """The matrix with zeros outside the masked rows."""
+    return (sp.diags_array(1.0 * rows) @ matrix).tocsr()
+
+
+def joined(on_decision: Sparse, on_arrival: Sparse) -> Sparse:
+    """The given form of features with these two parts; see `Features`."""
+    return sp.vstack([on_decision, on_arrival], format="csr") if on_arrival.nnz else on_decision
 
 
 def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> Features:
@@ -88,7 +130,8 @@ def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> 
     names = getattr(features, "columns", None) if names is None else names
     labels = as_labels(names, given.shape[1], "feature_names")
     if not per_state:  # NaN is a common filler for unavailable actions
-        given.data[unusable(given.data) & ~mdp.available.ravel()[entry_rows(given)]] = 0
+        counted = np.append(mdp.available, mdp.ends)
+        given.data[unusable(given.data) & ~counted[entry_rows(given)]] = 0
     frozen(given.data)
     return _finite(Features(mdp, given, per_state, labels))
 
@@ -116,7 +159,10 @@ def _matrix(mdp: MDP, features: Any) -> tuple[Sparse, bool]:
     shape = features.shape
     if len(shape) == 3 and shape[:2] == mdp.shape:
         features = features.reshape((n_states * n_actions, shape[2]))
-    if features.ndim != 2 or features.shape[0] not in (n_states, mdp.available.size) or 0 in shape:
+    heights = [n_states, mdp.available.size]
+    if sp.issparse(features):
+        heights.append(mdp.available.size + n_states)
+    if features.ndim != 2 or features.shape[0] not in heights or 0 in shape:
         raise InputError(
             f"features has shape {shape}, but must be (S, K) = ({n_states}, K), (S, A, K) = "
             f"({n_states}, {n_actions}, K) or sparse (S*A, K)."
@@ -135,7 +181,8 @@ def _finite(features: Features) -> Features:
     if wrong.any():
         entry = first(wrong)
         row = entry_rows(given)[entry]
-        place = f'state "{mdp.states[row]}"' if features.per_state else mdp.name(row)
+        on_state = features.per_state or row >= mdp.available.size
+        place = f'state "{mdp.states[row % mdp.n_states]}"' if on_state else mdp.name(row)
         raise InputError(
             f'features: "{features.names[given.indices[entry]]}" is {given.data[entry]} at '
             f"{place}. A feature must be finite (not NaN) and within {MAX_MAGNITUDE:g}."

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.features import joined
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.preferences import SIDES, Preferences
@@ -27,7 +28,8 @@ def stack(groups: Mapping[Any, Problem]) -> Problem:
     share a weight, and a feature that a group lacks is 0 there. Actions are matched by label.
 
     Args:
-        groups: problems with the same discount, by the group's name.
+        groups: problems with the same discount, by the group's name. Those whose model sets
+            `endless` must agree on it at discount 1, and it then holds for all.
 
     Returns:
         A problem whose states and trajectories are labelled "group: label". It has a known reward
@@ -43,16 +45,12 @@ def stack(groups: Mapping[Any, Problem]) -> Problem:
         _Block(name, problem, offset, _places(problem.mdp.actions, actions), len(actions))
         for name, problem, offset in zip(as_labels(groups, len(groups), "stack"), problems, offsets)
     ]
-    matrices = [
-        block.rows(p.features.matrix, _places(p.feature_names, features), len(features))
-        for block, p in zip(blocks, problems)
-    ]
     return Problem(
         _model(blocks, offsets[-1], actions),
         _joined(blocks, lambda problem: problem.demos),
-        sp.vstack(matrices, format="csr"),
+        _features(blocks, features),
         features,
-        _known(blocks, lambda p: None if p.reward is None else pair_reward(p.mdp, p.reward)),
+        _reward(blocks),
         _known(blocks, lambda problem: problem.policy),
         preferences=_preferences(blocks),
         allow_impossible=any(problem.allow_impossible for problem in problems),
@@ -127,7 +125,63 @@ def _model(blocks: list[_Block], size: int, actions: dict[str, int]) -> MDP:
         ],
         actions=actions,
         counts=True,
+        endless=_endless(blocks),
     )
+
+
+def _endless(blocks: list[_Block]) -> Any:
+    """What the groups that say anything say. Below discount 1 it has no effect."""
+    said_by = {block.problem.mdp.endless: block.name for block in blocks}
+    said_by.pop(None, None)
+    if len(said_by) > 1 and blocks[0].problem.mdp.discount == 1:
+        raise InputError(
+            f'stack: a policy may go on for ever in "{said_by["allowed"]}", but not in '
+            f'"{said_by["forbidden"]}". Give them the same rule, with mdp.replace(endless=...).'
+        )
+    return next(iter(said_by)) if len(said_by) == 1 else None
+
+
+def _features(blocks: list[_Block], names: dict[str, int]) -> Sparse:
+    """On states if every group's are, and otherwise on pairs.
+
+    Only a judge tells an ending from its expectation, so without preferences it is folded in.
+    """
+    own = [block.problem.features for block in blocks]
+    columns = [_places(features.names, names) for features in own]
+
+    def on_states(parts: Iterable[Sparse]) -> Sparse:
+        placed = [
+            sp.csr_array(
+                (part.data, places[part.indices], part.indptr), (part.shape[0], len(names))
+            )
+            for part, places in zip(parts, columns)
+        ]
+        return sp.vstack(placed, format="csr")
+
+    def on_pairs(parts: Iterable[Sparse]) -> Sparse:
+        placed = [
+            block.rows(part, places, len(names))
+            for block, part, places in zip(blocks, parts, columns)
+        ]
+        return sp.vstack(placed, format="csr")
+
+    if all(features.per_state for features in own):
+        return on_states(features.given for features in own)
+    if all(block.problem.preferences is None for block in blocks):
+        return on_pairs(features.matrix for features in own)
+    return joined(
+        on_pairs(features.on_decision for features in own),
+        on_states(features.on_arrival for features in own),
+    )
+
+
+def _reward(blocks: list[_Block]) -> Array | None:
+    """The known reward: on states if every group's is."""
+    rewards = [block.problem.reward for block in blocks]
+    on_states = [reward for reward in rewards if reward is not None and reward.ndim == 1]
+    if len(on_states) == len(blocks):
+        return np.concatenate(on_states)
+    return _known(blocks, lambda p: None if p.reward is None else pair_reward(p.mdp, p.reward))
 
 
 def _initial(problems: list[Problem]) -> Array | None:

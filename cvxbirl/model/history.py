@@ -45,6 +45,7 @@ def with_history(problem: "Problem", steps: int) -> "Problem":
         states=paths.labels(old.states),
         actions=old.actions,
         counts=True,
+        endless=old.endless,
     )
     return lifted(problem, mdp, paths.last, paths.follow)
 

@@ -1,12 +1,13 @@
 """A finite horizon, as a model with a layer of the states for each step.
 
 State t*S + s is state s at step t, and state steps*S is the horizon. A terminal state is entered
-in the first layer only; its places in the others are closed.
+in the first layer only; its places in the others are closed. The exception is a *dated* ending,
+whose worth to a judge depends on the step: it is entered in the layer of the step that led to it.
 """
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,10 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.features import Features, as_features
+from cvxbirl.model.features import Features, as_features, joined, masked
 from cvxbirl.model.lifting import lifted, padded
 from cvxbirl.model.mdp import HORIZON, MDP, checked_discount
-from cvxbirl.model.rewards import pair_reward
+from cvxbirl.model.rewards import state_to_pairs
 from cvxbirl.model.sizes import TO_BUILD, Size
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, is_sparse
 
@@ -47,28 +48,48 @@ def with_horizon(
         TO_BUILD, f"A horizon of {steps:,} steps", "Use fewer steps, or a discount in their place."
     )
     models = _by_step(transitions, steps, "transitions", lambda _, given: _model(old, given))
-    if models:
-        mdp = _layered(problem, sp.vstack([model.given for model in models], format="csr"))
-    else:
-        mdp = _layered(problem, old.given[np.tile(np.arange(old.available.size), steps)])
-    changes: dict[str, Any] = {}
+    layers: list[Features] = []
     if models or features is not None:
         layers = _layers(problem.features, models or [old] * steps, features)
-        changes = _varying(mdp, layers, problem.reward)
+    layout = _Layout(old, steps, _dated_endings(problem, layers))
+    if models:
+        rows = sp.vstack([model.given for model in models], format="csr")
+    else:
+        rows = old.given[np.tile(np.arange(old.available.size), steps)]
+    mdp = _layered(problem, layout, rows)
+    changes: dict[str, Any] = {}
+    if layers:
+        changes["features"] = _varying(layout, layers, problem.preferences is not None)
+        changes["feature_names"] = layers[0].names
     if names is not None:
         changes["feature_names"] = names
-    origin = np.arange(mdp.n_states) % old.n_states
-    return lifted(problem, mdp, origin, partial(_in_layers, old, steps, first_step), **changes)
+    origin = np.append(np.tile(np.arange(old.n_states), steps), NONE)
+    return lifted(problem, mdp, origin, partial(_in_layers, layout, first_step), **changes)
 
 
-def _layered(problem: "Problem", rows: Sparse) -> MDP:
+@dataclass(frozen=True, eq=False)
+class _Layout:
+    """Where the old states lie in the new model."""
+
+    old: MDP
+    steps: int
+    dated: Array  # (S,) mask of the terminal states that are entered in every layer
+
+    def after(self, step: Array, state: Array) -> Array:
+        """The new state, for an old one that a decision at this step led to."""
+        size = self.old.n_states
+        running = np.minimum((step + 1) * size + state, self.steps * size)
+        return np.where(self.old.ends[state], self.dated[state] * step * size + state, running)
+
+
+def _layered(problem: "Problem", layout: _Layout, rows: Sparse) -> MDP:
     """The model whose layers have these (steps*S*A, S) transitions."""
     old, pair = problem.mdp, entry_rows(rows)
-    steps = rows.shape[0] // old.available.size
+    steps = layout.steps
     size = steps * old.n_states + 1
-    successor = _state_at(old, steps, pair // old.available.size + 1, rows.indices)
+    successor = layout.after(pair // old.available.size, rows.indices)
     labels = [f"{state} (step {step})" for step in range(steps) for state in old.states]
-    for end in old.terminal:
+    for end in np.flatnonzero(old.ends & ~layout.dated):
         labels[end] = old.states[end]
     return MDP(
         sp.csr_array((rows.data, (pair, successor)), shape=(size * old.n_actions, size)),
@@ -78,17 +99,12 @@ def _layered(problem: "Problem", rows: Sparse) -> MDP:
         states=[*labels, f"step {steps} {HORIZON}"],
         actions=old.actions,
         counts=True,
+        endless=old.endless,
     )
 
 
-def _state_at(old: MDP, steps: int, step: Array, state: Array) -> Array:
-    running = np.where(step < steps, step * old.n_states + state, steps * old.n_states)
-    return np.where(old.ends[state], state, running)
-
-
-def _in_layers(
-    old: MDP, steps: int, first_step: int | None, demos: Demonstrations
-) -> Demonstrations:
+def _in_layers(layout: _Layout, first_step: int | None, demos: Demonstrations) -> Demonstrations:
+    steps = layout.steps
     begins = demos.step[demos.firsts][demos.trajectory] if first_step is None else first_step
     step = demos.step - begins
     if (step < 0).any():
@@ -101,9 +117,9 @@ def _in_layers(
             f"demonstrations, {demos.place(first(step >= steps))}: the trajectory is longer than "
             f"the horizon of {steps} steps. Use a horizon of {step.max() + 1}, or cut it."
         )
-    following = _state_at(old, steps, step + 1, demos.next_state)
+    following = layout.after(step, demos.next_state)
     return demos.replace(
-        state=_state_at(old, steps, step, demos.state),
+        state=step * layout.old.n_states + demos.state,
         next_state=np.where(demos.next_state == NONE, NONE, following),
     )
 
@@ -126,15 +142,55 @@ def _layers(own: Features, models: list[MDP], features: ByStep) -> list[Features
     return layers or [as_features(model, own) for model in models]
 
 
-def _varying(mdp: MDP, layers: list[Features], reward: Array | None) -> dict[str, Any]:
-    """The features and the known reward, folded to pairs in each step's own model."""
-    at_horizon = sp.csr_array((mdp.n_actions, len(layers[0])))
-    matrix = sp.vstack([*(layer.matrix for layer in layers), at_horizon], format="csr")
-    changes: dict[str, Any] = {"features": matrix, "feature_names": layers[0].names}
-    if reward is not None:
-        rewards = [pair_reward(layer.mdp, reward) for layer in layers]
-        changes["reward"] = np.vstack([*rewards, np.zeros(mdp.n_actions)])
-    return changes
+def _changing_endings(layers: list[Features]) -> Array:
+    """The (S,) mask of the terminal states whose features are not the same at every step."""
+    at_first = layers[0].on_arrival
+    return np.any([np.diff((layer.on_arrival != at_first).indptr) for layer in layers], axis=0)
+
+
+def _dated_endings(problem: "Problem", layers: list[Features]) -> Array:
+    """The changing endings that a judge could tell from their expectation: those left to chance."""
+    old = problem.mdp
+    dated = np.zeros(old.n_states, bool)
+    if problem.preferences is None or not layers:
+        return dated
+    for layer in layers:
+        moves = layer.mdp.transitions
+        dated[moves.indices[moves.data < 1]] = True
+    dated &= _changing_endings(layers)
+    if problem.demos is not None:
+        bound_for = dated & np.isin(np.arange(old.n_states), problem.demos.goals)
+        if bound_for.any():
+            raise InputError(
+                f'The features of the goal "{old.states[first(bound_for)]}" vary by step, so '
+                "preferences need a copy of it for each step, but a goal must be one state. Give "
+                "it the same features at every step, and put what varies on the other states."
+            )
+    return dated
+
+
+def _varying(layout: _Layout, layers: list[Features], is_judged: bool) -> Sparse:
+    """The given features of the layered model.
+
+    A changing ending that all steps share is folded into the pairs that lead to it. Only a judge
+    tells an ending from its expectation, so without one the others are then folded too.
+    """
+    old, width = layout.old, len(layers[0])
+
+    def stacked(parts: Iterable[Sparse], at_horizon: int) -> Sparse:
+        return sp.vstack([*parts, sp.csr_array((at_horizon, width))], format="csr")
+
+    folded = _changing_endings(layers) & ~layout.dated
+    if not folded.any() and all(layer.per_state for layer in layers):
+        return stacked((layer.given for layer in layers), 1)
+    if not is_judged:
+        return stacked((layer.matrix for layer in layers), old.n_actions)
+    on_decision = (
+        layer.on_decision + state_to_pairs(layer.mdp) @ masked(layer.on_arrival, folded)
+        for layer in layers
+    )
+    on_arrival = (masked(layer.on_arrival, ~folded) for layer in layers)
+    return joined(stacked(on_decision, old.n_actions), stacked(on_arrival, 1))
 
 
 def discounted(problem: "Problem", discount: float) -> "Problem":

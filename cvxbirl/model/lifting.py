@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.features import Features, joined, masked
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 
 if TYPE_CHECKING:
     from cvxbirl.model.problem import Problem
@@ -25,17 +24,16 @@ def lifted(
     """The problem on a model with the same actions, and with the same weights.
 
     Args:
-        origin: for each new state, the old one that it stands for. Any will do if it is terminal.
+        origin: for each new state, the old one that it stands for, or NONE for a new ending.
         move: puts trajectories into the new states.
         changes: parts of the result that the builder has made itself.
     """
-    old = problem.mdp
     parts: dict[str, Any] = {"mdp": mdp, "feature_names": problem.feature_names}
     if "features" not in changes:
-        rows = problem.features.matrix[pairs_of(origin, old.n_actions)]
-        parts["features"] = sp.diags_array(1.0 * mdp.available.ravel()) @ rows
+        parts["features"] = _features(problem.features, mdp, origin)
     if problem.reward is not None:
-        parts["reward"] = pair_reward(old, problem.reward)[origin]
+        parts["reward"] = problem.reward[origin]
+        parts["reward"][origin == NONE] = 0
     if problem.policy is not None:
         parts["policy"] = problem.policy[origin]
     if problem.demos is not None:
@@ -43,6 +41,14 @@ def lifted(
     if problem.preferences is not None:
         parts["preferences"] = problem.preferences.map(move)
     return problem.replace(**parts | changes)
+
+
+def _features(old: Features, mdp: MDP, origin: Array) -> Sparse:
+    """In the form that they had, so that a terminal state's still count on arrival."""
+    if old.per_state:
+        return masked(old.given[origin], origin != NONE)
+    on_decision = masked(old.on_decision[pairs_of(origin, mdp.n_actions)], mdp.available.ravel())
+    return joined(on_decision, masked(old.on_arrival[origin], origin != NONE))
 
 
 def pairs_of(states: Array, n_actions: int) -> Array:

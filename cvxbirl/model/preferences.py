@@ -77,16 +77,19 @@ def _visits(features: Features, side: Demonstrations) -> Sparse:
     time = side.step - side.step[side.firsts][side.trajectory]
     discounts = sp.csr_array((mdp.discount**time, (side.trajectory, rows)))
 
-    def one_hot(columns: Array) -> Sparse:
-        seen, shape = columns != NONE, (len(rows), features.given.shape[0])
-        return sp.csr_array((np.ones(seen.sum()), (rows[seen], columns[seen])), shape)
+    def one_hot(columns: Array, width: int = mdp.n_states) -> Sparse:
+        seen = columns != NONE
+        return sp.csr_array((np.ones(seen.sum()), (rows[seen], columns[seen])), (len(rows), width))
 
-    if not features.per_state:
-        return discounts @ one_hot(side.pairs(mdp))
+    decisions = one_hot(side.pairs(mdp), mdp.available.size)
+    if not (features.per_state or features.is_joined):
+        return discounts @ decisions
     unseen = (side.next_state == NONE) & (np.diff(side.trajectory, append=-1) != 0)
     expected = sp.diags_array(1.0 * unseen) @ mdp.transitions[side.pairs(mdp)]
     arrivals = (one_hot(side.next_state) + expected) @ sp.diags_array(mdp.discount * mdp.ends)
-    return discounts @ (one_hot(side.state) + arrivals)
+    if features.per_state:
+        return discounts @ (one_hot(side.state) + arrivals)
+    return discounts @ sp.hstack([decisions, arrivals], format="csr")
 
 
 def as_preferences(mdp: MDP, pairs: Any, allow_impossible: bool) -> Preferences | None:

@@ -42,7 +42,7 @@ def test_a_horizon_agrees_with_backward_induction(seed, steps, discount, termina
     else:
         built = problem.with_horizon(steps, discount=discount)
         models, features = models[:1] * steps, features[[0] * steps]
-        assert built.reward == pytest.approx(built.features.reward(weights))
+        assert built.reward == pytest.approx(built.features.unfolded_reward(weights))
     values = cb.plan(built.mdp, built.features.reward(weights)).values
     assert values[:-1] == pytest.approx(backward_induction(models, features @ weights, discount))
     assert built.feature_names == ("x", "y")
