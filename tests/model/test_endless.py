@@ -52,13 +52,13 @@ def observed(mdp):
 @pytest.mark.parametrize(
     "task",
     [
-        cb.fit,
+        lambda problem: cb.fit(problem, "causal-maxent"),
         cb.compare,
-        cb.sample_posterior,
+        lambda problem: cb.sample_posterior(problem, "causal-maxent"),
         cb.worlds.demonstrate,
         lambda problem: cb.fit_mixture(problem, types=2),
-        lambda problem: cb.fit(observed(fork())).forecast(problem),
-        lambda problem: cb.fit(observed(fork())).predict(problem.mdp),
+        lambda problem: cb.fit(observed(fork()), "causal-maxent").forecast(problem),
+        lambda problem: cb.fit(observed(fork()), "causal-maxent").predict(problem.mdp),
     ],
 )
 def test_what_considers_only_policies_that_end_refuses_a_model_that_allows_others(task):
