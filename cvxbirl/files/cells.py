@@ -19,8 +19,15 @@ _DECIMAL = {mark: re.compile(rf"[+-]?\d*\{mark}\d+([eE][+-]?\d+)?\s?%?") for mar
 _FRACTION = re.compile(r"([+-]?\d{1,100})\s*/\s*(\d{1,100})")
 
 
+def key(name: object) -> str:
+    """A name without case, spaces or punctuation: "Next State" is "nextstate"."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
 def cell_text(cell: object) -> str:
     """A cell as text. Workbooks, and pandas columns with a gap, hold whole numbers as floats."""
+    if isinstance(cell, Decimal):
+        return re.sub(r"\.0+\Z", "", f"{cell:f}")
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 

@@ -28,11 +28,11 @@ class Column:
         try:
             codes, distinct = pd.factorize(column)
         except TypeError:  # lists and the like, in a column that is not needed
-            codes, distinct = pd.factorize(column.astype(str))
-        values = np.asarray(distinct)
+            codes, distinct = pd.factorize(column.map(str, na_action="ignore"))
+        is_time = isinstance(distinct, pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex)
+        values = np.asarray(distinct.astype(str) if is_time else distinct)
         if values.dtype.kind not in "iufb" and pd.api.types.infer_dtype(values) != "string":
-            kept = [cell if isinstance(cell, int | float) else str(cell) for cell in distinct]
-            values = np.array(kept, object)
+            values = np.array([*map(_number_or_text, distinct)], object)
         if (codes < 0).any():  # as objects, large whole numbers stay exact beside a blank
             values = np.append(values.astype(object), "")
         return cls(np.where(codes < 0, len(values) - 1, codes).astype(np.int32), values)
@@ -86,3 +86,7 @@ class Column:
 
     def _number(self, cell: str | float, points: bool) -> Fraction | float:
         return cells.number(cell, self.mark, points) if isinstance(cell, str) else float(cell)
+
+
+def _number_or_text(cell: object) -> object:
+    return cell if isinstance(cell, int | float) else cells.cell_text(cell)

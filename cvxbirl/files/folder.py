@@ -8,7 +8,8 @@ from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import PathLike, last_whole
 from cvxbirl.files.reading import from_tables
 from cvxbirl.files.settings import read_settings, saved_notes
-from cvxbirl.files.sources import WORKBOOK, sheet_names
+from cvxbirl.files.sheets import sheet_names
+from cvxbirl.files.sources import WORKBOOK
 from cvxbirl.files.workbook import sheet_settings
 from cvxbirl.model.labels import listing
 from cvxbirl.model.problem import Problem
@@ -113,7 +114,7 @@ def _workbook(path: Path) -> _Contents:
         for near in difflib.get_close_matches(name, absent, n=1, cutoff=_NEAR_NAME)
     ]
     place = f'{path.name}, sheet "{sheets["problem"]}"'
-    settings = _checked(sheet_settings(path, place, _NUMBERS, _LISTS), place)
+    settings = _checked(sheet_settings(path, place, _NUMBERS, _LISTS, TABLES), place)
     return settings, {name: path for name in TABLES if name in sheets}, notes
 
 

@@ -14,8 +14,9 @@ import pandas as pd
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
+from cvxbirl.files.cells import key
 from cvxbirl.files.sequences import Sequences
-from cvxbirl.files.sources import key, missing_columns
+from cvxbirl.files.sources import missing_columns
 from cvxbirl.files.tables import BLANK, Table, Vocabulary
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.numerics.arrays import Array

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
-from cvxbirl.files.sources import key
+from cvxbirl.files.cells import key
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.labels import as_labels

@@ -1,28 +1,27 @@
-"""The cells of a table, from a text file, a Parquet file, a workbook or a data frame."""
+"""The cells of a table, from a file or a data frame."""
 
+import bz2
 import csv
-import glob
-import json
+import gzip
+import lzma
 import os
-import re
+import struct
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
-from python_calamine import CalamineError, CalamineWorkbook, CellError
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.cells import cell_text
+from cvxbirl.files.cells import cell_text, key
+from cvxbirl.files.sheets import read_sheet, sheet_names, visible_sheets
 from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import first
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 MAX_BYTES = 8 * 2**30
 MAX_COLUMNS = 20_000
@@ -31,6 +30,11 @@ TITLE_LINES = 50  # the most that may stand above the header
 HEADER_LINES = 50  # the most that line breaks in quotes may spread the header over
 SEPARATORS = (",", ";", "\t", "|")
 WORKBOOK = ".xlsx"
+STATA = ".dta"
+COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+_DAMAGED_TEXT = (OSError, EOFError, zlib.error, lzma.LZMAError, csv.Error)
+_UNKNOWN_TO_ARROW = ("Int128", "UInt128", "Object")  # types of Polars
 
 
 @dataclass(frozen=True)
@@ -50,18 +54,13 @@ class _Record(NamedTuple):
     last_line: int
 
 
-def key(name: object) -> str:
-    """A name without case, spaces or punctuation: "Next State" is "nextstate"."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
-
-
 def read_source(source: Any, role: str, required: Sequence[str]) -> Source:
     """Read a data frame or a path. The header is the first row that names the required columns."""
     if isinstance(source, pd.DataFrame):
         return Source(source, role)
     if hasattr(source, "__arrow_c_stream__"):  # Polars, PyArrow and others
-        with _database(f"{role} cannot be read as a data frame") as database:
-            return Source(_exact_frame(database.from_arrow(source.__arrow_c_stream__())), role)
+        with _decoding(role, "a data frame"):
+            return Source(_from_arrow(source), role)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"{role} must be a data frame or a file's path, not {type(source).__name__}."
@@ -69,6 +68,9 @@ def read_source(source: Any, role: str, required: Sequence[str]) -> Source:
     path = _checked(Path(source))
     if path.suffix.lower() == ".parquet":
         return Source(_read_parquet(path), path.name, start=1)
+    if path.suffix.lower() == STATA:
+        with _decoding(path.name, "a Stata file"):
+            return Source(pd.read_stata(path), path.name, start=1)
     if path.suffix.lower() == WORKBOOK:
         return _read_sheet(path, role, required)
     return _read_text(path, required)
@@ -77,20 +79,6 @@ def read_source(source: Any, role: str, required: Sequence[str]) -> Source:
 def missing_columns(name: str, missing: Sequence[str], headers: Sequence[str]) -> InputError:
     found = listing([header for header in headers if header], 12) or "none"
     return InputError(f"{name} has no column {listing(missing)}. Its columns are {found}.")
-
-
-def sheet_names(path: Path) -> dict[str, str]:
-    """A workbook's sheets, under their keys."""
-    with _workbook(path) as book:
-        return {key(name): name for name in book.sheet_names}
-
-
-def sheet_rows(path: Path, sheet: str) -> list[list[Any]]:
-    """A sheet's cells from A1. An error such as #N/A is text, so that it is not taken as blank."""
-    with _workbook(path) as book:
-        cells = book.get_sheet_by_name(sheet, load_merged_cells=False)
-        rows = cells.to_python(skip_empty_area=False, preserve_errors=True)
-    return [[cell.value if isinstance(cell, CellError) else cell for cell in row] for row in rows]
 
 
 def _checked(path: Path) -> Path:
@@ -110,7 +98,7 @@ def _header(records: Iterable[_Record], required: Sequence[str], name: str) -> _
     """The first record that names the required columns. Else an error describes the nearest."""
     rows = []
     for record in records:
-        if sum(map(bool, record.cells)) > 1 and not _lacks(record.cells, required):
+        if not _lacks(record.cells, required):
             if len(record.cells) > MAX_COLUMNS:
                 raise InputError(f"{name} is past the limit of {MAX_COLUMNS:,} columns.")
             return record
@@ -118,16 +106,27 @@ def _header(records: Iterable[_Record], required: Sequence[str], name: str) -> _
     nearest = min(
         rows, key=lambda row: (len(_lacks(row, required)), -sum(map(bool, row))), default=[]
     )
-    if missing := _lacks(nearest, required):
-        raise missing_columns(name, missing, nearest)
-    raise InputError(f"{name} has only the column {listing(required)}. Add the values beside it.")
+    raise missing_columns(name, _lacks(nearest, required), nearest)
+
+
+def _lone_cells_last(records: Iterable[_Record]) -> Iterator[_Record]:
+    """A line of one cell is a title, unless the table has no wider header."""
+    lone = []
+    for record in records:
+        if sum(map(bool, record.cells)) > 1:
+            yield record
+        else:
+            lone.append(record)
+    yield from lone
 
 
 def _read_text(path: Path, required: Sequence[str]) -> Source:
+    opener = COMPRESSED.get(path.suffix.lower(), open)
     try:
-        with path.open(encoding="utf-8-sig", newline="") as stream:
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as stream:
             lines = [stream.readline(MAX_LINE) for _ in range(TITLE_LINES + HEADER_LINES)]
-            records = chain(_records(lines, SEPARATORS), _spaced_records(lines, required))
+            separated = _lone_cells_last(_records(lines, SEPARATORS))
+            records = chain(separated, _spaced_records(lines, required))
             separator, headers, line = _header(records, required, path.name)
             stream.seek(0)
             stream.read(sum(map(len, lines[:line])))
@@ -144,8 +143,11 @@ def _read_text(path: Path, required: Sequence[str]) -> Source:
                     skipinitialspace=True,
                 )
     except UnicodeError:
-        raise InputError(f'{path.name} is not UTF-8 text. Save it as "CSV UTF-8".') from None
-    except (OSError, csv.Error, pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        raise InputError(
+            f'{path.name} is not UTF-8 text. Save it as "CSV UTF-8". The other formats are '
+            ".csv.gz, .parquet, .xlsx and Stata's .dta."
+        ) from None
+    except (*_DAMAGED_TEXT, pd.errors.ParserError, pd.errors.ParserWarning) as error:
         cause = str(error).split("C error:")[-1].strip()
         if cause == "out of memory":
             raise MemoryError from error
@@ -178,67 +180,58 @@ def _spaced_records(lines: list[str], required: Sequence[str]) -> Iterator[_Reco
             yield record
 
 
-@contextmanager
-def _workbook(path: Path) -> Iterator[CalamineWorkbook]:
-    try:
-        with CalamineWorkbook.from_path(_checked(path)) as book:
-            yield book
-    except (CalamineError, OSError) as error:
-        raise InputError(
-            f"{path.name} cannot be read as a workbook ({error}). Save it again as .xlsx."
-        ) from None
-
-
 def _read_sheet(path: Path, role: str, required: Sequence[str]) -> Source:
-    """The sheet that is named after the table, or the only one."""
+    """The sheet that is named after the table, or the only one that is not hidden."""
     sheets = sheet_names(path)
-    if key(role) not in sheets and len(sheets) != 1:
-        raise InputError(
-            f'{path.name} has no sheet "{role}". It has {listing([*sheets.values()])}.'
-        )
-    sheet = sheets.get(key(role)) or next(iter(sheets.values()))
-    name, rows = f'{path.name}, sheet "{sheet}"', sheet_rows(path, sheet)
-    top = enumerate(rows[: TITLE_LINES + 1], 1)
+    visible = visible_sheets(path)
+    if key(role) not in sheets and len(visible) != 1:
+        raise InputError(f'{path.name} has no sheet "{role}". It has {listing(visible)}.')
+    title = sheets.get(key(role)) or visible[0]
+    name = f'{path.name}, sheet "{title}"'
+    sheet = read_sheet(path, title)
+    top = enumerate(sheet.rows[: TITLE_LINES + 1], 1)
     records = (_Record("", [*map(cell_text, row)], line) for line, row in top)
-    _, headers, line = _header(records, required, name)
-    return Source(pd.DataFrame(rows[line:], columns=headers, dtype=object), name, start=line + 1)
+    _, headers, line = _header(_lone_cells_last(records), required, name)
+    frame = pd.DataFrame(sheet.below(line, headers), columns=headers, dtype=object)
+    return Source(frame, name, start=line + 1)
 
 
 @contextmanager
-def _database(failure: str) -> Iterator["DuckDBPyConnection"]:
-    import duckdb  # slow to load, and most tables do not need it
-
+def _decoding(name: str, form: str) -> Iterator[None]:
+    """Explain the errors with which Arrow and pandas meet damaged data, or types they lack."""
     try:
-        with duckdb.connect() as connection:
-            yield connection
-    except duckdb.OutOfMemoryException as error:
-        raise MemoryError from error
-    except duckdb.Error as error:
-        raise InputError(f"{failure}: {error}") from None
+        yield
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        LookupError,
+        NotImplementedError,
+        RecursionError,
+        struct.error,
+    ) as error:
+        raise InputError(f"{name} cannot be read as {form} ({error}). Save it as CSV.") from None
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
-    """The frame, with the index that pandas saved, which may be no more than a range."""
-    pattern = glob.escape(str(path.resolve()))
-    with _database(f"{path.name} cannot be read as Parquet") as database:
-        frame = _exact_frame(database.read_parquet(pattern, hive_partitioning=False))
-        query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'pandas'"
-        metadata = database.execute(query, [pattern]).fetchone()
-    levels = json.loads(metadata[0]).get("index_columns", []) if metadata else []
-    for level in levels:
-        if isinstance(level, dict):
-            index = pd.RangeIndex(level["start"], level["stop"], level["step"], name=level["name"])
-            return frame.set_axis(index) if len(index) == len(frame) else frame
-    stored = [level for level in levels if level in frame and not level.startswith("__")]
-    return frame.set_index(stored) if stored else frame
+    """With nullable types, whole numbers keep every digit beside a blank."""
+    with _decoding(path.name, "Parquet"), path.open("rb") as stream:
+        return pd.read_parquet(stream, engine="pyarrow", dtype_backend="numpy_nullable")
 
 
-def _exact_frame(relation: "DuckDBPyRelation") -> pd.DataFrame:
-    """Decimals and 128-bit integers come as text, since pandas would round them to floats."""
-    columns = [
-        rf"regexp_replace(#{number}::VARCHAR, '\.0+$', '')"
-        if kind.id in ("decimal", "hugeint", "uhugeint")
-        else f"#{number}"
-        for number, kind in enumerate(relation.types, 1)
-    ]
-    return relation.project(", ".join(columns)).df().set_axis(relation.columns, axis=1)
+def _from_arrow(source: Any) -> pd.DataFrame:
+    """The frame with its own names and time zones, and every digit of its whole numbers."""
+    import pyarrow  # slow to load, and most tables do not need it
+
+    exact = {"integer_object_nulls": True, "date_as_object": False}
+    if not hasattr(source, "get_columns"):
+        return pyarrow.table(source).to_pandas(**exact)
+    columns = {
+        column.name: (
+            pd.Series(column.to_list(), dtype=object)
+            if str(column.dtype) in _UNKNOWN_TO_ARROW
+            else column.to_arrow().to_pandas(**exact)
+        )
+        for column in source.get_columns()
+    }
+    return pd.DataFrame(columns)

@@ -15,8 +15,9 @@ import pandas as pd
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
+from cvxbirl.files.cells import key
 from cvxbirl.files.columns import Column
-from cvxbirl.files.sources import key, missing_columns, read_source
+from cvxbirl.files.sources import missing_columns, read_source
 from cvxbirl.model.checks import SUM_TOLERANCE, unusable
 from cvxbirl.model.labels import suggestion
 from cvxbirl.numerics.arrays import Array, first
@@ -263,7 +264,8 @@ class Table:
 
     def _data_rows(self, size: int) -> Array:
         """All but blank rows, and repeats of the header such as joining two files leaves."""
-        blank, repeat = np.ones((2, size), bool)
+        blank = np.ones(size, bool)
+        repeat = np.full(size, len(self.headers) > 1)
         for header, column in zip(self.headers, self._columns):
             if blank.any():
                 blank &= column.holds("")

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.sources import key
+from cvxbirl.files.cells import key
 from cvxbirl.files.tables import Vocabulary
 from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import Array

@@ -7,18 +7,19 @@ from typing import Any
 
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
-from cvxbirl.files.sources import key, sheet_names, sheet_rows
+from cvxbirl.files.cells import key
+from cvxbirl.files.sheets import read_sheet, sheet_names, visible_sheets
 from cvxbirl.model.labels import choice
 
 _BETWEEN_LABELS = re.compile(r"\s*[,;]\s*")
 
 
 def sheet_settings(
-    path: Path, place: str, numbers: Sequence[str], lists: Sequence[str]
+    path: Path, place: str, numbers: Sequence[str], lists: Sequence[str], tables: Sequence[str]
 ) -> dict[str, Any]:
     """Read rows of key and value. A list goes on in further cells, or in rows with its key."""
     settings: dict[str, Any] = {}
-    for number, row in enumerate(sheet_rows(path, sheet_names(path)["problem"]), 1):
+    for number, row in enumerate(read_sheet(path, sheet_names(path)["problem"]).rows, 1):
         texts = [text for cell in row if (text := cells.cell_text(cell).strip())]
         is_title = len(texts) == 1 and not settings
         if not texts or is_title or key(texts[0]) == "key":
@@ -26,7 +27,7 @@ def sheet_settings(
         try:
             name = choice(texts[0], (*numbers, *lists), "key")
             if name in lists:
-                settings.setdefault(name, []).extend(_labels(path, texts[1:]))
+                settings.setdefault(name, []).extend(_labels(path, texts[1:], tables))
             elif name in settings or len(texts) == 1:
                 raise InputError(f"give {name} one value.")
             else:
@@ -43,10 +44,10 @@ def _number(name: str, text: str) -> float:
         raise InputError(f'the {name} "{text}" {cause}.') from None
 
 
-def _labels(path: Path, texts: list[str]) -> list[str]:
+def _labels(path: Path, texts: list[str], tables: Sequence[str]) -> list[str]:
     """One cell may list several labels with commas, unless a table has that very label."""
     if len(texts) == 1 and _BETWEEN_LABELS.search(texts[0]):
-        sheets = (sheet for name, sheet in sheet_names(path).items() if name != "problem")
-        if not any(texts[0] in row for sheet in sheets for row in sheet_rows(path, sheet)):
+        sheets = (read_sheet(path, name) for name in visible_sheets(path) if key(name) in tables)
+        if not any(texts[0] in row for sheet in sheets for row in sheet.rows):
             texts = list(filter(None, _BETWEEN_LABELS.split(texts[0])))
     return list(map(cells.unescape, texts))

@@ -1,3 +1,4 @@
+import zipfile
 from decimal import Decimal
 
 import duckdb
@@ -239,3 +240,78 @@ def test_a_damaged_workbook_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(cb.InputError, match="cannot be read as a workbook"):
         cb.load(path)
+
+
+def edited(path, edit):
+    book = openpyxl.load_workbook(path)
+    edit(book)
+    book.save(path)
+    return path
+
+
+def with_xml(path, old, new):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    assert any(old in part for part in parts.values())
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(name, part.replace(old, new))
+    return path
+
+
+def test_a_formula_is_read_only_if_it_was_calculated(tmp_path):
+    def stored(value):
+        path = workbook(tmp_path, reward=[["state", "reward"], [1, 777]])
+        return with_xml(path, b"<v>777</v>", b"<f>1-3</f>" + value)
+
+    assert cb.load(stored(b"<v>-2</v>")).reward[0] == -2
+    for stand_in in (b"", b"<v/>", b"<v></v>", b"<v>0</v>"):
+        with pytest.raises(cb.InputError, match=r'"reward": the formula in B2 has no stored'):
+            cb.load(stored(stand_in))
+    with pytest.raises(cb.InputError, match="B2 has no stored"):
+        cb.load(workbook(tmp_path, reward=[["state", "reward"], [1, "=1-3"]]))
+    saved_by_excel = with_xml(stored(b"<v>0</v>"), b'fullCalcOnLoad="1"', b"")
+    assert cb.load(saved_by_excel).reward[0] == 0
+
+
+def test_a_merged_cell_stands_in_every_row_that_it_covers(tmp_path):
+    def merge(book):
+        for cells in ("A1:C1", "A3:A5", "C3:C4"):
+            book["demonstrations"].merge_cells(cells)
+
+    log = [["Log"], ["trajectory", "state", "action"], *[["a", 1, "drive"]] * 2, ["a", 1, "sell"]]
+    problem = cb.load(edited(workbook(tmp_path, demonstrations=log), merge))
+    assert problem.demos.names == ("a",) and problem.counts[0].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda book: setattr(book["reward"], "sheet_state", "hidden"), '"reward" is hidden'),
+        (lambda book: book["reward"].cell(6000, 16384, " "), "as far as cell XFD6000"),
+        (lambda book: book["reward"].cell(1048576, 9, " "), "as far as cell I1048576"),
+    ],
+)
+def test_a_hidden_table_or_a_stray_far_cell_is_refused(edit, message, tmp_path):
+    with pytest.raises(cb.InputError, match=message):
+        cb.load(edited(workbook(tmp_path), edit))
+
+
+def test_a_polars_frame_keeps_its_names_and_may_hold_any_type():
+    frame = pl.DataFrame({"": [0, 1, 2], "state": [0, 1, 2], "x": [5, 6, 8], "X": [1, 1, 0]})
+    frame = frame.with_columns(
+        pl.col("x").cast(pl.Int128), nothing=pl.lit(None), tags=pl.Series([["a"], [], ["b", "c"]])
+    )
+    assert values(on_ring(features=frame)) == {"x": [5, 6, 8], "X": [1, 1, 0]}
+
+
+@pytest.mark.parametrize("name", ["f.csv.gz", "f.csv.bz2", "f.csv.xz", "f.dta", "f.parquet"])
+def test_compressed_and_binary_tables_are_read_unless_cut_short(name, tmp_path):
+    path = tmp_path / name
+    {".dta": COSTS.to_stata, ".parquet": COSTS.to_parquet}.get(path.suffix, COSTS.to_csv)(path)
+    assert values(on_ring(features=path)) == {"cost": [5, 6, 8]}
+    whole = path.read_bytes()
+    for size in (10, len(whole) // 2):
+        path.write_bytes(whole[:size])
+        with pytest.raises(cb.InputError, match=f"{name} cannot be read"):
+            on_ring(features=path)
