@@ -6,6 +6,7 @@ from contextlib import suppress
 import cvxpy as cp
 import numpy as np
 from oracles import dense, feature_array
+from scipy.optimize import linprog
 
 
 def slack_of(problem, weights):
@@ -28,6 +29,26 @@ def twins(problem):
     return np.isclose(rows[:, :, None], rows[:, None], rtol=1e-13, atol=1e-14).all(axis=3)
 
 
+def on_a_free_loop(problem):
+    """(S, A): the pairs used by some endless flow on which every feature sums to zero."""
+    mdp, free = problem.mdp, np.zeros(problem.mdp.shape, bool)
+    if mdp.discount < 1:
+        return free
+    leaving = np.eye(mdp.n_states)[:, None] - dense(mdp)
+    sums = feature_array(problem) / problem.features.sizes
+    balance = np.concatenate([leaving, sums], axis=2)[mdp.available].T
+    # The flow is a part within [0, 1], whose sum is maximised, and a rest of any size.
+    count = balance.shape[1]
+    best = linprog(
+        np.repeat([-1, 0], count),
+        A_eq=np.hstack([balance, balance]),
+        b_eq=np.zeros(len(balance)),
+        bounds=[(0, 1)] * count + [(0, None)] * count,
+    )
+    free[mdp.available] = best.x[:count] > 0.5
+    return free
+
+
 def decision_gap(problem, weights, pinned):
     mdp, counts, features = problem.mdp, problem.counts, feature_array(problem)
     _, slack, constraints = slack_of(problem, weights)
@@ -36,19 +57,22 @@ def decision_gap(problem, weights, pinned):
     advantages = features + mdp.discount * dense(mdp) @ random_values - random_values[:, None]
     lead = np.tensordot(counts, advantages, 2) @ weights
     chance = counts.sum(axis=1, keepdims=True) * uniform
+    together = np.einsum("sab,sb->sa", twins(problem), counts)
+    most = together.max(axis=1, keepdims=True)
+    free = on_a_free_loop(problem)
+    loss = (most - together) / np.maximum(most, 1e-300) * ~free
     if pinned:
         n_actions = open_.sum(axis=1, keepdims=True) + 0 * open_
         choices = (chance > 0) & (n_actions > 1)
         cap = 2 * n_actions[choices] / (n_actions[choices] - 1)
-        pin = chance[choices] @ cp.minimum(slack[choices], cap) >= chance[choices].sum()
-        loss, scale = 0 * counts, [pin, lead >= counts.sum() / 2]
-    else:
-        together = np.einsum("sab,sb->sa", twins(problem), counts)
-        most = together.max(axis=1, keepdims=True)
-        loss = (most - together) / np.maximum(most, 1e-300)
-        scale = [lead >= np.vdot(chance - counts, loss)]
+        whole, reachable = chance[choices].sum(), (chance * ~free)[choices] @ cap
+        needed = whole if reachable > whole + 1e-9 else reachable / 2
+        pin = chance[choices] @ cp.minimum(slack[choices], cap) >= needed
+        constraints += [slack[open_] >= loss[open_] / 10, pin, lead >= counts.sum() / 2]
+        return -counts[open_] @ slack[open_], constraints
     excess = slack[open_] - loss[open_]
-    return -counts[open_] @ excess, [*constraints, excess >= 0, *scale]
+    constraints += [excess >= 0, lead >= np.vdot(chance - counts, loss)]
+    return -counts[open_] @ excess, constraints
 
 
 def frequency_visits(problem):

@@ -15,6 +15,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, UnexplainedError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.convex_form import ZERO, ConvexForm, require_few_goals
+from cvxbirl.likelihoods.free_loops import free_pairs
 from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.policies import pooled
@@ -27,6 +28,9 @@ from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack, linear_reward
 
 PINNED_LEAD = 0.5  # half the mean slack that the pin asks of a random action
+# The pin alone puts the optimum where a demonstrated action ties with another, and rounding then
+# picks the policy. So each action must also lose by this share of `max-margin`'s loss.
+SLIVER = 0.1
 PLAN_ACCURACY = 1e-9  # relative to the reward; far finer than a mean slack is read
 ROUNDING = 1e-11  # a lead below this share of its terms is zero
 
@@ -36,10 +40,11 @@ class DecisionGap(Likelihood):
     """Minus the summed slack of the demonstrated decisions: what they lose to the best action.
 
     Args:
-        scale: what sets the reward's size. With "pin", a random action at the demonstrated
-            decisions has a mean slack of at least 1, where no one action counts for more than a
-            cap. With "margin", an action's slack in a visited state is at least 1 - its count /
-            the largest count.
+        scale: what sets the reward's size. With "margin", an action's slack in a visited state is
+            at least its loss, 1 - its count / the largest count. With "pin" it is at least a tenth
+            of that, and a random action at the demonstrated decisions has a mean slack of at
+            least 1, where no one action counts for more than a cap. At discount 1, a pair has no
+            loss if it is on a loop that no weights can make cost anything.
     """
 
     scale: str = "pin"
@@ -71,7 +76,8 @@ class DecisionGapForm(Objective, ConvexForm):
         states = np.nonzero(self.pairs)[0]
         self.n_actions = mdp.available.sum(axis=1)[states]
         most = pooled(counts, twins).max(axis=1)[states]
-        self.loss = (most - self.counts) / np.where(most > 0, most, 1)
+        self.free = free_pairs(self.features)[self.pairs]
+        self.loss = (most - self.counts) / np.where(most > 0, most, 1) * ~self.free
         saved = (self.chance - self.counts) @ self.loss / counts.sum()
         self.floor = PINNED_LEAD if pinned else saved
         self.lead = _lead(self.features, (counts - chance) / counts.sum())
@@ -89,17 +95,21 @@ class DecisionGapForm(Objective, ConvexForm):
         return objective, [*constraints, decisions * self.lead @ weights >= decisions * self.floor]
 
     def ng_russell(self, slack: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
-        """Minimise Σ count·δ, with δ >= 0 and a random action's mean min(δ, cap) at least 1.
+        """Minimise Σ count·δ, with δ >= loss/10 and a random action's mean min(δ, cap) >= 1.
 
         `capped` is at most both, so it stands for that minimum. The cap is twice what a state's
         other actions would need evenly. Without it, a few sure decisions would meet the pin, and
-        the reward would be flat everywhere else.
+        the reward would be flat everywhere else. Pairs on free loops have no slack: if they put the
+        pin out of reach, it asks for half of what the rest can give.
         """
         choices = (self.chance > 0) & (self.n_actions > 1)
         chance, n_actions = self.chance[choices], self.n_actions[choices]
         capped, cap = cp.Variable(len(chance)), 2 * n_actions / (n_actions - 1)
         at_choices = sp.eye_array(len(choices), format="csr")[:, choices]
-        pin = [capped >= 0, capped <= cap, chance @ capped >= chance.sum()]
+        least = SLIVER * self.loss[choices]  # on `capped`, so that δ needs no further rows
+        reachable = chance @ (cap * ~self.free[choices])
+        needed = chance.sum() if reachable > (1 + ROUNDING) * chance.sum() else reachable / 2
+        pin = [capped >= least, capped <= cap, chance @ capped >= needed]
         return -self.counts @ slack, [slack >= at_choices @ capped, *pin]
 
     def max_margin(self, slack: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:

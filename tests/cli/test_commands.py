@@ -44,7 +44,7 @@ def test_the_bus_data_goes_from_fit_to_certificate(tmp_path):
     folder = DATA / "bus_engines" / "group_4"
     record = run("fit", folder, "--method", "ng-russell", "--out", tmp_path, "--json")
     assert record["weights"] == pytest.approx(
-        {"replacement_cost": 4.961, "mileage_cost": 1.806}, abs=1e-3
+        {"replacement_cost": 4.737, "mileage_cost": 1.670}, abs=1e-3
     )
     tables = "--reward", tmp_path / "reward.csv", "--policy", tmp_path / "policy.csv"
     assert run("certify", folder, *tables, "--out", tmp_path / "proof.json").startswith("optimal")

@@ -217,7 +217,7 @@ def test_a_maximum_at_the_edge_of_finite_values_is_reached():
 
 
 @needs_data
-def test_the_mice_need_no_prior_and_few_of_their_choices_tie():
+def test_the_mice_need_no_prior_and_none_of_their_choices_tie():
     mice = cb.load(DATA / "mouse_labyrinth")
     assert cb.fit(mice, "causal-maxent").prior == "Flat()"
-    assert cb.fit(mice, "ng-russell").ties == pytest.approx(0.11, abs=0.01)
+    assert cb.fit(mice, "ng-russell").ties == 0
