@@ -5,6 +5,7 @@ draws in whichever process it runs.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from mici.adapters import DualAveragingStepSizeAdapter
@@ -12,7 +13,7 @@ from mici.errors import HamiltonianDivergenceError, IntegratorError
 from mici.integrators import LeapfrogIntegrator
 from mici.states import ChainState
 from mici.systems import EuclideanMetricSystem
-from mici.transitions import MultinomialDynamicIntegrationTransition
+from mici.transitions import MultinomialDynamicIntegrationTransition, riemannian_no_u_turn_criterion
 
 from cvxbirl.errors import SolverError
 from cvxbirl.fitting.posterior.target import Evaluator, LogPosterior
@@ -80,7 +81,13 @@ class _Leapfrog(LeapfrogIntegrator):
     there pays, and then it plunges. A kick from such a slope would fling the particle away. So
     where the slope is steep, the momentum is mirrored in it instead (Skilling 2012). A step is
     still reversible and keeps volume, so the draws stay exact.
+
+    A state's `place` numbers it along its trajectory, and `steep_places` collects the steep ones.
     """
+
+    def __init__(self, system: _System, step: float) -> None:
+        super().__init__(system, step)
+        self.steep_places: set[int] = set()
 
     def is_steep(self, state: ChainState) -> bool:
         slope, step = self.system.dh1_dpos(state), self.step_size
@@ -90,19 +97,54 @@ class _Leapfrog(LeapfrogIntegrator):
     def _step(self, state: ChainState, time_step: float) -> None:
         self._kick(state, time_step, time_step > 0)
         self.system.h2_flow(state, time_step)
-        is_steep = self._kick(state, time_step, time_step < 0)
-        state.bounces = state.bounces + 1 if is_steep else 0
-        if state.bounces > CORNER or not np.isfinite(self.system.h(state)):
+        self._kick(state, time_step, time_step < 0)
+        state.place += state.dir
+        if not np.isfinite(self.system.h(state)):
             raise HamiltonianDivergenceError("the step is too long for this place")
 
-    def _kick(self, state: ChainState, time_step: float, mirrors: bool) -> bool:
+    def _kick(self, state: ChainState, time_step: float, mirrors: bool) -> None:
         """Half a kick. At a steep point, only the half that is later in time mirrors."""
         slope = self.system.dh1_dpos(state)
-        if not (steep := self.is_steep(state)):
+        if not self.is_steep(state):
             state.mom = state.mom - time_step / 2 * slope
-        elif mirrors:
+            return
+        self.steep_places.add(state.place)
+        if mirrors:
             state.mom = state.mom - 2 * (slope @ state.mom) / (slope @ slope) * slope
-        return steep
+
+
+class _Transition(MultinomialDynamicIntegrationTransition):
+    """A trajectory that doubles until it turns back, or holds too many steep points in a row.
+
+    The draws are exact only if a part of a trajectory stops it whichever point it grew from. So a
+    corner is judged by the points between a part's two ends, and never counted from the start.
+    """
+
+    integrator: _Leapfrog
+
+    def __init__(self, system: _System, integrator: _Leapfrog) -> None:
+        super().__init__(system, integrator, max_delta_h=np.inf, termination_criterion=self._stops)
+        self._cornered = False
+
+    def sample(self, state: ChainState, rng: np.random.Generator) -> tuple[ChainState, Any]:
+        """The next draw, and mici's statistics. Being cornered counts as a divergence."""
+        self.integrator.steep_places.clear()
+        self._cornered = False
+        state, statistics = super().sample(state, rng)
+        if self._cornered:
+            statistics.update(diverging=True, accept_stat=0.0)
+        return state, statistics
+
+    def _stops(self, system: Any, first: ChainState, last: ChainState, momentum: Any) -> bool:
+        steep = self.integrator.steep_places
+        if len(steep) > CORNER:
+            in_a_row = 0
+            for place in range(first.place, last.place + 1):
+                in_a_row = in_a_row + 1 if place in steep else 0
+                if in_a_row > CORNER:
+                    self._cornered = True
+                    return True
+        return riemannian_no_u_turn_criterion(system, first, last, momentum)
 
 
 @one_thread
@@ -118,20 +160,20 @@ def run_stretch(
     """`count` draws. Given an `acceptance`, it is a warm-up, which tunes the step towards it."""
     system, generator = _System(target, start, tuning.axes), np.random.default_rng(seed)
     integrator = _Leapfrog(system, tuning.step)
-    nuts = MultinomialDynamicIntegrationTransition(system, integrator, max_delta_h=np.inf)
+    nuts = _Transition(system, integrator)
     adapter = DualAveragingStepSizeAdapter(
         acceptance or 0, log_step_size_reg_coefficient=STEADINESS
     )
     # What `adapter.initialize` gives, but centred on the step that is already known.
     adaptation = {"iter": 0, "smoothed_log_step_size": 0.0, "adapt_stat_error": 0.0}
     adaptation["log_step_size_reg_target"] = np.log(tuning.step)
-    state = ChainState(pos=np.zeros(tuning.axes.shape[1]), mom=None, dir=1, bounces=0)
+    state = ChainState(pos=np.zeros(tuning.axes.shape[1]), mom=None, dir=1, place=0)
     system.grad_neg_log_dens(state)
     positions, slopes, steep, diverged = [], [], [], []
     failures = 0  # in a row
     for _ in range(count):
         state.mom = system.sample_momentum(state, generator)
-        state.bounces, from_steep = 0, integrator.is_steep(state)
+        from_steep = integrator.is_steep(state)
         state, statistics = nuts.sample(state, generator)
         steep.append(integrator.is_steep(state))
         failures = failures + 1 if statistics["diverging"] else 0
