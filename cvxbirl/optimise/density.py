@@ -117,10 +117,11 @@ class LogDensity:
             self.unit_ball and excess > SUM_ROUNDING
         ):
             return False
-        for constraint in self._custom(cp.Constant(weights)) if self.custom else ():
+        for constraint in with_domains(self._custom(cp.Constant(weights))) if self.custom else ():
             if not constraint.variables():
-                size = 1 + max(np.abs(side.value).max() for side in constraint.args)
                 with np.errstate(all="ignore"):
+                    sides = np.abs(np.hstack([np.ravel(side.value) for side in constraint.args]))
+                    size = 1 + sides[np.isfinite(sides)].max(initial=0)
                     if not np.max(constraint.violation()) <= tolerance * size:
                         return False
         return True
@@ -184,6 +185,15 @@ class LogDensity:
                     "convex. Fit once for each of its values, and compare the objectives."
                 )
         return constraints
+
+
+def with_domains(constraints: list[cp.Constraint]) -> list[cp.Constraint]:
+    """The constraints, after those that their functions imply, such as x >= 0 for x³ or 1/x.
+
+    A solver enforces these by itself, but an expression has a value outside them too.
+    """
+    implied = [part for each in constraints for side in each.args for part in side.domain]
+    return implied + constraints
 
 
 def nearest(density: LogDensity, weights: Array, unit: Array) -> Array:

@@ -28,3 +28,19 @@ def test_discrete_variables_are_refused_as_not_convex(kind):
     whole = constrained(lambda w: [w == cp.Variable(2, **{kind: True})])
     with pytest.raises(InputError, match="integer or boolean"):
         nearest(whole, np.zeros(2), np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("function", "inside"),
+    [
+        (lambda w: cp.inv_pos(w[0]) <= 50, [0.02, 1, 3]),
+        (lambda w: w[0] ** 3 <= 8, [0, 0.02, 1]),
+        (lambda w: cp.quad_over_lin(w[1], w[0]) <= 2, [1, 3]),
+        (lambda w: cp.maximum(cp.inv_pos(w[0] - 0.5), w[1]) <= 1, [3]),
+        (lambda w: cp.log(w[0]) >= -1, [1, 3]),
+        (lambda w: w[0] ** 2 <= 4, [-1, 0, 0.02, 1]),
+    ],
+)
+def test_a_support_ends_with_the_domain_of_its_functions(function, inside):
+    density = constrained(function)
+    assert [x for x in (-1, 0, 0.02, 1, 3) if density.contains(np.array([x, 1.0]))] == inside

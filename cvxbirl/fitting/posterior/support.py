@@ -3,7 +3,8 @@
 Equalities (fixed weights, a sum of one) go by a linear change of variables. Linear inequalities and
 the ball Σ|w| <= 1 are walls, off which a trajectory bounces (Neal 2011, section 5.1). That is
 exact for any product of them, and leaves a ridge of the likelihood straight, where a logarithm
-would bend it. At a curved constraint a trajectory just stops.
+would bend it. At a curved constraint a trajectory just stops. The domain of each of its functions
+is a constraint too.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.density import LogDensity, with_domains
 from cvxbirl.optimise.lazy import cp
 
 BOUNCES, BOUNCES_A_WALL = 50, 5  # in one straight move; with more, it is given up
@@ -105,7 +106,7 @@ def _custom(density: LogDensity) -> tuple[list[Array], list[tuple[Array, Array]]
     size = len(density.low)
     weights, own = cp.Variable(size), replace(LogDensity.flat(size), custom=density.custom)
     equal, unequal, curved = [], [], []
-    for constraint in own.constraints(np.zeros(size), np.ones(size), weights):
+    for constraint in with_domains(own.constraints(np.zeros(size), np.ones(size), weights)):
         if any(variable is not weights for variable in constraint.variables()):
             raise InputError(
                 "Constrained: a constraint has variables of its own, so each step of the sampler "

@@ -53,6 +53,16 @@ CASES = {  # a prior, points that cover its support evenly, and its log density 
         SQUARE[(SQUARE[:, 0] <= SQUARE[:, 1] + 0.01) & (np.hypot(*SQUARE.T) <= 1)],
         None,
     ),
+    "the domain of 1/x": (
+        Box(-1, 1) * Constrained(lambda w: [cp.inv_pos(w[0]) <= 5]),
+        midpoints([0.2, -1], [1, 1]),
+        None,
+    ),
+    "the domain of a cube": (
+        Box(-1, 1) * Constrained(lambda w: [w[1] ** 3 <= 0.125]),
+        midpoints([-1, 0], [1, 0.5]),
+        None,
+    ),
 }
 
 
