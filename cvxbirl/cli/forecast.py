@@ -81,9 +81,10 @@ def forecast(
             if fit
             else cb.fit(limited(problem), method or "causal-maxent")
         )
-        changes = weight_changes(result.feature_names, weight or (), weights)
-        scenario = Scenario(result, limited(changed), trips, *changes)
-        baseline, notes = None, _stored_notes(result, problem, horizon)
+        factors, offsets, unread = weight_changes(result.feature_names, weight or (), weights)
+        scenario = Scenario(result, limited(changed), trips, factors, offsets)
+        notes = [*_stored_notes(result, problem, horizon), *changed.notes, *unread]
+        baseline = None
         if model or close or closures or weight or weights:
             try:
                 base = limited(closed(problem))

@@ -10,6 +10,7 @@ import pandas as pd
 
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.unread import unread_notes
 from cvxbirl.fitting.forecasts.forecast import Forecast
 from cvxbirl.fitting.forecasts.starts import Demand
 from cvxbirl.fitting.inference.intervals import UndeterminedError, interval
@@ -23,29 +24,38 @@ NO_INTERVAL = "A figure with no interval depends on what the data cannot identif
 
 
 def closed(problem: Problem, labels: Sequence[str] = (), source: Path | None = None) -> Problem:
-    """The model and its features, without these states and those of a table of closures."""
+    """The model and its features, without these states and those of a table of closures.
+
+    Its notes are those on that table.
+    """
     mdp = problem.mdp
+    notes: list[str] = []
     states, pairs = Vocabulary(mdp.states, "state"), np.zeros((0, 2), int)
     if unknown := states.lacking(labels):
         raise InputError(f"--close: {states.unknown(unknown[0])}")
     whole = states.find(labels)
     if source:
         table = Table(source, "closures", ("state",))
+        notes = unread_notes(table, ("state", "action"))
         state, action = table.indices("state", states), np.full(len(table), -1)
         if "action" in table:
             action = table.indices("action", Vocabulary(mdp.actions, "action"), optional=True)
         whole = np.append(whole, state[action < 0])
         pairs = np.column_stack([state, action])[action >= 0]
-    return Problem(mdp.without(whole, pairs) if labels or source else mdp, None, problem.features)
+    if labels or source:
+        mdp = mdp.without(whole, pairs)
+    return Problem(mdp, None, problem.features, notes=notes)
 
 
 def weight_changes(
     names: Sequence[str], texts: Sequence[str], source: Path | None
-) -> tuple[Array, Array]:
-    """(K,) factors and offsets, from a table and from texts like "toll=2" or "price*=0.5"."""
+) -> tuple[Array, Array, list[str]]:
+    """(K,) factors and offsets, and notes, from a table and texts like "toll=2" or "fee*=0.5"."""
+    notes: list[str] = []
     factors, offsets = np.ones(len(names)), np.zeros(len(names))
     if source:
         table = Table(source, "weights", ("feature", "weight"))
+        notes = unread_notes(table, ("feature", "weight"))
         rows = table.indices("feature", Vocabulary(names, "feature"))
         if (repeats := pd.Index(rows).duplicated()).any():
             raise table.error(int(repeats.argmax()), "this feature is listed twice. Remove one.")
@@ -60,7 +70,7 @@ def weight_changes(
         scales = name.endswith("*") and name not in names
         [k] = columns(names, [name[:-1].strip() if scales else name], "--weight")
         factors[k], offsets[k] = (factors[k] * value, offsets[k] * value) if scales else (0, value)
-    return factors, offsets
+    return factors, offsets, notes
 
 
 @dataclass(frozen=True, eq=False)

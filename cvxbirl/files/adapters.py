@@ -19,7 +19,7 @@ _FOR_ARRAYS = "For an array of probabilities, use cvxbirl.MDP or cvxbirl.from_md
 
 
 @needs_memory("converting the model", "states or transitions")
-def from_gymnasium(env: Any, discount: float) -> tuple[MDP, Array]:
+def from_gymnasium(env: Any, discount: float, *, endless: str | None = None) -> tuple[MDP, Array]:
     """The model and reward of an environment with a transition table `P`.
 
     The states keep their numbers. One terminal state, "end", is added, and every terminating
@@ -31,6 +31,7 @@ def from_gymnasium(env: Any, discount: float) -> tuple[MDP, Array]:
             terminated), ...]`. Wrappers that map each reward, action or observation by a fixed
             function are applied. A time limit is not modelled.
         discount: from 0 to 1.
+        endless: at discount 1, whether never ending is "allowed" or "forbidden"; see `MDP`.
 
     Raises:
         InputError: there is no table, or a wrapper does something that it cannot express.
@@ -49,7 +50,12 @@ def from_gymnasium(env: Any, discount: float) -> tuple[MDP, Array]:
     shown = ends & (successor >= 0) & (successor < end)
     final_states = sp.csr_array((probability[shown], (pair[shown], successor[shown])), shape=shape)
     mdp = MDP(
-        transitions, discount, None if initial is None else [*initial, 0], [end], [*range(end), END]
+        transitions,
+        discount,
+        None if initial is None else [*initial, 0],
+        [end],
+        [*range(end), END],
+        endless=endless,
     )
     reward = np.bincount(pair, probability * paid, shape[0]).reshape(mdp.shape)
     return with_final_states(mdp, final_states), checked_reward(mdp, reward)
@@ -125,7 +131,7 @@ def from_mdptoolbox(
         reward: (S,), (S, A), an (S, S) matrix for each action, or a solver's `R`, which is a
             tuple with an (S,) array for each action.
         discount: from 0 to 1.
-        options: further arguments of `MDP`.
+        options: further arguments of `MDP`, such as `terminal` and `endless`.
     """
     mdp = MDP(_interleave(transitions, "transitions"), discount, **options)
     parts = _parts(reward)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.cells import MISSING
+from cvxbirl.files.spelling import observed, refuse_missing
 from cvxbirl.files.tables import Table
 from cvxbirl.model.checks import floats
 from cvxbirl.numerics.arrays import Array, first
@@ -64,24 +64,14 @@ def _midpoints(edges: Array) -> Array:
     return (edges[:-1] + edges[1:]) / 2
 
 
-def missing_label(table: Table, row: int, column: str) -> str:
-    """What a blank cell holds, and the remedy. NA may have been meant as a name."""
-    remedy, cell = "Fill it in, or delete the row to leave a gap", table.cell(row, column)
-    if cell in MISSING:
-        return f'"{cell}", which means missing. {remedy}. If it is a name, give it another'
-    return f"empty. {remedy}"
-
-
 def _discrete(table: Table, column: str) -> Levels:
-    table.refuse(
-        table.blanks(column), lambda row: f'"{column}" is {missing_label(table, row, column)}.'
-    )
+    refuse_missing(table, column)
     numbers = None
     with suppress(InputError):
         numbers = table.numbers(column)
     if numbers is None:
-        known = table.vocabulary(column)
-        return Levels(list(known.labels), np.array(known.labels), table.indices(column, known))
+        known, of_row = observed(table, column)
+        return Levels(list(known.labels), np.array(known.labels), of_row)
     values, of_row = np.unique(numbers, return_inverse=True)
     compact = len(values) <= FEW_LEVELS or np.ptp(values) <= NARROW_RANGE
     codes = compact and (values == np.floor(values)).all()

@@ -7,7 +7,12 @@ from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
 
-MISSING = ("NA", ".")  # how R and Stata write an empty cell
+# How R, Stata, Python, databases and spreadsheets write a cell that has no value. "None" is not
+# among them, since it is more often the name of a choice.
+MISSING = frozenset(
+    {"", "NA", ".", "NaN", "nan", "NaT", "<NA>", "NULL", "null", "\\N", "N/A", "n/a", "#N/A"}
+    | {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+)
 ROUNDED_DIGITS = 3  # a number with fewer significant digits is taken as exact
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -47,6 +52,8 @@ def unescape(cell: str) -> str:
 
 def loose(label: str) -> str:
     """A label without what saving tends to change: case, accents' encoding, and a float's ".0"."""
+    if label.isascii() and "." not in label and "," not in label:
+        return label.lower()
     return re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", unicodedata.normalize("NFKC", label).casefold())
 
 
@@ -54,7 +61,7 @@ def lookalikes(labels: Iterable[str]) -> list[list[str]]:
     """The groups of labels that differ only loosely."""
     groups = defaultdict(list)
     for label in labels:
-        groups[label if label.isascii() and label.isdigit() else loose(label)].append(label)
+        groups[loose(label)].append(label)
     return [group for group in groups.values() if len(group) > 1]
 
 

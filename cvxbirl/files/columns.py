@@ -1,5 +1,6 @@
 """One column of a table, as text or as numbers."""
 
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -49,7 +50,7 @@ class Column:
         """The decimal mark that the column's text shows."""
         return cells.decimal_mark(cell for cell in self.values if isinstance(cell, str))
 
-    def holds(self, *texts: str) -> Array:
+    def holds(self, texts: Container[str]) -> Array:
         """The mask of the rows that hold one of these texts."""
         if self.values.dtype != object:
             return np.zeros(len(self.codes), bool)
@@ -81,6 +82,8 @@ class Column:
             self._number(cell, points)
         except (ValueError, OverflowError) as error:
             cause = str(error)
+        if isinstance(cell, str) and cell.strip() and cell.strip() in cells.MISSING:
+            cause = "means missing. Fill in a number"
         shown = f'"{text}" in ' if (text := str(cell).strip()[:40]) else ""
         return f'{shown}"{header}" {cause}.'
 

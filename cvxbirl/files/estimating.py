@@ -9,6 +9,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.logs import Log
 from cvxbirl.files.model_tables import feature_columns
+from cvxbirl.files.spelling import list_it, refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.transitions import Settings
 from cvxbirl.model.demonstrations import NONE
@@ -53,6 +54,7 @@ def estimated_problem(
             coordinates=ranks(states.labels, terminal) if ordered else None,
             successors=successors,
             stops_are_cuts=log.has_flags,
+            endless=settings.endless,
         )
     except InputError as error:
         raise log.renamed(error) from None
@@ -68,8 +70,14 @@ def _states(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
         for label in (*log.table.seen("next_state"), *_labels(features, "next_state"))
         if label not in cells.MISSING or label in settings.terminal
     ]
-    visited = log.visited()
-    return _vocabulary(log, "state", settings.states, visited, arrivals, _labels(features, "state"))
+    described = _labels(features, "state")
+    declared = [*settings.states, *settings.terminal, *described]
+    refuse_missing(log.table, "state", listed=declared, remedy=list_it("state"))
+    known = _vocabulary(log, "state", settings.states, log.visited(), arrivals, described)
+    if log.has_successors:
+        reached = log.table.indices("next_state", known, optional=True, strict=False)
+        refuse_slips(log.table, known, reached, declared, remedy=list_it("state"))
+    return known
 
 
 def _actions(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
@@ -83,7 +91,7 @@ def _vocabulary(
     """The column's own labels, and those of other columns that are no spelling of one of them."""
     known = Vocabulary.of(column, listed, own)
     rows = log.table.indices(column, known, optional=True, strict=False)
-    log.table.refuse_slips(known, rows, listed, apart=lambda *_: False)
+    refuse_slips(log.table, known, rows, listed, remedy=list_it(column))
     for labels in others:
         known = Vocabulary.of(column, listed, [*known.labels, *known.lacking(labels)])
     return known
@@ -98,7 +106,7 @@ def _offers(
     """
     if features is None or not features.filled("action"):
         return None, None
-    blanks = [features.blanks(place) for place in feature_columns(features, notes=[])]
+    blanks = [features.blanks(place) for place in feature_columns(features)]
     rows = ~np.all(blanks, axis=0)
     pair = features.indices("state", states) * len(actions) + features.indices("action", actions)
     n_pairs = len(states) * len(actions)

@@ -12,10 +12,12 @@ from cvxbirl.files.sheets import sheet_names
 from cvxbirl.files.sources import WORKBOOK
 from cvxbirl.files.workbook import sheet_settings
 from cvxbirl.model.labels import listing
+from cvxbirl.model.mdp import checked_endless
 from cvxbirl.model.problem import Problem
 
 FORMAT = 1
 WEIGHTED_FORMAT = 2  # the folder holds trajectory weights or preferences
+LATEST_FORMAT = 3  # it may leave `endless` unsaid, and its trajectories' names are checked
 TABLES = (
     "transitions",
     "features",
@@ -29,6 +31,7 @@ TABLES = (
 _SUFFIXES = (".csv", ".tsv", ".parquet")
 _LISTS = ("terminal", "states", "actions")
 _NUMBERS = ("discount", "format")
+_WORDS = ("endless", "exact_names")
 _NEAR_NAME = 0.8  # difflib's similarity of a misspelt sheet's name, as "rewards" is to "reward"
 
 # What a folder or workbook holds: the settings, each table's file, and notes on the data.
@@ -52,7 +55,8 @@ def load(
         estimate: with no transitions table, take the model from the demonstrations.
         unseen: with `estimate`, whether an action never chosen in a state is "open" or "closed".
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
-        **tables: a data frame, a path or None to use in place of the folder's, as `policy=frame`.
+        **tables: a data frame, a path or None to use in place of the folder's, as `policy=frame`;
+            or a setting in place of its own, as `endless="allowed"`.
     """
     path = Path(folder)
     is_workbook = path.suffix.lower() == WORKBOOK and not path.is_dir()
@@ -97,7 +101,11 @@ def _folder(folder: Path) -> _Contents:
             raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
     files = {name: paths[0] for name, paths in found.items() if paths}
     path = files.pop("problem")
-    return _checked(read_settings(path, (*_NUMBERS, *_LISTS)), path.name), files, saved_notes(path)
+    return (
+        _checked(read_settings(path, (*_NUMBERS, *_LISTS, *_WORDS)), path.name),
+        files,
+        saved_notes(path),
+    )
 
 
 def _workbook(path: Path) -> _Contents:
@@ -114,17 +122,27 @@ def _workbook(path: Path) -> _Contents:
         for near in difflib.get_close_matches(name, absent, n=1, cutoff=_NEAR_NAME)
     ]
     place = f'{path.name}, sheet "{sheets["problem"]}"'
-    settings = _checked(sheet_settings(path, place, _NUMBERS, _LISTS, TABLES), place)
+    settings = _checked(sheet_settings(path, place, _NUMBERS, _LISTS, _WORDS, TABLES), place)
     return settings, {name: path for name in TABLES if name in sheets}, notes
 
 
 def _checked(settings: dict[str, Any], place: str) -> dict[str, Any]:
-    version, discount = settings.pop("format", FORMAT), settings.get("discount")
-    if version not in (FORMAT, WEIGHTED_FORMAT):
+    """The settings as arguments of `from_tables`, with what an earlier format leaves unsaid."""
+    version = settings.pop("format", LATEST_FORMAT)
+    if version not in (FORMAT, WEIGHTED_FORMAT, LATEST_FORMAT):
         raise InputError(
-            f"{place} has format {version!r}, but this cvxbirl reads formats {FORMAT} and "
-            f"{WEIGHTED_FORMAT}. Upgrade cvxbirl."
+            f"{place} has format {version!r}, but this cvxbirl reads formats {FORMAT} to "
+            f"{LATEST_FORMAT}. Upgrade cvxbirl."
         )
+    if version != LATEST_FORMAT:
+        settings = {"endless": "forbidden", "exact_names": True} | settings
+    if not isinstance(settings.get("exact_names", False), bool):
+        raise InputError(f"{place}: exact_names must be true or false.")
+    try:
+        checked_endless(settings.get("endless"))
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    discount = settings.get("discount")
     if type(discount) not in (int, float) or not 0 <= settings["discount"] <= 1:
         given = "is missing" if discount is None else f"is {discount!r}"
         raise InputError(

@@ -15,24 +15,28 @@ import pandas as pd
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.cells import key
+from cvxbirl.files.resets import refuse_resets
 from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.sources import missing_columns
-from cvxbirl.files.tables import BLANK, Table, Vocabulary
+from cvxbirl.files.spelling import list_it, refuse_missing
+from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.unread import DONE, FLAGS, TERMINATED, TRUNCATED, unread_notes
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, first
 
-# Each column's name, then those that D4RL, Minari and Stable-Baselines3 give it.
 TRAJECTORY = ("trajectory", "episode", "episode_id")
-TERMINATED = ("terminated", "terminals", "terminations")
-TRUNCATED = ("truncated", "timeouts", "truncations")
-DONE = ("done", "dones")  # terminated, unless another flag says otherwise
-FLAGS = (*TERMINATED, *TRUNCATED, *DONE)
-_TRUE, _FALSE = ("1", "true", "t", "yes"), ("0", "false", "f", "no", "", "na", ".")
+RENAME_COUNT = 'rename it "count"'
+RENAME_FLAG = 'write it as a column "terminated" or "truncated", set on each episode\'s last step'
+
+_OPTIONAL = ("step", "next_state", "goal", "count", *FLAGS)
+_TRUE = ("1", "true", "t", "yes")
+_FALSE = ("0", "false", "f", "no")
+_EXACT_NAMES = "set exact_names = true in problem.toml"
 # The keys of columns that cannot be the trajectories' names under another heading.
 _NO_NAMES = re.compile(r"state|action|step|goal|count|reward|index|unnamed\d+|")
 _FLAG_ADVICE = (
     'If "done" is also set at time limits, as in old Gym, give the columns "terminated" and '
-    '"truncated" in its place.'
+    '"truncated" in its place. If an automatic reset adds a row after each ending, delete it.'
 )
 
 
@@ -42,6 +46,7 @@ class Log:
     Args:
         actions: the labels known to be actions.
         complete: there are no others. If there may be, NA before a last row is ambiguous.
+        exact_names: the trajectories' names are taken as written.
     """
 
     def __init__(
@@ -50,14 +55,18 @@ class Log:
         actions: Sequence[str],
         complete: bool = True,
         role: str = "demonstrations",
+        exact_names: bool = False,
     ) -> None:
         self.table = table = Table(source, role, ["state", "action"])
-        refuse_weights(table, "trajectory")
+        read = ["state", "action", table.filled(*TRAJECTORY) or "trajectory", *_OPTIONAL]
+        self.notes = unread_notes(table, read, flags=RENAME_FLAG, weights=RENAME_COUNT)
         self.has_successors = bool(table.filled("next_state"))
         self.has_flags = bool(table.filled(*FLAGS))
         self.ended, self.cut = endings(table)
-        self.stops = table.holds("action", set(BLANK) - set(actions))  # the rows with no action
-        self._arrange()
+        self.stops = table.holds("action", cells.MISSING - set(actions))  # rows with no action
+        if self.has_flags and self.has_successors:
+            self._refuse_resets()
+        self._arrange(exact_names)
         if not complete:
             self._refuse_doubtful_actions()
         if self.stops.all():
@@ -122,22 +131,26 @@ class Log:
         table, has_outcome = self.table, self.following != NONE
         if self.has_successors:
             has_outcome |= ~table.blanks("next_state")
-        table.refuse(
-            self.stops & has_outcome & ~table.holds("action", {""}),
-            lambda row: (
-                f'the action is "{table.cell(row, "action")}", and the trajectory goes on. If that '
-                "is an action's name, list it under `actions`. If the action was not recorded, "
-                'delete the row, leaving a gap in "step".'
-            ),
-        )
+        words = self.stops & ~table.holds("action", {""})
+        refuse_missing(table, "action", words & has_outcome, remedy=list_it("action"))
 
-    def _arrange(self) -> None:
+    def _refuse_resets(self) -> None:
+        table = self.table
+        states = table.vocabulary("state")
+        action = np.where(self.stops, NONE, table.labels("action", optional=True)[0])
+        arrival = table.indices("next_state", states, optional=True, strict=False)
+        refuse_resets(table, table.indices("state", states), action, arrival, self.ended | self.cut)
+
+    def _arrange(self, exact_names: bool) -> None:
         """Find each row's trajectory and step, the rows' order, and the row of each next step."""
         table = self.table
         step = table.steps("step") if table.filled("step") else None
         if column := table.filled(*TRAJECTORY):
-            self.trajectories = trajectories = Sequences.of(table, column)
-            _check_names(trajectories, step)
+            self.trajectories = trajectories = Sequences.of(
+                table, column, None if exact_names else _EXACT_NAMES
+            )
+            if not exact_names:
+                trajectories.refuse_slips(step, _EXACT_NAMES)
         else:
             member = np.append(0, np.cumsum(self._breaks(step)))
             names = tuple(map(str, range(member[-1] + 1)))
@@ -200,31 +213,11 @@ class Log:
         return np.where(self.stops, NONE, self._successors(states)), ended, cut
 
 
-def _check_names(trajectories: Sequences, steps: Array | None) -> None:
-    """Names that differ only in case or spacing are two trajectories if they share a step."""
-    member, names = trajectories.member, Vocabulary(trajectories.names, "trajectory")
-
-    def apart(one: int, other: int) -> bool:
-        return steps is not None and bool(
-            np.isin(steps[member == one], steps[member == other]).any()
-        )
-
-    trajectories.table.refuse_slips(names, member, (), apart)
-
-
 def endings(table: Table) -> tuple[Array, Array]:
     """The rows that terminate an episode, and those that only cut it short."""
     terminated, truncated, done = (_flag(table, names) for names in (TERMINATED, TRUNCATED, DONE))
     ended = terminated if table.filled(*TERMINATED) else done & ~truncated
     return ended, (truncated | done) & ~ended
-
-
-def refuse_weights(table: Table, counted: str) -> None:
-    if weight := table.filled("weight", "weights"):
-        raise InputError(
-            f'{table.name}: the column "{weight}" may or may not say how often a {counted} '
-            'occurred. If it does, rename it "count"; if not, give it any other name.'
-        )
 
 
 def refuse_false_ends(
@@ -241,16 +234,17 @@ def refuse_false_ends(
 
 
 def _flag(table: Table, names: Sequence[str]) -> Array:
-    name = table.filled(*names)
-    if name is None:
-        return np.zeros(len(table), bool)
-    codes, labels = table.labels(name, optional=True)
-    words = list(map(cells.loose, labels))
-    table.refuse(
-        ~np.isin(words, (*_TRUE, *_FALSE))[codes],
-        lambda row: (
-            f'"{name}" is "{table.cell(row, name)}". Write true or false, or 1 or 0; or, '
-            "if the column does not mark where episodes end, rename it."
-        ),
-    )
-    return np.isin(words, _TRUE)[codes]
+    """The rows in which any of these columns is set."""
+    marked = np.zeros(len(table), bool)
+    for name in filter(table.filled, names):
+        codes, labels = table.labels(name, optional=True)
+        words = list(map(cells.loose, labels))
+        wrong = ~np.isin(words, (*_TRUE, *_FALSE))[codes] & ~table.blanks(name)
+        if wrong.any():
+            raise table.error(
+                first(wrong),
+                f'"{name}" is "{table.cell(first(wrong), name)}". Write true or false, or 1 or 0; '
+                "or, if the column does not mark where episodes end, rename it.",
+            )
+        marked |= np.isin(words, _TRUE)[codes]
+    return marked

@@ -1,6 +1,6 @@
 """Tables that give a value to a model's states, pairs or moves: features, rewards and policies."""
 
-import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.cells import key
 from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.unread import is_named_like_an_index, may_be_index, unread_notes
 from cvxbirl.model.checks import SUM_TOLERANCE
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
@@ -19,38 +20,47 @@ from cvxbirl.model.rewards import mean_over_successors
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, shares
 
 KEYS = ("state", "action", "next_state")
-# What pandas, Dask, DuckDB, Spark and R call a saved index. The first kind is nothing else; the
-# second is a column that had no name; the third could also be a feature's own name.
-_ALWAYS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_UNNAMED = re.compile(r"|Unnamed: ?\d+(\.\d+)*|column0+|_c0|\.\.\.1", re.I)
-_MAYBE_INDEX = re.compile(r"index|level_0|row[_. ]?(nr|names?|id)|(?-i:C0)", re.I)
+NO_FEATURE = " If the column is no feature, as ids and lists are not, drop it instead."
 
 
 class ValuedTables:
-    """Reads such tables for one model. Unless `strict`, rows for other labels are passed over."""
+    """Reads such tables for one model. Unless `strict`, rows for other labels are passed over.
+
+    `notes` gathers those on the tables that have been read.
+    """
 
     def __init__(self, mdp: MDP, strict: bool = True) -> None:
         self.mdp, self.strict = mdp, strict
+        self.notes: list[str] = []
         self.states = Vocabulary(mdp.states, "state")
         self.actions = Vocabulary(mdp.actions, "action")
 
-    def features(self, table: Table, notes: list[str]) -> tuple[Sparse, tuple[str, ...]]:
-        """The features and their names. Columns that are left out get a note."""
-        places = feature_columns(table, notes)
+    def features(self, table: Table) -> tuple[Sparse, tuple[str, ...]]:
+        """The features and their names."""
+        places = feature_columns(table)
+        self.notes += unread_notes(table, [*KEYS, *places])
         names = [_feature_name(table.headers[place]) for place in places]
         layout = _Layout(self, table)
-        columns = [sp.csc_array(layout.values(place)[:, None]) for place in places]
+        columns = [sp.csc_array(layout.values(place, NO_FEATURE)[:, None]) for place in places]
         matrix = sp.csr_array(sp.hstack(columns, format="csr"))
         return matrix, as_labels(names, len(names), f"{table.name}: the header")
 
     def reward(self, source: Any) -> Array:
         table = Table(source, "reward", ["state", "reward"])
+        self.notes += unread_notes(table, [*KEYS, "reward"])
         layout = _Layout(self, table)
         values = layout.values(table.require("reward"))
         return values if layout.per_state else values.reshape(self.mdp.shape)
 
     def policy(self, source: Any) -> Array:
         table, mdp = Table(source, "policy", ["state", "action"]), self.mdp
+        read = ["state", "action", "probability"]
+        self.notes += unread_notes(
+            table,
+            read,
+            weights='give shares, in a column "probability"',
+            harmless=["count"] if "probability" in table else [],
+        )
         state = table.indices("state", self.states)
         action = table.indices("action", self.actions, optional=True, strict=False)
         acting = ~mdp.ends[state]
@@ -71,6 +81,7 @@ class ValuedTables:
 
     def initial(self, source: Any) -> Array:
         table = Table(source, "initial", ["state", "probability"])
+        self.notes += unread_notes(table, ["state", "probability"], harmless=["count"])
         state, chance = table.indices("state", self.states), table.amounts("probability")
         rows = np.arange(len(table))
         initial = _scatter(table, rows, state, chance, self.mdp.n_states, "probability")
@@ -99,9 +110,9 @@ class _Layout:
                 "missing in all). Give every one a row; write 0 for zero."
             )
 
-    def values(self, place: int) -> Array:
+    def values(self, place: int, advice: str = "") -> Array:
         """A column's value for each state or pair. Values on moves are averaged."""
-        table, numbers = self.table, self.table.numbers(place, needed=self.counts)
+        table, numbers = self.table, self.table.numbers(place, self.counts, advice)
         values = _scatter(table, self.rows, self.slots, numbers, self.size, table.headers[place])
         return mean_over_successors(self.mdp, values) if self.per_move else values
 
@@ -153,51 +164,32 @@ def _without_rounding(table: Table, chances: Array, groups: Array) -> Array:
     return np.where(rounded[:, None], shares(chances), chances)
 
 
-def feature_columns(table: Table, notes: list[str]) -> list[int]:
-    """The places of the columns that are features. A named one that is not gets a note."""
-    keys, places = {table.place(name) for name in KEYS}, []
-    for place, header in enumerate(table.headers):
-        if place in keys or _ALWAYS_INDEX.fullmatch(header):
-            continue
-        cause = _why_no_feature(table, place)
-        if cause and not _UNNAMED.fullmatch(header):
-            notes.append(f'{table.name}: the column "{header}" {cause}, so it is not a feature.')
-        elif not cause and not header:
+def attribute_columns(table: Table, keys: Sequence[str]) -> list[int]:
+    """The places of the columns of numbers, other than the keys and an index."""
+    taken = {table.place(name) for name in keys}
+    places = [
+        place
+        for place in range(len(table.headers))
+        if place not in taken and table.has_numbers(place) and not may_be_index(table, place)
+    ]
+    for place in places:
+        if not table.headers[place]:
             raise InputError(f"{table.name}: column {place + 1} has numbers but no name. Name it.")
-        elif not cause:
-            places.append(place)
-    if not places:
-        raise InputError(
-            f"{table.name} has no column of numbers. Add one for each feature, or remove the table."
-        )
     return places
 
 
-def _why_no_feature(table: Table, place: int) -> str | None:
-    if place < table.index_levels:
-        return "is the data frame's index"
-    if not table.has_numbers(place):
-        return "holds no numbers"
-    return "numbers the rows" if _is_saved_index(table, place) else None
-
-
-def _is_saved_index(table: Table, place: int) -> bool:
-    """It has an index's name, and holds row numbers. `level_0` beside `level_1` is a feature."""
-    header = table.headers[place]
-    unnamed = _UNNAMED.fullmatch(header)
-    if not (unnamed or _MAYBE_INDEX.fullmatch(header)):
-        return False
-    if re.fullmatch(r"\w+0", header) and header[:-1] + "1" in table.headers:
-        return False
-    codes, labels = table.labels(place, optional=True)
-    whole = all(label.isdigit() for label in labels if label)
-    return whole and bool(unnamed or len(set(labels)) == len(codes))
+def feature_columns(table: Table) -> list[int]:
+    """The places of a features table's features."""
+    if places := attribute_columns(table, KEYS):
+        return places
+    raise InputError(
+        f"{table.name} has no column of numbers. Add one for each feature, or remove the table."
+    )
 
 
 def feature_header(name: str) -> str:
     """Apostrophes enclose a feature's name that would be read as something else."""
-    is_index = any(pattern.fullmatch(name) for pattern in (_ALWAYS_INDEX, _UNNAMED, _MAYBE_INDEX))
-    reserved = is_index or key(name) in map(key, KEYS)
+    reserved = is_named_like_an_index(name) or key(name) in map(key, KEYS)
     return f"'{name}'" if reserved or name[0] == "'" or cells.escape(name) != name else name
 
 

@@ -11,9 +11,12 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.files.model_tables import feature_columns
+from cvxbirl.files.logs import RENAME_COUNT
+from cvxbirl.files.model_tables import NO_FEATURE, attribute_columns
 from cvxbirl.files.sequences import Sequences
+from cvxbirl.files.spelling import refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.unread import unread_notes
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.labels import as_labels, choice, listing, suggestion
 from cvxbirl.model.mdp import MDP
@@ -30,7 +33,7 @@ TURN_COLUMNS = ("from_link", "to_link")
 def from_network(
     links: Any, trips: Any, turns: Any = None, *, unlisted_turns: str = "open"
 ) -> Problem:
-    """A route-choice problem, with certain moves and discount 1.
+    """A route-choice problem, with certain moves and discount 1, in which trips must end.
 
     A trip starts on its first link, and is bound for the junction at the end of its last. Each
     table is a data frame or a file's path. Its further columns of numbers are the features, of
@@ -68,7 +71,11 @@ def from_network(
     if not names:
         raise InputError(f'{roads.table.name} has no column of numbers. Add one, such as "length".')
     mdp = roads.model(allowed)
-    demos = None if trips is None else roads.trips(Table(trips, "trips", TRIP_COLUMNS), mdp)
+    demos = None
+    if trips is not None:
+        table = Table(trips, "trips", TRIP_COLUMNS)
+        notes += unread_notes(table, [*TRIP_COLUMNS, "count"], weights=RENAME_COUNT)
+        demos = roads.trips(table, mdp)
     features = sp.diags_array(1.0 * mdp.available.ravel()) @ features
     labels = as_labels(names, len(names), "The attributes of the links and turns")
     return Problem(mdp, demos, features, labels, notes=notes)
@@ -88,9 +95,7 @@ class _Roads:
         codes, labels = table.labels("link")
         self.links = Vocabulary([labels[code] for code in codes.tolist()], "link")
         _refuse_repeats(table, self.links.find(self.links.labels), "link")
-        self.junctions = Vocabulary.of("junction", [], table.seen("to"))
-        self.head = table.indices("to", self.junctions)
-        self.tail = table.indices("from", self.junctions, strict=False)
+        self.junctions, self.tail, self.head = _junctions(table)
         entered = np.flatnonzero(self.tail >= 0)
         shape = len(self.junctions), len(self.links)
         leaving = sp.csr_array((np.ones(len(entered)), (self.tail[entered], entered)), shape=shape)
@@ -115,6 +120,7 @@ class _Roads:
             terminal=np.arange(n_links, self.n_states),
             states=[*self.links.labels, *(f"junction {name}" for name in self.junctions.labels)],
             actions=[*(f"exit {number}" for number in range(1, self.n_actions)), "arrive"],
+            endless="forbidden",
         )
 
     def on_pairs(self, pairs: Array, values: Sparse) -> Sparse:
@@ -135,6 +141,7 @@ class _Roads:
     def trips(self, table: Table, mdp: MDP) -> Demonstrations:
         """Each trip's turns, and then its arrival."""
         trips, steps = Sequences.of(table, "trip"), table.numbers("step")
+        trips.refuse_slips(steps)
         link, order = self._find(table, "link"), trips.order(steps, "step")
         earlier, later = trips.neighbours(steps)
         remedy = "Add the links between them, or split the trip in two."
@@ -184,6 +191,19 @@ class _Roads:
         broken = self.head[source] != self.tail[onto]
         if broken.any():
             row, one, other = (int(column[first(broken)]) for column in (rows, source, onto))
+            if one == other and trips:
+                raise table.error(
+                    row,
+                    f'{trips.name(row)} has the link "{self.links.labels[one]}" twice running. If '
+                    "it was logged again, as for each GPS point, keep one row. If the trip turned "
+                    f"back, name the link of the other direction, which needs its own row in "
+                    f"{self.table.name}.",
+                )
+            if self._ends(one) & self._ends(other):
+                remedy = (
+                    "If one is a two-way street that is taken in reverse, give each direction its "
+                    f"own row and label in {self.table.name}. Otherwise: {remedy}"
+                )
             raise table.error(
                 row,
                 f"the links{f' of {trips.name(row)}' if trips else ''} do not join: "
@@ -191,6 +211,9 @@ class _Roads:
                 f'"{self.links.labels[other]}" starts at "{self.table.cell(other, "from")}". '
                 + remedy,
             )
+
+    def _ends(self, link: int) -> set[str]:
+        return {self.table.cell(link, "from"), self.table.cell(link, "to")}
 
     def _check_size(self, exits: Array) -> None:
         turns = int(exits[self.head].sum())
@@ -203,15 +226,38 @@ class _Roads:
         )
 
 
+def _junctions(table: Table) -> tuple[Vocabulary, Array, Array]:
+    """The junctions that links enter, and each link's first and last among them, or -1.
+
+    Junctions that differ only in case are meant if links both enter and leave each.
+    """
+    for column in ("from", "to"):
+        refuse_missing(table, column)
+    entered = table.vocabulary("to")
+    # A number in "from" may be written as a float. Any other spelling is a junction of its own.
+    starts = table.seen("from")
+    sources = [
+        label
+        for label, index in zip(starts, entered.find(starts))
+        if index < 0 or entered.labels[index].lower() != entered.labels[index].upper()
+    ]
+    known = Vocabulary.of("junction", entered.labels, sources)
+    tail = table.indices("from", known)
+    head = table.indices("to", known)
+
+    def passed_through(group: Array) -> Array:
+        return np.isin(np.arange(len(group)), np.intersect1d(tail, head))
+
+    refuse_slips(table, known, np.array([tail, head]), evidence=passed_through)
+    return entered, np.where(tail < len(entered), tail, -1), head
+
+
 def _attributes(table: Table, keys: tuple[str, ...], notes: list[str]) -> tuple[list[str], Sparse]:
     """The names and values of a table's further columns of numbers."""
-    others = sorted(set(range(len(table.headers))) - {table.place(name) for name in keys})
-    numeric = feature_columns(table, []) if any(map(table.has_numbers, others)) else []
-    places = [place for place in others if place in numeric]
-    unused = [table.headers[place] for place in others if place not in places]
-    if any(unused):
-        notes.append(f"{table.name}: these columns are not features: {listing(unused)}.")
-    values = np.reshape([table.numbers(place) for place in places], (len(places), len(table)))
+    places = attribute_columns(table, keys)
+    notes += unread_notes(table, [*keys, *places])
+    columns = [table.numbers(place, advice=NO_FEATURE) for place in places]
+    values = np.reshape(columns, (len(places), len(table)))
     return [table.headers[place] for place in places], sp.csr_array(values.T)
 
 

@@ -14,10 +14,12 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.files.bins import Levels, levels, missing_label
+from cvxbirl.files.bins import Levels, levels
 from cvxbirl.files.periods import periods
 from cvxbirl.files.sequences import Sequences
+from cvxbirl.files.spelling import observed, refuse_missing
 from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.unread import unread_notes
 from cvxbirl.model.checks import floats
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.model.estimate import estimate_problem
@@ -46,6 +48,7 @@ def from_panel(
     unseen: str | None = None,
     final: Iterable[Any] = (),
     count: str | None = None,
+    endless: str | None = None,
 ) -> Problem:
     """A problem from a panel, with its transitions estimated.
 
@@ -64,6 +67,7 @@ def from_panel(
             With `features` it is open, unless they are NaN.
         final: the choices that end an individual's episode, such as scrapping or retiring.
         count: a column that says how many individuals each one stands for.
+        endless: at discount 1, whether never ending is "allowed" or "forbidden"; see `MDP`.
 
     Returns:
         A problem with a state for each cell, the last column varying fastest, labelled like
@@ -71,11 +75,19 @@ def from_panel(
     """
     discount, edges = checked_discount(discount), _state_columns(state)
     table = Table(frame, "panel", [id, time, choice, *edges])
-    actions = _choices(table, choice)
+    unread = unread_notes(
+        table,
+        [id, time, choice, *edges, *filter(None, [count])],
+        flags="name the choices that end an episode with final= (--final), and drop the column",
+        weights="name it with count= (--count)",
+    )
+    actions, action = observed(table, choice, optional=True)
+    if not len(actions):
+        raise InputError(f'{table.name}: the column "{choice}" is empty. Fill in the choices.')
     endings = _endings(final, actions)
     grid = _Grid({name: levels(table, name, edges[name]) for name in edges}, len(actions))
     demos, notes = _trajectories(
-        Sequences.of(table, id), time, choice, count, grid, actions, endings
+        Sequences.of(table, id), time, choice, count, grid, action, endings
     )
     extra = int(endings.any())  # the terminal state has no cell
     names = values = available = None
@@ -94,10 +106,11 @@ def from_panel(
         available=available,
         coordinates=np.pad(grid.coordinates, ((0, extra), (0, 0)), constant_values=OFF_GRID),
         stops_are_cuts=True,
+        endless=endless,
     )
     mdp = _respecting(estimated.mdp, demos, grid, endings)
     values = None if values is None else np.where(mdp.available[..., None], values, 0)
-    return Problem(mdp, demos, values, names, notes=[*notes, *estimated.notes])
+    return Problem(mdp, demos, values, names, notes=[*unread, *notes, *estimated.notes])
 
 
 class _Grid:
@@ -135,12 +148,6 @@ def _state_columns(state: Any) -> Mapping[str, Any]:
     return state
 
 
-def _choices(table: Table, column: str) -> Vocabulary:
-    if not (made := table.seen(column, ~table.blanks(column))):
-        raise InputError(f'{table.name}: the column "{column}" is empty. Fill in the choices.')
-    return Vocabulary.of("choice", [], made)
-
-
 def _endings(final: Iterable[Any], actions: Vocabulary) -> Array:
     """The (A,) mask of the final choices."""
     labels = [str(label) for label in ([final] if isinstance(final, str | int) else final)]
@@ -157,20 +164,22 @@ def _trajectories(
     choice: str,
     count: str | None,
     grid: _Grid,
-    actions: Vocabulary,
+    action: Array,
     endings: Array,
 ) -> tuple[Demonstrations, list[str]]:
-    table, action = people.table, people.table.indices(choice, actions, optional=True)
+    table = people.table
     step, notes = periods(people, time)
-    earlier, _ = people.neighbours(step)
-    if (wrong := (action[earlier] == NONE) | endings[action[earlier]]).any():
-        row = earlier[first(wrong)]
-        cause = (
-            missing_label(table, row, choice)
-            if action[row] == NONE
-            else "final, but later rows follow. Delete them, or correct it"
-        )
-        raise table.error(row, f'the "{choice}" of {people.name(row)} is {cause}.')
+    people.refuse_slips(step)
+    goes_on = np.zeros(len(table), bool)
+    goes_on[people.neighbours(step)[0]] = True
+    refuse_missing(table, choice, goes_on)
+    table.refuse(
+        goes_on & endings[action],
+        lambda row: (
+            f'the "{choice}" of {people.name(row)} is final, but later rows follow. Delete them, '
+            "or correct it."
+        ),
+    )
     order = people.order(step, time)
     demos = from_log(
         people.member[order],
@@ -193,7 +202,7 @@ def _features(
         raise InputError(
             "features must be a function of (cells, choice) that gives {name: values}."
         )
-    given = [function(grid.frame(), label) for label in actions.labels]
+    given = [_called(function, grid.frame(), label) for label in actions.labels]
     for label, columns in zip(actions.labels, given):
         if not isinstance(columns, Mapping | pd.DataFrame):
             raise InputError(
@@ -217,6 +226,19 @@ def _features(
             )
         values[:, action, k] = column
     return names, values
+
+
+def _called(function: FeatureFunction, cells: pd.DataFrame, choice: str) -> Mapping[str, Any]:
+    state = listing(list(cells), 12)
+    try:
+        return function(cells, choice)
+    except (KeyError, AttributeError) as error:
+        if isinstance(error, AttributeError) and not isinstance(error.obj, pd.DataFrame):
+            raise
+        raise InputError(
+            f'features failed for the choice "{choice}" ({type(error).__name__}: {error}). `cells` '
+            f"has only the columns of the state: {state}. To use another column, add it to `state`."
+        ) from error
 
 
 def _alike_note(values: Array, actions: Vocabulary) -> list[str]:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.logs import refuse_weights
+from cvxbirl.files.logs import RENAME_COUNT
 from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.unread import unread_notes
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import listing, suggestion
 from cvxbirl.model.preferences import SIDES, Preferences
@@ -20,10 +21,12 @@ from cvxbirl.numerics.arrays import Array
 _ROWS = ("step", "state", "action", "next_state")
 
 
-def read_preferences(source: Any, *logs: Demonstrations | None) -> Preferences:
-    """The comparisons between the trajectories of these logs."""
-    table = Table(source, "preferences", SIDES)
-    refuse_weights(table, "judgement")
+def read_preferences(source: Any, *logs: Demonstrations | None) -> tuple[Preferences, list[str]]:
+    """The comparisons between the trajectories of these logs, and notes on the table."""
+    names = {name for log in logs if log for name in log.names}
+    table = Table(source, "preferences", SIDES, joined=not names.issuperset(SIDES))
+    ties = "write each tie as two rows, one in each order, with half its count"
+    notes = unread_notes(table, [*SIDES, "count"], ties=ties, weights=RENAME_COUNT)
     if not any(logs):
         raise InputError(
             f"{table.name} names trajectories, but no table gives their steps. Add compared.csv, "
@@ -37,7 +40,8 @@ def read_preferences(source: Any, *logs: Demonstrations | None) -> Preferences:
     if not counts.any():
         raise InputError(f"{table.name}: every count is 0. Fill them in, or remove the table.")
     made = counts > 0
-    return Preferences(*(_taken(pool, side[made], counts[made]) for side in (better, worse)))
+    sides = (_taken(pool, side[made], counts[made]) for side in (better, worse))
+    return Preferences(*sides), notes
 
 
 def unused_note(preferences: Preferences, compared: Demonstrations | None) -> list[str]:

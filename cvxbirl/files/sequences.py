@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvxbirl.files.tables import Table
+from cvxbirl.files.spelling import RENAME, refuse_missing, refuse_slips, side_by_side
+from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.numerics.arrays import Array
 
@@ -19,9 +20,18 @@ class Sequences:
     member: Array  # each row's sequence, in the table's order
 
     @classmethod
-    def of(cls, table: Table, column: str) -> "Sequences":
+    def of(cls, table: Table, column: str, remedy: str | None = RENAME) -> "Sequences":
+        """`remedy` is for a name that looks missing. With None, names are taken as written."""
+        if remedy is not None:  # NA is a common code, as for Namibia
+            refuse_missing(table, column, listed=["NA"], remedy=remedy)
         names = table.vocabulary(column)
         return cls(table, column, tuple(names.labels), table.indices(column, names))
+
+    def refuse_slips(self, steps: Array | None, remedy: str = RENAME) -> None:
+        """Names that differ only in case are two sequences if they share a step."""
+        evidence = None if steps is None else side_by_side(self.member, steps)
+        names = Vocabulary(self.names, self.column)
+        refuse_slips(self.table, names, self.member, evidence=evidence, remedy=remedy)
 
     def name(self, row: int) -> str:
         return f'{self.column} "{self.names[self.member[row]]}"'

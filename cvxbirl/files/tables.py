@@ -7,7 +7,6 @@ column, never by another.
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,6 @@ from cvxbirl.numerics.arrays import Array, first
 MAX_ROUNDING = 0.005  # the most by which rounded probabilities may miss a sum of 1
 SUM_ERROR = 1e-12  # of adding them in floating point
 EXACT_WHOLE = 2**53  # from here on, floats skip whole numbers
-CHECKED_LOOKALIKES = 20  # groups; each takes a pass over the table, and more than these are no slip
-BLANK = ("", *cells.MISSING)
 _NUMBER_LIKE = re.compile(r"[-+−($€£' ]*[\d.,/ ]*\d[\d.,/ ]*(e[-+]?\d+)?[%)€ ]*|true|false", re.I)
 
 
@@ -75,9 +72,12 @@ class Table:
         source: a pandas or Polars data frame, or the path of a text, Parquet or .xlsx file.
         role: the table's name in messages about a frame, and its sheet's in a workbook.
         required: the columns that it must have.
+        joined: a row that repeats the header is left from joining two files, and is passed over.
     """
 
-    def __init__(self, source: Any, role: str, required: Sequence[str]) -> None:
+    def __init__(
+        self, source: Any, role: str, required: Sequence[str], joined: bool = True
+    ) -> None:
         read = read_source(source, role, required)
         frame, self.name, self.unit = read.frame, read.name, read.unit
         self._separator = read.separator
@@ -91,7 +91,7 @@ class Table:
         ]
         for name in required:
             self.require(name)
-        kept = self._data_rows(len(frame))
+        kept = self._data_rows(len(frame), joined and len(self.headers) > 1)
         if not kept.any():
             raise InputError(f"{self.name} has no rows. Fill it in, or remove it.")
         self._row_numbers = np.flatnonzero(kept) + read.start
@@ -150,7 +150,7 @@ class Table:
 
     def blanks(self, name: str | int) -> Array:
         """The mask of the rows that are empty in this column, as any tool writes that."""
-        return self._column(name).holds(*BLANK)
+        return self._column(name).holds(cells.MISSING)
 
     def is_empty(self, name: str | int) -> bool:
         values = self._column(name).values
@@ -159,6 +159,13 @@ class Table:
     def has_numbers(self, name: str | int) -> bool:
         values = self._column(name).values
         return any(not isinstance(cell, str) or _NUMBER_LIKE.fullmatch(cell) for cell in values)
+
+    def holds_digits(self, name: str | int) -> bool:
+        """Whether every cell that is not empty is a whole number of at least 0."""
+        values = self._column(name).values
+        if values.dtype != object:
+            return bool(((values >= 0) & (values == np.floor(values))).all())
+        return "".join(map(cells.cell_text, values)).replace(" ", "").isdigit()
 
     def labels(self, name: str | int, optional: bool = False) -> tuple[Array, list[str]]:
         """Each row's code, and the labels that the codes stand for."""
@@ -195,28 +202,9 @@ class Table:
         codes, labels = self.labels(name, optional)
         found = known.find(labels)[codes]
         if strict:
-            wrong = (found < 0) & ~self.holds(name, BLANK if optional else ())
+            wrong = (found < 0) & ~self.holds(name, cells.MISSING if optional else ())
             self.refuse(wrong, lambda row: known.unknown(self.cell(row, name)))
         return found
-
-    def refuse_slips(
-        self,
-        known: Vocabulary,
-        column: Array,
-        listed: Sequence[str],
-        apart: Callable[[int, int], bool],
-    ) -> None:
-        """Two labels that differ only in case are a slip, unless listed or plainly `apart`."""
-        remedy = "rename one"
-        if known.kind in ("state", "action"):
-            remedy = f"list both under `{known.kind}s` in problem.toml"
-        for group in cells.lookalikes(known.labels)[:CHECKED_LOOKALIKES]:
-            for one, other in permutations(known.find(group[:2])):
-                self.refuse(
-                    (column == one) & (not set(group) <= set(listed) and not apart(one, other)),
-                    f'the {known.kind} "{known.labels[one]}" is also spelt '
-                    f'"{known.labels[other]}". Spell it one way or, if they differ, {remedy}.',
-                )
 
     def amounts(self, name: str, needed: Array | bool = True) -> Array:
         """Numbers that cannot be negative, such as counts."""
@@ -235,19 +223,26 @@ class Table:
         )
         return numbers.astype(np.int64)
 
-    def numbers(self, name: str | int, needed: Array | bool = True) -> Array:
-        """Each row's number. In a row that is not `needed`, anything else counts as 0."""
-        codes, values = self.exact_numbers(name, needed)
+    def numbers(self, name: str | int, needed: Array | bool = True, advice: str = "") -> Array:
+        """Each row's number. In a row that is not `needed`, anything else counts as 0.
+
+        `advice` is added to the message about a cell that holds none.
+        """
+        codes, values = self.exact_numbers(name, needed, advice)
         return values.astype(float)[codes]
 
-    def exact_numbers(self, name: str | int, needed: Array | bool = True) -> tuple[Array, Array]:
+    def exact_numbers(
+        self, name: str | int, needed: Array | bool = True, advice: str = ""
+    ) -> tuple[Array, Array]:
         """Each row's code, and the numbers; as objects if any is a fraction."""
         column = self._column(name)
         # Semicolons come from places where a point may group thousands.
         points, header = self._separator != ";", self.headers[self.require(name)]
         numbers = column.numbers(points)
         wrong = unusable(numbers.astype(float))
-        self.refuse(wrong[column.codes] & needed, lambda row: column.fault(row, header, points))
+        self.refuse(
+            wrong[column.codes] & needed, lambda row: column.fault(row, header, points) + advice
+        )
         return column.codes, np.where(wrong, 0.0, numbers)
 
     def misses_one(self, name: str, groups: Array, sums: Array) -> Array:
@@ -262,13 +257,13 @@ class Table:
     def _column(self, name: str | int) -> Column:
         return self._columns[self.require(name)]
 
-    def _data_rows(self, size: int) -> Array:
-        """All but blank rows, and repeats of the header such as joining two files leaves."""
+    def _data_rows(self, size: int, joined: bool) -> Array:
+        """All but blank rows and, if `joined`, repeats of the header."""
         blank = np.ones(size, bool)
-        repeat = np.full(size, len(self.headers) > 1)
+        repeat = np.full(size, joined)
         for header, column in zip(self.headers, self._columns):
             if blank.any():
-                blank &= column.holds("")
+                blank &= column.holds({""})
             if repeat.any():
-                repeat &= column.holds(header)
+                repeat &= column.holds({header})
         return ~(blank | repeat)

@@ -10,7 +10,9 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
+from cvxbirl.files.spelling import list_it, refuse_slips, side_by_side
 from cvxbirl.files.tables import MAX_ROUNDING, Table, Vocabulary
+from cvxbirl.files.unread import FLAGS, unread_notes
 from cvxbirl.model.labels import suggestion
 from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.numerics.arrays import Array
@@ -20,12 +22,14 @@ MAX_DENOMINATOR = 2**50  # counts up to this size, and their sums, are exact as 
 
 @dataclass(frozen=True)
 class Settings:
-    """What problem.toml says of the model. `states` and `actions` come first in their order."""
+    """What problem.toml says. `states` and `actions` come first in their order."""
 
     discount: float
     terminal: list[str]
     states: list[str]
     actions: list[str]
+    endless: str | None
+    exact_names: bool
 
     def terminal_among(self, states: Vocabulary) -> Array:
         for label in states.lacking(self.terminal):
@@ -34,10 +38,19 @@ class Settings:
 
 
 class Transitions:
-    """Reads the table into `mdp`."""
+    """Reads the table into `mdp`. Unless `with_reward`, a column of rewards goes unread."""
 
-    def __init__(self, source: Any, settings: Settings) -> None:
+    def __init__(self, source: Any, settings: Settings, with_reward: bool) -> None:
         self.table = table = Table(source, "transitions", ["state", "action", "next_state"])
+        self.amount = "count" if "count" in table and "probability" not in table else "probability"
+        read = ["state", "action", "next_state", self.amount, *FLAGS]
+        # A table often keeps the counts that its probabilities came from.
+        self.notes = unread_notes(
+            table,
+            [*read, "reward"] if with_reward else read,
+            weights='name it "count", with no column "probability"',
+            harmless=["count"],
+        )
         self.states = _states(table, settings)
         self.actions = table.vocabulary("action", settings.actions)
         terminal = settings.terminal_among(self.states)
@@ -47,13 +60,23 @@ class Transitions:
         table.refuse(successor < 0, self._why_no_successor)
         state, action = table.indices("state", self.states), table.indices("action", self.actions)
         self.pair, self.acts = state * n_actions + action, ~np.isin(state, terminal)
-        table.refuse_slips(self.states, state, settings.states, lambda one, _: one in successor)
-        table.refuse_slips(self.actions, action, settings.actions, self._both_offered)
+        refuse_slips(table, self.states, state, settings.states, self._entered, list_it("state"))
+        refuse_slips(
+            table, self.actions, action, settings.actions, self._offered, list_it("action")
+        )
         self.amounts = self._amounts()
         moves = self.amounts, (self.pair, successor)
         matrix = sp.csr_array(moves, shape=(n_states * n_actions, n_states))
         labels = self.states.labels, self.actions.labels
-        self.mdp = MDP(matrix, settings.discount, None, terminal, *labels, counts=True)
+        self.mdp = MDP(
+            matrix,
+            settings.discount,
+            None,
+            terminal,
+            *labels,
+            counts=True,
+            endless=settings.endless,
+        )
 
     def reward(self) -> Array | None:
         """The `reward` column, if there is one, averaged over each pair's rows by probability."""
@@ -79,7 +102,7 @@ class Transitions:
     def _amounts(self) -> Array:
         """Each row's probability or count."""
         table = self.table
-        column = "count" if "count" in table and "probability" not in table else "probability"
+        column = self.amount
         codes, exact = table.exact_numbers(column)
         amounts = exact.astype(float)[codes]
         table.refuse(amounts < 0, f"the {column} is negative.")
@@ -98,11 +121,16 @@ class Transitions:
             _clear_denominators(amounts, exact[codes], self.pair)
         return amounts
 
-    def _both_offered(self, one: int, other: int) -> bool:
-        """Whether some state offers both actions, each with all of its probability."""
+    def _entered(self, group: Array) -> Array:
+        """Lookalike states are meant if moves lead to each."""
+        return np.isin(np.arange(len(group)), self.successor)
+
+    def _offered(self, group: Array) -> Array:
+        """Lookalike actions are meant if one state offers them, each with all its probability."""
         chances = self.table.numbers("probability") if "probability" in self.table else None
         whole = np.flatnonzero(np.bincount(self.pair, chances) >= 1 - MAX_ROUNDING)
-        return bool(np.isin(whole[whole % len(self.actions) == one] - one + other, whole).any())
+        state, action = np.divmod(whole, len(self.actions))
+        return side_by_side(action, state)(group)
 
 
 def _states(table: Table, settings: Settings) -> Vocabulary:

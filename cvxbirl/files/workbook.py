@@ -15,7 +15,12 @@ _BETWEEN_LABELS = re.compile(r"\s*[,;]\s*")
 
 
 def sheet_settings(
-    path: Path, place: str, numbers: Sequence[str], lists: Sequence[str], tables: Sequence[str]
+    path: Path,
+    place: str,
+    numbers: Sequence[str],
+    lists: Sequence[str],
+    words: Sequence[str],
+    tables: Sequence[str],
 ) -> dict[str, Any]:
     """Read rows of key and value. A list goes on in further cells, or in rows with its key."""
     settings: dict[str, Any] = {}
@@ -25,11 +30,14 @@ def sheet_settings(
         if not texts or is_title or key(texts[0]) == "key":
             continue
         try:
-            name = choice(texts[0], (*numbers, *lists), "key")
+            name = choice(texts[0], (*numbers, *lists, *words), "key")
             if name in lists:
                 settings.setdefault(name, []).extend(_labels(path, texts[1:], tables))
             elif name in settings or len(texts) == 1:
                 raise InputError(f"give {name} one value.")
+            elif name in words:
+                word = texts[1].lower()
+                settings[name] = {"true": True, "false": False}.get(word, word)
             else:
                 settings[name] = _number(name, texts[1])
         except InputError as error:

@@ -36,6 +36,8 @@ def estimate(
     states: Sequence[Any] | None = None,
     actions: Sequence[Any] | None = None,
     unseen: str | None = None,
+    *,
+    endless: str | None = None,
 ) -> Problem:
     """Estimate the transitions from the demonstrations.
 
@@ -50,6 +52,7 @@ def estimate(
         actions: labels.
         unseen: whether an action that was never chosen in a state is "open" (available) or
             "closed" there. Needed if some visited state lacks some action.
+        endless: at discount 1, whether never ending is "allowed" or "forbidden"; see `MDP`.
 
     Returns:
         A problem with a weight for each state. Its `notes` weigh the evidence, and name the pools.
@@ -71,6 +74,7 @@ def estimate(
         terminal=terminal,
         unseen=unseen,
         coordinates=ranks(labels, terminal),
+        endless=endless,
     )
 
 
@@ -86,6 +90,7 @@ def estimate_problem(
     coordinates: Array | None = None,
     successors: Sparse | None = None,
     stops_are_cuts: bool = False,
+    endless: str | None = None,
 ) -> Problem:
     """`estimate`, for a builder that has checked its indices and knows more about the states.
 
@@ -105,7 +110,9 @@ def estimate_problem(
     outcomes, pools = _outcomes(log.moves, offered, live, _grids(coordinates, log.ends))
     if successors is not None:
         outcomes = _within(outcomes, successors + log.moves, live)
-    mdp = MDP(outcomes, discount, None, log.ends | ~live, states, actions, counts=True)
+    mdp = MDP(
+        outcomes, discount, None, log.ends | ~live, states, actions, counts=True, endless=endless
+    )
     notes = log.notes(offered, pools)
     if unseen == "closed" and not offered[log.acted].all():
         notes.append(SEEN_ONLY)

@@ -155,7 +155,7 @@ def test_parquet_and_data_frames_work_as_csv_does(tmp_path):
             'policy.csv.*"café", action "wait" is unavailable',
         ),
         ({"problem": swap("discount", "discont")}, 'problem.toml.*"discont".*"discount"'),
-        ({"problem": lambda text: text + "format = 3"}, "Upgrade"),
+        ({"problem": lambda text: text + "format = 4"}, "Upgrade"),
     ],
 )
 def test_a_fault_is_named_with_its_file_and_row(changes, message, tmp_path):

@@ -95,7 +95,7 @@ def test_a_truncated_episode_has_not_ended():
 def test_na_is_an_action_only_if_it_exists():
     header = "trajectory,state,action/"
     assert estimated(header + "1,a,go/1,a,NA/2,a,go/2,a,.").mdp.actions == ("go",)
-    with pytest.raises(cb.InputError, match=r'"NA", and the trajectory goes on.*`actions`.*gap'):
+    with pytest.raises(cb.InputError, match=r'"NA", which means missing.*gap.*`actions`'):
         estimated(header + "1,a,NA/1,a,go/1,a,NA")
     assert estimated(header + "1,a,NA/1,a,go/1,a,NA", actions=["NA"]).counts.tolist() == [[2, 1]]
     model = frame("state,action,next_state,probability/a,NA,a,1/a,go,a,1")

@@ -110,7 +110,7 @@ def changed(column, row, value, frame=PANEL):
         (PANEL.assign(when=months().strftime("%d/%m/%Y")), {}, "row 0: .* year first"),
         (PANEL.assign(when=[0, 10, 20, 33, 0, 10, 20, 30]), {}, "row 3: .* not evenly spaced"),
         (changed("did", 1, "NA"), {}, 'row 1: .* is "NA", which means missing.*If it is a name'),
-        (changed("did", 1, None), {}, 'row 1: the "did" of van "a" is empty'),
+        (changed("did", 1, None), {}, 'row 1: "did" is empty'),
         (PANEL, {"final": ["renew"]}, "row 2: .* later rows follow"),
         (PANEL, {"state": {"miles": 3}}, "two or more finite numbers"),
         (PANEL, {"state": {"mile": None}}, 'no column "mile"'),

@@ -121,7 +121,8 @@ class Forecast:
     @property
     def notes(self) -> tuple[str, ...]:
         """What the forecast leaves in doubt, in words."""
-        return (*filter(None, [self._doubts.behaviour, self._doubts.welfare]), *self.caveats)
+        doubts = filter(None, [self._doubts.behaviour, self._doubts.welfare])
+        return (*doubts, *self.caveats, *self.demand.notes)
 
     def table(self, stationary: bool = True) -> "pd.DataFrame":
         """A row for each available state and action, by label.

@@ -41,6 +41,7 @@ class Demand:
     counts: Array
     source: str = ""  # for trips from a table, such as "demand.csv, line"
     lines: Array | None = None  # where each entry stands in it
+    notes: tuple[str, ...] = ()  # on that table
 
     @classmethod
     def of(cls, demos: Demonstrations) -> "Demand":
@@ -80,10 +81,13 @@ def as_demand(
             raise InputError(_LOST_GOALS)
         return _default(mdp, source)
     table = None
+    notes: list[str] = []
     if isinstance(start, str | PathLike) or hasattr(start, "columns"):
         from cvxbirl.files.tables import Table
+        from cvxbirl.files.unread import unread_notes
 
         table = Table(start, "demand", ("state", "count"))
+        notes = unread_notes(table, ("state", "goal", "count"), weights='multiply "count" by it')
         starts, goals, counts = _from_table(mdp, table)
     elif hasattr(start, "items"):
         starts, goals, counts = _from_dict(mdp, list(start.items()))
@@ -107,7 +111,9 @@ def as_demand(
     trips = starts[kept], goals[kept], counts[kept]
     if table is None:
         return Demand(*trips)
-    return Demand(*trips, f"{table.name}, {table.unit}", np.asarray(table.lines)[kept])
+    return Demand(
+        *trips, f"{table.name}, {table.unit}", np.asarray(table.lines)[kept], tuple(notes)
+    )
 
 
 def _default(mdp: MDP, source: Problem | None) -> Demand:
@@ -169,11 +175,17 @@ def _from_table(mdp: MDP, table: "Table") -> tuple[Array, Array | None, Array]:
     from cvxbirl.files.tables import Vocabulary
 
     states = Vocabulary(mdp.states, "state")
-    goals = table.indices("goal", states, optional=True) if "goal" in table else None
+    goals = None
+    if table.filled("goal"):
+        goals = table.indices("goal", states, optional=True)
+        table.refuse(
+            goals == NONE,
+            '"goal" is missing. Give every row its goal, or drop the column if trips have none.',
+        )
     starts, counts = table.indices("state", states), table.numbers("count")
     if (counts < 0).any():
         raise table.error(first(counts < 0), '"count" is negative. Correct it.')
-    if goals is not None and (wrong := (goals != NONE) & ~mdp.ends[goals]).any():
+    if goals is not None and (wrong := ~mdp.ends[goals]).any():
         ends = [mdp.states[end] for end in mdp.terminal.tolist()]
         goal = table.cell(first(wrong), "goal")
         raise table.error(first(wrong), f'"{goal}" is no terminal state. {suggestion(goal, ends)}')
