@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from math import isinf
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +23,14 @@ if TYPE_CHECKING:
 MAX_RANGES = 200  # each takes two linear programs
 MAX_ROWS_SHOWN = 20  # of the safest policy
 DEFAULT_PRIOR = "box(-1, 1)"
+PARTLY_SEEN = (
+    "The expert can reach states where it was not seen. Nothing is assumed of it there, so "
+    "demonstrations in more states would narrow the ranges and the bounds."
+)
+NO_BOUND = (
+    "No bound on regret was found, since the prior lets a loop gain. Let it give every loop a "
+    "cost, or use a discount below 1."
+)
 
 
 def explain(
@@ -180,6 +189,10 @@ def _explain_expert(problem: cb.Problem, prior: str, slack: float, rival: Array 
     safest = rewards.safest_policy()
     rows = _policy_rows(problem.mdp, safest if isinstance(safest, dict) else {None: safest})
     report = _Near(prior, slack, rewards.least_slack, rewards.worst_regret(safest), rows)
+    if rewards.is_partial:
+        report.notes.append(PARTLY_SEEN)
+    if isinf(report.safest_regret):
+        report.notes.append(NO_BOUND)
     if rival is not None:
         report.worst_regret = rewards.worst_regret(rival)
     if _few_enough(problem.feature_names, report.notes):

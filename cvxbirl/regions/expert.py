@@ -3,6 +3,9 @@
 Each function takes a problem without goals; for one with goals, pass `problem.stacked`.
 """
 
+import numpy as np
+
+from cvxbirl.model import graph
 from cvxbirl.model.policies import never_ending, require_ending
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
@@ -37,3 +40,30 @@ def completed_policy(problem: Problem) -> Array:
         require_ending(mdp, counts)
     counts = counts + ~counts.any(axis=1, keepdims=True) * mdp.uniform_policy
     return shares(counts + never_ending(mdp, counts)[:, None] * mdp.uniform_policy)
+
+
+def seen_occupancy(problem: Problem) -> tuple[Array, Array]:
+    """The demonstrated frequencies' discounted visits, until they first leave what is known.
+
+    The expert's choice is known where it was seen, and where there is only one action. At discount
+    1 a record may stop inside a loop. The frequencies there would never end, so they are not known.
+
+    Returns:
+        The visits, (S, A), and the (S,) mask of the states that they stop in.
+    """
+    mdp, counts = problem.mdp, problem.counts
+    is_forced = mdp.available.sum(axis=1, keepdims=True) == 1
+    policy = shares(counts + is_forced * mdp.available)
+    unknown = ~policy.any(axis=1) & ~mdp.ends
+    if mdp.discount == 1:
+        lost = np.isinf(graph.steps_to(mdp.transitions, policy, mdp.ends | unknown))
+        looping, _ = graph.end_components(mdp.transitions, (policy > 0) & lost[:, None])
+        unknown |= looping.any(axis=1)
+    policy[unknown] = 0
+    stops = unknown & graph.reached(mdp.transitions, policy * mdp.discount, problem.start > 0)
+    if not stops.any():
+        return completed_occupancy(problem), stops
+    if not policy.any():
+        return policy, stops
+    stopped = mdp.replace(terminal=mdp.ends | unknown)
+    return Resolvent(stopped, policy).occupancy(problem.start).clip(0), stops

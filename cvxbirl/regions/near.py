@@ -1,7 +1,8 @@
 """The rewards under which an expert is nearly optimal: Theorem 2 put to work.
 
-The weights with α·V*(w) - V^E(w) <= slack form a convex set, however noisy or partial the data.
-On it, a policy's regret α·V* - α·V^π is at most V^E - α·V^π + slack, which is linear in w.
+The weights with α·V*(w) - V^E(w) <= slack form a convex set, however noisy the data. On it, a
+policy's regret α·V* - α·V^π is at most V^E - α·V^π + slack, which is linear in w. If the expert can
+reach states where it was not seen, V^E is unknown, and partly_seen.py gives the set and the bound.
 """
 
 from __future__ import annotations
@@ -16,16 +17,18 @@ from numpy.typing import ArrayLike
 from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError, needs_memory
 from cvxbirl.model.checks import floats, positive
 from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.policies import never_ending
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import is_infeasible
 from cvxbirl.priors import Prior
-from cvxbirl.regions.expert import completed_occupancy, completed_policy
+from cvxbirl.regions.expert import completed_occupancy, completed_policy, seen_occupancy
 from cvxbirl.regions.optimality import value_upper_bound
+from cvxbirl.regions.partly_seen import Regret, SeenShortfall, value_ceiling
 from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Answer, Polyhedron
-from cvxbirl.regions.shortfall import PolicyCut, shortfall
+from cvxbirl.regions.shortfall import PolicyCut, Scale, Shortfall, shortfall
 from cvxbirl.regions.support import support_of
 from cvxbirl.regions.visits import or_else, visits_of
 from cvxbirl.regions.weight_set import WeightSet, density_of, has_choices, only_ties
@@ -34,39 +37,55 @@ ByGoal = Mapping[int | None, ArrayLike]
 
 
 class NearSet(WeightSet):
-    """The weights under which the expert loses at most `slack`. `RewardSet.near` makes one."""
+    """The weights under which the expert loses at most `slack`. `RewardSet.near` makes one.
+
+    Attributes:
+        is_partial: the expert can reach states where it was not seen. Nothing is assumed of it
+            there, so the set and its bounds on regret are wider.
+    """
 
     def __init__(self, problem: Problem, slack: float, prior: Prior) -> None:
         if not isinstance(problem, Problem):
             raise InputError(f"problem must be a cvxbirl.Problem, not {type(problem).__name__}.")
         self.problem, self.features = problem, problem.features
         self.slack = positive(slack, "slack", or_zero=True)
+        refuse_endless(problem.mdp, "A reward set")
         self._task = task = problem.stacked
-        support = support_of(density_of(prior, self.features), task.features.sizes)
+        scale = Scale(task.features.sizes, max(float(completed_occupancy(task).sum()), 1))
+        support = support_of(density_of(prior, self.features), scale.sizes)
         support.require_some()
         if not np.isfinite(support.outline).all():
             raise InputError(
                 f"The prior must bound every weight, and {prior} does not: a slack is measured in "
                 "reward, so it means nothing until the reward has a scale. Use Box or Simplex."
             )
-        self._shortfall = shortfall(
-            task.features, task.start, completed_occupancy(task), self.slack
-        )
-        support = replace(support, scales=(self.slack / self._shortfall.horizon,))
+        seen, stops = seen_occupancy(task)
+        self.is_partial = bool(stops.any())
+        self._shortfall: Shortfall | SeenShortfall
+        if self.is_partial:
+            ceiling = value_ceiling(task.features, support)
+            self._shortfall = SeenShortfall(
+                task.features, task.start, seen, ceiling, self.slack, scale
+            )
+        else:
+            self._shortfall = shortfall(task.features, task.start, seen, self.slack, scale)
+        support = replace(support, scales=(self.slack / scale.horizon,))
         self._set = Polyhedron(self._shortfall, support, np.ones(1, bool))
 
     @cached_property
     @needs_memory("searching the reward set", "features or states")
     def least_slack(self) -> float:
         """The smallest slack at which the set is not empty. It is 0 if the prior allows zero."""
-        least = self._shortfall.at(self._best_fit.weights)
+        least = self._shortfall.least_at(self._best_fit)
         return least if least > FEASIBLE * self._value_size(self._best_fit) else 0.0
 
     @needs_memory("searching the reward set", "features or states")
     def worst_regret(self, policy: ArrayLike | ByGoal) -> float:
         """A bound on what a policy loses against the best one, under any reward in the set.
 
-        It is max (V^E - α·V^π) + slack, which exceeds the true worst regret by at most the slack.
+        Unless the set `is_partial`, it exceeds the true worst regret by at most the slack. If it
+        is, the bound allows each unseen state as much value as the prior and the data do. At
+        discount 1 that can be infinite, if the prior lets a loop gain.
 
         Args:
             policy: (S,) actions or (S, A) probabilities; with goals, also {goal: policy}.
@@ -75,29 +94,35 @@ class NearSet(WeightSet):
             UnexplainedError: if the set is empty, or if with no slack it holds only rewards
                 under which all actions tie.
         """
-        return self._bound(self._stacked(policy))
+        policy = self._stacked(policy)
+        self._require_evidence()
+        return max(self._regret(policy), 0.0)
 
     @needs_memory("searching the reward set", "features or states")
     def safest_policy(self) -> Array | dict[int | None, Array]:
-        """The (S, A) policy with the least `worst_regret`, which is `slack - least_slack`.
+        """The (S, A) policy with the least `worst_regret`.
 
-        By duality its visits are the multipliers of the program for `least_slack`. Where it never
-        goes, it follows the expert. With several goals the result is {goal: policy}.
+        That is `slack - least_slack`, unless the set `is_partial`. By duality its visits are the
+        multipliers of the program for that bound. Where it never goes, or if no bound is finite,
+        it follows the expert, or else acts at random. With several goals the result is
+        {goal: policy}.
         """
         self._require_evidence()
-        task, cut = self._task, self._best_fit.cut
-        assert isinstance(cut, PolicyCut)
-        visits, expert = cut.visits().clip(0), completed_policy(task)
-        visits[visits < FEASIBLE * visits.sum() / visits.size] = 0
-        policy = or_else(visits, expert)
-        policy = np.where(never_ending(task.mdp, policy)[:, None], expert, policy)
-        # No policy has a lower bound than the expert's shortfall leaves of the slack.
-        excess = self._bound(policy) - (self.slack - self.least_slack)
-        if excess > GAP * (self._value_size(self._best_fit) + self.slack):
-            raise SolverError(
-                f"The policy that the solver found is {excess:.3g} from the safest. Give the prior "
-                "bounds nearer to the weights that you expect."
-            )
+        task = self._task
+        policy = expert = completed_policy(task)
+        least, answer = self._least_bound()
+        if answer is not None:
+            assert isinstance(answer.cut, PolicyCut)
+            visits = answer.cut.visits().clip(0)
+            visits[visits < FEASIBLE * visits.sum() / visits.size] = 0
+            policy = or_else(visits, expert)
+            policy = np.where(never_ending(task.mdp, policy)[:, None], expert, policy)
+            excess = self._regret(policy) - least
+            if excess > GAP * (self._value_size(answer) + self.slack):
+                raise SolverError(
+                    f"The policy that the solver found is {excess:.3g} from the safest. Give the "
+                    "prior bounds nearer to the weights that you expect."
+                )
         by_goal = dict(zip(self._goals, np.split(policy, len(self._goals))))
         return by_goal if len(by_goal) > 1 else policy
 
@@ -105,9 +130,7 @@ class NearSet(WeightSet):
         return f"RewardSet.near({self.problem}, slack={self.slack:g})"
 
     def _fitting(self, weights: cp.Expression) -> list[cp.Constraint]:
-        task = self._task
-        values, bellman = value_upper_bound(task.mdp, task.features.reward(weights))
-        return [*bellman, task.start @ values - self._shortfall.totals @ weights <= self.slack]
+        return self._shortfall.constraints(weights)
 
     def _require_members(self) -> None:
         if self.least_slack - self.slack > FEASIBLE * self.slack or self._set.is_empty:
@@ -128,7 +151,7 @@ class NearSet(WeightSet):
         mdp = self._task.mdp
         if self.slack or not has_choices(mdp):
             return False
-        return self._lead_over(mdp.uniform_policy) <= GAP * self._value_size(self._set.member)
+        return self._regret(mdp.uniform_policy) <= GAP * self._value_size(self._set.member)
 
     @cached_property
     def _best_fit(self) -> Answer:
@@ -152,18 +175,26 @@ class NearSet(WeightSet):
                 "allows. Let the prior give every loop a cost, or use a discount below 1."
             ) from None
 
-    def _bound(self, policy: ArrayLike) -> float:
-        self._require_evidence()
-        return max(self._lead_over(policy) + self.slack, 0.0)
-
-    def _lead_over(self, policy: ArrayLike) -> float:
-        """max V^E - α·V^π over the set."""
-        task = self._task
+    def _regret(self, policy: ArrayLike) -> float:
+        """The greatest α·V - α·V^π over the set."""
+        task, own = self._task, self._shortfall
         visits = visits_of(task.mdp, policy, task.start)
-        return self._set.most(task.features.totals(self._shortfall.expert - visits))
+        if isinstance(own, Shortfall):
+            return self._set.most(task.features.totals(own.expert - visits)) + self.slack
+        return Regret(own, visits).greatest(self._set.support)[0] if own.bounds_values else np.inf
+
+    def _least_bound(self) -> tuple[float, Answer | None]:
+        """The least `_regret` of any policy and, if it is finite, the answer that proves it."""
+        own = self._shortfall
+        if isinstance(own, Shortfall):
+            return self.slack - self.least_slack, self._best_fit
+        return (
+            Regret(own, None).greatest(self._set.support) if own.bounds_values else (np.inf, None)
+        )
 
     def _value_size(self, answer: Answer) -> float:
-        return float(self._shortfall.horizon * (self._task.features.sizes @ answer.frame.span))
+        scale = self._shortfall.scale
+        return float(scale.horizon * (scale.sizes @ answer.frame.span))
 
     @property
     def _goals(self) -> list[int | None]:

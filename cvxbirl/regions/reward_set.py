@@ -83,8 +83,9 @@ class RewardSet(WeightSet):
         """The weights under which noisy or partial demonstrations are nearly optimal.
 
         The set is α·V*(w) - V^E(w) <= slack. The expert behind V^E takes each action as often as
-        the demonstrations do, and acts at random in states that they never show. α is the
-        model's `initial` if it has one, and otherwise the trajectories' first states.
+        the demonstrations do. Nothing is assumed in states that they never show: only what it
+        loses before entering one counts. α is the model's `initial` if it has one, and otherwise
+        the trajectories' first states.
 
         Args:
             problem: its demonstrations, or failing those its policy, stand for the expert.

@@ -19,13 +19,14 @@ import numpy as np
 
 from cvxbirl.errors import UnboundedError
 from cvxbirl.model.features import Features
+from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, solved
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix, value_upper_bound
-from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Cut, Floors, multipliers
+from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Answer, Cut, Floors, multipliers
 from cvxbirl.regions.support import Frame
 from cvxbirl.regions.visits import replan
 
@@ -39,10 +40,31 @@ class PolicyCut(Cut):
     visits: Callable[[], Array]  # (S, A), in proportion to those of the cut's mixed policy
 
 
-def shortfall(features: Features, start: Array, expert: Array, slack: float) -> Shortfall:
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """The sizes of which a solver's errors, and the checks' tolerances, are shares."""
+
+    sizes: Array  # (K,), of the features
+    horizon: float  # the discounted steps of an episode
+
+    def reward(self, frame: Frame) -> float:
+        return float((self.sizes * frame.span).max())
+
+    def value(self, frame: Frame) -> float:
+        return self.horizon * self.reward(frame)
+
+
+def value_solvers(mdp: MDP) -> tuple[str, ...]:
+    """In the order that suits a program with a variable for each state."""
+    return INTERIOR_FIRST if mdp.n_states > SIMPLEX_MODEL else SIMPLEX_FIRST
+
+
+def shortfall(
+    features: Features, start: Array, expert: Array, slack: float, scale: Scale
+) -> Shortfall:
     mdp = features.mdp
     planes = len(features) <= FEW_FEATURES and mdp.n_states > SMALL_MODEL and not is_narrow(mdp)
-    return (_Planes if planes else _ValueProgram)(features, start, expert, slack)
+    return (_Planes if planes else _ValueProgram)(features, start, expert, slack, scale)
 
 
 class Shortfall(ABC):
@@ -51,10 +73,12 @@ class Shortfall(ABC):
     strict = np.ones(1, bool)
     solvers: tuple[str, ...] = SIMPLEX_FIRST
 
-    def __init__(self, features: Features, start: Array, expert: Array, slack: float) -> None:
+    def __init__(
+        self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
+    ) -> None:
         self.features, self.start, self.expert, self.slack = features, start, expert, slack
         self.totals = features.totals(expert)
-        self.horizon = max(float(expert.sum()), 1)
+        self.scale = scale
         self._policy: Array | None = None  # the last optimal one, from which the next plan starts
 
     def with_no_slack(self) -> Shortfall:
@@ -63,6 +87,14 @@ class Shortfall(ABC):
         exact.slack = 0
         return exact
 
+    def constraints(self, weights: cp.Expression) -> list[cp.Constraint]:
+        """The set, in the user's own units."""
+        values, bellman = value_upper_bound(self.features.mdp, self.features.reward(weights))
+        return [*bellman, self.start @ values - self.totals @ weights <= self.slack]
+
+    def least_at(self, answer: Answer) -> float:
+        return self.at(answer.weights)
+
     def at(self, weights: Array) -> float:
         """α·V* - V^E, by planning.
 
@@ -70,12 +102,12 @@ class Shortfall(ABC):
             UnboundedError: at discount 1, if a loop gains.
         """
         features = self.features
-        size = float(features.sizes @ np.abs(weights))
+        size = float(self.scale.sizes @ np.abs(weights))
         values, self._policy = replan(features.mdp, features.reward(weights), size, self._policy)
         return float(self.start @ values - self.totals @ weights)
 
     def lengths(self, frame: Frame) -> Array:
-        return np.array([self.horizon * self._reward_size(frame) + self.slack])
+        return np.array([self.scale.value(frame) + self.slack])
 
     def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
         try:
@@ -97,29 +129,28 @@ class Shortfall(ABC):
     def _met(self, loop: Array) -> None:
         """Take note of a loop that gained."""
 
-    def _reward_size(self, frame: Frame) -> float:
-        return float((self.features.sizes * frame.span).max())
-
     def _cut(
         self, frame: Frame, multiplier: float, totals: Array, visits: Callable[[], Array]
     ) -> PolicyCut:
         """From the inequality's multiplier, and feature totals that are already scaled by it."""
         amount = multiplier / self.lengths(frame)[0]
-        terms = amount * self.horizon * self.features.sizes + np.abs(totals)
+        terms = amount * self.scale.horizon * self.scale.sizes + np.abs(totals)
         slope = amount * self.totals - totals
         return PolicyCut(amount * self.slack, slope, terms, np.array([multiplier]), visits)
 
 
 class _ValueProgram(Shortfall):
-    def __init__(self, features: Features, start: Array, expert: Array, slack: float) -> None:
-        super().__init__(features, start, expert, slack)
-        self.solvers = INTERIOR_FIRST if features.mdp.n_states > SIMPLEX_MODEL else SIMPLEX_FIRST
+    def __init__(
+        self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
+    ) -> None:
+        super().__init__(features, start, expert, slack, scale)
+        self.solvers = value_solvers(features.mdp)
 
     def pose(
         self, frame: Frame, step: cp.Variable, floors: Floors
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
         features, mdp = self.features, self.features.mdp
-        size, length = self._reward_size(frame), self.lengths(frame)[0]
+        size, length = self.scale.reward(frame), self.lengths(frame)[0]
         weights = frame.weights(step) / size
         values, (bellman,) = value_upper_bound(mdp, features.reward(weights))
         spare = self.slack / size - (self.start @ values - self.totals @ weights)
@@ -154,8 +185,10 @@ class _ValueProgram(Shortfall):
 
 
 class _Planes(Shortfall):
-    def __init__(self, features: Features, start: Array, expert: Array, slack: float) -> None:
-        super().__init__(features, start, expert, slack)
+    def __init__(
+        self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
+    ) -> None:
+        super().__init__(features, start, expert, slack, scale)
         self._policies: list[Array | None] = [None]  # None is the expert's
         self._totals = [self.totals]
         self._loops: list[Array] = []
@@ -189,7 +222,7 @@ class _Planes(Shortfall):
         return new
 
     def _met(self, loop: Array) -> None:
-        self._loop = self.horizon * self.features.totals(loop)
+        self._loop = self.scale.horizon * self.features.totals(loop)
 
     def _visits(self, policy: Array | None) -> Array:
         if policy is None:

@@ -1,0 +1,261 @@
+"""The expert's shortfall, with nothing assumed in the states where it was not seen.
+
+Let d be its visits until it first enters such a state. Its regret is the sum of its visits times
+the slacks δ(s,a) = V(s) - R(s,a) - γ T(s,a)·V at V = V*, and d is a part of those visits. So every
+reward under which it loses at most `slack` has values V with
+
+    δ >= 0,    d·δ <= slack,    V <= the ceiling,
+
+where the ceiling is the most that the prior lets V* be. Any such V is at least V*, so the
+greatest α·V - α·V^π over them bounds the regret of a policy π.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cvxbirl.errors import UnboundedError
+from cvxbirl.model.features import Features
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.solvers import FAR, is_infeasible, solved
+from cvxbirl.planning.hard import optimise
+from cvxbirl.regions.optimality import slack_matrix
+from cvxbirl.regions.polyhedron import VIOLATION, Answer, Cut, Floors, Polyhedron, multipliers
+from cvxbirl.regions.shortfall import PolicyCut, Scale, value_solvers
+from cvxbirl.regions.support import Frame, Support
+from cvxbirl.regions.visits import replan
+
+CEILING_ROOM = 1e-11  # of the ceiling: where V* reaches it, rounding must not put it below
+
+
+def value_ceiling(features: Features, support: Support) -> Array:
+    """(S,): the values if each pair had the greatest reward that a bounded prior allows it.
+
+    They are infinite if, at discount 1, a loop would then gain.
+    """
+    mdp, matrix = features.mdp, features.matrix
+    low, high = support.outline
+    greatest = matrix.maximum(0) @ high + matrix.minimum(0) @ low
+    if support.whole.sums_to_one or support.whole.unit_ball:
+        corners = matrix if support.whole.sums_to_one else abs(matrix)
+        greatest = np.minimum(greatest, corners.max(axis=1).toarray().ravel())
+    try:
+        values = optimise(mdp, greatest.reshape(mdp.shape))[0]
+    except UnboundedError:
+        return np.full(mdp.n_states, np.inf)
+    return values + CEILING_ROOM * np.abs(values).max()
+
+
+class SeenShortfall:
+    """The inequality d·δ <= slack on the weights, with V a variable of each program.
+
+    A solver's V is the evidence for its weights, and is checked with them.
+
+    Args:
+        start: α, (S,).
+        seen: d, (S, A).
+        scale: the size of a reward and of a value, within a frame.
+    """
+
+    strict = np.ones(1, bool)
+
+    def __init__(
+        self,
+        features: Features,
+        start: Array,
+        seen: Array,
+        ceiling: Array,
+        slack: float,
+        scale: Scale,
+    ) -> None:
+        mdp = features.mdp
+        self.features, self.slack, self.scale = features, slack, scale
+        self.solvers = value_solvers(mdp)
+        # From here on, arrays cover the available pairs and the states that are not terminal.
+        pairs = np.flatnonzero(mdp.available)
+        self.bellman = slack_matrix(mdp)[pairs]
+        self.rewards = features.matrix[pairs]
+        self.seen = seen.ravel()[pairs]
+        self.start = start[~mdp.ends]
+        self.ceiling = ceiling[~mdp.ends]
+        self.values = cp.Variable(len(self.start))
+
+    def with_no_slack(self) -> SeenShortfall:
+        exact = copy(self)
+        exact.slack = 0
+        return exact
+
+    def least_at(self, answer: Answer) -> float:
+        """The least d·δ under the weights of the widest margin that `with_no_slack` has."""
+        return float(-answer.margin * answer.rates[0] * self.scale.value(answer.frame))
+
+    def constraints(self, weights: cp.Expression) -> list[cp.Constraint]:
+        """The set, in the user's own units."""
+        values = cp.Variable(len(self.start))
+        slacks = self.bellman @ values - self.rewards @ weights
+        capped = np.flatnonzero(np.isfinite(self.ceiling))
+        below = [values[capped] <= self.ceiling[capped]] if len(capped) else []
+        return [slacks >= 0, self.seen @ slacks <= self.slack, *below]
+
+    @cached_property
+    def bounds_values(self) -> bool:
+        """Whether α·V is known to have a limit. With no ceiling, V may rise at no cost in d·δ."""
+        if np.isfinite(self.ceiling).all():
+            return True
+        rise = cp.Variable(len(self.start))
+        slacks = self.bellman @ rise
+        return is_infeasible([slacks >= 0, self.seen @ slacks <= 0, self.start @ rise >= 1])
+
+    def lengths(self, frame: Frame) -> Array:
+        return np.array([self.scale.value(frame) + self.slack])
+
+    def pose(
+        self, frame: Frame, step: cp.Variable, floors: Floors
+    ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
+        constraints, read = self.pose_values(frame, step, floors)
+        return constraints, lambda: self.cut(frame, read())
+
+    def pose_values(
+        self, frame: Frame, step: cp.Variable, floors: Floors
+    ) -> tuple[list[cp.Constraint], Callable[[], _Sum]]:
+        """The constraints, in units of the frame's reward, and their sum once they are solved."""
+        size = self.scale.reward(frame)
+        slacks = self.bellman @ self.values - self.rewards @ (frame.weights(step) / size)
+        floor = floors.margin * floors.rates[0] * self.lengths(frame)[0]
+        optimal = slacks >= 0
+        within = (self.slack - floor) / size - self.seen @ slacks >= 0
+        # A solver can tell nothing about a ceiling far beyond the frame.
+        capped = np.flatnonzero(self.ceiling < FAR * self.scale.value(frame))
+        below = [self.values[capped] <= self.ceiling[capped] / size] if len(capped) else []
+
+        def read() -> _Sum:
+            mass, flows = multipliers(within)[0], multipliers(optimal)
+            prices = np.zeros(len(self.start))
+            prices[capped] = multipliers(below[0]) if below else 0
+            return _Sum(
+                height=mass * self.slack + prices[capped] @ self.ceiling[capped],
+                on_rewards=mass * self.seen - flows,
+                on_values=(flows - mass * self.seen) @ self.bellman - prices,
+                flows=flows + mass * self.seen,
+                multipliers=mass * self.lengths(frame),
+            )
+
+        return [optimal, within, *below], read
+
+    def cut(self, frame: Frame, total: _Sum) -> Cut | None:
+        """The sum as an inequality on the weights alone; None unless V has dropped out of it."""
+        if np.abs(total.on_values).sum() > VIOLATION * max(total.flows.sum(), 1):
+            return None
+        size = self.scale.reward(frame)
+        slope = total.on_rewards @ self.rewards / size
+        terms = total.flows @ abs(self.rewards) / size
+        return Cut(total.height / size, slope, terms, total.multipliers / size)
+
+    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+        size = self.scale.reward(frame)
+        values = size * solved(self.values)
+        slacks = self.bellman @ values - self.rewards @ weights
+        spare = self.slack - self.seen @ slacks.clip(0)
+        short = solved(floors.margin) * floors.rates[0] - spare / self.lengths(frame)[0]
+        too_high = (values - self.ceiling).max() / self.scale.value(frame)
+        return np.array([max(short, too_high, -slacks.min() / size)])
+
+    def admit(self, violations: Array) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class _Sum:
+    """Solved constraints times their multipliers: height + on_rewards·R + on_values·V >= 0."""
+
+    height: float
+    on_rewards: Array
+    on_values: Array
+    flows: Array  # the size of the terms on each pair
+    multipliers: Array  # of the inequalities, each divided by its length
+
+
+class Regret:
+    """The set's inequality, and beside it α·V less a policy's value, for a search to raise.
+
+    Args:
+        visits: the policy's, (S, A). With None, the best policy under each reward stands in. By
+            duality that gives the least bound of any policy, and the cut has that policy's visits.
+    """
+
+    strict = np.array([False, True])
+
+    def __init__(self, shortfall: SeenShortfall, visits: Array | None) -> None:
+        self.shortfall, self.solvers = shortfall, shortfall.solvers
+        self._mdp = shortfall.features.mdp
+        self._visits = None if visits is None else visits[self._mdp.available]
+
+    def greatest(self, support: Support) -> tuple[float, Answer]:
+        """The bound, and the weights that set it."""
+        best = Polyhedron(self, support, np.ones(2, bool)).widest()
+        assert best is not None  # the prior is bounded
+        return float(best.margin * best.rates[1] * self.lengths(best.frame)[1]), best
+
+    def lengths(self, frame: Frame) -> Array:
+        value = self.shortfall.scale.value(frame)
+        if self._visits is not None:
+            value += self._visits @ (abs(self.shortfall.rewards) @ frame.span)
+        return np.append(self.shortfall.lengths(frame), value)
+
+    def pose(
+        self, frame: Frame, step: cp.Variable, floors: Floors
+    ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
+        own, length = self.shortfall, self.lengths(frame)[1]
+        constraints, read = own.pose_values(frame, step, floors)
+        size = own.scale.reward(frame)
+        rewards = own.rewards @ (frame.weights(step) / size)
+        if self._visits is None:
+            best = cp.Variable(len(own.start))
+            optimal = own.bellman @ best - rewards >= 0
+            constraints.append(optimal)
+            earned = own.start @ best
+        else:
+            earned = self._visits @ rewards
+        above = own.start @ own.values - earned >= floors.margin * floors.rates[1] * length / size
+
+        def cut() -> Cut | None:
+            total, mass = read(), multipliers(above)[0]
+            flows = multipliers(optimal) if self._visits is None else mass * self._visits
+            leaks = flows @ own.bellman - mass * own.start
+            total = _Sum(
+                height=total.height,
+                on_rewards=total.on_rewards - flows,
+                on_values=np.append(total.on_values + mass * own.start, leaks),
+                flows=total.flows + flows,
+                multipliers=np.append(total.multipliers, mass * length),
+            )
+            found = own.cut(frame, total)
+            visits = np.zeros(self._mdp.shape)
+            visits[self._mdp.available] = flows
+            return found and PolicyCut(**vars(found), visits=lambda: visits)
+
+        return [*constraints, above], cut
+
+    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+        own = self.shortfall
+        size = own.scale.reward(frame)
+        if self._visits is not None:
+            earned = self._visits @ (own.rewards @ weights)
+        else:
+            try:
+                values, _ = replan(self._mdp, own.features.reward(weights), size, None)
+            except UnboundedError:
+                return np.full(2, np.inf)
+            earned = own.start @ values[~self._mdp.ends]
+        regret = size * own.start @ solved(own.values) - earned
+        short = solved(floors.margin) * floors.rates[1] - regret / self.lengths(frame)[1]
+        return np.append(own.violations(frame, weights, floors), short)
+
+    def admit(self, violations: Array) -> bool:
+        return False
