@@ -18,6 +18,10 @@ _STATE = (
     "A column of the state: NAME if it is discrete, else its bin edges as NAME=LOW:HIGH:WIDTH or "
     "NAME=EDGE,EDGE,... Repeat it for more columns."
 )
+_PERIOD = (
+    "The time of one step: a number, or a pandas frequency such as B (working days) or Q. By "
+    "default it is read from the rows' spacing."
+)
 _FEATURE = (
     'Such as "upkeep = -0.001 * miles if keep": a product of numbers, COLUMN, COLUMN^POWER and '
     "COLUMN=VALUE, for one choice or for all. Repeat it; terms of one name are added."
@@ -28,7 +32,7 @@ def panel(
     table: Annotated[Path, Argument(help="A row for each individual and period.")],
     out: Out,
     id: Annotated[str, Option(help="The column that names the individual.")],
-    time: Annotated[str, Option(help="The column of whole numbers or dates.")],
+    time: Annotated[str, Option(help="The column of numbers or dates.")],
     choice: Annotated[str, Option(help="The column of choices.")],
     state: Annotated[list[str], Option(metavar="COLUMN[=EDGES]", help=_STATE)],
     discount: Annotated[float, Option(help="For one period.")],
@@ -43,6 +47,7 @@ def panel(
     count: Annotated[
         str | None, Option(help="A column of how many individuals each stands for.")
     ] = None,
+    period: Annotated[str | None, Option(help=_PERIOD)] = None,
     json: Json = False,
 ) -> None:
     """Make a problem folder from a panel, and estimate its transitions."""
@@ -62,6 +67,7 @@ def panel(
             unseen=unseen,
             final=final or (),
             count=count,
+            period=_number_or_frequency(period),
         )
         check_choices(terms, problem.mdp.actions)
         _write(problem, out, json)
@@ -85,6 +91,13 @@ def network(
         _write(cb.from_network(links, trips, turns, unlisted_turns=unlisted_turns), out, json)
 
 
+def _number_or_frequency(text: str | None) -> float | str | None:
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        return text
+
+
 def _state_column(text: str) -> tuple[str, list[float] | None]:
     name, binned, edges = (part.strip() for part in text.partition("="))
     try:
@@ -99,7 +112,7 @@ def _state_column(text: str) -> tuple[str, list[float] | None]:
 
 
 def _even_edges(*limits: str) -> list[float]:
-    """In fractions, so that a value of 0.3 lies on the third edge of width 0.1."""
+    """In fractions, so that a width of 0.1 divides a range of 0.3."""
     low, high, width = (Fraction(repr(float(limit))) for limit in limits)
     bins, rest = divmod(high - low, width)
     if rest or not 0 < bins <= MAX_BINS:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
+from cvxbirl.files.cells import as_typed
 from cvxbirl.files.spelling import observed, refuse_missing
 from cvxbirl.files.tables import Table
 from cvxbirl.model.checks import floats
@@ -18,6 +19,9 @@ from cvxbirl.numerics.arrays import Array, first
 MIN_ROWS = 3
 FEW_LEVELS = 5
 NARROW_RANGE = 500
+# An edge that was computed, as by np.linspace, may be off by this share of its bins' width.
+EDGE_ERROR = 1e-10
+EDGE_DIGITS = 6  # beyond the first digit of that width, to which such an edge is rounded
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,13 @@ def _binned(table: Table, column: str, edges: Any) -> Levels:
             f'state: the edges of "{column}" must be two or more finite numbers, rising, as in '
             "[0, 5000, 10000]. For a column that is already discrete, give None."
         )
+    edges, slack = _decimal_edges(edges)
     values = table.numbers(column)
+    with np.errstate(over="ignore"):
+        on_edge = np.isin(values, edges.astype(np.float32))
+    values[on_edge] = as_typed(values[on_edge])
     table.refuse(
-        (values < edges[0]) | (values > edges[-1]),
+        (values < edges[0] - slack[0]) | (values > edges[-1] + slack[-1]),
         lambda row: (
             f'"{column}" is {_text(values[row])}, outside the bins, which run from '
             f"{_text(edges[0])} to {_text(edges[-1])}. Widen the edges to cover "
@@ -52,7 +60,23 @@ def _binned(table: Table, column: str, edges: Any) -> Levels:
         ),
     )
     labels = [f"{_text(low)} to {_text(high)}" for low, high in pairwise(edges.tolist())]
-    return Levels(labels, _midpoints(edges), np.searchsorted(edges[1:-1], values, side="right"))
+    of_row = np.searchsorted((edges - slack)[1:-1], values, side="right")
+    return Levels(labels, _midpoints(edges), of_row)
+
+
+def _decimal_edges(edges: Array) -> tuple[Array, Array]:
+    """The edges, with 0.3 for 0.30000000000000004, and how far rounding may have moved each."""
+    edges = as_typed(edges)
+    finite = np.isfinite(edges)
+    known = edges[finite]
+    widths = np.diff(known)
+    width = np.minimum(np.append(widths, np.inf), np.append(np.inf, widths))
+    slack = np.zeros(len(edges))
+    slack[finite] = EDGE_ERROR * width + 4 * np.spacing(np.abs(known))
+    decimals = EDGE_DIGITS - np.floor(np.log10(width)).astype(int)
+    rounded = np.array([*map(round, known.tolist(), decimals.tolist())]) + 0.0  # no -0
+    edges[finite] = np.where(np.abs(rounded - known) <= slack[finite], rounded, known)
+    return edges, slack
 
 
 def _midpoints(edges: Array) -> Array:
@@ -72,7 +96,7 @@ def _discrete(table: Table, column: str) -> Levels:
     if numbers is None:
         known, of_row = observed(table, column)
         return Levels(list(known.labels), np.array(known.labels), of_row)
-    values, of_row = np.unique(numbers, return_inverse=True)
+    values, of_row = np.unique(as_typed(numbers), return_inverse=True)
     compact = len(values) <= FEW_LEVELS or np.ptp(values) <= NARROW_RANGE
     codes = compact and (values == np.floor(values)).all()
     if MIN_ROWS * len(values) > len(numbers) and not codes:

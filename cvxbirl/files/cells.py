@@ -7,12 +7,17 @@ from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
 
+import numpy as np
+
+from cvxbirl.numerics.arrays import Array
+
 # How R, Stata, Python, databases and spreadsheets write a cell that has no value. "None" is not
 # among them, since it is more often the name of a choice.
 MISSING = frozenset(
-    {"", "NA", ".", "NaN", "nan", "NaT", "<NA>", "NULL", "null", "\\N", "N/A", "n/a", "#N/A"}
-    | {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+    {"", "NA", ".", "NaN", "nan", "NAN", "NaT", "<NA>", "NULL", "null", "Null", "\\N", "N/A", "n/a"}
+    | {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 )
+TYPED_DIGITS = 12  # a number with more significant digits was computed
 ROUNDED_DIGITS = 3  # a number with fewer significant digits is taken as exact
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -132,3 +137,17 @@ def _plain(text: str, mark: str | None) -> str:
     if _GROUPS[thousands].fullmatch(text):
         text = text.replace(thousands, "")
     return re.sub(r"%\Z", "e-2", text.replace(",", "."))
+
+
+def as_typed(numbers: Array) -> Array:
+    """The numbers, with 0.7 in place of the 0.699999988079071 that single precision makes of it."""
+    with np.errstate(over="ignore"):
+        single = (numbers == numbers.astype(np.float32)) & (numbers != np.floor(numbers))
+    distinct, which = np.unique(numbers[single], return_inverse=True)
+    typed = [
+        value if float(f"{value:.{TYPED_DIGITS}g}") == value else float(str(np.float32(value)))
+        for value in distinct.tolist()
+    ]
+    numbers = numbers.copy()
+    numbers[single] = np.array(typed)[which]
+    return numbers

@@ -16,6 +16,7 @@ from cvxbirl.files.model_tables import NO_FEATURE, attribute_columns
 from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.spelling import refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.files.times import in_time_order
 from cvxbirl.files.unread import unread_notes
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.labels import as_labels, choice, listing, suggestion
@@ -42,7 +43,7 @@ def from_network(
     Args:
         links: columns `link`, `from` and `to`, with a row for each direction of travel.
         trips: columns `trip`, `step` and `link`, and optionally `count`; or None. `step` only
-            puts a trip's links in order.
+            puts a trip's links in order, and may be a number or a time.
         turns: columns `from_link` and `to_link`.
         unlisted_turns: "open", with zeros for the turns' features, or "closed".
 
@@ -140,7 +141,7 @@ class _Roads:
 
     def trips(self, table: Table, mdp: MDP) -> Demonstrations:
         """Each trip's turns, and then its arrival."""
-        trips, steps = Sequences.of(table, "trip"), table.numbers("step")
+        trips, steps = Sequences.of(table, "trip"), in_time_order(table, "step")
         trips.refuse_slips(steps)
         link, order = self._find(table, "link"), trips.order(steps, "step")
         earlier, later = trips.neighbours(steps)

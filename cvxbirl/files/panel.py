@@ -48,6 +48,7 @@ def from_panel(
     unseen: str | None = None,
     final: Iterable[Any] = (),
     count: str | None = None,
+    period: Any = None,
     endless: str | None = None,
 ) -> Problem:
     """A problem from a panel, with its transitions estimated.
@@ -55,7 +56,7 @@ def from_panel(
     Args:
         frame: a data frame or a file's path, with its rows in any order.
         id: the column that names the individual.
-        time: the column of whole numbers or dates, also as text such as "1975-01".
+        time: the column of numbers, durations or dates, also as text such as "1975-01".
         choice: the column of choices. An individual's last row may have none.
         state: for each column of the state its bin edges, or None if it is already discrete.
         discount: for one period.
@@ -67,6 +68,8 @@ def from_panel(
             With `features` it is open, unless they are NaN.
         final: the choices that end an individual's episode, such as scrapping or retiring.
         count: a column that says how many individuals each one stands for.
+        period: a number, or a pandas frequency such as "B" or "Q". By default it is read from
+            the rows' spacing, if that has only one reading.
         endless: at discount 1, whether never ending is "allowed" or "forbidden"; see `MDP`.
 
     Returns:
@@ -86,9 +89,10 @@ def from_panel(
         raise InputError(f'{table.name}: the column "{choice}" is empty. Fill in the choices.')
     endings = _endings(final, actions)
     grid = _Grid({name: levels(table, name, edges[name]) for name in edges}, len(actions))
-    demos, notes = _trajectories(
-        Sequences.of(table, id), time, choice, count, grid, action, endings
-    )
+    people = Sequences.of(table, id)
+    counted = periods(people, time, period)
+    demos = _trajectories(people, counted.steps, choice, count, grid, action, endings)
+    notes = [*unread, *counted.notes]
     extra = int(endings.any())  # the terminal state has no cell
     names = values = available = None
     if features is not None:
@@ -110,7 +114,7 @@ def from_panel(
     )
     mdp = _respecting(estimated.mdp, demos, grid, endings)
     values = None if values is None else np.where(mdp.available[..., None], values, 0)
-    return Problem(mdp, demos, values, names, notes=[*unread, *notes, *estimated.notes])
+    return Problem(mdp, demos, values, names, notes=[*notes, *estimated.notes])
 
 
 class _Grid:
@@ -160,18 +164,18 @@ def _endings(final: Iterable[Any], actions: Vocabulary) -> Array:
 
 def _trajectories(
     people: Sequences,
-    time: str,
+    step: Array,
     choice: str,
     count: str | None,
     grid: _Grid,
     action: Array,
     endings: Array,
-) -> tuple[Demonstrations, list[str]]:
+) -> Demonstrations:
     table = people.table
-    step, notes = periods(people, time)
     people.refuse_slips(step)
+    order = np.lexsort((step, people.member))
     goes_on = np.zeros(len(table), bool)
-    goes_on[people.neighbours(step)[0]] = True
+    goes_on[order[:-1]] = np.diff(people.member[order]) == 0
     refuse_missing(table, choice, goes_on)
     table.refuse(
         goes_on & endings[action],
@@ -180,7 +184,6 @@ def _trajectories(
             "or correct it."
         ),
     )
-    order = people.order(step, time)
     demos = from_log(
         people.member[order],
         step[order],
@@ -191,7 +194,7 @@ def _trajectories(
         None if count is None else people.counts(count),
     )
     following = np.where(endings[demos.action], grid.size, demos.next_state)
-    return demos.replace(next_state=following), notes
+    return demos.replace(next_state=following)
 
 
 def _features(

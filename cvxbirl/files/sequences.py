@@ -50,16 +50,20 @@ class Sequences:
 
     def order(self, times: Array, time_column: str) -> Array:
         """The rows by sequence and time. Refuses two rows of one sequence at the same time."""
-        table, before = self.table, self.previous(times)
+        table = self.table
+        order = np.lexsort((times, self.member))
+        repeats = (np.diff(self.member[order]) == 0) & (times[order[1:]] == times[order[:-1]])
+        before = np.full(len(times), NONE)
+        before[order[1:][repeats]] = order[:-1][repeats]
         table.refuse(
-            (before != NONE) & (times == times[before]),
+            before != NONE,
             lambda row: (
                 f'{self.name(row)} has two rows for the {time_column} "'
                 f'{table.cell(row, time_column)}", which is repeated from '
                 f"{table.where(before[row])}. Delete one, or correct it."
             ),
         )
-        return np.lexsort((times, self.member))
+        return order
 
     def counts(self, column: str) -> Array:
         """How many copies of each sequence there are. One of its rows is enough to say."""

@@ -15,7 +15,7 @@ import pandas as pd
 from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.cells import key
-from cvxbirl.files.columns import Column
+from cvxbirl.files.columns import SAMPLE, Column
 from cvxbirl.files.sources import missing_columns, read_source
 from cvxbirl.model.checks import SUM_TOLERANCE, unusable
 from cvxbirl.model.labels import suggestion
@@ -159,6 +159,12 @@ class Table:
     def has_numbers(self, name: str | int) -> bool:
         values = self._column(name).values
         return any(not isinstance(cell, str) or _NUMBER_LIKE.fullmatch(cell) for cell in values)
+
+    def share_of_numbers(self, name: str) -> float:
+        """The share of the column's first few distinct cells that are numbers."""
+        values = self._column(name).values[:SAMPLE]
+        numbers = Column(np.arange(len(values)), values).numbers(points=True)
+        return float(np.mean([isinstance(each, float) and not np.isnan(each) for each in numbers]))
 
     def holds_digits(self, name: str | int) -> bool:
         """Whether every cell that is not empty is a whole number of at least 0."""

@@ -68,3 +68,11 @@ def test_a_network_becomes_a_folder_but_never_in_place_of_its_input(tmp_path):
     (tmp_path / "links.csv").replace(tmp_path / "roads" / "features.csv")
     status, record = run("network roads/features.csv trips.csv --out roads --json")
     assert status == 2 and "would replace" in record["error"]
+
+
+def test_the_period_is_a_frequency_or_a_number(tmp_path):
+    for times, period in ((["2021-03-05", "2021-03-08", "2021-03-10"], "B"), ([0, 0.5, 1.5], 0.5)):
+        rows = "".join(f"a,{time},0,keep\n" for time in times)
+        (tmp_path / "vans.csv").write_text("van,month,wear,did\n" + rows)
+        assert run(f"{PANEL} --state wear --period {period}")[0] == 0
+        assert cb.load("vans").demos.step.tolist() == [0, 1, 3]

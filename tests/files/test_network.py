@@ -65,6 +65,10 @@ def test_unlisted_turns_can_be_closed():
     "tables, message",
     [
         ((LINKS, trips("bc", "in bc")), 'row 2: the links of trip "1" do not join.* Add the links'),
+        ((LINKS, trips("in in ab")), 'row 1: trip "0" has the link "in" twice.* keep one row'),
+        ((LINKS, trips("ac bc")), "row 1: .*two-way street.* each direction its own row"),
+        ((LINKS.assign(osmid=[1, [2, 3], 4, 5]), TRIPS), 'row 1: .*"osmid".* drop it'),
+        ((LINKS.assign(ref=["1", "2", "A40", "4"]), TRIPS), 'row 2: .*"ref".* drop it'),
         ((LINKS, trips("in cd")), 'row 1: there is no link "cd"'),
         ((LINKS, TRIPS.assign(step=0)), 'row 1: trip "0" has two rows'),
         ((LINKS, TRIPS.assign(count=TRIPS.step)), "row 1: .* has two different counts"),
@@ -79,3 +83,22 @@ def test_unlisted_turns_can_be_closed():
 def test_bad_input_is_refused_with_its_row(tables, message):
     with pytest.raises(cb.InputError, match=message):
         cb.from_network(*tables)
+
+
+def test_a_trips_steps_may_be_times_even_when_the_clocks_go_back():
+    night = pd.date_range("2021-10-31 00:40Z", periods=3, freq="15min").tz_convert("Europe/Oslo")
+    timed = TRIPS.assign(step=night[TRIPS.step // 10]).sample(frac=1, random_state=0)
+    assert fingerprint(cb.from_network(LINKS, timed)) == fingerprint(cb.from_network(LINKS, TRIPS))
+
+
+def test_junctions_that_differ_in_case_are_never_merged():
+    leaving = LINKS.replace({"from": {"b": "A"}})
+    with pytest.raises(cb.InputError, match='row 3: the junction "A" is also spelt "a"'):
+        cb.from_network(leaving, None)
+    passing = leaving.replace({"to": {"b": "A"}})
+    fit = cb.fit(cb.from_network(passing, TRIPS), LIKELIHOOD)
+    assert fit.weights == pytest.approx([-np.log(3)], abs=1e-5)
+    numbered = LINKS.assign(**{"from": ["0.0", "1.0", "1.0", "2.0"], "to": [1, 2, 3, 3]})
+    assert fingerprint(cb.from_network(numbered, TRIPS)) == fingerprint(
+        cb.from_network(LINKS, TRIPS)
+    )
