@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from cvxbirl import __version__
-from cvxbirl.agents.base import Agent
+from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.optimal import Mixed
-from cvxbirl.errors import ConvergenceError, InputError, needs_memory
+from cvxbirl.errors import ConvergenceError, InputError, UnboundedError, needs_memory
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.forecasts.prediction import Setting
 from cvxbirl.fitting.forecasts.preference_score import preference_record
@@ -133,11 +133,11 @@ def _assemble(
     data = posterior.likelihood.data(problem)
     setting = Setting(_agent(problem, mode), problem.mdp, problem.features.reward(weights))
     at_hand = solution.point.behaviour if solution.point and not data.has_goals else None
-    behaviour = at_hand or setting.behaviour()
+    behaviour, policy_notes = (at_hand, []) if at_hand else _with_every_end_open(setting, data)
     ties = share_of_ties(data, setting, behaviour, solution.point)
     degenerate = _degeneracy(mode, ties)
     path = [*task.trace.path[: MAX_PATH // len(weights)], solution.weights]
-    notes = [*problem.notes, *remarks.unread(problem, data), *degenerate]
+    notes = [*problem.notes, *remarks.unread(problem, data), *degenerate, *policy_notes]
     notes += [remarks.SCALE_UNKNOWN] * (not solution.scale_known)
     notes += [remarks.INCOMPLETE] * (not task.identification.complete)
     return Fit(
@@ -176,6 +176,24 @@ def _assemble(
         path=np.vstack([mode.conditioned.weights(np.array(path).T).T[:-1], weights]),
         problem=problem,
     )
+
+
+def _with_every_end_open(setting: Setting, data: Problem) -> tuple[Behaviour, list[str]]:
+    """The behaviour that `Fit.policy` shows, and a note if it had to be one goal's.
+
+    A fit keeps values finite for each goal. A loop that every goal closes may still gain for ever.
+    """
+    try:
+        return setting.behaviour(), []
+    except UnboundedError:
+        if not data.has_goals:
+            raise
+    goal = int(data.copy_goals.max())
+    note = (
+        f'`policy` is that for the goal "{data.mdp.states[goal]}": with every terminal state open, '
+        "a loop would gain for ever. For another goal's, use fit.predict(model, goal=...)."
+    )
+    return setting.behaviour(goal), [note]
 
 
 def _agent(problem: Problem, mode: Mode) -> Agent:
