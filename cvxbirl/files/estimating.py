@@ -9,7 +9,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.files import cells
 from cvxbirl.files.logs import Log
 from cvxbirl.files.model_tables import feature_columns
-from cvxbirl.files.spelling import list_it, refuse_missing, refuse_slips
+from cvxbirl.files.spelling import list_it, rare_notes, refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.transitions import Settings
 from cvxbirl.model.demonstrations import NONE
@@ -38,6 +38,8 @@ def estimated_problem(
             label += " of episode"
         states, terminal = Vocabulary([*states.labels, label], "state"), np.append(terminal, end)
     demos = log.demonstrations(states, actions, end)
+    if not known_actions(settings, features):
+        log.notes += rare_notes(log.table, demos, actions.labels)
     available, successors = _offers(features, states, actions)
     # Without numbers in them, sorted labels are in no order that increments could follow.
     going_on = np.delete(np.array(states.labels, object), terminal)

@@ -1,6 +1,7 @@
 """Problem folders, and workbooks that stand for them."""
 
 import difflib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from cvxbirl.files.atomic import PathLike, last_whole
 from cvxbirl.files.reading import from_tables
 from cvxbirl.files.settings import read_settings, saved_notes
 from cvxbirl.files.sheets import sheet_names
-from cvxbirl.files.sources import WORKBOOK
+from cvxbirl.files.sources import COMPRESSED, STATA, WORKBOOK
 from cvxbirl.files.workbook import sheet_settings
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import checked_endless
@@ -29,6 +30,8 @@ TABLES = (
     "compared",
 )
 _SUFFIXES = (".csv", ".tsv", ".parquet")
+# `save` never removes a file of these kinds, which may be the source of one of its tables.
+_OTHER_SUFFIXES = (STATA, *(text + kind for text in (".csv", ".tsv") for kind in COMPRESSED))
 _LISTS = ("terminal", "states", "actions")
 _NUMBERS = ("discount", "format")
 _WORDS = ("endless", "exact_names")
@@ -70,13 +73,13 @@ def load(
     return problem.replace(notes=dict.fromkeys([*notes, *problem.notes]))
 
 
-def own_files(folder: Path) -> dict[str, list[Path]]:
+def own_files(folder: Path, suffixes: Sequence[str] = _SUFFIXES) -> dict[str, list[Path]]:
     """The folder's files for each table and for "problem", in any letter case."""
     try:
         paths = sorted(folder.iterdir()) if folder.is_dir() else []
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    names = {table: [table + suffix for suffix in _SUFFIXES] for table in TABLES}
+    names = {table: [table + suffix for suffix in suffixes] for table in TABLES}
     names["problem"] = ["problem.toml"]
     return {
         table: [path for path in paths if path.name.lower() in known]
@@ -93,19 +96,30 @@ def _folder(folder: Path) -> _Contents:
             f"{folder} is not a folder with a problem.toml, or an .xlsx workbook. `cvxbirl demo "
             "--save FOLDER` writes a folder to start from."
         )
+    path = _only(found.pop("problem"))
+    settings = read_settings(path, (*_NUMBERS, *_LISTS, *_WORDS))
+    notes = saved_notes(path)
+    others = own_files(folder, _OTHER_SUFFIXES)
+    files = {}
     for name, paths in found.items():
-        if len(paths) > 1:
-            raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Remove one.")
-        other = next(folder.glob(f"{name}.[xX][lL][sS]*"), None)
-        if other and not paths:
-            raise InputError(f'{other} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
-    files = {name: paths[0] for name, paths in found.items() if paths}
-    path = files.pop("problem")
-    return (
-        _checked(read_settings(path, (*_NUMBERS, *_LISTS, *_WORDS)), path.name),
-        files,
-        saved_notes(path),
-    )
+        workbook = next(folder.glob(f"{name}.[xX][lL][sS]*"), None)
+        if paths or (others[name] and "format" not in settings):
+            files[name] = _only(paths or others[name])
+        elif others[name]:  # the problem was saved without this table
+            notes.append(
+                f"{others[name][0].name} is not read, since it is no part of the saved problem. "
+                f"To add it, convert it to {name}.csv."
+            )
+        elif workbook:
+            raise InputError(f'{workbook} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
+    return _checked(settings, path.name), files, notes
+
+
+def _only(paths: list[Path]) -> Path:
+    if len(paths) > 1:
+        one, other = paths[:2]
+        raise InputError(f"{one.parent} has both {one.name} and {other.name}. Remove one.")
+    return paths[0]
 
 
 def _workbook(path: Path) -> _Contents:

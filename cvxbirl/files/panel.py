@@ -17,7 +17,7 @@ from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.bins import Levels, levels
 from cvxbirl.files.periods import periods
 from cvxbirl.files.sequences import Sequences
-from cvxbirl.files.spelling import observed, refuse_missing
+from cvxbirl.files.spelling import observed, rare_notes, refuse_missing
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.unread import unread_notes
 from cvxbirl.model.checks import floats
@@ -92,7 +92,7 @@ def from_panel(
     people = Sequences.of(table, id)
     counted = periods(people, time, period)
     demos = _trajectories(people, counted.steps, choice, count, grid, action, endings)
-    notes = [*unread, *counted.notes]
+    notes = [*unread, *counted.notes, *rare_notes(table, demos, actions.labels)]
     extra = int(endings.any())  # the terminal state has no cell
     names = values = available = None
     if features is not None:

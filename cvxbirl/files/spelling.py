@@ -5,18 +5,21 @@ missing is refused, and so are two labels that differ only in case. Labels that 
 are taken as written.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pandas as pd
 
 from cvxbirl.files import cells
 from cvxbirl.files.tables import Table, Vocabulary
+from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import Array, first
 
 # With so many groups of labels that plainly differ in case alone, the column holds codes in which
 # case counts, and its other lookalikes are no slips either.
 CASE_SENSITIVE = 20
+RARE = 0.01  # of an even share of the decisions: an action that is rarer may be a misspelling
 RENAME = "give it another name"
 
 # From each label's group of lookalikes, or -1, the mask of those that are plainly meant.
@@ -101,6 +104,19 @@ def side_by_side(indices: Array, places: Array) -> Evidence:
         return np.isin(np.arange(len(group)), uses["label"][shared])
 
     return evidence
+
+
+def rare_notes(table: Table, demos: Demonstrations, actions: Sequence[str]) -> list[str]:
+    """A misspelt action cannot be told from a rare one, but it changes the model as much."""
+    uses = np.bincount(demos.action, minlength=len(actions))
+    rare = np.flatnonzero((uses > 0) & (uses < RARE * len(demos.action) / len(actions)))
+    if not len(rare):
+        return []
+    return [
+        f"{table.name}: {listing([actions[action] for action in rare])} is chosen in only "
+        f"{uses[rare].sum():,} of {len(demos.action):,} rows, and is an action of its own. If it "
+        "is a misspelling, correct it."
+    ]
 
 
 def list_it(kind: str) -> str:

@@ -10,6 +10,7 @@ from cvxbirl import priors
 from cvxbirl.errors import InputError
 from cvxbirl.fitting.methods import METHODS, with_prior
 from cvxbirl.likelihoods.base import Posterior
+from cvxbirl.model.checks import MAX_MAGNITUDE
 from cvxbirl.model.labels import choice
 from cvxbirl.priors import Prior
 
@@ -85,6 +86,11 @@ def _prior(node: ast.expr) -> Prior:
 def _value(node: ast.expr) -> Any:
     match node:
         case ast.Constant(int() | float() as number):
+            if isinstance(number, int) and number > MAX_MAGNITUDE:
+                raise InputError(
+                    f"A number in the prior is past the limit of {MAX_MAGNITUDE:g}. Use a smaller "
+                    "one, or inf."
+                )
             return number
         case ast.Name(word) if word.lower() in _WORDS:
             return _WORDS[word.lower()]

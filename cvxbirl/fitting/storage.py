@@ -107,7 +107,15 @@ def read_record(
         record = json.loads(path.read_text(encoding="utf-8-sig"))
         if record["format"] == version:
             return build(record)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise InputError(
             f"{path} is not a readable {Path(name).stem} ({type(error).__name__}: {error}). "
             "load_fit reads a fit, and load_mixture a mixture. If it is damaged, fit again."

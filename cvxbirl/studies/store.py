@@ -133,5 +133,5 @@ def _frame(paths: Iterable[Path], columns: list[str]) -> pd.DataFrame:
 def _read(path: Path, remedy: str) -> Record:
     try:
         return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error}). {remedy}") from None

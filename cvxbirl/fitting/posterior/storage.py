@@ -23,7 +23,17 @@ FORMAT = 1
 FILE = "draws.npz"
 _PLAIN = "method", "prior", "chains", "divergences", "gradients"
 _PARTS = "data", "indices", "indptr", "shape"  # of a sparse matrix, by rows
-_DAMAGE = OSError, EOFError, ValueError, LookupError, TypeError, BadZipFile, zlib.error
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    OverflowError,
+    RecursionError,
+    BadZipFile,
+    zlib.error,
+)
 
 
 def save_draws(draws: Draws, place: PathLike) -> None:
