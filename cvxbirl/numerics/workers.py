@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from cvxbirl.errors import InputError, SolverError
+from cvxbirl.numerics.thread_warnings import thread_warnings
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -106,8 +106,7 @@ def send(client: "Client", data: object) -> "Future":
     It goes as a task, which the scheduler keeps and can give to another worker. Scattered data
     would be lost with the worker that held it.
     """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sending large graph")
+    with thread_warnings("ignore", UserWarning):  # that the graph is large
         return client.submit(_hold, data, pure=False)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.thread_warnings import thread_warnings
 from cvxbirl.optimise.lazy import cp
 
 FAR = 1e7  # in a solver's units, where answers are near 1: it can tell nothing about points so far
@@ -63,7 +63,7 @@ def attempts(
         if name == "HIGHS" and len(solvers) > 1 and not goal.is_pwl():
             continue  # its quadratic solver can cycle
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with thread_warnings("ignore"):  # of inaccuracy, which the caller checks itself
                 _solve(problem, name)
         except (cp.SolverError, ValueError):  # cvxpy's ValueError: a status it cannot unpack
             yield name, "failed"

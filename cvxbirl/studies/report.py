@@ -2,7 +2,6 @@
 
 import base64
 import io
-import warnings
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -14,6 +13,7 @@ from cvxbirl.errors import CvxbirlError
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.fitting.result import Fit
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.thread_warnings import thread_warnings
 from cvxbirl.studies.columns import FIT_TABLE, FORECAST_TABLE, display
 from cvxbirl.studies.comparison import Comparison
 from cvxbirl.studies.conclusion import conclusion
@@ -109,6 +109,6 @@ def _pictures(fit: Fit, problem: Problem) -> dict[str, str]:
 def _image(figure: Figure) -> str:
     stream = io.BytesIO()
     # A label may hold glyphs that the font lacks.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with thread_warnings("ignore", UserWarning):
         figure.savefig(stream, format="png", dpi=DOTS_PER_INCH, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()

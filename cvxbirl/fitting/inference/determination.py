@@ -6,7 +6,6 @@ error then moves a typical log-odds by at most 2. The test belongs at the maximu
 alone, since a prior keeps the weights where the data still seem to say something.
 """
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +17,7 @@ from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.numerics.thread_warnings import thread_warnings
 from cvxbirl.optimise.active import free_directions, pinned
 from cvxbirl.optimise.target import Space
 
@@ -136,7 +136,7 @@ def _search(space: Space, point: Point) -> tuple[Array, Array]:
     both = point.log_odds + point.curvature
     inverse = both.preconditioner(lambda: sp.diags_array(shift * space.spread**2).tocsr())
     for iterations in SEARCHES:
-        with warnings.catch_warnings(action="ignore"):  # only a direction that fails is wanted
+        with thread_warnings("ignore"):  # only a direction that fails is wanted
             block = lobpcg(
                 lambda block: in_x(point.log_odds, block),
                 block,
