@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.checks import positive
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy, pooled, twin_groups
@@ -61,6 +62,7 @@ def optimality_region(
             transitions and reward, are exempt.
         twins: `Features.twins`, if the reward comes from features. By default they are worked out.
     """
+    refuse_endless(mdp, "optimality_region")
     taken = ending_policy(mdp, policy) > 0
     if twins is None:
         probe = solved(_at_random(_on_pairs(mdp, reward), np.random.default_rng(0), {}))
@@ -84,6 +86,7 @@ def value_upper_bound(
     V* is the least V with δ >= 0, so the expression equals V* only where a program pushes it
     down. Maximising it passes cvxpy's checks, but is wrong.
     """
+    refuse_endless(mdp, "value_upper_bound")
     values, slack = bellman_slack(mdp, reward)
     return values, [slack >= 0]
 

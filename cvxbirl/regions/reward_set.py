@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, UnexplainedError, needs_memory
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.features import as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy
@@ -71,6 +72,7 @@ class RewardSet(WeightSet):
         prior: Prior = _UNIT_BOX,
         feature_names: Iterable[Any] | None = None,
     ) -> None:
+        refuse_endless(mdp, "A reward set")
         self.mdp, self.policy = mdp, ending_policy(mdp, policy)
         self.features = as_features(mdp, features, feature_names)
         density = density_of(prior, self.features)

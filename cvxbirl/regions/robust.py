@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from cvxbirl.errors import InputError, UnboundedError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import floats, unusable
+from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, first, frozen
@@ -81,6 +82,7 @@ def robust_policy(
     if not isinstance(mdp, MDP):
         raise InputError(f"mdp must be a cvxbirl.MDP, not {type(mdp).__name__}.")
     level, mean_share = checked_share(level, "level"), checked_share(mean_share, "mean_share")
+    refuse_endless(mdp, "robust_policy")
     _refuse_open_goals(mdp, rewards)
     features, weights = _draws(mdp, rewards)
     offsets = np.zeros(len(weights))

@@ -77,3 +77,20 @@ def test_features_give_a_cvxpy_expression_the_reward_that_they_give_numbers(shap
     weights = cp.Variable(2, value=rng.normal(size=2))
     for reward in (features.reward, features.unfolded_reward):
         np.testing.assert_allclose(reward(2 * weights).value, reward(2 * weights.value))
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda mdp: cb.optimality_region(mdp, [1, 0], cp.Variable(2)),
+        lambda mdp: cb.value_upper_bound(mdp, cp.Variable(2)),
+        lambda mdp: cb.RewardSet(mdp, [1, 0]),
+        lambda mdp: cb.RewardSet.near(cb.Problem(mdp, [[(0, 1)]]), 1, cb.priors.Box(-1, 1)),
+        lambda mdp: cb.robust_policy(mdp, [[-1, 0]]),
+    ],
+)
+def test_programs_over_policies_that_end_refuse_a_model_that_allows_others(ask):
+    mdp = cb.MDP([[[1, 0], [0, 1]], [[0, 0], [0, 0]]], 1, terminal=[1], endless="allowed")
+    with pytest.raises(cb.InputError, match="only policies that end"):
+        ask(mdp)
+    ask(mdp.replace(endless="forbidden"))
