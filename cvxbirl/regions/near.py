@@ -181,16 +181,14 @@ class NearSet(WeightSet):
         visits = visits_of(task.mdp, policy, task.start)
         if isinstance(own, Shortfall):
             return self._set.most(task.features.totals(own.expert - visits)) + self.slack
-        return Regret(own, visits).greatest(self._set.support)[0] if own.bounds_values else np.inf
+        return Regret(own, visits).greatest(self._set)[0] if own.bounds_values else np.inf
 
     def _least_bound(self) -> tuple[float, Answer | None]:
         """The least `_regret` of any policy and, if it is finite, the answer that proves it."""
         own = self._shortfall
         if isinstance(own, Shortfall):
             return self.slack - self.least_slack, self._best_fit
-        return (
-            Regret(own, None).greatest(self._set.support) if own.bounds_values else (np.inf, None)
-        )
+        return Regret(own, None).greatest(self._set) if own.bounds_values else (np.inf, None)
 
     def _value_size(self, answer: Answer) -> float:
         scale = self._shortfall.scale

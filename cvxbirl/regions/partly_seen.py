@@ -19,18 +19,20 @@ from functools import cached_property
 
 import numpy as np
 
-from cvxbirl.errors import UnboundedError
+from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import FAR, is_infeasible, solved
 from cvxbirl.planning.hard import optimise
+from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix
 from cvxbirl.regions.polyhedron import VIOLATION, Answer, Cut, Floors, Polyhedron, multipliers
 from cvxbirl.regions.shortfall import PolicyCut, Scale, value_solvers
 from cvxbirl.regions.support import Frame, Support
 from cvxbirl.regions.visits import replan
 
+MAX_WIDE_STATES = 10_000  # the factors of a program on a wide model are dense in the states
 CEILING_ROOM = 1e-11  # of the ceiling: where V* reaches it, rounding must not put it below
 
 
@@ -75,7 +77,16 @@ class SeenShortfall:
         scale: Scale,
     ) -> None:
         mdp = features.mdp
-        self.features, self.slack, self.scale = features, slack, scale
+        if mdp.n_states > MAX_WIDE_STATES and not is_narrow(mdp):
+            raise InputError(
+                f"The expert is not seen in every state that it can reach, and a reward set for "
+                f"that is limited to {MAX_WIDE_STATES:,} states unless the model is like a grid or "
+                f"a chain. This one has {mdp.n_states:,}. Merge states, or give the expert as a "
+                "policy with no demonstrations."
+            )
+        self.features = features
+        self.slack = slack
+        self.scale = scale
         self.solvers = value_solvers(mdp)
         # From here on, arrays cover the available pairs and the states that are not terminal.
         pairs = np.flatnonzero(mdp.available)
@@ -196,17 +207,19 @@ class Regret:
         self._mdp = shortfall.features.mdp
         self._visits = None if visits is None else visits[self._mdp.available]
 
-    def greatest(self, support: Support) -> tuple[float, Answer]:
-        """The bound, and the weights that set it."""
-        best = Polyhedron(self, support, np.ones(2, bool)).widest()
+    def greatest(self, rewards: Polyhedron) -> tuple[float, Answer]:
+        """The bound over a set that is not empty, and the weights that reach it."""
+        best = Polyhedron(self, rewards.support, np.ones(2, bool)).widest(rewards.member.frame)
         assert best is not None  # the prior is bounded
         return float(best.margin * best.rates[1] * self.lengths(best.frame)[1]), best
 
     def lengths(self, frame: Frame) -> Array:
-        value = self.shortfall.scale.value(frame)
-        if self._visits is not None:
-            value += self._visits @ (abs(self.shortfall.rewards) @ frame.span)
-        return np.append(self.shortfall.lengths(frame), value)
+        own = self.shortfall
+        rewards = abs(own.rewards) @ frame.span
+        # A huge reward that the expert never met counts here only if it can lift V, or is taken.
+        highest = min(np.abs(own.ceiling).max(), own.scale.horizon * rewards.max())
+        taken = 0 if self._visits is None else self._visits @ rewards
+        return np.append(own.lengths(frame), own.scale.value(frame) + highest + taken)
 
     def pose(
         self, frame: Frame, step: cp.Variable, floors: Floors

@@ -154,8 +154,12 @@ class Polyhedron:
                 return np.inf
         raise self._failure()
 
-    def widest(self) -> Answer | None:
-        """The weights whose least strict slack is greatest. None if that grows for ever."""
+    def widest(self, first: Frame | None = None) -> Answer | None:
+        """The weights whose least strict slack is greatest. None if that grows for ever.
+
+        Args:
+            first: the narrowest frame worth searching, if it is known.
+        """
         strict = self.inequalities.strict
 
         def rates(frame: Frame) -> Array:
@@ -163,7 +167,7 @@ class Polyhedron:
             lengths = self.inequalities.lengths(frame)
             return strict * 10 * np.sqrt(len(frame.unit)) * lengths[strict].min() / lengths
 
-        for count, answer in enumerate(self._search(None, rates)):
+        for count, answer in enumerate(self._search(None, rates, first)):
             if self._margin_bound(answer) - answer.margin <= GAP * abs(answer.margin) + FEASIBLE:
                 return answer
             rays = None if count else self._rays(answer.weights)

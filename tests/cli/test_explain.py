@@ -65,3 +65,19 @@ def test_unseen_says_whether_an_action_never_chosen_is_a_rival(tmp_path):
     (tmp_path / "policy.csv").write_text("state,action\na,stay\nb,stay\n")
     assert "unavailable" in explain(tmp_path, "--estimate", "--unseen", "closed", status=2)
     assert "conflict" in explain(tmp_path, "--estimate", "--unseen", "open", "--json")
+
+
+def test_an_expert_seen_in_part_is_not_taken_to_act_at_random_elsewhere(tmp_path):
+    moves, features = np.zeros((3, 2, 3)), np.zeros((3, 2, 2))
+    moves[0, 0, 2] = moves[0, 1, 1] = moves[1, 0, 2] = moves[1, 1, 1] = 1
+    features[0, 0, 0] = features[1, 1, 1] = 1
+    mdp = cb.MDP(moves, 1, terminal=[2])
+    cb.save(cb.Problem(mdp, [[(0, 1)]], features, ["leave", "wait"]), tmp_path)
+    record = explain(tmp_path, "--slack", 0, "--prior", "box(-1, [1, -0.5])", "--json")
+    # It passes up leaving for a state that is worth 0, unless it waits there, which nobody saw.
+    np.testing.assert_allclose(list(record["ranges"].values()), [[-1, 0], [-1, -0.5]], atol=1e-8)
+    assert record["safest_regret"] == pytest.approx(0, abs=1e-8)
+    assert "not seen" in record["notes"][0]
+    text = explain(tmp_path, "--slack", 0, "--prior", "box(-1, 1)")
+    assert "loses at most inf" in text and "lets a loop gain" in text
+    assert explain(tmp_path, "--slack", 0, "--prior", "box(-1, 1)", "--json")["ranges"]

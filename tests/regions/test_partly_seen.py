@@ -9,6 +9,7 @@ from oracles import dense, feature_array, random_actions, random_mdp
 from scipy.optimize import linprog
 
 import cvxbirl as cb
+from cvxbirl.regions import partly_seen
 
 CASES = int(os.environ.get("CVXBIRL_CASES", 4))
 Box = cb.priors.Box
@@ -167,3 +168,10 @@ def test_its_constraints_give_the_same_ranges_in_cvxpy(prior, discount):
     ends = [cp.Problem(way(weights[0]), constraints).solve() for way in (cp.Minimize, cp.Maximize)]
     assert rewards.ranges()[0] == pytest.approx(ends, abs=1e-5)
     assert rewards.worst_regret(rewards.safest_policy()) <= rewards.worst_regret([0, 0, 0])
+
+
+def test_a_model_too_wide_for_the_program_is_refused(monkeypatch):
+    monkeypatch.setattr(partly_seen, "MAX_WIDE_STATES", 2)
+    monkeypatch.setattr(partly_seen, "is_narrow", lambda mdp: False)
+    with pytest.raises(cb.InputError, match="limited to 2 states"):
+        cb.RewardSet.near(fork(), 0, Box(-1, 1))
