@@ -7,11 +7,14 @@ import numpy as np
 from cvxbirl.errors import SolverError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import floats
+from cvxbirl.model.endless import stopped, widened, with_stop
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.policies import ending_policy
+from cvxbirl.model.policies import checked_policy, ending_policy
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import EPSILON, Array, entry_rows, first
+from cvxbirl.numerics.arrays import EPSILON, Array, entry_rows, first, shares
 from cvxbirl.planning.linear import NARROW_ATTEMPTS, Resolvent
+from cvxbirl.planning.long_run import long_run
+from cvxbirl.planning.loops import CANCELS, cancelling_loop, gaining_loop
 
 UNDERFLOW = 1e-295  # a residual below this has lost its relative accuracy
 MAX_STEPS = 1e13  # in an episode; past it, rounding leaves a value fewer than three digits
@@ -31,10 +34,49 @@ def evaluate(mdp: MDP, reward: Any, policy: Any) -> Array:
         policy: (S,) action indices, or (S, A) probabilities.
 
     Returns:
-        V^π, (S,). Terminal states are worth 0.
+        V^π, (S,). Terminal states are worth 0. At discount 1 the policy must end, unless the
+        model says `endless="allowed"`. It is then worth 0 where it will never earn again, and
+        minus infinity where it may pay for ever.
     """
-    resolvent = Resolvent(mdp, ending_policy(mdp, policy))
-    return accurate_values(resolvent, resolvent.average(pair_reward(mdp, reward).ravel()))[0]
+    reward = pair_reward(mdp, reward)
+    if mdp.discount == 1 and mdp.endless == "allowed":
+        return _totals(mdp, reward, shares(checked_policy(mdp, policy)))
+    return _values(mdp, reward, ending_policy(mdp, policy))
+
+
+def _values(mdp: MDP, reward: Array, policy: Array) -> Array:
+    resolvent = Resolvent(mdp, policy)
+    return accurate_values(resolvent, resolvent.average(reward.ravel()))[0]
+
+
+def _totals(mdp: MDP, reward: Array, policy: Array) -> Array:
+    """The values at discount 1 of an (S, A) policy that need not end."""
+    chain = graph.moves(mdp.transitions, policy)
+    component, closed = graph.closed_classes(chain)
+    looping = closed & ~mdp.ends
+    if not looping.any():
+        return _values(mdp, reward, policy)
+    earned = reward * (policy > 0) * looping[:, None]
+    if (earned > 0).any():
+        _require_losses(mdp, reward, long_run(mdp, policy, 1.0 * (earned > 0).any(1)), component)
+    paying = graph.reaching(chain, earned.any(axis=1))
+    stops = looping | paying
+    values = _values(with_stop(mdp, stops), widened(reward), stopped(policy, stops))
+    return np.where(paying, -np.inf, values)
+
+
+def _require_losses(mdp: MDP, reward: Array, time: Array, component: Array) -> None:
+    """Refuse a loop that gains or cancels, given the (S, A) long-run time spent in the loops."""
+    means = np.bincount(component, (time * reward).sum(axis=1))
+    sizes = np.bincount(component, (time * np.abs(reward)).sum(axis=1))
+    wrong = means > -CANCELS * sizes
+    if not wrong.any():
+        return
+    loop = first(wrong)
+    if means[loop] < CANCELS * sizes[loop]:
+        raise cancelling_loop(mdp, first(component == loop))
+    time = time * (component == loop)[:, None]
+    raise gaining_loop(mdp, time / time.sum(), means[loop] / time.sum())
 
 
 @needs_memory("counting a policy's visits", "states or transitions")

@@ -1,9 +1,11 @@
 """Optimal values and policies: V*(s) = max_a R(s,a) + γ T(s,a)·V*.
 
 Policy iteration, with Bellman sweeps between evaluations. A discounted model first runs it with
-rough evaluations, which is enough when the caller gives a tolerance. At discount 1, V* is the
-best value among policies that end: iteration starts from one, and leaves an action only for a
-strict gain, so a free loop never displaces the exit that it ties with.
+rough evaluations, which is enough when the caller gives a tolerance.
+
+At discount 1, `optimise` finds the best of the policies that end: iteration starts from one, and
+leaves an action only for a strict gain, so a free loop never displaces the exit that it ties
+with. `best_total` also considers those that stay for ever, as the model's `endless` says.
 """
 
 import warnings
@@ -14,18 +16,19 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.errors import SolverError, needs_memory
+from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import positive
+from cvxbirl.model.endless import HOW_TO_SAY, may_stay, staying_pairs, widened, with_stop
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array, largest, row_maxima
+from cvxbirl.numerics.arrays import Array, first, largest, row_maxima
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.bellman import Bellman, backup_rounding, bellman_operator, unavailable_pairs
 from cvxbirl.planning.evaluation import UNDERFLOW, accurate_values
 from cvxbirl.planning.inexact import inexact_policy_iteration
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.planning.loops import keep_ending, tied_model
+from cvxbirl.planning.loops import CANCELS, cancelling_loop, keep_ending, tied_model
 from cvxbirl.planning.small import SMALL, TINY
 from cvxbirl.planning.width import backward_order, has_horizon, is_narrow
 
@@ -33,6 +36,8 @@ TIE = 1e-14  # gains below this share of a state's value are rounding; proofs al
 LEAST_GAIN = 100 * UNDERFLOW  # well above the error of values that underflow
 MAX_ITERATIONS = 100_000  # a guard against a fault: tens are usual
 USUAL_STEPS = 1000  # in an episode at discount 1: a first guess, which is raised if need be
+LARGE_CONSTANT = 100  # in the reward, as a multiple of the spread of the states' best rewards
+LOOSE_TIE = 1e-9  # every pair of a loop whose rewards cancel loses less than this share of V*
 STEPS_ERROR = 0.01  # generous, for the relative error of a computed number of steps
 
 # (a policy's resolvent, its reward, a guess) -> its values, and the size that their error is
@@ -74,12 +79,19 @@ def plan(mdp: MDP, reward: Any, tolerance: float | None = None) -> Plan:
         reward: (S,), (S, A) or (S, A, S).
         tolerance: stop once `error_bound` is this small. By default the policy is optimal to
             within rounding in every state.
+
+    Raises:
+        InputError: at discount 1, if the answer depends on the model's `endless` and it has none,
+            or if a loop's rewards cancel and going on for ever is not forbidden.
+        UnboundedError: at discount 1, if a loop gains for ever.
     """
     reward = pair_reward(mdp, reward)
     tolerance = None if tolerance is None else positive(tolerance, "tolerance", or_zero=True)
-    values, policy, bound = optimise(mdp, reward, tolerance)
     if mdp.discount == 1:
-        bound = _undiscounted_bound(mdp, reward, values)
+        values, policy, planned = best_total(mdp, reward)
+        bound = _undiscounted_bound(*planned, values)
+    else:
+        values, policy, bound = _without_constant(mdp, reward, tolerance)
     if tolerance and bound > tolerance:
         warnings.warn(
             f"Double precision limits the error bound to {bound:.2g}, above the tolerance of "
@@ -87,6 +99,77 @@ def plan(mdp: MDP, reward: Any, tolerance: float | None = None) -> Plan:
             stacklevel=3,
         )
     return Plan(values, policy, float(bound), mdp, reward)
+
+
+def _without_constant(
+    mdp: MDP, reward: Array, tolerance: float | None
+) -> tuple[Array, Array, float]:
+    """`optimise`, with a large constant set aside: beside it, real gains would look like ties.
+
+    Where no episode ends, a constant adds the same to every value.
+    """
+    best = row_maxima(np.where(mdp.available, reward, -np.inf))
+    if len(mdp.terminal) or abs(best[0]) <= LARGE_CONSTANT * np.ptp(best):
+        return optimise(mdp, reward, tolerance)
+    shift = best[0] / (1 - mdp.discount)
+    rounding = backup_rounding(mdp) * abs(shift)
+    tolerance = tolerance and max(tolerance - rounding, 0)
+    values, policy, bound = optimise(mdp, (reward - best[0]) * mdp.available, tolerance)
+    return values + shift, policy, bound + rounding
+
+
+def best_total(mdp: MDP, reward: Array) -> tuple[Array, Array, tuple[MDP, Array]]:
+    """V* at discount 1, its policy, and a model and reward in which a policy that ends earns it."""
+    if not may_stay(mdp) or _by_induction(mdp):
+        return *optimise(mdp, reward)[:2], (mdp, reward)
+    staying = np.zeros(mdp.shape, bool)
+    if mdp.endless and (reward < 0).any():
+        staying = staying_pairs(mdp, reward == 0)
+    planned = mdp, reward
+    if staying.any():
+        planned = with_stop(mdp, row_maxima(staying)), widened(reward)
+    values, policy, _ = optimise(*planned)
+    _refuse_cancelling(mdp, reward, values)
+    if not mdp.endless:
+        _refuse_two_readings(mdp, reward, values, policy)
+    return values, np.where(policy == mdp.n_actions, staying.argmax(axis=1), policy), planned
+
+
+def _refuse_two_readings(mdp: MDP, reward: Array, values: Array, policy: Array) -> None:
+    """Given the best policy that ends, refuse if staying for ever beats it beyond rounding."""
+    free = (reward == 0) & (values < 0)[:, None]
+    if not free.any() or not (staying := staying_pairs(mdp, free)).any():
+        return
+    stopping = with_stop(mdp, row_maxima(staying))
+    stays = optimise(stopping, widened(reward), policy=policy)[1] == mdp.n_actions
+    if stays.any():
+        state = first(stays)
+        raise InputError(
+            f"With discount 1 the answer depends on whether a policy may go on for ever. From "
+            f"{mdp.name(state * mdp.n_actions + first(staying[state]))}, one can stay for ever "
+            f"for nothing, and the best that ends is worth {values[state]:.6g}. Say "
+            'endless="allowed" if staying counts, as for the least chance of a crash, or '
+            f'endless="forbidden" if only policies that end do, as for a route. {HOW_TO_SAY} '
+            "`cvxbirl certify` also takes --endless."
+        )
+
+
+def _refuse_cancelling(mdp: MDP, reward: Array, values: Array) -> None:
+    """Refuse a loop whose rewards cancel. Its pairs tie, and it gains once each pays a little."""
+    if not (reward > 0).any() or not (reward < 0).any():
+        return
+    gains = q_values(mdp, reward, values) - values[:, None]
+    tied = mdp.available & (gains >= -LOOSE_TIE * (largest(values) + np.abs(reward)))
+    tied &= (mdp.transitions @ mdp.ends == 0).reshape(mdp.shape)
+    if not (reward[tied] > 0).any():
+        return
+    loops, _ = graph.end_components(mdp.transitions, tied)
+    if not (reward[loops] > 0).any():
+        return
+    try:
+        optimise(with_stop(mdp, ~mdp.ends, loops), widened(reward + CANCELS * np.abs(reward)))
+    except UnboundedError as error:
+        raise cancelling_loop(mdp, error.loop.argmax() // (mdp.n_actions + 1)) from None
 
 
 def q_values(mdp: MDP, reward: Array, values: Array) -> Array:

@@ -1,16 +1,18 @@
-"""Loops at discount 1: those that gain for ever, and those that cost nothing."""
+"""Loops at discount 1: those that gain for ever, cost nothing, or have rewards that cancel."""
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.errors import UnboundedError
+from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.model import graph
+from cvxbirl.model.endless import HOW_TO_SAY
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import never_ending, one_hot
 from cvxbirl.numerics.arrays import Array, first
 from cvxbirl.numerics.factor import Factoriser
 
 ROUNDING = 1e-14  # of a loop's mean reward, as a share of the mean of its |R|
+CANCELS = 1e-12  # a loop's rewards cancel if it loses less than this share of the mean of its |R|
 
 
 def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:
@@ -24,13 +26,26 @@ def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:
         if time @ earned > ROUNDING * (time @ np.abs(earned)):
             loop = np.zeros(mdp.shape)
             loop[states, better[states]] = time
-            raise UnboundedError(
-                f'With discount 1 the values are unbounded: from state "'
-                f'{mdp.states[states[time.argmax()]]}", a loop gains {time @ earned:.3g} a step '
-                "for ever. Give every loop a cost, or use a discount below 1.",
-                loop.ravel(),
-            )
+            raise gaining_loop(mdp, loop, time @ earned)
         better[states] = policy[states]
+
+
+def gaining_loop(mdp: MDP, loop: Array, gain: float) -> UnboundedError:
+    """For the (S, A) shares of time in a loop, and its mean reward."""
+    return UnboundedError(
+        f'With discount 1 the values are unbounded: from state "'
+        f'{mdp.states[loop.argmax() // mdp.n_actions]}", a loop gains {gain:.3g} a step '
+        "for ever. Give every loop a cost, or use a discount below 1.",
+        loop.ravel(),
+    )
+
+
+def cancelling_loop(mdp: MDP, state: int) -> InputError:
+    return InputError(
+        f'With discount 1, the rewards of a loop through state "{mdp.states[state]}" cancel, so a '
+        "policy that stays in it has no total. Give the loop a cost, use a discount below 1, or "
+        f'count only policies that end with endless="forbidden". {HOW_TO_SAY}'
+    )
 
 
 def tied_model(mdp: MDP, tied: Array) -> tuple[MDP, Array, Array]:

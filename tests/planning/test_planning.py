@@ -106,7 +106,11 @@ def corridor():
 def test_at_discount_1_a_tie_goes_to_the_action_that_ends():
     found = cb.plan(corridor(), [0, 0, 5])
     assert found.policy[:2].tolist() == [1, 1] and found.values.tolist() == [5, 5, 0]
-    assert cb.plan(corridor(), [0, 0, -5]).values.tolist() == [-5, -5, 0]
+    assert cb.plan(corridor().replace(endless="forbidden"), [0, 0, -5]).values.tolist() == [
+        -5,
+        -5,
+        0,
+    ]
 
 
 def test_at_discount_1_ties_that_can_delay_the_end_for_aeons_cause_no_hang():
