@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 from fractions import Fraction
+from math import inf
 
 import numpy as np
 import pytest
 from oracles import Exact, normalised, random_actions, random_mdp
+from totals import Totals, looping_case
 
 import cvxbirl as cb
 from cvxbirl import checker
@@ -91,13 +93,17 @@ def assert_claim_is_true(file):
             reward[state, action], policy[state, action] = Fraction(paid), Fraction(weight)
     exact = Exact(moves, reward, Fraction(file["discount"]))
     values = exact.values(normalised(policy))
-    if values is None:  # a policy may never end in states that it never reaches
-        assert file["initial"] is not None
-        return
-    losses = exact.best() - values
+    if exact.discount < 1:
+        losses = exact.best() - values
+    else:
+        totals = Totals(exact)
+        assert totals.best_mean < 0 or file["endless"] == "forbidden"
+        losses = totals.losses(normalised(policy), file["endless"])
     start = file["initial"] and normalised(np.array([Fraction(x) for x in file["initial"]]))
-    regret = losses.max() if start is None else start @ losses
-    assert Fraction(file["regret_lower"]) <= regret <= Fraction(file["regret_upper"] or 10**9)
+    regret = losses.max() if start is None else start[start > 0] @ losses[start > 0]
+    assert (inf if file["regret_lower"] == "inf" else Fraction(file["regret_lower"])) <= regret
+    assert file["regret_upper"] is None or regret <= Fraction(file["regret_upper"])
+    assert file["witness"] is None or losses[file["witness"][0]] > 0
     assert regret == 0 or file["verdict"] != "optimal"
     assert regret > 0 or file["verdict"] != "suboptimal"
     if file["verdict"] == "near-optimal":
@@ -107,19 +113,133 @@ def assert_claim_is_true(file):
         assert (gains[gains < 0] <= -2 * Fraction(file["radius"])).all()
 
 
+def is_new(file, seen):
+    """Whether this claim has yet to be compared with enumeration."""
+    before = len(seen)
+    seen.add(json.dumps(file | {"proof": None, "states": None, "actions": None}))
+    return len(seen) > before
+
+
 def test_no_mutation_makes_the_checker_crash_or_accept_a_false_claim(tmp_path):
     dice, path, outcomes = random.Random(0), tmp_path / "proof.json", []
     for seed in range(60):
-        original = certificate(seed, path)
+        original, seen = certificate(seed, path), set()
         for _ in range(150):
             file = copy.deepcopy(original)
             for _ in range(dice.choice([1, 1, 2])):
                 mutate(file, dice)
             path.write_text(json.dumps(file))
             outcomes.append(checker.main([str(path)]))
-            if outcomes[-1] == 0:
-                assert_claim_is_true(file)
+            if outcomes[-1] == 0 and is_new(file, seen):
+                assert_claim_is_true(checker.check_file(path))
     assert min(outcomes.count(status) for status in (0, 1, 2)) > 300
+
+
+def forge(file, dice):
+    """One change that leaves the file well formed, so that only the argument can refuse it."""
+    size, proof = len(file["states"]), file["proof"]
+    state = dice.choice([state for state in range(size) if file["pairs"][state]])
+    pairs, kind = file["pairs"][state], dice.randrange(8)
+    if kind == 0:
+        file["endless"] = dice.choice(["allowed", "forbidden"])
+    elif kind == 1:
+        file.update(verdict="optimal", regret_lower="0", regret_upper="0", witness=None)
+    elif kind == 2:
+        file.update(verdict="suboptimal", regret_lower="inf", regret_upper=None, radius=None)
+        file["witness"] = dice.choice([None, [state, dice.choice(pairs)[0]]])
+        proof.setdefault("rival", [["1"] * len(entries) for entries in file["pairs"]])
+    elif kind == 3:
+        dice.choice(pairs)[1] = dice.choice(["0", "0", "1", "-1"])
+    elif kind == 4:
+        dice.choice(pairs)[2:] = "1", [dice.randrange(size)], ["1"]
+    elif kind == 5:
+        policies = [file["policy"], *(proof[n] for n in ("rival", "completion") if n in proof)]
+        dice.choice(policies)[state] = [dice.choice("01") for _ in pairs]
+    elif kind == 6:
+        for name in ("rank", "potential"):
+            numbers = [dice.choice("012") if entries else "0" for entries in file["pairs"]]
+            proof[name] = {"denominator": "1", "numerators": numbers}
+    else:
+        for name in {"low", "high", "floor", "ceiling"} & set(proof):
+            proof[name]["numerators"][state] = "0"
+
+
+def forgeries_that_pass(seed, path, count):
+    mdp, reward, policy = looping_case(seed)
+    try:
+        policy = policy if seed % 3 else cb.plan(mdp, reward).policy
+        cb.certify(mdp, reward, policy, from_initial=seed % 4 == 0).save(path)
+    except cb.InputError:
+        return
+    text, dice, seen = path.read_text(), random.Random(seed), set()
+    for _ in range(count):
+        file = json.loads(text)
+        for _ in range(dice.choice([1, 2, 3])):
+            forge(file, dice)
+        try:
+            checker.check(file)
+        except checker.Invalid:
+            continue
+        if is_new(file, seen):
+            yield file
+
+
+def test_no_forgery_about_policies_that_never_end_proves_a_false_claim(tmp_path):
+    path = tmp_path / "proof.json"
+    passed = [file for seed in range(80) for file in forgeries_that_pass(seed, path, 30)]
+    for file in passed:
+        assert_claim_is_true(file)
+    assert 200 < len(passed) < 1200
+
+
+@pytest.mark.parametrize(
+    ("reward", "cause"), [([[0, -1], [0, -1]], "may gain"), ([[1, -5], [-1, -6]], "may not lose")]
+)
+def test_a_proof_among_policies_that_end_does_not_pass_for_all(reward, cause, tmp_path):
+    moves, path = np.zeros((3, 2, 3)), tmp_path / "proof.json"
+    moves[0, 0, 1] = moves[1, 0, 0] = moves[:2, 1, 2] = 1
+    mdp = cb.MDP(moves, 1, terminal=[2], endless="forbidden")
+    cb.assert_optimal(mdp, [*reward, [0, 0]], [1, 1, 0]).save(path)
+    file = json.loads(path.read_text()) | {"endless": "allowed"}
+    file["proof"]["rank"] = {"denominator": "1", "numerators": ["1", "1", "0"]}
+    file["proof"]["potential"] = {"denominator": "1", "numerators": ["1", "0", "0"]}
+    with pytest.raises(checker.Invalid, match=cause):
+        checker.check(file)
+
+
+def as_version_1(file, path):
+    del file["endless"]
+    file["proof"].pop("duration", None)
+    path.write_text(json.dumps(file | {"version": 1}))
+    return cb.verify(path)
+
+
+def test_a_version_1_proof_at_discount_1_is_among_policies_that_end(tmp_path, capsys):
+    path = tmp_path / "proof.json"
+    mdp = cb.MDP([[[0.999, 0.001]] * 2, [[0, 0]] * 2], 1, terminal=[1])
+    cb.certify(mdp, [[1, 1 + 5e-11], [0, 0]], [0, 0]).save(path)
+    claim = as_version_1(json.loads(path.read_text()), path)
+    assert claim.verdict == "near-optimal" and "among policies that end" in str(claim)
+    assert checker.main([str(path)]) == 0 and "among policies that end" in capsys.readouterr().out
+    with pytest.raises(cb.InvalidCertificateError, match="another problem: endless"):
+        cb.verify(path, cb.Problem(mdp.replace(endless="allowed")))
+
+
+def test_a_huge_regret_is_not_rounding_in_either_version(tmp_path):
+    path = tmp_path / "proof.json"
+    cb.certify(cb.MDP(np.ones((1, 2, 1)), 0.9999), [[1e10, 1e10 + 1]], [0]).save(path)
+    file = json.loads(path.read_text()) | {"verdict": "near-optimal", "witness": None}
+    file["proof"]["size"] = file["proof"]["low"]
+    with pytest.raises(checker.Invalid, match="more than rounding"):
+        checker.check(file)
+    assert as_version_1(file, path).verdict == "suboptimal"
+
+
+def test_a_reader_meets_everything_else_before_the_pairs_which_come_a_state_to_a_line(tmp_path):
+    file = certificate(2, tmp_path / "proof.json")
+    head, pairs = (tmp_path / "proof.json").read_text().split(',\n"pairs": [\n')
+    assert json.loads(head + "}") | {"pairs": file["pairs"]} == file
+    assert [json.loads(line.rstrip(",")) for line in pairs.splitlines()[:-2]] == file["pairs"]
 
 
 @pytest.mark.parametrize(
@@ -128,9 +248,10 @@ def test_no_mutation_makes_the_checker_crash_or_accept_a_false_claim(tmp_path):
         lambda text: "[" * 1_000_000,
         lambda text: text.replace('"1/2"', '"1e999999999"', 1),
         lambda text: text.replace('"1/2"', f'"{"9" * 1_000_000}"', 1),
-        lambda text: text.replace('"version": 1', f'"version": {"9" * 1_000_000}'),
-        lambda text: text.replace('"version": 1', '"version": 2'),
-        lambda text: text.replace('"version": 1', '"version": 1, "verdict": "optimal"'),
+        lambda text: text.replace('"version": 2', f'"version": {"9" * 1_000_000}'),
+        lambda text: text.replace('"version": 2', '"version": 3'),
+        lambda text: text.replace('"version": 2', '"version": 2, "value": "1"'),
+        lambda text: text.replace('"version": 2', '"version": 2, "verdict": "optimal"'),
         lambda text: text[:-20],
     ],
 )

@@ -1,5 +1,6 @@
 """`cvxbirl certify` and `verify`."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,14 @@ from cvxbirl.cli.output import reporting_errors, say, say_json
 from cvxbirl.cli.status import REFUTED, UNDECIDED
 from cvxbirl.errors import InputError
 
+Endless = Annotated[
+    str | None,
+    Option(
+        metavar="allowed|forbidden",
+        help="At discount 1: may a policy go on for ever? In place of the folder's setting.",
+    ),
+]
+
 
 def certify(
     folder: Folder,
@@ -36,6 +45,7 @@ def certify(
     budget: Annotated[
         int | None, Option(help="The most states in an exact solve; 1100 by default.")
     ] = None,
+    endless: Endless = None,
     estimate: Estimate = False,
     unseen: Unseen = None,
     json: Json = False,
@@ -47,7 +57,7 @@ def certify(
         if out:
             check_target(out, input_files(folder, reward, policy))
         tables = given(reward=reward, policy=policy)
-        problem = _proof_problem(folder, estimate, unseen, ("reward", "policy"), tables)
+        problem = _proof_problem(folder, estimate, unseen, endless, ("reward", "policy"), tables)
         options = given(tolerance=tolerance, budget=budget)
         certificate = cb.certify(
             problem.mdp, problem.reward, problem.policy, from_initial=from_initial, **options
@@ -66,6 +76,7 @@ def verify(
     problem: Annotated[Path | None, Option(help="A problem folder that it must be about.")] = None,
     reward: RewardFile = None,
     policy: PolicyFile = None,
+    endless: Endless = None,
     estimate: Estimate = False,
     unseen: Unseen = None,
     json: Json = False,
@@ -73,13 +84,16 @@ def verify(
     """Check a certificate, and print what it proves."""
     with reporting_errors(json):
         tables = given(reward=reward, policy=policy)
-        if tables and not problem:
-            raise InputError("--reward and --policy need --problem, the folder with their model.")
-        about = _proof_problem(problem, estimate, unseen, (), tables) if problem else None
+        if (tables or endless) and not problem:
+            raise InputError(
+                "--reward, --policy and --endless need --problem, the folder with their model."
+            )
+        about = _proof_problem(problem, estimate, unseen, endless, (), tables) if problem else None
         claim = cb.verify(file, about)
     if json:
         record = asdict(claim)
-        return say_json(record | {"valid": True, "witness": record.pop("witness_labels")})
+        record["witness"] = record.pop("witness_labels")
+        return say_json(record | {"valid": True, "stuck": math.isinf(claim.regret_lower)})
     say(f"The proof is valid.\n{claim}")
 
 
@@ -87,12 +101,14 @@ def _proof_problem(
     folder: Path,
     estimate: bool,
     unseen: str | None,
+    endless: str | None,
     needed: tuple[str, ...],
     tables: dict[str, Path],
 ) -> "cb.Problem":
     """A proof reads no features, unless they say which states and pairs an estimated model has."""
     unread = {} if estimate else {"features": None}
-    return load_with(folder, estimate, needed, unseen=unseen, **unread, **tables)
+    problem = load_with(folder, estimate, needed, unseen=unseen, **unread, **tables)
+    return problem if endless is None else problem.replace(mdp=problem.mdp.replace(endless=endless))
 
 
 def load_with(

@@ -4,6 +4,7 @@ For any vector, the largest Bellman residual times the expected number of steps 
 distance from the true values. Each refinement gains about a dozen digits.
 """
 
+import copy
 import math
 from functools import cached_property
 
@@ -22,26 +23,20 @@ STEPS_MARGIN = 3  # on the computed steps to come, to cover their error and thei
 
 
 class Bracket:
-    """Whole numbers with low <= V^π·scale <= high in every state.
+    """Whole numbers with low <= V^π·scale <= high in every state."""
 
-    With `size_of`, another bracket of the same policy, the reward is |R^π| instead.
-    """
-
-    def __init__(self, policy: ExactPolicy, size_of: "Bracket | None" = None) -> None:
+    def __init__(self, policy: ExactPolicy) -> None:
         self.policy, self.mdp = policy, policy.model.mdp
-        self.rows: Rows = policy.rows.absolute() if size_of else policy.rows
-        self.resolvent: Resolvent = (
-            size_of.resolvent if size_of else Resolvent(self.mdp, shares(policy.given))
-        )
-        self.steps: Array = size_of.steps if size_of else self._steps()
-        paid = np.zeros(self.mdp.n_states, bool)
-        paid[self.rows.state] = self.rows.paid != 0
-        # A state that can reach no reward is worth exactly 0, and carries no error.
-        self.earning = graph.reaching(self.resolvent.chain, paid)
-        self._move_to(np.zeros(self.mdp.n_states, object), 1)
-        self.refine()
-        if not size_of:  # a size needs few digits, but most gains need more than a float has
-            self.refine()
+        self.resolvent = Resolvent(self.mdp, shares(policy.given))
+        self.steps = self._steps()
+        self._begin(policy.rows)
+        self.refine()  # most gains need more digits than a float has
+
+    def paying(self, paid: Array) -> "Bracket":
+        """Rough bounds on the same policy's values, with other rewards for its rows."""
+        other = copy.copy(self)
+        other._begin(self.policy.rows.paying(paid))
+        return other
 
     @property
     def low(self) -> Array:
@@ -109,6 +104,15 @@ class Bracket:
     @property
     def _half_widths(self) -> Array:
         return np.where(self.earning, self.steps * self._largest_residual, 0)
+
+    def _begin(self, rows: Rows) -> None:
+        self.rows = rows
+        paid = np.zeros(self.mdp.n_states, bool)
+        paid[rows.state] = rows.paid != 0
+        # A state that can reach no reward is worth exactly 0, and carries no error.
+        self.earning = graph.reaching(self.resolvent.chain, paid)
+        self._move_to(np.zeros(self.mdp.n_states, object), 1)
+        self.refine()
 
     def _move_to(self, values: Array, scale: int) -> None:
         self.values, self.scale = values, scale

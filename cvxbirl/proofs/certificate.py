@@ -5,29 +5,14 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from cvxbirl.errors import needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
-from cvxbirl.proofs.writing import Proof, write
+from cvxbirl.proofs.mistakes import Mistake, Mistakes
+from cvxbirl.proofs.writing import Proof, Stuck, write
 
 NAMED_ACTIONS = 3  # of a mixed policy, so that a mistake fits on a line
-
-
-class Mistake(NamedTuple):
-    """A state in which another action does better than the policy.
-
-    Attributes:
-        state: its index.
-        action: the policy's; of a mixed policy's, the one that accounts for most of the gain.
-        better: the action that does better.
-        gain: what it wins if taken once, Q^π - V^π.
-    """
-
-    state: int
-    action: int
-    better: int
-    gain: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +21,7 @@ class Certificate:
 
     Attributes:
         verdict: "optimal", "near-optimal", "suboptimal" or "undecided".
-        regret_lower: a bound on the regret, rounded down.
+        regret_lower: a bound on the regret, rounded down; infinite if the policy gets stuck.
         regret_upper: a bound on the regret, rounded up; infinite if none is proved.
         witness: of a suboptimal policy, the state and action that gain most over it.
         radius: of a strictly optimal policy, how far all rewards may move (identical actions
@@ -50,12 +35,18 @@ class Certificate:
     witness: tuple[int, int] | None
     radius: float | None
     mistakes: tuple[Mistake, ...]
-    _proof: Proof
+    _proof: Proof | Stuck
+    _staying: frozenset[int]  # the states of the mistakes at which it is better to stay for ever
+
+    @property
+    def endless(self) -> str | None:
+        """At discount 1, "forbidden" if the verdict is among policies that end, else "allowed"."""
+        return self._proof.question.reading.endless
 
     @needs_memory("saving the certificate", "states or transitions")
     def save(self, path: PathLike) -> None:
         """Write one JSON file that holds the model, the claim and its proof."""
-        tolerance = self._proof.tolerance
+        tolerance = self._proof.question.tolerance
         claim = {
             "verdict": self.verdict,
             "regret_lower": repr(self.regret_lower),
@@ -67,38 +58,66 @@ class Certificate:
         write_files({Path(path): lambda stream: write(stream, claim, self._proof)})
 
     def summary(self) -> dict[str, Any]:
-        """The claim, by label and ready for JSON."""
-        mdp, tolerance = self._proof.own.mdp, self._proof.tolerance
+        """The claim, by label and ready for JSON, with None for an infinite number."""
+        question = self._proof.question
+        mdp, tolerance = question.reading.mdp, question.tolerance
         return {
             "verdict": self.verdict,
-            "regret_lower": self.regret_lower,
-            "regret_upper": self.regret_upper if math.isfinite(self.regret_upper) else None,
+            "regret_lower": _finite(self.regret_lower),
+            "regret_upper": _finite(self.regret_upper),
             "witness": self.witness and [mdp.states[self.witness[0]], mdp.actions[self.witness[1]]],
             "radius": self.radius,
             "tolerance": None if tolerance is None else float(tolerance),
-            "from_initial": self._proof.start is not None,
+            "from_initial": question.start is not None,
+            "endless": self.endless,
+            "stuck": math.isinf(self.regret_lower),
             "mistakes": [self._labelled(mistake) for mistake in self.mistakes],
         }
 
     def __repr__(self) -> str:
         claim = self.verdict, self.regret_lower, self.regret_upper, self.radius
-        lines = [statement(*claim, from_initial=self._proof.start is not None)]
-        for mistake in map(self._labelled, self.mistakes):
-            lines.append(
-                f'  In state "{mistake["state"]}", "{mistake["better"]}" gains '
-                f"{mistake['gain']:.6g} over the policy's {_choice(mistake['policy'])}."
-            )
-        return "\n".join(lines)
+        lines = [statement(*claim, self._proof.question.start is not None, self.endless)]
+        return "\n".join(lines + [_in_words(self._labelled(each)) for each in self.mistakes])
 
     def _labelled(self, mistake: Mistake) -> dict[str, Any]:
-        mdp, chances = self._proof.own.mdp, self._proof.policy[mistake.state].tolist()
+        question = self._proof.question
+        mdp, chances = question.reading.mdp, question.policy[mistake.state].tolist()
         return {
             "state": mdp.states[mistake.state],
             "action": mdp.actions[mistake.action],
             "policy": {action: chance for action, chance in zip(mdp.actions, chances) if chance},
             "better": mdp.actions[mistake.better],
-            "gain": mistake.gain,
+            "stays": mistake.state in self._staying,
+            "gain": _finite(mistake.gain),
         }
+
+
+def certificate_of(
+    verdict: str,
+    lower: float,
+    upper: float,
+    proof: Proof | Stuck,
+    mistakes: Mistakes | None = None,
+    radius: float | None = None,
+) -> Certificate:
+    """The worst mistake is the witness."""
+    worst, staying = mistakes or Mistakes()
+    witness = (worst[0].state, worst[0].better) if worst else None
+    return Certificate(verdict, lower, upper, witness, radius, worst, proof, staying)
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+def _in_words(mistake: dict[str, Any]) -> str:
+    place, taken = f'  In state "{mistake["state"]}"', _choice(mistake["policy"])
+    better = f'"{mistake["better"]}"'
+    if mistake["stays"]:
+        better = f"staying for ever, by way of {better},"
+    if mistake["gain"] is None:
+        return f"{place}, the policy's {taken} is part of its loop, and {better} is best."
+    return f"{place}, {better} gains {mistake['gain']:.6g} over the policy's {taken}."
 
 
 def _choice(chances: dict[str, float]) -> str:
@@ -113,21 +132,33 @@ def _choice(chances: dict[str, float]) -> str:
 
 
 def statement(
-    verdict: str, lower: float, upper: float, radius: float | None, from_initial: bool
+    verdict: str,
+    lower: float,
+    upper: float,
+    radius: float | None,
+    from_initial: bool,
+    endless: str | None,
 ) -> str:
     """A verdict and its bounds on the regret, in words."""
     scope = "from the initial distribution" if from_initial else "in every state"
+    among = ", among policies that end" if endless == "forbidden" else ""
     if verdict == "optimal":
-        text = f"optimal: the policy's regret is exactly 0 {scope}."
+        text = f"optimal: the policy's regret is exactly 0 {scope}{among}."
         if radius:
             move = _three_digits(radius, ROUND_FLOOR)
             text += f" It stays optimal if no reward moves by more than {move}."
         return text
     if verdict == "near-optimal":
         most = _three_digits(upper, ROUND_CEILING)
-        return f"near-optimal: the policy's regret is at most {most} {scope}."
+        return f"near-optimal: the policy's regret is at most {most} {scope}{among}."
     scope = scope if from_initial else "in its worst state"
-    return f"{verdict}: the policy's regret {scope} is between {lower:.9g} and {upper:.9g}."
+    if math.isinf(lower):
+        fate = "never ends, and only policies that end count" if among else "pays for ever"
+        return (
+            f"suboptimal: the policy's regret {scope} is infinite. It can get stuck in a loop "
+            f"that {fate}."
+        )
+    return f"{verdict}: the policy's regret {scope} is between {lower:.9g} and {upper:.9g}{among}."
 
 
 def _three_digits(bound: float, rounding: str) -> str:

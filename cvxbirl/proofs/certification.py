@@ -1,5 +1,6 @@
 """`certify`: prove whether a policy is optimal, in exact arithmetic."""
 
+import math
 from fractions import Fraction
 from typing import Any
 
@@ -8,20 +9,28 @@ import numpy as np
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.policies import checked_policy, require_ending, visited
+from cvxbirl.model.policies import checked_policy, never_ending, visited
 from cvxbirl.model.rewards import checked_reward
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.certificate import Certificate, Mistake, outward
+from cvxbirl.proofs.certificate import Certificate, certificate_of, outward
 from cvxbirl.proofs.exact import ExactPolicy, Rows, exact_start
+from cvxbirl.proofs.mistakes import largest_gains, ways_out
 from cvxbirl.proofs.optimality import Rounding, prove_optimal
-from cvxbirl.proofs.regret import Regret, best_in_each_state, best_policy, improved, narrow_regret
-from cvxbirl.proofs.writing import Proof
+from cvxbirl.proofs.reading import Reading
+from cvxbirl.proofs.regret import (
+    AGREEMENT,
+    Regret,
+    best_policy,
+    improved,
+    narrow_regret,
+    settled_regret,
+)
+from cvxbirl.proofs.writing import Proof, Question, Stuck
 
 BUDGET = 1100  # states in one dense rational solve: a 33 x 33 grid, in a few seconds
 MAX_BUDGET = 10_000  # the dense matrix of fractions then takes gigabytes
-MAX_MISTAKES = 10  # as many as are worth printing
 WITNESS_DIGITS = 10  # to which the largest gain is known before its pair is named
 MAX_IMPROVEMENTS = 30  # of a policy that is optimal to within rounding; one or two are usual
 # Where every gain is rounding, a bound on the regret is worth stating once it is this share of
@@ -43,13 +52,16 @@ def certify(
     """Prove that a policy is "optimal", "near-optimal" or "suboptimal", or say "undecided".
 
     The claim is about the policy's regret, max_s V*(s) - V^π(s), and the arithmetic is exact.
+    At discount 1, the model's `endless` says which policies count, as for `plan`. A policy that
+    may pay for ever, or that never ends where that is forbidden, has an infinite regret.
 
     Args:
         mdp: the model. Each float stands for its shortest decimal.
         reward: (S,), (S, A) or (S, A, S).
         policy: (S,) action indices, or (S, A) probabilities.
         tolerance: the regret that counts as near-optimal. By default no action may do better by
-            more than rounding error. Zero rules that verdict out.
+            more than rounding error, and the regret must be tiny beside the spread of the
+            rewards. Zero rules that verdict out.
         from_initial: measure regret from the model's initial distribution, so that states which
             the policy never reaches do not matter. By default it is the largest over all states.
         budget: ties need an exact solve. This is the most states in one strongly connected
@@ -70,20 +82,20 @@ def certify(
             f"budget is limited to {MAX_BUDGET:,} states, since an exact solve is dense."
         )
     given = checked_policy(mdp, policy)
-    model = Rows(mdp, checked_reward(mdp, reward))
+    reading = Reading.of(Rows(mdp, checked_reward(mdp, reward)), budget)
+    question = Question(reading, given, exact_start(mdp) if from_initial else None, limit)
     scope = visited(mdp, given) if from_initial else ~mdp.ends
-    own = _completed(model, given, scope) if from_initial else _bracket(model, given)
-    proof = Proof(own, given, exact_start(mdp) if from_initial else None, limit)
-    rounding = Rounding(own)
-    if optimal := prove_optimal(own, rounding, budget):
-        proof.exact = optimal.exact
-        radius = outward(optimal.radius or Fraction(0), -1) or None
-        return Certificate("optimal", 0.0, 0.0, None, radius, (), proof)
-    if limit is None and rounding.explains_every_gain():
-        proof.size, proof.regret = rounding.size, _negligible_regret(proof, budget)
+    model, stopping = reading.model, reading.policy(given)
+    trapped = never_ending(model.mdp, stopping) & scope
+    if trapped.any():
+        best = best_policy(model)
+        mistakes = ways_out(reading, given, trapped, best)
+        return certificate_of("suboptimal", math.inf, math.inf, Stuck(question, best), mistakes)
+    if from_initial:
+        own = _completed(model, stopping, scope)
     else:
-        proof.regret = _decisive_regret(proof, scope, budget)
-    return _judge(proof, proof.regret, scope)
+        own = Bracket(ExactPolicy(model, stopping))
+    return _decide(Proof(question, own), scope, budget)
 
 
 def assert_optimal(
@@ -101,9 +113,22 @@ def assert_optimal(
     return certificate
 
 
-def _bracket(model: Rows, policy: Array) -> Bracket:
-    require_ending(model.mdp, policy)
-    return Bracket(ExactPolicy(model, policy))
+def _decide(proof: Proof, scope: Array, budget: int) -> Certificate:
+    """The first verdict that applies to a policy whose values are finite."""
+    rounding, tolerance = Rounding(proof.own), proof.question.tolerance
+    if optimal := prove_optimal(proof.own, rounding, budget):
+        proof.exact = optimal.exact
+        radius = outward(optimal.radius or Fraction(0), -1) or None
+        return certificate_of("optimal", 0.0, 0.0, proof, radius=radius)
+    if tolerance is None and rounding.explains_every_gain():
+        # Less a little, since the bound is rounded up to a float before it is checked.
+        tolerance = rounding.allowance(proof.question.start) * (1 - AGREEMENT)
+        proof.regret = _negligible_regret(proof, tolerance, budget)
+        proof.rounding = rounding
+        if proof.regret.is_within(tolerance):
+            return _judge(proof, proof.regret, tolerance, scope)
+    proof.regret = _decisive_regret(proof, tolerance, scope, budget)
+    return _judge(proof, proof.regret, tolerance, scope)
 
 
 def _completed(model: Rows, given: Array, scope: Array) -> Bracket:
@@ -112,7 +137,7 @@ def _completed(model: Rows, given: Array, scope: Array) -> Bracket:
     That leaves its regret from the start as it was, and makes it optimal everywhere exactly when
     that regret is 0.
     """
-    own = _bracket(model, np.where(scope[:, None], given, best_policy(model)))
+    own = Bracket(ExactPolicy(model, np.where(scope[:, None], given, best_policy(model))))
     for _ in range(MAX_IMPROVEMENTS):
         refuted = (own.gains[0][scope[model.state]] > 0).any()
         if refuted or not (better := improved(own, ~scope)):
@@ -121,21 +146,22 @@ def _completed(model: Rows, given: Array, scope: Array) -> Bracket:
     return own
 
 
-def _negligible_regret(proof: Proof, budget: int) -> Regret:
-    """Bounds for a policy already known to be near-optimal, narrow enough to be worth stating."""
+def _negligible_regret(proof: Proof, allowance: Fraction, budget: int) -> Regret:
+    """Where every gain is rounding: bounds on one side of the allowance, and worth stating."""
     own = proof.own
     enough = NEGLIGIBLE_SHARE * Fraction(np.abs(own.values).max(), own.scale) + NEGLIGIBLE
 
     def settled(regret: Regret) -> bool:
+        if not regret.is_within(allowance):
+            return regret.lower > allowance
         return regret.is_within(enough) or regret.is_tight
 
-    regret = Regret.between(own, own, proof.start)
-    return regret if settled(regret) else narrow_regret(own, proof.start, budget, settled)
+    return settled_regret(own, proof.question.start, budget, settled)
 
 
-def _decisive_regret(proof: Proof, scope: Array, budget: int) -> Regret:
+def _decisive_regret(proof: Proof, tolerance: Fraction | None, scope: Array, budget: int) -> Regret:
     """Bounds that meet the tolerance, or else lie above it, agree, and single out a witness."""
-    own, tolerance = proof.own, proof.tolerance
+    own = proof.own
     in_scope = scope[own.policy.model.state]
 
     def settled(regret: Regret) -> bool:
@@ -145,44 +171,18 @@ def _decisive_regret(proof: Proof, scope: Array, budget: int) -> Regret:
         witness_known = (most - least) * 10**WITNESS_DIGITS < least
         return witness_known and regret.is_tight and regret.lower > (tolerance or 0)
 
-    if not (own.gains[0] > 0).any():  # the policy may serve as its own rival, which saves planning
-        regret = Regret.between(own, own, proof.start)
-        if settled(regret):
-            return regret
-    return narrow_regret(own, proof.start, budget, settled)
+    narrow = narrow_regret if (own.gains[0] > 0).any() else settled_regret
+    return narrow(own, proof.question.start, budget, settled)
 
 
-def _judge(proof: Proof, regret: Regret, scope: Array) -> Certificate:
-    """The first verdict that applies to a policy which is not proved optimal."""
-    lower, upper, tolerance = outward(regret.lower, -1), outward(regret.upper, 1), proof.tolerance
-    if regret.is_within(tolerance) or (proof.size and regret.upper is not None):
-        upper = min(upper, float(tolerance or upper))
-        return Certificate("near-optimal", lower, upper, None, None, (), proof)
-    mistakes = _mistakes(proof.own, scope)
+def _judge(proof: Proof, regret: Regret, tolerance: Fraction | None, scope: Array) -> Certificate:
+    """The verdict on a policy which is not proved optimal."""
+    lower, upper = outward(regret.lower, -1), outward(regret.upper, 1)
+    if regret.is_within(tolerance):
+        upper = min(upper, float(proof.question.tolerance or upper))
+        return certificate_of("near-optimal", lower, upper, proof)
+    mistakes = largest_gains(proof.question.reading, proof.question.policy, proof.own, scope)
     # With a tolerance between the bounds, it is not known whether "near-optimal" applies.
-    if mistakes and lower > 0 and regret.lower > (tolerance or 0):
-        witness = mistakes[0].state, mistakes[0].better
-        return Certificate("suboptimal", lower, upper, witness, None, mistakes, proof)
-    return Certificate("undecided", lower, upper, None, None, (), proof)
-
-
-def _mistakes(own: Bracket, scope: Array) -> tuple[Mistake, ...]:
-    """The states with the largest proved gains, the largest first."""
-    model, least = own.policy.model, own.gains[0]
-    gaining = np.flatnonzero((least > 0) & scope[model.state])
-    mistakes = []
-    for row in best_in_each_state(model, gaining, least)[:MAX_MISTAKES]:
-        state, better = divmod(int(model.pairs[row]), own.mdp.n_actions)
-        action = _most_to_blame(own, row)
-        mistakes.append(Mistake(state, action, better, least[row] / own.scale))
-    return tuple(mistakes)
-
-
-def _most_to_blame(own: Bracket, better: int) -> int:
-    """The action with the largest term in the better row's gain, Σ_a π(a) (Q(better) - Q(a))."""
-    model, least = own.policy.model, own.gains[0]
-    state = model.state[better]
-    rows = range(*np.searchsorted(model.state, [state, state + 1]))
-    chances = own.policy.given.ravel()[model.pairs[rows]]
-    terms = [Fraction(chance) * (least[better] - least[row]) for row, chance in zip(rows, chances)]
-    return int(model.pairs[rows[terms.index(max(terms))]] % own.mdp.n_actions)
+    if mistakes.worst and lower > 0 and regret.lower > (tolerance or 0):
+        return certificate_of("suboptimal", lower, upper, proof, mistakes)
+    return certificate_of("undecided", lower, upper, proof)

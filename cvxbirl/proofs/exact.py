@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cvxbirl.model.endless import with_stop
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
 
@@ -53,10 +54,8 @@ class Rows:
 
     def __init__(self, mdp: MDP, reward: Array) -> None:
         """All the available pairs, for a checked (S,) or (S, A) reward."""
-        self.mdp, self.pairs = mdp, np.flatnonzero(mdp.available)
-        self.state = self.pairs // mdp.n_actions
-        self.starts = np.append(mdp.given.indptr[self.pairs], mdp.given.nnz)
-        self.successors, self.weights = mdp.given.indices, decimals(mdp.given.data)[0]
+        self._lay_out(mdp)
+        self.weights = decimals(mdp.given.data)[0]
         self.total = np.add.reduceat(self.weights, self.starts[:-1])
         self.discount = Fraction(repr(mdp.discount))
         numerators, self.unit = decimals(reward.ravel())
@@ -64,6 +63,13 @@ class Rows:
         self.paid = on_rows * self.total * self.discount.denominator
         if reward.ndim == 1 and len(mdp.terminal):  # a terminal state pays on arrival
             self.paid += self.discount.numerator * self.dot(np.where(mdp.ends, numerators, 0))
+
+    def _lay_out(self, mdp: MDP) -> None:
+        self.mdp = mdp
+        self.pairs = np.flatnonzero(mdp.available)
+        self.state = self.pairs // mdp.n_actions
+        self.starts = np.append(mdp.given.indptr[self.pairs], mdp.given.nnz)
+        self.successors = mdp.given.indices
 
     @property
     def denominators(self) -> Array:
@@ -97,11 +103,31 @@ class Rows:
         mixed.paid = np.add.reduceat(self.paid * factor, firsts)
         return mixed
 
-    def absolute(self) -> "Rows":
-        """The same moves, with |R| as the reward."""
+    def paying(self, paid: Array) -> "Rows":
+        """The same moves, with other rewards over the same denominators."""
         other = copy.copy(self)
-        other.paid = np.abs(self.paid)
+        other.paid = paid
         return other
+
+    def with_stop(self, where: Array, pairs: Array | None = None) -> "Rows":
+        """For the model that `endless.with_stop` makes. To stop pays nothing."""
+        kept = self if pairs is None else self.select(np.flatnonzero(pairs.ravel()[self.pairs]))
+        other = copy.copy(self)
+        other._lay_out(with_stop(self.mdp, where, pairs))
+        moving = other.pairs % other.mdp.n_actions < self.mdp.n_actions
+        other.weights = np.ones(len(other.successors), object)
+        other.weights[np.repeat(moving, np.diff(other.starts))] = kept.weights
+        other.total = np.ones(len(moving), object)
+        other.total[moving] = kept.total
+        other.paid = np.zeros(len(moving), object)
+        other.paid[moving] = kept.paid
+        return other
+
+    def on_pairs(self, by_row: Array) -> Array:
+        """As an (S, A) table, with zeros at the pairs that are not available."""
+        table = np.zeros(self.mdp.shape, by_row.dtype)
+        table.ravel()[self.pairs] = by_row
+        return table
 
     def dot(self, values: Array) -> Array:
         """Σ weight·value for each row."""

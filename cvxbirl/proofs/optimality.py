@@ -14,6 +14,7 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.exact import Gain
 from cvxbirl.proofs.rational import exact_values
+from cvxbirl.proofs.regret import overall
 
 TIE = 1e-50  # a gain still in doubt at this share of its terms is handed to an exact solve
 FEW_PAIRS = 1000  # so many can be tested for twins, one by one, at every refinement
@@ -30,14 +31,36 @@ class Optimality(NamedTuple):
 
 
 class Rounding:
-    """Measures each gain against its terms: |R|, and the value of |R^π| before and after."""
+    """What counts as rounding error.
+
+    Each gain is measured against its terms: |R|, and the value of |R^π| before and after. Those
+    grow with a constant in the reward and with the horizon, so the regret is also measured
+    against the spread of the rewards.
+    """
 
     def __init__(self, own: Bracket) -> None:
         self.own = own
 
     @cached_property
     def size(self) -> Bracket:
-        return Bracket(self.own.policy, size_of=self.own)
+        return self.own.paying(np.abs(self.own.rows.paid))
+
+    @cached_property
+    def duration(self) -> Bracket:
+        """The expected number of steps."""
+        return self.own.paying(self.own.rows.denominators)
+
+    def allowance(self, start: Array | None) -> Fraction:
+        """The most regret that counts as rounding, in the worst state or from `start`."""
+        model = self.own.policy.model
+        rewards = model.rewards()
+        extremes = model.select(np.array([rewards.argmin(), rewards.argmax()]))
+        if model.discount < 1:
+            steps = 1 / (1 - model.discount)
+        else:
+            steps = overall(self.duration.low, start) / self.duration.scale
+        exact = list(map(Fraction, extremes.paid, extremes.denominators))
+        return checker.allowance(exact, bool(model.mdp.ends.any()), steps)
 
     def terms(self, rows: Array, bound: Array) -> Array:
         """|R| + γT·size + size for these rows, from the low or the high bound on the size."""

@@ -37,8 +37,7 @@ class Regret:
     def between(cls, own: Bracket, rival: Bracket, start: Array | None) -> "Regret":
         def gap(top: Array, bottom: Array) -> Fraction:
             gaps = top * own.scale - bottom * rival.scale
-            size = Fraction(gaps.max()) if start is None else Fraction(start @ gaps, start.sum())
-            return size / (own.scale * rival.scale)
+            return overall(gaps, start) / (own.scale * rival.scale)
 
         ceiling = _ceiling(rival)
         upper = None if ceiling is None else gap(ceiling, own.low)
@@ -53,11 +52,24 @@ class Regret:
         return self.upper is not None and self.upper - self.lower <= AGREEMENT * self.lower
 
 
+def overall(numbers: Array, start: Array | None) -> Fraction:
+    """The largest of a whole number for each state, or their mean under `start`."""
+    if start is None:
+        return Fraction(numbers.max())
+    return Fraction((start * numbers).sum(), start.sum())
+
+
 def best_policy(model: Rows) -> Array:
     """Optimal to within rounding, (S, A)."""
-    reward = np.zeros(model.mdp.shape)
-    reward.ravel()[model.pairs] = model.rewards()
-    return one_hot(model.mdp, optimise(model.mdp, reward)[1])
+    return one_hot(model.mdp, optimise(model.mdp, model.on_pairs(model.rewards()))[1])
+
+
+def settled_regret(
+    own: Bracket, start: Array | None, budget: int, settled: Callable[[Regret], bool]
+) -> Regret:
+    """For a policy good enough that it may serve as its own rival, which saves planning."""
+    regret = Regret.between(own, own, start)
+    return regret if settled(regret) else narrow_regret(own, start, budget, settled)
 
 
 def narrow_regret(
@@ -131,8 +143,7 @@ def _with_bonus(bracket: Bracket, bonus: int) -> Array:
     nothing. There the candidate is made level, so that the residual is exactly 0.
     """
     model, mdp = bracket.policy.model, bracket.mdp
-    tied = np.zeros(mdp.shape, bool)
-    tied.ravel()[model.pairs] = bracket.residuals[1] >= -bonus * TIED_WITHIN
+    tied = model.on_pairs(bracket.residuals[1] >= -bonus * TIED_WITHIN)
     tied |= bracket.policy.given > 0
     steps = optimise(*tied_model(mdp, tied)[:2])[0]
     # In quarter steps, so that rounding up cannot cancel a whole step's bonus.

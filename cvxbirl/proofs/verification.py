@@ -24,7 +24,8 @@ from cvxbirl.proofs.writing import pair_entries, policy_entries
 class Claim:
     """What a valid certificate proves.
 
-    `verdict`, `regret_lower`, `regret_upper`, `witness` and `radius` are as on a `Certificate`.
+    `verdict`, `regret_lower`, `regret_upper`, `witness`, `radius` and `endless` are as on a
+    `Certificate`.
 
     Attributes:
         tolerance: the regret that was accepted as near-optimal, if one was given.
@@ -39,15 +40,19 @@ class Claim:
     radius: float | None
     tolerance: float | None
     from_initial: bool
+    endless: str | None
     witness_labels: tuple[str, str] | None
     matches: tuple[str, ...]  # the parts of the given problem that it was compared with
 
     def __repr__(self) -> str:
         bounds = self.regret_lower, self.regret_upper
-        lines = [statement(self.verdict, *bounds, self.radius, self.from_initial)]
+        lines = [statement(self.verdict, *bounds, self.radius, self.from_initial, self.endless)]
         if self.witness_labels:
             state, action = self.witness_labels
-            lines.append(f'  In state "{state}", "{action}" does better than the policy.')
+            better = f'"{action}"'
+            if self.endless == "allowed" or math.isinf(self.regret_lower):
+                better = f"a policy that takes {better}"  # taken only once, it may gain nothing
+            lines.append(f'  In state "{state}", {better} does better than the policy.')
         if self.matches:
             lines.append(f"It is about the given problem's {', '.join(self.matches)}.")
         return "\n".join(lines)
@@ -60,7 +65,7 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
     Args:
         path: a file written by `Certificate.save`.
         problem: a problem or its folder. The certificate must then be about that model, and
-            about its reward and policy if it has them.
+            about its reward, its policy and its model's `endless` if it has them.
 
     Returns:
         The claim that the file proves.
@@ -80,6 +85,7 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
         radius=_float(file["radius"]),
         tolerance=_float(file["tolerance"]),
         from_initial=file["initial"] is not None,
+        endless=file["endless"],
         witness_labels=witness and (file["states"][witness[0]], file["actions"][witness[1]]),
         matches=tuple(matches),
     )
@@ -101,6 +107,8 @@ def _checked(path: PathLike) -> dict[str, Any]:
 
 
 def _float(text: str | None) -> float | None:
+    if text == checker.INFINITE:
+        return math.inf
     largest = Fraction(10**308)  # the file allows numbers that no float can hold
     return None if text is None else float(max(min(Fraction(text), largest), -largest))
 
@@ -116,6 +124,8 @@ def _compare(file: dict[str, Any], problem: Problem, path: PathLike) -> list[str
 
     mdp, states, actions = problem.mdp, file["states"], file["actions"]
     require(Fraction(file["discount"]) == Fraction(repr(mdp.discount)), "the discount")
+    if mdp.discount == 1 and mdp.endless:
+        require(file["endless"] == mdp.endless, f'endless, which it takes as "{file["endless"]}",')
     require(set(states) == set(mdp.states), "the set of states")
     model = Rows(mdp, np.zeros(mdp.shape) if problem.reward is None else problem.reward)
     policy = policy_entries(model, mdp.uniform_policy if problem.policy is None else problem.policy)

@@ -1,10 +1,10 @@
 """The certificate file: the model, the claim and its proof. See docs/certificate-format.md."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TextIO
 
 import numpy as np
@@ -12,68 +12,111 @@ import numpy as np
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.exact import Rows, decimals
+from cvxbirl.proofs.optimality import Rounding
+from cvxbirl.proofs.reading import Reading
 from cvxbirl.proofs.regret import Regret
 
-VERSION = 1
+VERSION = 2
 _compact = json.JSONEncoder(separators=(",", ":")).encode
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """What the prover was asked."""
+
+    reading: Reading
+    policy: Array  # as given
+    start: Array | None  # whole numbers, if regret is measured from the initial distribution
+    tolerance: Fraction | None
+
+    def entries(self, policy: Array) -> list[list[str]]:
+        """A policy as the file holds it. Where it takes the action stop, every weight is 0."""
+        return policy_entries(self.reading.stated, policy[:, : self.reading.mdp.n_actions])
 
 
 @dataclass(eq=False)
 class Proof:
-    """What the prover was asked, and what it found."""
+    """What the prover found about a policy whose values are finite."""
 
+    question: Question
     own: Bracket  # the policy's values; with `start`, those of its completion
-    policy: Array  # as given
-    start: Array | None  # whole numbers, if regret is measured from the initial distribution
-    tolerance: Fraction | None
     exact: tuple[Array, int] | None = None  # the values that decided ties, and their scale
     regret: Regret | None = None  # unless the policy is optimal
-    size: Bracket | None = None  # if every gain is rounding error
+    rounding: Rounding | None = None  # if every gain is rounding error
+
+    def parts(self, claim: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Those that the claim needs, by name."""
+        own, regret, undiscounted = self.own, self.regret, self.own.mdp.discount == 1
+        yield "low", _vector(own.low, own.scale)
+        yield "high", _vector(own.high, own.scale)
+        if self.question.start is not None:
+            yield "completion", self.question.entries(own.policy.given)
+        if self.exact:
+            yield "exact", _vector(*self.exact)
+        if claim["radius"] and undiscounted:
+            yield "steps", _vector(own.steps, 1)
+        if regret and regret.ceiling is not None:
+            yield "ceiling", _vector(regret.ceiling, regret.rival.scale)
+        if regret and float(claim["regret_lower"]) > 0:
+            yield "rival", self.question.entries(regret.rival.policy.given)
+            yield "floor", _vector(regret.rival.low, regret.rival.scale)
+        if self.rounding and claim["verdict"] == "near-optimal":
+            yield "size", _vector(self.rounding.size.low, self.rounding.size.scale)
+            if undiscounted:
+                duration = self.rounding.duration
+                yield "duration", _vector(duration.low, duration.scale)
 
 
-def write(stream: TextIO, claim: dict[str, Any], proof: Proof) -> None:
-    """Write one JSON object, a state at a time so that the model is never all held as text."""
-    model = proof.own.policy.model
+@dataclass(frozen=True, eq=False)
+class Stuck:
+    """The proof that a policy which gets stuck loses without limit: a rival that does not."""
+
+    question: Question
+    rival: Array
+
+    def parts(self, claim: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        yield "rival", self.question.entries(self.rival)
+
+
+def write(stream: TextIO, claim: dict[str, Any], proof: Proof | Stuck) -> None:
+    """Write one JSON object, with the pairs last and a line for each state's.
+
+    So neither the writer nor a reader need hold the whole model as text.
+    """
+    question = proof.question
+    reading = question.reading
     head = {
         "format": "cvxbirl-certificate",
         "version": VERSION,
         **claim,
-        "discount": str(model.discount),
-        "states": model.mdp.states,
-        "actions": model.mdp.actions,
-        "initial": None if proof.start is None else list(map(str, proof.start)),
-        "policy": policy_entries(model, proof.policy),
+        "discount": str(reading.stated.discount),
+        "endless": reading.endless,
+        "states": reading.mdp.states,
+        "actions": reading.mdp.actions,
+        "initial": None if question.start is None else list(map(str, question.start)),
+        "policy": question.entries(question.policy),
     }
     stream.write("{\n")
     for name, value in head.items():
         stream.write(f'"{name}": {_compact(value)},\n')
-    stream.write('"pairs": [')
-    for state, entries in enumerate(pair_entries(model)):
-        stream.write(("," if state else "") + "\n" + _compact(entries))
-    stream.write(f'\n],\n"proof": {_compact(_parts(claim, proof))}\n}}\n')
+    parts = chain(proof.parts(claim), _loop_parts(reading))
+    stream.write('"proof": {')
+    _write_lines(stream, (f'"{name}": {_compact(part)}' for name, part in parts))
+    stream.write('},\n"pairs": [')
+    _write_lines(stream, map(_compact, pair_entries(reading.stated)))
+    stream.write("]\n}\n")
 
 
-def _parts(claim: dict[str, Any], proof: Proof) -> dict[str, Any]:
-    """Those parts of the proof that the claim needs."""
-    own, regret, model = proof.own, proof.regret, proof.own.policy.model
-    parts: dict[str, Any] = {
-        "low": _vector(own.low, own.scale),
-        "high": _vector(own.high, own.scale),
-    }
-    if proof.start is not None:
-        parts["completion"] = policy_entries(model, own.policy.given)
-    if proof.exact:
-        parts["exact"] = _vector(*proof.exact)
-    if claim["radius"] and model.discount == 1:
-        parts["steps"] = _vector(own.steps, 1)
-    if regret and regret.ceiling is not None:
-        parts["ceiling"] = _vector(regret.ceiling, regret.rival.scale)
-    if regret and float(claim["regret_lower"]) > 0:
-        parts["rival"] = policy_entries(model, regret.rival.policy.given)
-        parts["floor"] = _vector(regret.rival.low, regret.rival.scale)
-    if proof.size:
-        parts["size"] = _vector(proof.size.low, proof.size.scale)
-    return parts
+def _write_lines(stream: TextIO, members: Iterable[str]) -> None:
+    for at, member in enumerate(members):
+        stream.write(("," if at else "") + "\n" + member)
+    stream.write("\n")
+
+
+def _loop_parts(reading: Reading) -> Iterator[tuple[str, Any]]:
+    if reading.loops:
+        yield "rank", _vector(reading.loops.rank, 1)
+        yield "potential", _vector(*reading.loops.potential)
 
 
 def pair_entries(model: Rows) -> Iterator[list[Any]]:
@@ -102,7 +145,8 @@ def policy_entries(model: Rows, policy: Array) -> list[list[str]]:
     """For each state, a whole weight for each of its pairs, in lowest terms."""
     weights, counts = decimals(policy.ravel()[model.pairs])[0], model.mdp.available.sum(axis=1)
     starts = np.cumsum(counts) - counts
-    weights //= np.repeat(np.gcd.reduceat(weights, starts[counts > 0]), counts[counts > 0])
+    divisors = np.maximum(np.gcd.reduceat(weights, starts[counts > 0]), 1)
+    weights //= np.repeat(divisors, counts[counts > 0])
     texts = map(str, weights)
     return [list(islice(texts, count)) for count in counts.tolist()]
 

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -17,4 +19,8 @@ def test_a_policy_that_never_ends_is_told_where_it_gets_stuck(from_right, place,
     moves[1, 0, [0, 2]] = 0.5  # a loop that it leaves in time
     mdp = cb.MDP(moves, 1, np.eye(5)[0], [4], STATES, ["walk", "leave"])
     with pytest.raises(cb.InputError, match=f'"start".*stuck in {place}, taking "walk".*horizon'):
-        cb.certify(mdp, -np.ones(5), [0] * 5, from_initial=from_initial)
+        cb.evaluate(mdp, -np.ones(5), [0] * 5)
+    found = cb.certify(mdp, -np.ones(5), [0] * 5, from_initial=from_initial)
+    assert {f'"{STATES[each.state]}"' for each in found.mistakes} == set(
+        re.findall('"\\w+"', place)
+    )

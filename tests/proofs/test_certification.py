@@ -14,6 +14,7 @@ def tiny_case(seed):
     discount = rng.choice([0, 0.5, 0.9, 0.9999, 1])
     terminal = int(discount == 1 or rng.random() < 0.3)
     mdp = random_mdp(rng, rng.integers(2, 5), rng.integers(2, 4), discount, terminal, quarters=True)
+    mdp = mdp.replace(endless="forbidden")
     shape = mdp.shape if rng.random() < 0.6 else mdp.n_states
     reward = rng.integers(-2, 1 if discount == 1 else 2, shape) * rng.choice([1, 0.1, 1e-9, 1e9])
     if discount == 1 and reward.ndim == 1:
@@ -67,6 +68,38 @@ def test_a_gain_of_rounding_size_is_near_optimal_unless_the_tolerance_is_zero():
     strict = cb.certify(two_arms(), reward, [0], tolerance=0)
     assert (strict.verdict, strict.witness) == ("suboptimal", (0, 1))
     assert strict.regret_lower == pytest.approx(8e-17, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("discount", "constant"), [(1 - 1e-13, 0), (1 - 1e-15, 0), (0.9999, 1e10), (0.9, -1e14)]
+)
+def test_a_long_horizon_or_a_large_constant_hides_no_mistake(discount, constant, tmp_path):
+    found = cb.certify(two_arms(discount), np.array([[1.0, 2.0]]) + constant, [0])
+    found.save(tmp_path / "proof.json")
+    assert found.verdict == cb.verify(tmp_path / "proof.json").verdict == "suboptimal"
+    assert found.regret_lower == pytest.approx(float(1 / (1 - Fraction(repr(discount)))))
+
+
+@pytest.mark.parametrize(("loss", "verdict"), [(0.9e-9, "near-optimal"), (1.1e-9, "suboptimal")])
+@pytest.mark.parametrize("discount", [1 - 1e-6, 1])
+def test_rounding_may_lose_a_billionth_of_the_spread_in_each_step(
+    discount, loss, verdict, tmp_path
+):
+    # A million steps either way. Each pays 1, or `loss` more, and the spread is 1.
+    ending = 1e-6 * (discount == 1)
+    mdp = cb.MDP([[[1 - ending, ending]] * 2, [[0, 0]] * 2], discount, terminal=[1])
+    found = cb.certify(mdp, [[1, 1 + loss], [0, 0]], [0, 0])
+    found.save(tmp_path / "proof.json")
+    assert found.verdict == cb.verify(tmp_path / "proof.json").verdict == verdict
+
+
+@pytest.mark.parametrize("constant", [1e10, -1e13])
+def test_a_planned_policy_certifies_whatever_constant_is_in_the_reward(constant):
+    world = cb.worlds.machine_replacement()
+    mdp, reward = world.mdp.replace(discount=0.9999), world.reward + constant
+    planned = cb.plan(mdp, reward)
+    cb.assert_optimal(mdp, reward, planned.policy)
+    assert planned.values == pytest.approx(cb.evaluate(mdp, reward, planned.policy), rel=1e-11)
 
 
 @pytest.mark.parametrize(("tolerance", "verdict"), [(0.2, "near-optimal"), (0.19999, "suboptimal")])
@@ -134,17 +167,18 @@ def test_a_planned_policy_certifies_where_values_span_many_orders(size, slip, di
 def test_a_loop_whose_rewards_cancel_is_bounded_at_discount_1():
     moves = np.zeros((3, 2, 3))
     moves[0, 0, 1] = moves[1, 0, 0] = moves[:2, 1, 2] = 1
-    found = cb.certify(cb.MDP(moves, 1, terminal=[2]), [[0.3, 0], [-0.3, 0.1], [0, 0]], [1, 1, 0])
+    mdp = cb.MDP(moves, 1, terminal=[2], endless="forbidden")
+    found = cb.certify(mdp, [[0.3, 0], [-0.3, 0.1], [0, 0]], [1, 1, 0])
     assert found.verdict == "suboptimal"
     assert (found.regret_lower, found.regret_upper) == pytest.approx((0.4, 0.4))
 
 
-def test_a_policy_that_never_ends_is_refused_unless_it_never_gets_there():
+def test_a_policy_that_never_ends_is_suboptimal_unless_it_never_gets_there():
     moves = np.zeros((3, 2, 3))
     moves[:2, 0, 2] = moves[0, 1, 1] = moves[1, 1, 1] = 1
     mdp = cb.MDP(moves, 1, [1, 0, 0], [2], ["door", "maze", "out"])
-    with pytest.raises(ValueError, match=r'"maze".*never ends'):
-        cb.certify(mdp, [-1, -1, 0], [0, 1, 0])
+    found = cb.certify(mdp, [-1, -1, 0], [0, 1, 0])
+    assert (found.verdict, found.regret_lower, found.witness) == ("suboptimal", np.inf, (1, 0))
     assert cb.certify(mdp, [-1, -1, 0], [0, 1, 0], from_initial=True).verdict == "optimal"
 
 
