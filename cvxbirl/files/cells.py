@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
 
@@ -62,11 +62,16 @@ def loose(label: str) -> str:
     return re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", unicodedata.normalize("NFKC", label).casefold())
 
 
-def lookalikes(labels: Iterable[str]) -> list[list[str]]:
-    """The groups of labels that differ only loosely."""
+def looser(label: str) -> str:
+    """A label without what typing tends to add as well: spaces, and punctuation at its end."""
+    return " ".join(loose(label).split()).rstrip(".,;:")
+
+
+def lookalikes(labels: Iterable[str], spelling: Callable[[str], str] = looser) -> list[list[str]]:
+    """The groups of labels that have one `spelling`."""
     groups = defaultdict(list)
     for label in labels:
-        groups[loose(label)].append(label)
+        groups[spelling(label)].append(label)
     return [group for group in groups.values() if len(group) > 1]
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvxbirl.files.spelling import RENAME, refuse_missing, refuse_slips, side_by_side
+from cvxbirl.files.cells import in_order
+from cvxbirl.files.spelling import RENAME, refuse_missing, refuse_slips, side_by_side, vocabulary
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.numerics.arrays import Array
@@ -22,9 +23,11 @@ class Sequences:
     @classmethod
     def of(cls, table: Table, column: str, remedy: str | None = RENAME) -> "Sequences":
         """`remedy` is for a name that looks missing. With None, names are taken as written."""
-        if remedy is not None:  # NA is a common code, as for Namibia
+        if remedy is None:
+            names = Vocabulary(in_order(set(table.seen(column))), column)
+        else:  # NA is a common code, as for Namibia
             refuse_missing(table, column, listed=["NA"], remedy=remedy)
-        names = table.vocabulary(column)
+            names = vocabulary(column, table.seen(column))
         return cls(table, column, tuple(names.labels), table.indices(column, names))
 
     def refuse_slips(self, steps: Array | None, remedy: str = RENAME) -> None:

@@ -1,10 +1,11 @@
 """The labels that a table of observations brings in, under the rule that all tables share.
 
 A stray cell would otherwise become a further state, action or junction. So a word that means
-missing is refused, and so are two labels that differ only in case. Labels that the user has listed
-are taken as written.
+missing is refused, and so are two labels that differ only in case or punctuation. Labels that the
+user has listed are taken as written.
 """
 
+import re
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -21,6 +22,7 @@ from cvxbirl.numerics.arrays import Array, first
 CASE_SENSITIVE = 20
 RARE = 0.01  # of an even share of the decisions: an action that is rarer may be a misspelling
 RENAME = "give it another name"
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 # From each label's group of lookalikes, or -1, the mask of those that are plainly meant.
 Evidence = Callable[[Array], Array]
@@ -30,10 +32,17 @@ def observed(table: Table, column: str, optional: bool = False) -> tuple[Vocabul
     """A column's labels, and each row's index among them; if `optional`, -1 where it is missing."""
     if not optional:
         refuse_missing(table, column)
-    known = Vocabulary.of(column, [], table.seen(column, ~table.blanks(column)))
+    known = vocabulary(column, table.seen(column, ~table.blanks(column)))
     indices = np.where(table.blanks(column), -1, table.indices(column, known, optional))
     refuse_slips(table, known, indices)
     return known, indices
+
+
+def vocabulary(kind: str, labels: list[str]) -> Vocabulary:
+    """Whole numbers lose the ".0" that pandas writes if their column has a blank."""
+    if all(_WHOLE_FLOAT.fullmatch(label) for label in labels):
+        labels = [label.removesuffix(".0") for label in labels]
+    return Vocabulary.of(kind, [], labels)
 
 
 def refuse_missing(
@@ -46,7 +55,7 @@ def refuse_missing(
     """Refuse a missing label in these rows. `remedy` is for a word that was meant as a name."""
 
     def cause(row: int) -> str:
-        fill = "Fill it in, or delete the row to leave a gap."
+        fill = "Fill it in, or delete the row; in a sequence that leaves a gap."
         if word := table.cell(row, column):
             return f'"{column}" is "{word}", which means missing. {fill} If it is a name, {remedy}.'
         return f'"{column}" is empty. {fill}'
@@ -61,6 +70,7 @@ def refuse_slips(
     listed: Collection[str] = (),
     evidence: Evidence | None = None,
     remedy: str = RENAME,
+    spelling: Callable[[str], str] = cells.looser,
 ) -> None:
     """Refuse the rarest spelling in a group of lookalikes, unless all of the group are meant.
 
@@ -69,8 +79,9 @@ def refuse_slips(
         listed: the labels that are meant as written.
         evidence: which others the table itself shows to be meant.
         remedy: for labels that do differ.
+        spelling: what lookalikes have in common.
     """
-    lookalikes = cells.lookalikes(known.labels)
+    lookalikes = cells.lookalikes(known.labels, spelling)
     if not lookalikes:
         return
     group = np.full(len(known), -1)
@@ -85,11 +96,11 @@ def refuse_slips(
     if not len(suspects) or len(lookalikes) - len(doubtful) >= CASE_SENSITIVE:
         return
     slip = min(suspects, key=lambda label: (meant[label], uses[label]))
-    spelling = known.labels[slip]
-    other = next(label for label in lookalikes[group[slip]] if label != spelling)
+    written = known.labels[slip]
+    other = next(label for label in lookalikes[group[slip]] if label != written)
     raise table.error(
         first(np.atleast_2d(indices == slip).any(axis=0)),
-        f'the {known.kind} "{spelling}" is also spelt "{other}". Spell it one way or, if it '
+        f'the {known.kind} "{written}" is also spelt "{other}". Spell it one way or, if it '
         f"differs, {remedy}.",
     )
 

@@ -5,6 +5,7 @@ column, never by another.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -36,8 +37,13 @@ class Vocabulary:
 
     @classmethod
     def of(cls, kind: str, listed: Sequence[str], seen: Iterable[str]) -> "Vocabulary":
-        """The listed labels, then the others sorted."""
-        return cls([*listed, *cells.in_order(set(seen) - {"", *listed})], kind)
+        """The listed labels, then the others sorted. An accent's two encodings are one label."""
+        others = set(seen) - {"", *listed}
+        twins = [label for label in others if not unicodedata.is_normalized("NFC", label)]
+        if twins:
+            known = others.union(listed)
+            others -= {twin for twin in twins if unicodedata.normalize("NFC", twin) in known}
+        return cls([*listed, *cells.in_order(others)], kind)
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -10,6 +10,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
+from cvxbirl.files.cells import loose
 from cvxbirl.files.spelling import list_it, refuse_slips, side_by_side
 from cvxbirl.files.tables import MAX_ROUNDING, Table, Vocabulary
 from cvxbirl.files.unread import FLAGS, unread_notes
@@ -60,10 +61,12 @@ class Transitions:
         table.refuse(successor < 0, self._why_no_successor)
         state, action = table.indices("state", self.states), table.indices("action", self.actions)
         self.pair, self.acts = state * n_actions + action, ~np.isin(state, terminal)
-        refuse_slips(table, self.states, state, settings.states, self._entered, list_it("state"))
-        refuse_slips(
-            table, self.actions, action, settings.actions, self._offered, list_it("action")
-        )
+        # Saved folders list only the labels that are alike in the narrow sense.
+        for known, indices, listed, evidence in (
+            (self.states, state, settings.states, self._entered),
+            (self.actions, action, settings.actions, self._offered),
+        ):
+            refuse_slips(table, known, indices, listed, evidence, list_it(known.kind), loose)
         self.amounts = self._amounts()
         moves = self.amounts, (self.pair, successor)
         matrix = sp.csr_array(moves, shape=(n_states * n_actions, n_states))

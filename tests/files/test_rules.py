@@ -62,10 +62,11 @@ LABELS = [
 ]
 
 
+@pytest.mark.parametrize("slip", [str.upper, "{}.".format])
 @pytest.mark.parametrize(("name", "column"), LABELS)
-def test_a_stray_spelling_is_refused_at_its_row(name, column):
+def test_a_stray_spelling_is_refused_at_its_row(name, column, slip):
     with pytest.raises(cb.InputError, match=r"row 1: .* is also spelt"):
-        read(name, with_cell(name, column, 1, str.upper))
+        read(name, with_cell(name, column, 1, slip))
 
 
 @pytest.mark.parametrize("word", ["NULL", "NaN", "#N/A"])
@@ -79,6 +80,14 @@ def test_a_word_for_missing_is_no_label(name, column, word):
 def test_a_last_choice_that_is_missing_is_none(name, column):
     problem = read(name, with_cell(name, column, 3, lambda _: "NULL"))
     assert problem.mdp.n_actions == 2 and problem.counts.sum() == 3
+
+
+def test_what_a_program_does_to_a_label_makes_no_second_one():
+    accents = TABLES["panel"].assign(did=["caf\xe9", "cafe\u0301", "tea", "tea"])
+    assert read("panel", accents).counts.sum(axis=0).tolist() == [2, 2]
+    floats = TABLES["panel"].assign(van="7.0", did=["0.0", "1.0", "0.0", ""])
+    problem = read("panel", floats)
+    assert problem.mdp.actions == ("0", "1") and problem.demos.names == ("7",)
 
 
 def test_a_rare_choice_is_noted():
