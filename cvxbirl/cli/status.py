@@ -38,7 +38,13 @@ def status_of(program: Callable[[], object]) -> int:
 
 def is_about_a_file(error: OSError) -> bool:
     """A library that fails to load raises one with no number."""
-    return error.errno not in (None, errno.ENOMEM, errno.EPIPE)
+    return error.errno not in (None, errno.ENOMEM) and not _is_closed_pipe(error)
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """On Windows it is EINVAL. So is a bad name for a file, but that error holds the name."""
+    is_nameless = error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_nameless)
 
 
 def _chosen_status(program: Callable[[], object]) -> int:
@@ -57,7 +63,7 @@ def _chosen_status(program: Callable[[], object]) -> int:
 
 def _report(error: BaseException) -> int:
     match error:
-        case BrokenPipeError():
+        case OSError() if _is_closed_pipe(error):
             return CLOSED_PIPE
         case KeyboardInterrupt():
             _tell("Interrupted.")

@@ -50,6 +50,15 @@ def test_only_a_verdict_gives_status_1(body, status, message):
     assert ("Traceback" in done.stderr) == ("crashed" in done.stderr)
 
 
+@pytest.mark.parametrize(
+    ("system", "name", "status"),
+    [("win32", None, 141), ("win32", "a?.json", 2), ("linux", None, 2)],
+)
+def test_on_windows_a_closed_pipe_is_an_invalid_argument(system, name, status):
+    done = run(f"sys.platform = {system!r}; raise OSError(22, 'Invalid argument', {name!r})")
+    assert done.returncode == status and bool(done.stderr) == (status == 2)
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_a_native_library_that_gives_up_does_not_give_status_1():
     done = run("ctypes.CDLL(None).exit(1)")
