@@ -1,17 +1,21 @@
 """Independent pieces of work, on this machine's cores or on a Dask cluster."""
 
+import multiprocessing
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.numerics.thread_warnings import thread_warnings
 
 if TYPE_CHECKING:
+    import joblib
     from distributed import Client, Future
 
 Shared = TypeVar("Shared")
@@ -20,6 +24,7 @@ Result = TypeVar("Result")
 
 MAX_BYTES = 3e9  # that the pieces in progress may hold together, on a machine with many cores
 CONNECT_SECONDS = 10  # a scheduler that is up answers at once, even with no workers
+WATCH_SECONDS = 0.5  # between a local worker's looks at whether its parent lives
 
 
 class Workers(Protocol):
@@ -44,6 +49,34 @@ class Cores:
             return
         with ThreadPoolExecutor(threads) as pool:
             yield from pool.map(lambda piece: work(shared, piece), pieces)
+
+
+def process_pool(processes: int, **options: Any) -> "joblib.Parallel":
+    """Local processes that take one task at a time, and end with this one even if it is killed."""
+    import joblib
+
+    return joblib.Parallel(
+        processes,
+        batch_size=1,
+        max_nbytes=None,
+        initializer=_end_with_parent,
+        **options,
+    )
+
+
+def _end_with_parent() -> None:
+    threading.Thread(target=_watch_parent, daemon=True).start()
+
+
+def _watch_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    if parent.sentinel is not None:
+        parent.join()
+    else:  # joblib gives none on Unix, where an orphan gets another parent
+        while os.getppid() == parent.pid:
+            time.sleep(WATCH_SECONDS)
+    os._exit(1)
 
 
 class Cluster:

@@ -6,7 +6,7 @@ from concurrent.futures import BrokenExecutor
 import joblib
 
 from cvxbirl.errors import SolverError
-from cvxbirl.numerics.workers import connected, send
+from cvxbirl.numerics.workers import connected, process_pool, send
 from cvxbirl.studies.judge import Row
 from cvxbirl.studies.study import Run, Study, run_one
 
@@ -15,9 +15,7 @@ RESUME = "The finished runs are kept: run the same sweep again to resume."
 
 def run_locally(study: Study, runs: Sequence[Run], processes: int) -> Iterator[tuple[Run, Row]]:
     """Each run with its scores, as it finishes."""
-    pool = joblib.Parallel(
-        processes, return_as="generator_unordered", batch_size=1, max_nbytes=None
-    )
+    pool = process_pool(processes, return_as="generator_unordered")
     call = joblib.delayed(run_one)
     try:
         yield from pool(call(run, study.sources[run.world], study.rows[run.method]) for run in runs)
