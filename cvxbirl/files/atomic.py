@@ -9,6 +9,8 @@ at once, so the first file of a group, its *head*, says whether the group is who
 
 A failure in step 2 is undone from the backup. A process killed there leaves a backup and no head,
 so the mix cannot be loaded, and `last_whole` sends a reader to the backup.
+
+Two groups written at once would mix, so each holds the folder's lock throughout.
 """
 
 import filecmp
@@ -18,15 +20,19 @@ import shutil
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TextIO
+
+import filelock
 
 from cvxbirl.errors import InputError
 
 Writer = Callable[[TextIO], object]
 PathLike = str | os.PathLike[str]
 
+LOCK = ".cvxbirl.lock"
+WAIT_SECONDS = 60  # for another save to the same folder
 _NAME_IN_DRAFT = 40  # characters; a whole name could take a draft's past the limit of 255 bytes
 
 
@@ -35,6 +41,41 @@ def write_files(files: Mapping[Path, Writer | str], obsolete: Sequence[Path] = (
 
     A file keeps its permissions, and a symbolic link keeps pointing to the file that is written.
     """
+    is_group = len(files) > 1 or obsolete
+    with locked(next(iter(files))) if is_group else nullcontext():
+        write_locked(files, obsolete)
+
+
+@contextmanager
+def locked(head: Path) -> Iterator[None]:
+    """Wait until no other thread or process saves a group in this file's folder, and keep them out.
+
+    The system frees the lock of a process that is killed, and the next save removes its file.
+    """
+    path = head.parent / LOCK
+    lock = filelock.FileLock(path, timeout=WAIT_SECONDS)
+    with _explained(head):
+        check_target(head)
+        head.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"Cannot write {head}: another save to its folder has not finished after "
+                f"{WAIT_SECONDS} seconds. Wait for it, or choose another folder."
+            ) from None
+    try:
+        yield
+    finally:
+        try:
+            # Before the release, or it could be the next holder's. On Windows, filelock removes it.
+            _discard(path)
+        finally:
+            lock.release()
+
+
+def write_locked(files: Mapping[Path, Writer | str], obsolete: Sequence[Path] = ()) -> None:
+    """`write_files` within `locked`, for a caller that must first see what the folder holds."""
     _refuse_shared_targets(files)
     # A table that changes its format stays as private as it was.
     forerunners = {path.stem.lower(): path for path in obsolete}

@@ -6,7 +6,7 @@ import numpy as np
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files import cells
-from cvxbirl.files.atomic import PathLike, Writer, was_interrupted, write_files
+from cvxbirl.files.atomic import PathLike, Writer, locked, was_interrupted, write_locked
 from cvxbirl.files.folder import FORMAT, WEIGHTED_FORMAT, own_files
 from cvxbirl.files.preferences import named_trajectories
 from cvxbirl.files.settings import note_lines, toml_text
@@ -23,7 +23,8 @@ SETTINGS = "problem.toml"
 def save(problem: Problem, folder: PathLike) -> None:
     """Write a problem folder, in place of any problem that it held. Other files stay.
 
-    If the save fails or is killed, the folder loads as the earlier problem or the new one.
+    If the save fails or is killed, the folder loads as the earlier problem or the new one. If
+    another save to the folder is under way, this one waits for it.
 
     Raises:
         InputError: the folder holds no problem, but has files with the names of a problem's; or
@@ -32,6 +33,13 @@ def save(problem: Problem, folder: PathLike) -> None:
     folder = Path(folder)
     if folder.suffix.lower() == WORKBOOK and not folder.is_dir():
         raise InputError(f"{folder} names a workbook, but save writes a folder. Name a folder.")
+    contents: dict[str, Writer | str] = {SETTINGS: _settings_text(problem)}
+    contents |= {f"{name}.csv": writer for name, writer in _tables(problem).items()}
+    with locked(folder / SETTINGS):
+        _replace_problem(folder, contents)
+
+
+def _replace_problem(folder: Path, contents: dict[str, Writer | str]) -> None:
     earlier = [path for paths in own_files(folder).values() for path in paths]
     # A file keeps the letter case of its name, and with it its mode and any link.
     places = {path.name.lower(): path for path in earlier}
@@ -40,10 +48,8 @@ def save(problem: Problem, folder: PathLike) -> None:
             f"{folder} holds no problem, so saving there would replace or remove your own "
             f"{listing([path.name for path in earlier])}. Choose another folder, or move them."
         )
-    contents: dict[str, Writer | str] = {SETTINGS: _settings_text(problem)}
-    contents |= {f"{name}.csv": writer for name, writer in _tables(problem).items()}
     files = {places.get(name, folder / name): content for name, content in contents.items()}
-    write_files(files, obsolete=[path for path in earlier if path not in files])
+    write_locked(files, obsolete=[path for path in earlier if path not in files])
 
 
 def _holds_problem(settings: Path) -> bool:

@@ -3,13 +3,16 @@ import itertools
 import os
 import shutil
 import stat
+import threading
 import tomllib
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import cvxbirl as cb
+from cvxbirl.files import atomic
 from cvxbirl.model.fingerprint import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:A save to")
@@ -110,6 +113,31 @@ def test_a_first_save_that_was_killed_can_be_repeated(tmp_path):
     (tmp_path / "p").mkdir()
     for folder in copies_at_each_change(lambda: cb.save(NEW, tmp_path / "p"), tmp_path / "p"):
         assert saved(NEW, folder) == files(tmp_path / "p")
+
+
+def test_a_second_save_at_any_step_of_the_first_waits_for_it(tmp_path):
+    new, main = saved(NEW, tmp_path / "new"), threading.current_thread()
+    for call in range(0, 12, 2):
+        folder, calls, second = tmp_path / str(call), itertools.count(), []
+
+        def start_second(call=call, folder=folder, calls=calls, second=second):
+            if threading.current_thread() is main and next(calls) == call:
+                second.append(pool.submit(cb.save, NEW, folder))
+                assert not wait(second, timeout=0.05).done
+
+        cb.save(NEW, folder)
+        with ThreadPoolExecutor(1) as pool, before_each_change(start_second):
+            cb.save(OLD, folder)
+            second[0].result()
+        assert files(folder) == new
+
+
+def test_a_save_that_waits_too_long_says_why_and_changes_nothing(tmp_path, monkeypatch):
+    old = saved(OLD, tmp_path)
+    monkeypatch.setattr(atomic, "WAIT_SECONDS", 0.01)
+    with atomic.locked(tmp_path / "fit.json"), pytest.raises(cb.InputError, match="another save"):
+        cb.save(NEW, tmp_path)
+    assert files(tmp_path) == old
 
 
 @posix
