@@ -90,7 +90,7 @@ def forced_order(owners: Array, outcomes: Sparse) -> Array:
     entered = np.diff(entering.indptr) > 0
     order = np.flatnonzero((counts == 0) & entered).tolist()
     # One visit to each entry, in Python: rounds of array operations are far slower on deep graphs.
-    starts, pairs, owner = map(memoryview, (entering.indptr, entering.indices, owners))
+    starts, pairs, owner = entering.indptr.data, entering.indices.data, owners.data
     open_pairs, closed = counts.tolist(), bytearray(len(owners))
     for state in order:
         for pair in pairs[starts[state] : starts[state + 1]]:

@@ -26,7 +26,7 @@ def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:
         if time @ earned > ROUNDING * (time @ np.abs(earned)):
             loop = np.zeros(mdp.shape)
             loop[states, better[states]] = time
-            raise gaining_loop(mdp, loop, time @ earned)
+            raise gaining_loop(mdp, loop, float(time @ earned))
         better[states] = policy[states]
 
 
