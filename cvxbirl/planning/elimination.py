@@ -2,61 +2,126 @@
 
 A state is removed by sending whatever enters it straight on to where it would go. Its pivot is the
 sum of its chances of leaving, not 1 less its chance of staying, so the digits are kept however
-long the chain takes to stop. An ordinary solve is several times quicker.
+long the chain takes to stop. Every number is held as its logarithm, since the chance of climbing
+a long queue against its drift is far below the smallest float. An ordinary solve is much quicker.
 """
 
+from typing import NamedTuple
+
 import numpy as np
-import scipy.sparse as sp
 
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 
-DENSE = 500  # states, from which the rest are eliminated in a dense table
-MAX_ENTRIES, MAX_WORK = 20_000_000, 2_000_000_000  # in one round, and in all: about two minutes
+DENSE = 0.2  # the share of all possible moves from which the rest are eliminated in a table
+MAX_ENTRIES, MAX_WORK = 20_000_000, 2_000_000_000  # in one round, and in all: a few minutes
 
 
-@np.errstate(all="ignore")  # an overflow shows in the result
-def expected_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
-    """start·(I - moves)⁻¹, given each state's chance of stopping. None if that is out of reach."""
+class _Moves(NamedTuple):
+    """Moves between different states, in order of source and then of target."""
+
+    source: Array
+    target: Array
+    log: Array  # of the chance
+
+    def where(self, chosen: Array) -> "_Moves":
+        return _Moves(self.source[chosen], self.target[chosen], self.log[chosen])
+
+
+def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
+    """log(start·(I - moves)⁻¹), given each state's chance of stopping. None if out of reach.
+
+    No state may move to itself.
+    """
+    # Two more states are never removed: the next to last leads to the starts, the last is the stop.
+    size = len(start)
+    starts, stops = np.flatnonzero(start), np.flatnonzero(stopping)
+    left = _merged(
+        _Moves(
+            np.concatenate([entry_rows(moves), stops, np.full(len(starts), size)]),
+            np.concatenate([moves.indices, np.full(len(stops), size + 1), starts]),
+            np.log(np.concatenate([moves.data, stopping[stops], start[starts]])),
+        ),
+        size + 2,
+    )
+    size += 2
     rounds, work, generator = [], 0, np.random.default_rng(0)
-    while len(start) > DENSE:
-        if moves.nnz > MAX_ENTRIES or (work := work + moves.nnz) > MAX_WORK:
+    while size > 2 and len(left.log) < DENSE * size**2:
+        gone = _apart(left, size, generator)
+        links = np.bincount(left.source, minlength=size) * np.bincount(left.target, minlength=size)
+        entries = len(left.log) + links[gone].sum()
+        work += entries
+        if entries > MAX_ENTRIES or work > MAX_WORK:
             return None
-        gone = _apart(moves, generator)
-        leaving, staying = moves[gone], moves[~gone]
-        pivots = leaving.sum(axis=1) + stopping[gone]
-        into, onward = staying[:, gone], sp.diags_array(1 / pivots) @ leaving[:, ~gone]
-        rounds.append((gone, into, start[gone], pivots))
-        moves = (staying[:, ~gone] + into @ onward).tocsr()
-        moves.data[entry_rows(moves) == moves.indices] = 0
-        moves.eliminate_zeros()
-        stopping = stopping[~gone] + into @ (stopping[gone] / pivots)
-        start = start[~gone] + start[gone] @ onward
-    visits = _dense(moves.toarray(), stopping.astype(float), start.astype(float))
-    for gone, into, entering, pivots in reversed(rounds):
-        later, visits = visits, np.empty(len(gone))
-        visits[~gone], visits[gone] = later, (entering + later @ into) / pivots
-    return visits if np.isfinite(visits).all() else None
+        left, into = _without(left, gone)
+        rounds.append((gone, into))
+        size -= int(gone.sum())
+    if work + size**3 / 3 > MAX_WORK:
+        return None
+    visits = _dense(left, size)
+    for gone, into in reversed(rounds):
+        later, visits = visits, np.full(len(gone), -np.inf)
+        visits[~gone] = later
+        np.logaddexp.at(visits, into.target, visits[into.source] + into.log)
+    return visits[:-2]
 
 
-def _apart(moves: Sparse, generator: np.random.Generator) -> Array:
+def _apart(moves: _Moves, size: int, generator: np.random.Generator) -> Array:
     """A mask of states with no move between them: those with fewer links than any neighbour."""
-    size, source = moves.shape[0], entry_rows(moves)
-    links = np.diff(moves.indptr) + np.bincount(moves.indices, minlength=size)
-    rank, chosen = links + generator.random(size), np.ones(size, bool)
-    chosen[np.where(rank[source] > rank[moves.indices], source, moves.indices)] = False
+    source, target, _ = moves
+    rank = np.bincount(source, minlength=size) + np.bincount(target, minlength=size)
+    rank = rank + generator.random(size)
+    rank[-2:] = np.inf
+    chosen = np.isfinite(rank)
+    chosen[np.where(rank[source] > rank[target], source, target)] = False
     return chosen
 
 
-def _dense(table: Array, stopping: Array, visits: Array) -> Array:
-    """One state at a time. It overwrites its arguments; `visits` begins as the start."""
-    pivots = np.empty(len(table))
-    for k in range(len(table)):
-        row, column = table[k, k + 1 :], table[k + 1 :, k]
-        pivots[k] = stopping[k] + row.sum()
-        row /= pivots[k]
-        table[k + 1 :, k + 1 :] += np.outer(column, row)
-        stopping[k + 1 :] += column * (stopping[k] / pivots[k])
-        visits[k + 1 :] += visits[k] * row
-    for k in reversed(range(len(table))):
-        visits[k] = (visits[k] + visits[k + 1 :] @ table[k + 1 :, k]) / pivots[k]
+def _without(moves: _Moves, gone: Array) -> tuple[_Moves, _Moves]:
+    """The moves among the other states, renumbered, and those into the removed ones.
+
+    The latter are divided by their targets' pivots, so they give visits for each visit.
+    """
+    leaves, enters = gone[moves.source], gone[moves.target]
+    out, into = moves.where(leaves), moves.where(enters)
+    pivots = np.full(len(gone), -np.inf)
+    np.logaddexp.at(pivots, out.source, out.log)
+    into = into._replace(log=into.log - pivots[into.target])
+    # Each move in, followed by each move out.
+    counts = np.bincount(out.source, minlength=len(gone))
+    repeats = counts[into.target]
+    offsets = (np.cumsum(counts) - counts)[into.target] - (np.cumsum(repeats) - repeats)
+    second = np.repeat(offsets, repeats) + np.arange(repeats.sum())
+    through = _Moves(
+        np.repeat(into.source, repeats),
+        out.target[second],
+        np.repeat(into.log, repeats) + out.log[second],
+    )
+    parts = moves.where(~(leaves | enters)), through.where(through.source != through.target)
+    source, target, log = map(np.concatenate, zip(*parts))
+    number = np.cumsum(~gone) - 1
+    return _merged(_Moves(number[source], number[target], log), len(gone)), into
+
+
+def _merged(moves: _Moves, size: int) -> _Moves:
+    """In order, with the moves that join the same two states added up."""
+    keys = moves.source * size + moves.target
+    order = np.argsort(keys, kind="stable")
+    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    kept = order[firsts]
+    sums = np.logaddexp.reduceat(moves.log[order], firsts)
+    return _Moves(moves.source[kept], moves.target[kept], sums)
+
+
+def _dense(moves: _Moves, size: int) -> Array:
+    """The logarithm of each state's visits, by removing one state at a time."""
+    table = np.full((size, size), -np.inf)
+    table[moves.source, moves.target] = moves.log
+    for k in range(size - 2):
+        row, column, rest = table[k, k + 1 :], table[k + 1 :, k], table[k + 1 :, k + 1 :]
+        column -= np.logaddexp.reduce(row)
+        np.logaddexp(rest, column[:, None] + row, out=rest)
+    visits = np.full(size, -np.inf)
+    visits[-2] = 0
+    for k in reversed(range(size - 2)):
+        visits[k] = np.logaddexp.reduce(visits[k + 1 :] + table[k + 1 :, k])
     return visits

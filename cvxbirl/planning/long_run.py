@@ -3,23 +3,25 @@
 The chain is sure to end or to enter a closed class of states. Within a class, the shares are
 proportional to the visits between two returns to any one of its states. So two sparse solves
 serve periodic and reducible chains alike. Both count moves to other states, and a stay is
-weighted in afterwards, since 1 - P(s,s) would lose a small chance of leaving.
+weighted in afterwards, since 1 - P(s,s) would lose a small chance of leaving. Visits are kept as
+logarithms, since one well may hold more than the largest float times as much as another.
 """
 
 from contextlib import suppress
 
 import numpy as np
-from scipy.sparse import csgraph
 
 from cvxbirl.errors import SolverError
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, with_data
-from cvxbirl.planning.elimination import expected_visits
+from cvxbirl.planning.elimination import log_visits
 from cvxbirl.planning.linear import Resolvent
 
 NEGLIGIBLE = 1e-290  # a smaller chance has no reciprocal to speak of
 SWEEPS = 30  # of the chain, to find a state in each class that is often visited
+LONG_TIME = 1e8  # moves: enough to leave a shallow well, and to drift along any chain
+ROUGHLY = 1e-3  # the accuracy of a solve that only guides the next
 MAX_MOVES = 1e10  # before a stop; past it an ordinary solve keeps fewer than six digits
 
 
@@ -34,50 +36,93 @@ def long_run(mdp: MDP, policy: Array, start: Array) -> Array:
     return shares[:, None] * policy
 
 
+@np.errstate(divide="ignore")  # the logarithm of no visits
 def _limit(moves: Sparse, start: Array, ends: Array) -> Array:
     leaving, source = moves.sum(axis=1), entry_rows(moves)
     jumps = with_data(moves, moves.data / leaving[source])
-    count, classes = csgraph.connected_components(jumps, connection="strong")
-    recurrent = ~np.isin(classes, classes[source[classes[source] != classes[jumps.indices]]])
+    classes, recurrent = graph.closed_classes(jumps)
     if ends[recurrent].all():
         return np.zeros(len(start))
-    entering = 1.0 * recurrent
-    if len(np.unique(classes[recurrent])) > 1:
-        entering *= start + _visits(jumps, recurrent, start) @ jumps
-    masses = np.bincount(classes, entering, count) * start.sum() / entering.sum()
-    anchors = _busiest(jumps, classes) & recurrent
-    time = 1.0 * anchors + _visits(jumps, anchors | ~recurrent, anchors @ jumps)
-    time /= np.where(leaving > 0, leaving, 1)
-    totals = np.bincount(classes, time, count)
+    masses = _masses(jumps, classes, recurrent, start)
+    log_time = _log_returns(jumps, classes, recurrent) - np.log(np.where(leaving > 0, leaving, 1))
+    peaks = np.zeros(len(masses))
+    np.maximum.at(peaks, classes, log_time)
+    time = np.exp(log_time - peaks[classes])
+    totals = np.bincount(classes, time)
     return time * (masses / np.where(totals > 0, totals, 1))[classes] * ~ends
 
 
-def _busiest(jumps: Sparse, classes: Array) -> Array:
-    """A mask with one state of each class, to which the chain soon returns."""
-    crowd = np.ones(len(classes))
+def _masses(jumps: Sparse, classes: Array, recurrent: Array, start: Array) -> Array:
+    """How much of the start comes to each class for good."""
+    entering = 1.0 * recurrent
+    if len(np.unique(classes[recurrent])) > 1:
+        visits = _solved(jumps, recurrent, start)
+        if visits is None:
+            visits = _eliminated(jumps, recurrent, start)
+        arrives = recurrent[jumps.indices]
+        flows = np.exp(visits[entry_rows(jumps)[arrives]] + np.log(jumps.data[arrives]))
+        entering *= start + np.bincount(jumps.indices[arrives], flows, len(start))
+    return np.bincount(classes, entering) * start.sum() / entering.sum()
+
+
+def _log_returns(jumps: Sparse, classes: Array, recurrent: Array) -> Array:
+    """The logarithm of each state's visits between two returns to one state of its class.
+
+    An ordinary solve needs a state to which the chain soon returns from anywhere.
+    """
+    for crowding in (_soon, _at_length):
+        anchors = _busiest(crowding(jumps), classes) & recurrent
+        visits = _solved(jumps, anchors | ~recurrent, anchors @ jumps)
+        if visits is not None:
+            return np.where(anchors, 0, visits)
+    return np.where(anchors, 0, _eliminated(jumps, anchors | ~recurrent, anchors @ jumps))
+
+
+def _soon(jumps: Sparse) -> Array:
+    """Where an even crowd gathers in a few moves. That is cheap, but may be a shallow well."""
+    crowd = np.ones(jumps.shape[0])
     for _ in range(SWEEPS):
         crowd = (crowd + crowd @ jumps) / 2
+    return crowd
+
+
+def _at_length(jumps: Sparse) -> Array:
+    """Where an even crowd spends a very long time."""
+    mdp = MDP(jumps, 1 - 1 / LONG_TIME, terminal=np.diff(jumps.indptr) == 0)
+    resolvent = Resolvent(mdp, np.zeros(mdp.n_states, int))
+    return resolvent.occupancy(np.ones(mdp.n_states), ROUGHLY)[:, 0]
+
+
+def _busiest(crowd: Array, classes: Array) -> Array:
+    """A mask with the most crowded state of each class."""
     order = np.argsort(-crowd, kind="stable")
     mask = np.zeros(len(classes), bool)
     mask[order[np.unique(classes[order], return_index=True)[1]]] = True
     return mask
 
 
-def _visits(jumps: Sparse, stops: Array, start: Array) -> Array:
-    """The expected visits to each state before the first of the masked stops."""
+def _solved(jumps: Sparse, stops: Array, start: Array) -> Array | None:
+    """The logarithm of each state's visits before a masked stop. None if they are too many."""
     if stops.all():
-        return np.zeros(len(stops))
+        return np.full(len(stops), -np.inf)
     with suppress(SolverError):
         resolvent = Resolvent(MDP(jumps, 1, terminal=stops), np.zeros(len(stops), int))
-        lengths = resolvent.solve(np.ones(len(stops)), accuracy=1e-3)
+        lengths = resolvent.solve(np.ones(len(stops)), accuracy=ROUGHLY)
         if 0 < lengths.min() <= lengths.max() < MAX_MOVES:
-            return resolvent.occupancy(start)[:, 0].clip(0)
-    visits, rows = np.zeros(len(stops)), jumps[~stops]
-    found = expected_visits(rows[:, ~stops], rows @ stops, start[~stops])
+            return np.log(resolvent.occupancy(start)[:, 0].clip(0))
+    return None
+
+
+def _eliminated(jumps: Sparse, stops: Array, start: Array) -> Array:
+    """The same, however many they are."""
+    rows = jumps[~stops]
+    found = log_visits(rows[:, ~stops], rows @ stops, start[~stops])
     if found is None:
         raise SolverError(
             f"The long run is out of reach: the agent takes over {MAX_MOVES:.0e} steps to pass "
-            "between some states. Use `flows`, or `sample` with the horizon that matters."
+            "between some states, and the model is too large and interlinked to work that out. "
+            "Use `flows`, or `sample` with the horizon that matters."
         )
+    visits = np.full(len(stops), -np.inf)
     visits[~stops] = found
     return visits
