@@ -66,8 +66,8 @@ def fit_discount(
     require_probability(name, posterior.likelihood, problem, "fit_discount")
     profile = _Profile(problem, posterior.likelihood * settled_prior(posterior.prior, None))
     best = profile.peak()
-    start = {} if "start" in options else {"start": profile.at(best).weights}
-    result = fit(_with_discount(problem, best), method, prior=prior, **start, **options)
+    options.setdefault("start", profile.at(best).weights)
+    result = fit(_with_discount(problem, best), method, prior=prior, **options)
     whole = result.uncertainty.whole if result.uncertainty else None
     reach = multiplier(level, whole.degrees if whole else np.inf)
     inflation = profile.inflation(best) if result.error_kind == "clustered" else 1
