@@ -156,7 +156,8 @@ def _check_comparable(smaller: Fit, larger: Fit) -> None:
             "likelihood_ratio: the fits are of different demonstrations. Fit both to the same "
             "trajectories, in the same order."
         )
-    if type(smaller.agent) is not type(larger.agent):
+    kinds = {(type(fit.agent), getattr(fit.agent, "discounted", True)) for fit in (smaller, larger)}
+    if len(kinds) > 1:
         raise InputError(
             f"likelihood_ratio: {smaller.method} is no special case of {larger.method}. Use one "
             "method for both, or `compare` the methods."

@@ -108,6 +108,13 @@ def test_maxent_paper_fits_a_steady_expert_with_a_discount_near_1():
     assert fit.discount > 0.95
 
 
+def test_a_likelihood_ratio_does_not_mix_the_two_methods():
+    problem = ageing_machine(20)
+    smaller = cb.fit(problem, "maxent-paper", prior=cb.priors.Flat() * cb.priors.Fixed({"1": 0}))
+    with pytest.raises(cb.InputError, match="no special case"):
+        cb.likelihood_ratio(smaller, cb.fit(problem, "maxent", prior=cb.priors.Flat()))
+
+
 def test_a_discount_is_not_taken_for_the_switch():
     with pytest.raises(cb.InputError, match="True or False"):
         cb.likelihoods.TrajectoryMaxEnt(0.9)
