@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 
@@ -64,14 +64,19 @@ def loose(label: str) -> str:
 
 def looser(label: str) -> str:
     """A label without what typing tends to add as well: spaces, and punctuation at its end."""
+    if label.isascii() and label.isalnum():
+        return label.lower()
     return " ".join(loose(label).split()).rstrip(".,;:")
 
 
-def lookalikes(labels: Iterable[str], spelling: Callable[[str], str] = looser) -> list[list[str]]:
+def lookalikes(labels: Sequence[str], spelling: Callable[[str], str] = looser) -> list[list[str]]:
     """The groups of labels that have one `spelling`."""
+    spellings = [*map(spelling, labels)]
+    if len(set(spellings)) == len(spellings):
+        return []
     groups = defaultdict(list)
-    for label in labels:
-        groups[spelling(label)].append(label)
+    for label, spelt in zip(labels, spellings):
+        groups[spelt].append(label)
     return [group for group in groups.values() if len(group) > 1]
 
 

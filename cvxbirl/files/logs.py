@@ -63,7 +63,7 @@ class Log:
         self.has_successors = bool(table.filled("next_state"))
         self.has_flags = bool(table.filled(*FLAGS))
         self.ended, self.cut = endings(table)
-        self.stops = table.holds("action", cells.MISSING - set(actions))  # rows with no action
+        self.stops = table.blanks("action", actions)  # rows with no action
         if self.has_flags and self.has_successors:
             self._refuse_resets()
         self._arrange(exact_names)
@@ -158,7 +158,7 @@ class Log:
         if step is None:
             step = pd.Series(trajectories.member).groupby(trajectories.member).cumcount().to_numpy()
         self.step, self.order = step, trajectories.order(step, "step")
-        before = trajectories.previous(step)
+        before = trajectories.previous(self.order)
         table.refuse(
             (before != NONE) & (self.ended | self.cut)[before] & ~self.stops,
             lambda row: (

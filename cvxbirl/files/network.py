@@ -144,7 +144,7 @@ class _Roads:
         trips, steps = Sequences.of(table, "trip"), in_time_order(table, "step")
         trips.refuse_slips(steps)
         link, order = self._find(table, "link"), trips.order(steps, "step")
-        earlier, later = trips.neighbours(steps)
+        earlier, later = trips.neighbours(order)
         remedy = "Add the links between them, or split the trip in two."
         self._refuse_breaks(table, later, link[earlier], link[later], remedy, trips)
         action = np.full(len(link), self.n_actions - 1)

@@ -175,7 +175,7 @@ def _trajectories(
     people.refuse_slips(step)
     order = np.lexsort((step, people.member))
     goes_on = np.zeros(len(table), bool)
-    goes_on[order[:-1]] = np.diff(people.member[order]) == 0
+    goes_on[people.neighbours(order)[0]] = True
     refuse_missing(table, choice, goes_on)
     table.refuse(
         goes_on & endings[action],

@@ -204,7 +204,7 @@ class _Clock:
         local = np.unique(self._gaps(dates.local) / _DAY)
         is_more_even = local[0] > 0 and len(local) < len(np.unique(self._gaps(dates.utc)))
         times = dates.local if is_more_even else dates.utc
-        tick = np.timedelta64(1, np.datetime_data(times.dtype)[0])
+        tick = np.ones((), (times - times).dtype)  # the finest time that the dates can hold
         ticks = (times - times.min()) // tick
         length = self._spacing(ticks, (int(_DAY / tick), int(7 * _DAY / tick)))
         seconds = length * tick / np.timedelta64(1, "s")
@@ -215,9 +215,7 @@ class _Clock:
     def _pair_rows(self, times: Array) -> None:
         """Find each row's successor in its sequence."""
         self.order = self.people.order(times, self.column)
-        same = np.diff(self.people.member[self.order]) == 0
-        self.earlier = self.order[:-1][same]
-        self.later = self.order[1:][same]
+        self.earlier, self.later = self.people.neighbours(self.order)
 
     def _gaps(self, times: Array) -> Array:
         return times[self.later] - times[self.earlier]

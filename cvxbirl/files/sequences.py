@@ -39,27 +39,13 @@ class Sequences:
     def name(self, row: int) -> str:
         return f'{self.column} "{self.names[self.member[row]]}"'
 
-    def neighbours(self, times: Array) -> tuple[Array, Array]:
-        """The rows that have a later one in their sequence, and the next such row for each."""
-        order = np.lexsort((times, self.member))
-        same = np.diff(self.member[order]) == 0
-        return order[:-1][same], order[1:][same]
-
-    def previous(self, times: Array) -> Array:
-        """For each row the one before it in its sequence, or NONE."""
-        rows, (earlier, later) = np.full(len(times), NONE), self.neighbours(times)
-        rows[later] = earlier
-        return rows
-
     def order(self, times: Array, time_column: str) -> Array:
         """The rows by sequence and time. Refuses two rows of one sequence at the same time."""
         table = self.table
         order = np.lexsort((times, self.member))
-        repeats = (np.diff(self.member[order]) == 0) & (times[order[1:]] == times[order[:-1]])
-        before = np.full(len(times), NONE)
-        before[order[1:][repeats]] = order[:-1][repeats]
+        before = self.previous(order)
         table.refuse(
-            before != NONE,
+            (before != NONE) & (times == times[before]),
             lambda row: (
                 f'{self.name(row)} has two rows for the {time_column} "'
                 f'{table.cell(row, time_column)}", which is repeated from '
@@ -67,6 +53,18 @@ class Sequences:
             ),
         )
         return order
+
+    def neighbours(self, order: Array) -> tuple[Array, Array]:
+        """The rows that have a later one in their sequence, and the next such row for each."""
+        same = np.diff(self.member[order]) == 0
+        return order[:-1][same], order[1:][same]
+
+    def previous(self, order: Array) -> Array:
+        """For each row the one before it in its sequence, or NONE."""
+        earlier, later = self.neighbours(order)
+        rows = np.full(len(order), NONE)
+        rows[later] = earlier
+        return rows
 
     def counts(self, column: str) -> Array:
         """How many copies of each sequence there are. One of its rows is enough to say."""

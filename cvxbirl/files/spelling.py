@@ -60,7 +60,7 @@ def refuse_missing(
             return f'"{column}" is "{word}", which means missing. {fill} If it is a name, {remedy}.'
         return f'"{column}" is empty. {fill}'
 
-    table.refuse(table.holds(column, cells.MISSING.difference(listed)) & rows, cause)
+    table.refuse(table.blanks(column, listed) & rows, cause)
 
 
 def refuse_slips(

@@ -154,9 +154,9 @@ class Table:
         column = self._column(name)
         return column.texts[column.codes[row]]
 
-    def blanks(self, name: str | int) -> Array:
-        """The mask of the rows that are empty in this column, as any tool writes that."""
-        return self._column(name).holds(cells.MISSING)
+    def blanks(self, name: str | int, listed: Iterable[str] = ()) -> Array:
+        """The mask of the rows that any tool's word for missing fills, unless it is `listed`."""
+        return self._column(name).holds(cells.MISSING.difference(listed))
 
     def is_empty(self, name: str | int) -> bool:
         values = self._column(name).values
