@@ -80,8 +80,10 @@ class Column:
         cell, cause = self.values[self.codes[row]], "must be a finite number within 1e100"
         try:
             self._number(cell, points)
-        except (ValueError, OverflowError) as error:
+        except ValueError as error:
             cause = str(error)
+        except OverflowError:
+            pass
         if isinstance(cell, str) and cell.strip() and cell.strip() in cells.MISSING:
             cause = "means missing. Fill in a number"
         shown = f'"{text}" in ' if (text := str(cell).strip()[:40]) else ""

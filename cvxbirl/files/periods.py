@@ -214,7 +214,9 @@ class _Clock:
 
     def _pair_rows(self, times: Array) -> None:
         """Find each row's successor in its sequence."""
-        self.order = self.people.order(times, self.column)
+        is_date = times.dtype.kind == "M"
+        advice = " If the clocks went back, give the times their zone instead." if is_date else ""
+        self.order = self.people.order(times, self.column, advice)
         self.earlier, self.later = self.people.neighbours(self.order)
 
     def _gaps(self, times: Array) -> Array:

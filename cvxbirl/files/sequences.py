@@ -39,7 +39,7 @@ class Sequences:
     def name(self, row: int) -> str:
         return f'{self.column} "{self.names[self.member[row]]}"'
 
-    def order(self, times: Array, time_column: str) -> Array:
+    def order(self, times: Array, time_column: str, advice: str = "") -> Array:
         """The rows by sequence and time. Refuses two rows of one sequence at the same time."""
         table = self.table
         order = np.lexsort((times, self.member))
@@ -49,7 +49,7 @@ class Sequences:
             lambda row: (
                 f'{self.name(row)} has two rows for the {time_column} "'
                 f'{table.cell(row, time_column)}", which is repeated from '
-                f"{table.where(before[row])}. Delete one, or correct it."
+                f"{table.where(before[row])}. Delete one, or correct it.{advice}"
             ),
         )
         return order

@@ -15,7 +15,7 @@ from cvxbirl.files import cells
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import listing
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import Array
 
 # With so many groups of labels that plainly differ in case alone, the column holds codes in which
 # case counts, and its other lookalikes are no slips either.
@@ -95,11 +95,11 @@ def refuse_slips(
     suspects = np.flatnonzero(np.isin(group, doubtful) & (uses > 0))
     if not len(suspects) or len(lookalikes) - len(doubtful) >= CASE_SENSITIVE:
         return
-    slip = min(suspects, key=lambda label: (meant[label], uses[label]))
+    slip = min(suspects.tolist(), key=lambda label: (meant[label], uses[label]))
     written = known.labels[slip]
     other = next(label for label in lookalikes[group[slip]] if label != written)
     raise table.error(
-        first(np.atleast_2d(indices == slip).any(axis=0)),
+        int(np.nonzero(indices == slip)[-1].min()),
         f'the {known.kind} "{written}" is also spelt "{other}". Spell it one way or, if it '
         f"differs, {remedy}.",
     )
@@ -124,7 +124,7 @@ def rare_notes(table: Table, demos: Demonstrations, actions: Sequence[str]) -> l
     if not len(rare):
         return []
     return [
-        f"{table.name}: {listing([actions[action] for action in rare])} is chosen in only "
+        f"{table.name}: {listing([actions[action] for action in rare.tolist()])} is chosen in only "
         f"{uses[rare].sum():,} of {len(demos.action):,} rows, and is an action of its own. If it "
         "is a misspelling, correct it."
     ]
