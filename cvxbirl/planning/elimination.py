@@ -12,7 +12,9 @@ import numpy as np
 
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 
-DENSE = 0.2  # the share of all possible moves from which the rest are eliminated in a table
+DENSE = 0.03  # the share of all possible moves from which the rest are eliminated in a table
+BLOCK = 48  # states of that table whose paths are added up in one product of matrices
+FLOAT_SPAN = 650  # a product whose logarithm lies within this keeps its digits as a float
 MAX_ENTRIES, MAX_WORK = 20_000_000, 2_000_000_000  # in one round, and in all: a few minutes
 
 
@@ -45,7 +47,7 @@ def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
     )
     size += 2
     rounds, work, generator = [], 0, np.random.default_rng(0)
-    while size > 2 and len(left.log) < DENSE * size**2:
+    while size > BLOCK and (len(left.log) < DENSE * size**2 or size**2 > MAX_ENTRIES):
         gone = _apart(left, size, generator)
         links = np.bincount(left.source, minlength=size) * np.bincount(left.target, minlength=size)
         entries = len(left.log) + links[gone].sum()
@@ -55,9 +57,9 @@ def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
         left, into = _without(left, gone)
         rounds.append((gone, into))
         size -= int(gone.sum())
-    if work + size**3 / 3 > MAX_WORK:
+    visits = _dense(left, size, MAX_WORK - work)
+    if visits is None:
         return None
-    visits = _dense(left, size)
     for gone, into in reversed(rounds):
         later, visits = visits, np.full(len(gone), -np.inf)
         visits[~gone] = later
@@ -112,16 +114,44 @@ def _merged(moves: _Moves, size: int) -> _Moves:
     return _Moves(moves.source[kept], moves.target[kept], sums)
 
 
-def _dense(moves: _Moves, size: int) -> Array:
-    """The logarithm of each state's visits, by removing one state at a time."""
+def _dense(moves: _Moves, size: int, budget: float) -> Array | None:
+    """The logarithm of each state's visits, by removing a block of states at a time."""
     table = np.full((size, size), -np.inf)
     table[moves.source, moves.target] = moves.log
-    for k in range(size - 2):
-        row, column, rest = table[k, k + 1 :], table[k + 1 :, k], table[k + 1 :, k + 1 :]
-        column -= np.logaddexp.reduce(row)
-        np.logaddexp(rest, column[:, None] + row, out=rest)
+    for begin in range(0, size - 2, BLOCK):
+        end = min(begin + BLOCK, size - 2)
+        for k in range(begin, end):  # its row and column, after the removals before it in the block
+            _add_paths(
+                table[k : k + 1, k + 1 :], table[k : k + 1, begin:k], table[begin:k, k + 1 :]
+            )
+            _add_paths(
+                table[k + 1 :, k : k + 1], table[k + 1 :, begin:k], table[begin:k, k : k + 1]
+            )
+            table[k + 1 :, k] -= np.logaddexp.reduce(table[k, k + 1 :])
+        budget -= _add_paths(table[end:, end:], table[end:, begin:end], table[begin:end, end:])
+        if budget < 0:
+            return None
     visits = np.full(size, -np.inf)
     visits[-2] = 0
     for k in reversed(range(size - 2)):
         visits[k] = np.logaddexp.reduce(visits[k + 1 :] + table[k + 1 :, k])
     return visits
+
+
+@np.errstate(divide="ignore")  # the logarithm of no chance
+def _add_paths(table: Array, into: Array, onward: Array) -> int:
+    """table += into·onward, all as logarithms. Returns the number of entries worked on."""
+    rows = np.flatnonzero(np.isfinite(into).any(axis=1))
+    columns = np.flatnonzero(np.isfinite(onward).any(axis=0))
+    linked, into, onward = np.ix_(rows, columns), into[rows], onward[:, columns]
+    spans = [np.abs(part).max(initial=0, where=np.isfinite(part)) for part in (into, onward)]
+    work = len(rows) * len(columns)
+    if sum(spans) < FLOAT_SPAN:
+        paths = np.log(np.exp(into) @ np.exp(onward))
+    else:
+        paths = np.full((len(rows), len(columns)), -np.inf)
+        for column, row in zip(into.T, onward):
+            np.logaddexp(paths, column[:, None] + row, out=paths)
+        work *= len(onward)
+    table[linked] = np.logaddexp(table[linked], paths)
+    return work
