@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,8 +15,6 @@ from cvxbirl.model.mdp import MAX_PAIRS, MDP
 from cvxbirl.model.policies import twin_groups
 from cvxbirl.model.rewards import state_to_pairs
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, first, frozen
-
-Weights = TypeVar("Weights")  # an array, or a cvxpy expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,11 +77,11 @@ class Features:
         probe = np.random.default_rng(1).standard_normal(len(self)) / self.sizes
         return twin_groups(self.mdp, self.reward(probe))
 
-    def reward(self, weights: Weights) -> Weights:
+    def reward(self, weights: Any) -> Any:
         """Φw, (S, A): an array for an array of weights, and an expression for a cvxpy one."""
         return self._table(self.matrix @ weights)
 
-    def unfolded_reward(self, weights: Weights) -> Weights:
+    def unfolded_reward(self, weights: Any) -> Any:
         """The reward in the shape of the features, which holds for any transitions.
 
         No (S,) or (S, A) table can hold joined features so. Theirs is folded in their own model.

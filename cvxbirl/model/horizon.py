@@ -145,7 +145,7 @@ def _layers(own: Features, models: list[MDP], features: ByStep) -> list[Features
 def _changing_endings(layers: list[Features]) -> Array:
     """The (S,) mask of the terminal states whose features are not the same at every step."""
     at_first = layers[0].on_arrival
-    return np.any([np.diff((layer.on_arrival != at_first).indptr) for layer in layers], axis=0)
+    return np.any([abs(layer.on_arrival - at_first).sum(axis=1) for layer in layers], axis=0)
 
 
 def _dated_endings(problem: "Problem", layers: list[Features]) -> Array:
