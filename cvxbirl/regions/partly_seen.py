@@ -19,7 +19,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cvxbirl.errors import InputError, UnboundedError
+from cvxbirl.errors import InputError, SolverError, UnboundedError
 from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
@@ -33,6 +33,10 @@ from cvxbirl.regions.support import Frame, Support
 from cvxbirl.regions.visits import replan
 
 MAX_WIDE_STATES = 10_000  # the factors of a program on a wide model are dense in the states
+# A search finds a regret of up to some tens of units, a unit being an ordinary value at first. A
+# huge reward in an unseen state can put it further, and the unit then grows.
+UNIT_GROWTH = 1e3
+LARGEST_UNIT = 1e9
 CEILING_ROOM = 1e-11  # of the ceiling: where V* reaches it, rounding must not put it below
 
 
@@ -206,20 +210,26 @@ class Regret:
         self.shortfall, self.solvers = shortfall, shortfall.solvers
         self._mdp = shortfall.features.mdp
         self._visits = None if visits is None else visits[self._mdp.available]
+        self._unit = 1.0
 
     def greatest(self, rewards: Polyhedron) -> tuple[float, Answer]:
         """The bound over a set that is not empty, and the weights that reach it."""
-        best = Polyhedron(self, rewards.support, np.ones(2, bool)).widest(rewards.member.frame)
-        assert best is not None  # the prior is bounded
-        return float(best.margin * best.rates[1] * self.lengths(best.frame)[1]), best
+        program = Polyhedron(self, rewards.support, np.ones(2, bool))
+        while True:
+            try:
+                best = program.widest(rewards.member.frame)
+            except SolverError:
+                if self._unit >= LARGEST_UNIT:
+                    raise
+                self._unit *= UNIT_GROWTH
+                continue
+            assert best is not None  # the prior is bounded
+            return float(best.margin * best.rates[1] * self.lengths(best.frame)[1]), best
 
     def lengths(self, frame: Frame) -> Array:
         own = self.shortfall
-        rewards = abs(own.rewards) @ frame.span
-        # A huge reward that the expert never met counts here only if it can lift V, or is taken.
-        highest = min(np.abs(own.ceiling).max(), own.scale.horizon * rewards.max())
-        taken = 0 if self._visits is None else self._visits @ rewards
-        return np.append(own.lengths(frame), own.scale.value(frame) + highest + taken)
+        taken = 0 if self._visits is None else self._visits @ (abs(own.rewards) @ frame.span)
+        return np.append(own.lengths(frame), self._unit * own.scale.value(frame) + taken)
 
     def pose(
         self, frame: Frame, step: cp.Variable, floors: Floors

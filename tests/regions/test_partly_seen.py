@@ -175,3 +175,14 @@ def test_a_model_too_wide_for_the_program_is_refused(monkeypatch):
     monkeypatch.setattr(partly_seen, "is_narrow", lambda mdp: False)
     with pytest.raises(cb.InputError, match="limited to 2 states"):
         cb.RewardSet.near(fork(), 0, Box(-1, 1))
+
+
+@pytest.mark.parametrize("prize", [9999, 1e6])
+def test_a_huge_feature_where_nobody_was_seen_may_be_a_prize(prize):
+    moves = np.zeros((3, 3, 3))
+    moves[0, 0, 2] = moves[0, 1, 1] = moves[1, :, 2] = 1
+    lengths = np.array([[1, 2, 0], [1, 3, prize], [0, 0, 0]])[..., None]
+    problem = cb.Problem(cb.MDP(moves, 1, terminal=[2]), [[(0, 1)]], lengths)
+    rewards = cb.RewardSet.near(problem, 0.5, Box(-1, 1))
+    # The worst regret is prize + 1, at a weight of 1.
+    assert prize + 1 <= rewards.worst_regret([0, 0, 0]) <= prize + 1.5
