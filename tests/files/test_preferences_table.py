@@ -67,7 +67,7 @@ def test_preferences_load_back_equal(changes, tmp_path):
 
 
 def test_a_trajectory_that_is_never_compared_is_noted():
-    split = frame("trajectory,step,state,action/7,0,s,slow/7.,2,s,slow")
+    split = frame("trajectory,step,state,action/7,0,s,slow/7x,2,s,slow")
     assert read().notes == ('preferences: these columns are not read: "judge".',)
     assert '"7x"' in read(compared=split).notes[1]
 
