@@ -103,6 +103,7 @@ def test_the_command_line_asks_for_a_reading_and_takes_one(tmp_path):
 
     folder, proof = tmp_path / "crossing", tmp_path / "proof.json"
     cb.save(cb.Problem(crossing(), reward=CRASH, policy=WAIT), folder)
+    (folder / "problem.toml").write_text('format = 3\ndiscount = 1\nterminal = ["crash"]\n')
     status, record = run("certify", folder)
     assert status == 2 and "--endless" in record["error"]
     assert run("certify", folder, "--endless", "maybe")[0] == 2
