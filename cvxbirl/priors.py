@@ -15,6 +15,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, positive
 from cvxbirl.model.features import Features
 from cvxbirl.model.labels import suggestion
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.optimise.density import LogDensity
@@ -45,6 +46,10 @@ class Prior(ABC):
     def density(self, features: Features) -> LogDensity:
         """The log density, without its normalising constant."""
 
+    def density_in(self, problem: Problem) -> LogDensity:
+        """The same in a fit, where a prior may also know what the expert was seen to do."""
+        return self.density(problem.features)
+
     def __mul__(self, other: Any) -> Any:
         return Product(self, other) if isinstance(other, Prior) else NotImplemented
 
@@ -65,6 +70,9 @@ class Product(Prior):
 
     def density(self, features: Features) -> LogDensity:
         return self.left.density(features) + self.right.density(features)
+
+    def density_in(self, problem: Problem) -> LogDensity:
+        return self.left.density_in(problem) + self.right.density_in(problem)
 
     @property
     def factors(self) -> tuple[Prior, ...]:
@@ -196,10 +204,13 @@ class RewardNorm(Prior):
         centred: in a model where nothing ends, use the reward's variance, so that a constant
             added to a feature changes nothing. If the features can express a constant, the plain
             norm does the same, and picks the reward of mean zero.
+        trimmed: count a huge value on an action that the expert never takes, such as a closed
+            link priced at 9999, as its feature's median.
     """
 
     weight: float = 1
     centred: bool = False
+    trimmed: bool = False
 
     def __post_init__(self) -> None:
         positive(self.weight, "RewardNorm: weight", or_zero=True)
@@ -211,8 +222,17 @@ class RewardNorm(Prior):
         root = _short_root(rows, centred) * np.sqrt(self.weight / rows.shape[0])
         return LogDensity.flat(len(features), root=root, target=np.zeros(root.shape[0]))
 
+    def density_in(self, problem: Problem) -> LogDensity:
+        return self.density(problem.trimmed_features if self.trimmed else problem.features)
+
     def __repr__(self) -> str:
-        return f"RewardNorm(weight={self.weight:.10g}{', centred=True' * self.centred})"
+        flags = "".join(f", {flag}=True" for flag in ("centred", "trimmed") if vars(self)[flag])
+        return f"RewardNorm(weight={self.weight:.10g}{flags})"
+
+
+def default_norm(weight: float = 1) -> RewardNorm:
+    """The norm that the named methods use: neither an offset nor an outlier moves it."""
+    return RewardNorm(weight, centred=True, trimmed=True)
 
 
 @dataclass(frozen=True, repr=False)

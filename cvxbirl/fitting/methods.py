@@ -17,17 +17,17 @@ from cvxbirl.likelihoods import (
 )
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.labels import choice
-from cvxbirl.priors import Auto, Fixed, Flat, Prior, RewardNorm, Simplex
+from cvxbirl.priors import Auto, Fixed, Flat, Prior, RewardNorm, Simplex, default_norm
 
 
 def ng_russell() -> Posterior:
     """Ng and Russell (2000), on decisions: make the demonstrated actions lose least."""
-    return DecisionGap(scale="pin") * RewardNorm(centred=True)
+    return DecisionGap(scale="pin") * default_norm()
 
 
 def max_margin() -> Posterior:
     """Ratliff, Bagnell and Zinkevich (2006), on decisions: make them win by a margin."""
-    return DecisionGap(scale="margin") * RewardNorm(centred=True)
+    return DecisionGap(scale="margin") * default_norm()
 
 
 def mwal(signed: bool = False) -> Posterior:

@@ -22,7 +22,7 @@ from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.trace import Trace
-from cvxbirl.priors import Auto, Flat, Prior, RewardNorm
+from cvxbirl.priors import Auto, Flat, Prior, default_norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +60,13 @@ def settled_prior(prior: Prior, norm_weight: float | None) -> Prior:
     """The prior with `Auto` replaced by what it settled on."""
     factors = [factor for factor in prior.factors if factor != Auto()]
     if norm_weight is not None:
-        factors.insert(0, RewardNorm(norm_weight, centred=True))
+        factors.insert(0, default_norm(norm_weight))
     return reduce(mul, factors) if factors else Flat()
 
 
 def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
     problem = posterior.likelihood.data(problem)
-    density = posterior.prior.density(problem.features)
+    density = posterior.prior.density_in(problem)
     if (density.low > density.high).any():
         raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
     objective = posterior.likelihood.objective(problem, options.cache)
@@ -78,6 +78,7 @@ def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
     if conditioned.problem is not problem:
         objective = posterior.likelihood.objective(conditioned.problem, options.cache)
     task: Task[Any] = Task(
+        posterior.likelihood,
         objective,
         conditioned.density(density),
         conditioned.identification,
@@ -106,8 +107,8 @@ def _with_evidence(
     """A probability can judge how much the data say."""
     maximise = partial(solve, optimiser=options.optimiser)
     if Auto() in posterior.prior.factors:
-        norm = RewardNorm(centred=True)
-        found = settle(task, lambda: conditioned.density(norm.density(problem.features)), maximise)
+        norm = default_norm()
+        found = settle(task, lambda: conditioned.density(norm.density_in(problem)), maximise)
     else:
         solution = maximise(task)
         found = Settled(task, solution, determination_under(task, solution, maximise))

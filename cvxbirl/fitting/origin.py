@@ -1,5 +1,6 @@
 """Where the climbs of one fit set out from, and what they share."""
 
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,7 @@ from cvxbirl.optimise.density import LogDensity, nearest
 from cvxbirl.regions.finite_values import FiniteValues
 
 UNSEEN = 1e-9  # a direction that changes the likelihood by less than this share of it is ignored
+SHUNNED = 100  # in log-odds; an action that costs this much more has no chance worth counting
 
 
 class Origin:
@@ -30,6 +32,10 @@ class Origin:
         self.weights, point = finite.first_finite(
             self.evaluate, nearest(prior, 0 * spread, 1 / spread)
         )
+        if objective.problem.has_outliers:
+            with suppress(UnboundedError, SolverError):
+                shunning = nearest(prior, self._shunning_outliers(spread), 1 / spread)
+                point, self.weights = self.evaluate(shunning), shunning
         self.value, self.size = point.value, abs(point.value) if abs(point.value) > UNSEEN else 1.0
         self.ignored = self._ignored(point, identification)
         self._curvature = point.curvature.dense if is_dense(objective.problem) else None
@@ -57,6 +63,20 @@ class Origin:
             return self.objective.at(zero).value if self._allows_zero(zero) else -np.inf
         except (UnboundedError, SolverError):
             return -np.inf
+
+    def _shunning_outliers(self, spread: Array) -> Array:
+        """The nearest weights under which the features' outliers are costs that nobody would pay.
+
+        Where an outlier's action has a real chance, it alone makes up the likelihood's curvature,
+        and every tolerance that is taken from there is wrong.
+        """
+        problem = self.objective.problem
+        excess = (problem.features.given - problem.trimmed_features.given).tocoo()
+        signs = np.sign(np.bincount(excess.col, np.sign(excess.data), len(spread)))
+        least = np.full(len(spread), np.inf)
+        np.minimum.at(least, excess.col, np.abs(excess.data))
+        needed = np.minimum(SHUNNED / least, 1 / spread) / self.objective.beta
+        return np.where(signs * self.weights > -needed, -signs * needed, self.weights)
 
     def _ignored(self, point: Point, identification: Identification) -> Array:
         """The directions that change no behaviour, and that this likelihood cannot see either."""

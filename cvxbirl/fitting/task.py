@@ -9,6 +9,7 @@ import numpy as np
 
 from cvxbirl.fitting.inference.identification import Identification
 from cvxbirl.fitting.origin import Origin
+from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Differentiable, Objective, Point
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
@@ -22,7 +23,8 @@ Form = TypeVar("Form", bound=Objective, covariant=True)
 class Task(Generic[Form]):
     """One posterior to maximise, with the caller's options."""
 
-    objective: Form
+    likelihood: Likelihood
+    objective: Form  # the likelihood, bound to the problem
     prior: LogDensity
     identification: Identification
     trace: Trace

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.model import goals, history, horizon
+from cvxbirl.model import goals, history, horizon, outliers
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.features import Features, as_features
@@ -117,6 +117,18 @@ class Problem:
             "The problem has no expert. Give demonstrations (demonstrations.csv) or a policy "
             "(policy.csv)." + " To fit its preferences, use bradley-terry." * bool(self.preferences)
         )
+
+    @cached_property
+    def trimmed_features(self) -> Features:
+        """The features with huge values that were never demonstrated put at their medians."""
+        logs = [] if self.demos is None else [self.demos]
+        if self.preferences is not None:
+            logs += [self.preferences.better, self.preferences.worse]
+        return outliers.trimmed(self.features, logs, self.policy)
+
+    @property
+    def has_outliers(self) -> bool:
+        return self.trimmed_features is not self.features
 
     @cached_property
     def start(self) -> Array:

@@ -22,7 +22,6 @@ from scipy.sparse.linalg import lsqr
 
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model import graph
-from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
@@ -143,23 +142,24 @@ class FiniteValues:
     def _loops(self) -> Iterator[_Loops]:
         """The model's loops, and then those that the goals leave open, which may be fewer."""
         problem = self.problem
-        yield _Loops(problem.features, self.prior, is_exact=not problem.has_goals)
+        yield _Loops(problem, self.prior, is_exact=not problem.has_goals)
         if problem.has_goals and problem.n_goals * problem.mdp.transitions.nnz <= MAX_STACKED:
-            yield _Loops(problem.stacked.features, self.prior, is_exact=True)
+            yield _Loops(problem.stacked, self.prior, is_exact=True)
 
 
 class _Loops:
     """Searches for weights with room. `is_exact` says that every one of these loops needs it."""
 
-    def __init__(self, features: Features, prior: LogDensity, is_exact: bool) -> None:
-        self.features, self.prior, self.is_exact = features, prior, is_exact
-        self.pairs = graph.end_components(features.mdp.transitions, features.mdp.available)[0]
-        self.unit = 1 / features.sizes
+    def __init__(self, problem: Problem, prior: LogDensity, is_exact: bool) -> None:
+        self.features, self.trimmed = problem.features, problem.trimmed_features
+        self.prior, self.is_exact = prior, is_exact
+        self.pairs = graph.end_components(problem.mdp.transitions, problem.mdp.available)[0]
+        self.unit = 1 / self.trimmed.sizes
 
     def guesses(self, cost: float) -> Iterator[Array]:
         """By least squares, weights that charge each step `cost`, and multiples of them."""
         if self.pairs.any() and not self.prior.custom:
-            rows = self.features.matrix[self.pairs.ravel()].multiply(self.unit).tocsr()
+            rows = self.trimmed.matrix[self.pairs.ravel()].multiply(self.unit).tocsr()
             guess = lsqr(rows, np.full(rows.shape[0], -cost), atol=EXACT, btol=EXACT)[0]
             if (rows @ guess).max() < -LEAST_ROOM * cost:
                 multiples = (self.unit * guess * 2**power for power in range(DOUBLINGS))

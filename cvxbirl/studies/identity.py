@@ -50,7 +50,7 @@ SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     priors.Flat: ("Flat", ()),
     priors.Gaussian: ("Gaussian", ("sigma", "mean")),
     priors.Laplace: ("Laplace", ("scale",)),
-    priors.RewardNorm: ("RewardNorm", ("weight", "centred")),
+    priors.RewardNorm: ("RewardNorm", ("weight", "centred", "trimmed")),
     priors.Simplex: ("Simplex", ("signed",)),
 }
 _FLAT = ["Flat", []]

@@ -16,7 +16,7 @@ from scipy.sparse.linalg import lobpcg
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.numerics.symmetric import Implicit, Symmetric
 from cvxbirl.numerics.thread_warnings import thread_warnings
 from cvxbirl.optimise.active import free_directions, pinned
 from cvxbirl.optimise.target import Space
@@ -79,12 +79,15 @@ def examine(task: Task[Differentiable], solution: Solution) -> Determination:
     """Apply the test in the directions that the constraints leave free."""
     point, problem = evidence_at(task, solution), task.objective.problem
     spread = task.identification.spread[:, None]
+    log_odds = _trimmed_log_odds(task, solution.weights) if problem.has_outliers else point.log_odds
     if task.identification.root is not None:
         basis = informative_directions(task, solution)
-        images = [matrix.dense @ (basis / spread) for matrix in (point.log_odds, point.curvature)]
+        images = [matrix.dense @ (basis / spread) for matrix in (log_odds, point.curvature)]
         ratios, directions = _ratios(basis, *(image / spread for image in images))
     else:
-        ratios, directions = _search(pinned(space_of(task), solution.weights), point)
+        ratios, directions = _search(
+            pinned(space_of(task), solution.weights), log_odds, point.curvature
+        )
     # Along a direction with no maximum, the optimiser stops where H is about twice its gap.
     pairs = problem.mdp.available.sum() * problem.n_goals
     resolved = max(MAX_RATIO, 1 / (UNRESOLVED * solution.gap * pairs + 1 / BOUNDLESS_RATIO))
@@ -95,6 +98,20 @@ def examine(task: Task[Differentiable], solution: Solution) -> Determination:
         boundless = solution.weights[:, None] * spread
         weak = np.hstack([weak, boundless])
     return Determination(weak, boundless)
+
+
+def _trimmed_log_odds(task: Task[Differentiable], weights: Array) -> Symmetric:
+    """M for the trimmed features, with behaviour as it is: one more feature holds the outliers."""
+    problem = task.objective.problem
+    trimmed = problem.trimmed_features.given
+    outliers = sp.csr_array(((problem.features.given - trimmed) @ weights)[:, None])
+    wider = task.likelihood.objective(problem.replace(features=sp.hstack([trimmed, outliers])))
+    assert isinstance(wider, Differentiable) and wider.evidence is not None
+    whole = wider.evidence.at(np.append(weights, 1)).log_odds
+    return Implicit(
+        lambda vectors: (whole @ np.pad(vectors, ((0, 1), (0, 0))))[:-1],
+        lambda: whole.dense[:-1, :-1],
+    )
 
 
 def involved(directions: Array, null: Array, share: float) -> Array:
@@ -122,7 +139,7 @@ def _ratios(basis: Array, log_odds: Array, fisher: Array) -> tuple[Array, Array]
     return (1 - shares) / np.maximum(shares, ROUNDING), basis @ whitening @ axes
 
 
-def _search(space: Space, point: Point) -> tuple[Array, Array]:
+def _search(space: Space, log_odds: Symmetric, fisher: Symmetric) -> tuple[Array, Array]:
     """The largest of them, by a block Lanczos method (LOBPCG) on products alone."""
     spread = space.spread[:, None]
 
@@ -130,15 +147,15 @@ def _search(space: Space, point: Point) -> tuple[Array, Array]:
         return space.visible(matrix @ (space.visible(block) / spread) / spread)
 
     block = space.visible(np.random.default_rng(0).standard_normal((len(spread), SUSPECTS)))
-    shift = SEARCH_SHIFT * np.vdot(block, in_x(point.log_odds, block)) / block.size
+    shift = SEARCH_SHIFT * np.vdot(block, in_x(log_odds, block)) / block.size
     if not shift > 0:
         return np.zeros(0), block[:, :0]
-    both = point.log_odds + point.curvature
+    both = log_odds + fisher
     inverse = both.preconditioner(lambda: sp.diags_array(shift * space.spread**2).tocsr())
     for iterations in SEARCHES:
         with thread_warnings("ignore"):  # only a direction that fails is wanted
             block = lobpcg(
-                lambda block: in_x(point.log_odds, block),
+                lambda block: in_x(log_odds, block),
                 block,
                 lambda block: in_x(both, block) + shift * block,
                 (lambda block: space.visible(spread * inverse(spread * block)))
@@ -147,7 +164,7 @@ def _search(space: Space, point: Point) -> tuple[Array, Array]:
                 maxiter=iterations,
                 tol=1e-6 * np.sqrt(shift),
             )[1]
-        found = _ratios(block, in_x(point.log_odds, block), in_x(point.curvature, block))
+        found = _ratios(block, in_x(log_odds, block), in_x(fisher, block))
         if (found[0] > MAX_RATIO).any():
             break
     return found

@@ -66,6 +66,18 @@ class Identification:
 
 def identify(problem: Problem) -> Identification:
     """For a problem that holds only what its likelihood reads; see `Likelihood.data`."""
+    found = _identify(problem)
+    if not problem.has_outliers:
+        return found
+    # An outlier can identify a direction, but it must not set a weight's scale.
+    spread = _identify(problem.replace(features=problem.trimmed_features)).spread
+    stretch = spread / found.spread
+    null = np.linalg.qr(found.null * stretch[:, None])[0]
+    root = None if found.root is None else found.root / stretch
+    return Identification(spread, null, root, found.complete)
+
+
+def _identify(problem: Problem) -> Identification:
     features, returns = _features(problem), _compared(problem)
     sizes, parts = features.sizes, []
     if returns is None or problem.demos is not None:

@@ -116,12 +116,12 @@ def _layout(problem: Problem, types: int, shared: Iterable[str]) -> Layout:
 
 
 def _target(mixed: Types, pooled: Fit, priors: list[Prior]) -> Target[TypesPoint]:
-    layout, features = mixed.layout, mixed.problem.features
+    layout, problem = mixed.layout, mixed.problem
     assert pooled.uncertainty is not None
     spread = np.ones(layout.size)
     spread[layout.columns] = pooled.uncertainty.spread
     densities = (
-        _placed(p.density(features), own, layout.size) for p, own in zip(priors, layout.columns)
+        _placed(p.density_in(problem), own, layout.size) for p, own in zip(priors, layout.columns)
     )
 
     def function(unknowns: Array, warm: TypesPoint | None) -> TypesPoint:

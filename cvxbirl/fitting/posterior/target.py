@@ -19,7 +19,7 @@ from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.priors import Auto, Prior, RewardNorm
+from cvxbirl.priors import Auto, Prior, default_norm
 
 DEPENDENT = 1e-11  # a singular value below this share of the largest is zero
 
@@ -97,7 +97,7 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
     if Auto() in posterior.prior.factors and norm_weight is None:
         weights, norm_weight = _tuned(problem, mode)
     prior, conditioned = settled_prior(posterior.prior, norm_weight), mode.conditioned
-    density, basis = prior.density(problem.features), conditioned.weights(np.eye(len(weights)))
+    density, basis = prior.density_in(problem), conditioned.weights(np.eye(len(weights)))
     own = conditioned.density(density)
     spread = conditioned.identification.spread * mode.task.objective.beta
     target = LogPosterior(
@@ -136,7 +136,7 @@ def _check(problem: Problem, likelihood: Likelihood) -> None:
 
 def _tuned(problem: Problem, mode: Mode) -> tuple[Array, float]:
     """The mode and weight of `Auto`'s Gaussian, where a fit would have stayed flat."""
-    norm = mode.conditioned.density(RewardNorm(centred=True).density(problem.features))
+    norm = mode.conditioned.density(default_norm().density_in(problem))
     task = mode.task.again(start=mode.solution.weights)
     weight, rough = best_weight(task, norm, partial(solve, optimiser="auto"))
     return rough.weights, weight
@@ -149,7 +149,7 @@ def _held(target: LogPosterior, norm_weight: float) -> LogPosterior:
     """
     if not (loose := target.loose).size:
         return target
-    sizes, prior = target.problem.features.sizes, target.prior
+    sizes, prior = target.problem.trimmed_features.sizes, target.prior
     rows = np.sqrt(norm_weight) * np.linalg.qr(loose * sizes[:, None])[0].T * sizes
     extra = LogDensity.flat(len(sizes), root=sp.csr_array(rows), target=np.zeros(len(rows)))
     return replace(target, prior=prior + extra)
