@@ -1,8 +1,11 @@
 """How often a fitted reward has nothing to say about a choice that the expert made."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cvxbirl.agents.base import Behaviour
+from cvxbirl.agents.optimal import SOLVER_NOISE
 from cvxbirl.fitting.forecasts.prediction import Setting
 from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.model.problem import Problem
@@ -10,7 +13,7 @@ from cvxbirl.numerics.arrays import Array
 
 
 def share_of_ties(
-    problem: Problem, setting: Setting, behaviour: Behaviour, point: Point | None
+    problem: Problem, setting: Setting, behaviour: Behaviour, point: Point | None, weights: Array
 ) -> float:
     """Of the demonstrated choices, forced moves and twins aside, at which all actions tie.
 
@@ -19,10 +22,13 @@ def share_of_ties(
     demos = problem.demos
     if demos is None and problem.policy is None:  # only preferences
         return 0.0
+    coarsest = np.inf
+    if problem.has_outliers:  # an agent's own resolution follows its widest lead, which they set
+        coarsest = SOLVER_NOISE * np.abs(problem.trimmed_features.reward(weights)).max()
     if demos is None or not problem.has_goals:
         counts = problem.counts @ np.ones(problem.mdp.n_actions)
         states = np.flatnonzero(counts)
-        counts, tied = counts[states], _tied(problem, behaviour, states)
+        counts, tied = counts[states], _tied(problem, behaviour, states, coarsest)
     else:
         states, counts = demos.state, demos.copies
         if (at_hand := point.ties if point else None) is not None:
@@ -30,14 +36,15 @@ def share_of_ties(
         else:
             tied = np.empty(len(states), bool)
             for rows, bound in setting.by_goal(demos):
-                tied[rows] = _tied(problem, bound, states[rows])
+                tied[rows] = _tied(problem, bound, states[rows], coarsest)
     if not tied.any():
         return 0.0
     choices = counts * _has_choice(problem, states, problem.mdp.available[states])
     return float(choices @ tied / choices.sum()) if choices.any() else 0.0
 
 
-def _tied(problem: Problem, behaviour: Behaviour, states: Array) -> Array:
+def _tied(problem: Problem, behaviour: Behaviour, states: Array, coarsest: float) -> Array:
+    behaviour = replace(behaviour, resolution=min(behaviour.resolution, coarsest))
     is_open = behaviour.q[states] > -np.inf
     tied = behaviour.ties(states) & (is_open.sum(axis=1) > 1)
     return tied & _has_choice(problem, states, is_open) if tied.any() else tied

@@ -17,10 +17,11 @@ from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.convex_form import ZERO, ConvexForm, require_few_goals
 from cvxbirl.likelihoods.free_loops import free_pairs
 from cvxbirl.likelihoods.objectives import Objective
+from cvxbirl.model import graph
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.policies import pooled
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.planning.hard import optimise, q_values
@@ -71,16 +72,20 @@ class DecisionGapForm(Objective, ConvexForm):
             problem.stacked.features.twins,
         )
         self.pairs = mdp.available & (twins.ravel() == np.arange(twins.size)).reshape(mdp.shape)
-        chance = counts.sum(axis=1, keepdims=True) * mdp.uniform_policy  # a random expert's counts
+        self.trimmed = self.features
+        if problem.stacked.has_outliers:
+            self.trimmed = _without_offsets(problem.stacked.trimmed_features)
+        random = _random_policy(problem.stacked)
+        chance = counts.sum(axis=1, keepdims=True) * random  # a random expert's counts
         self.counts, self.chance = (pooled(n, twins)[self.pairs] for n in (counts, chance))
         states = np.nonzero(self.pairs)[0]
-        self.n_actions = mdp.available.sum(axis=1)[states]
+        self.n_actions = (random > 0).sum(axis=1)[states]
         most = pooled(counts, twins).max(axis=1)[states]
         self.free = free_pairs(self.features)[self.pairs]
         self.loss = (most - self.counts) / np.where(most > 0, most, 1) * ~self.free
         saved = (self.chance - self.counts) @ self.loss / counts.sum()
         self.floor = PINNED_LEAD if pinned else saved
-        self.lead = _lead(self.features, (counts - chance) / counts.sum())
+        self.lead = _lead(self.trimmed, random, (counts - chance) / counts.sum())
         if not self.lead.any():
             raise UnexplainedError(
                 "The features cannot explain the data: under any weights, the demonstrated actions "
@@ -119,7 +124,7 @@ class DecisionGapForm(Objective, ConvexForm):
     def scales(self, prior: LogDensity) -> tuple[Array, float]:
         """The reward must be large enough for the lead to reach its floor."""
         varies = np.bincount(self.features.matrix.indices, minlength=len(self.lead)) > 0
-        sizes = np.where(varies, self.features.sizes, self.problem.features.sizes)
+        sizes = np.where(varies, self.trimmed.sizes, self.problem.features.sizes)
         size = max(1, self.floor / np.abs(self.lead / sizes).sum())
         return np.maximum(size / sizes, np.abs(np.clip(0, prior.low, prior.high))), size
 
@@ -162,8 +167,25 @@ def _without_offsets(features: Features) -> Features:
     return as_features(mdp, features.matrix - shift, features.names)
 
 
-def _lead(features: Features, excess: Array) -> Array:
-    """The gradient of Σ excess·Q under the uniformly random policy."""
-    slope = Resolvent(features.mdp, features.mdp.uniform_policy).pull_back(excess)
+def _random_policy(problem: Problem) -> Array:
+    """Uniform over the actions, less those that carry a feature's outlier, as if they were closed.
+
+    Otherwise one such action would meet the pin, or the floor, by itself.
+    """
+    mdp = problem.mdp
+    if not problem.has_outliers:
+        return mdp.uniform_policy
+    excess = abs(problem.features.matrix - problem.trimmed_features.matrix).sum(axis=1)
+    ordinary = mdp.available & ((excess == 0).reshape(mdp.shape) | (problem.counts > 0))
+    # A state needs some action and, at discount 1, a way to end.
+    stuck = ~ordinary.any(axis=1)
+    if mdp.discount == 1:
+        stuck = ~graph.reaching(graph.moves(mdp.transitions, ordinary), mdp.ends)
+    return shares(1.0 * np.where(stuck[:, None], mdp.available, ordinary))
+
+
+def _lead(features: Features, random: Array, excess: Array) -> Array:
+    """The gradient of Σ excess·Q under the random policy."""
+    slope = Resolvent(features.mdp, random).pull_back(excess)
     lead = features.totals(slope)
     return np.where(np.abs(lead) > ROUNDING * (1 + np.abs(slope).sum()) * features.sizes, lead, 0)

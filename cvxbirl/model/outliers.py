@@ -19,7 +19,9 @@ from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array, Sparse, compressed
 
 GAP = 20  # the least ratio of neighbouring distances that sets outliers apart
-MOST_GAPS = 3  # a feature with more fades away by orders of magnitude, as a narrow bump does
+# A feature with more such gaps than this past its demonstrated values, or among them, fades away by
+# orders of magnitude, as a narrow bump does.
+MOST_GAPS = 2
 SAME = 1e-12  # a value that differs from the median by less than this share of it is the median
 
 
@@ -33,7 +35,8 @@ def trimmed(features: Features, logs: list[Demonstrations], policy: Array | None
     mdp = features.mdp
     if features.implicit or not (logs or policy is not None):
         return features
-    rows = np.flatnonzero(~mdp.closed if features.per_state else mdp.available)
+    counted = ~mdp.closed if features.per_state else np.append(mdp.available, mdp.ends)
+    rows = np.flatnonzero(counted[: features.given.shape[0]])
     values, seen = features.given[rows], _demonstrated(features, logs, policy)[rows]
     if not len(suspects := _suspects(values, seen)):
         return features
@@ -50,13 +53,13 @@ def trimmed(features: Features, logs: list[Demonstrations], policy: Array | None
 
 
 def _demonstrated(features: Features, logs: list[Demonstrations], policy: Array | None) -> Array:
-    """A mask of the features' rows: the pairs taken, or else the states visited or ended in."""
+    """A mask of the features' rows: the pairs taken, and the states visited or ended in."""
     mdp = features.mdp
     taken = sum(log.counts(mdp) for log in logs) if logs else policy
     taken = np.asarray(taken) > 0
-    if not features.per_state:
-        return taken.ravel()
     entered = taken.ravel() @ mdp.transitions > 0
+    if not features.per_state:
+        return np.append(taken, entered)
     if not logs:
         return entered
     visited = taken.any(axis=1) | (entered & mdp.ends)
@@ -90,8 +93,9 @@ def _outliers(column: Array, seen: Array, median: float, least: float) -> Array:
     gaps = np.flatnonzero(ratios >= GAP)
     # Values set apart on purpose lie closer to one another than to the rest. A bump's do not.
     spans = levels[np.append(gaps, len(levels) - 1)[1:]] / levels[gaps + 1]
-    cuts = levels[gaps][(levels[gaps] >= ordinary) & (ratios[gaps] >= spans)]
-    if len(gaps) > MOST_GAPS or not len(cuts):
+    is_past = levels[gaps] >= ordinary
+    cuts = levels[gaps][is_past & (ratios[gaps] >= spans)]
+    if max(is_past.sum(), (~is_past).sum()) > MOST_GAPS or not len(cuts):
         return np.zeros(len(column), bool)
     return distances > cuts[0]
 

@@ -53,7 +53,7 @@ class Identification:
 
     def is_level(self, problem: Problem, weights: Array) -> bool:
         """Whether all actions and compared returns tie, to within what a solver leaves."""
-        x, size = self.spread * weights, np.abs(weights) @ problem.features.sizes
+        x, size = self.spread * weights, np.abs(weights) @ problem.trimmed_features.sizes
         if self.root is not None and np.sum((self.root @ x) ** 2) > PLAINLY_NOT * size**2:
             return False
         if (returns := _compared(problem)) is not None:
