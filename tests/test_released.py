@@ -84,3 +84,14 @@ def test_a_sweep_of_format_1_takes_no_new_runs(old, new, cause, tmp_path):
     with pytest.raises(cb.InputError, match=f"{cause}. It takes no new runs"):
         cb.sweep(home / "study.toml", home / "out")
     assert contents(home) == before and len(cb.load_sweep(home / "out")) == 5
+
+
+def test_a_sweep_of_format_2_takes_no_new_runs(tmp_path):
+    release = Path(__file__).parent / "released" / "0.2.0"
+    study = {"folders": {"name": release / "problem", "label": "stored"}, "methods": ["maxent"]}
+    study["trajectories"] = 3
+    home = shutil.copytree(release / "sweep", tmp_path / "sweep")
+    before = contents(home)
+    with pytest.raises(cb.InputError, match="It takes no new runs"):
+        cb.sweep(study, home)
+    assert contents(home) == before and len(cb.load_sweep(home)) == 5

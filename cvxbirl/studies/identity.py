@@ -67,8 +67,8 @@ def identity(study: Study) -> Identity:
     }
 
 
-def changes_since_format_1(stored: Identity, study: Study) -> list[str]:
-    """The axes on which a study differs from a stored one, changes of defaults aside."""
+def changes_since(stored: Identity, version: int, study: Study) -> list[str]:
+    """The axes on which a study differs from one of an earlier format, changed defaults aside."""
     now = identity(study)
     estimated = {label for label, source in study.sources.items() if _is_estimated(source)}
     same = {
@@ -76,7 +76,9 @@ def changes_since_format_1(stored: Identity, study: Study) -> list[str]:
         "methods": _without_defaults(stored["methods"]) == _without_defaults(now["methods"]),
         "amounts": stored["amounts"] == now["amounts"],
         "seeds": stored["seeds"] == now["seeds"],
-        "experts": all(study.experts == [expert] for expert in _format_1_experts(stored)),
+        "experts": stored["experts"] == now["experts"]
+        if version > 1
+        else all(study.experts == [expert] for expert in _format_1_experts(stored)),
     }
     return [axis for axis, unchanged in same.items() if not unchanged]
 
@@ -86,7 +88,7 @@ def _is_estimated(source: object) -> bool:
 
 
 def _sources(described: Identity, estimated: set[str]) -> list[Description]:
-    """What both formats record of each source. Models are estimated differently now."""
+    """What all formats record of each source. Models are estimated differently now."""
     shared = []
     for label, (kind, fields) in described["sources"]:
         own = fields[:2] if kind == "World" else fields[0][1][:2]

@@ -1,8 +1,8 @@
 """A sweep's folder: study.json, which says what was studied, and a file in runs/ for each run.
 
-In format 2 a run's file is named by a hash of all that its result depends on, so a study can grow.
-In format 1 it is named by its place in the study. Those runs were fitted with other defaults and
-scored by other rules, so their folder is read but never added to.
+A run's file is named by a hash of all that its result depends on, so a study can grow. In format 1
+it is named by its place in the study. The runs of an earlier format were fitted with other defaults
+and scored by other rules, so their folder is read but never added to.
 """
 
 import hashlib
@@ -19,12 +19,12 @@ from cvxbirl import __version__
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import write_files
 from cvxbirl.studies.columns import BASIC, COLUMNS, OWN_SCORE, SCORES
-from cvxbirl.studies.identity import Identity, changes_since_format_1, identity
+from cvxbirl.studies.identity import Identity, changes_since, identity
 from cvxbirl.studies.judge import Row
 from cvxbirl.studies.study import Expert, Run, Study
 
 # Raise it whenever a default or a score changes, so that no table mixes the old with the new.
-FORMAT = 2
+FORMAT = 3
 KEYS = ("world", "method", "trajectories", "seed")
 EXPERT_KEYS = tuple(asdict(Expert()))
 NAME_LENGTH = 20  # hexadecimal digits: a million runs collide once in 1e12 studies
@@ -41,9 +41,11 @@ def read_record(out: Path) -> Record | None:
             raise InputError(f"{out} holds results of an unknown study. Choose another folder.")
         return None
     record = _read(path, "Restore it, or choose another folder.")
-    if record.get("format") not in (1, FORMAT) or not isinstance(record.get("study"), dict):
+    if record.get("format") not in range(1, FORMAT + 1) or not isinstance(
+        record.get("study"), dict
+    ):
         raise InputError(
-            f"{path} is not format 1 or {FORMAT}. Upgrade cvxbirl, or choose another folder."
+            f"{path} is not format 1 to {FORMAT}. Upgrade cvxbirl, or choose another folder."
         )
     return record
 
@@ -69,16 +71,23 @@ def claim(out: Path, study: Study, record: Record | None) -> dict[Run, Path]:
     return paths
 
 
-def check_format_1(out: Path, study: Study, record: Record) -> None:
-    """Refuse whatever would take a new run."""
-    changed = changes_since_format_1(record["study"], study)
-    if changed or not all(path.exists() for path in _numbered(out, record)):
+def read_earlier(out: Path, study: Study, record: Record) -> pd.DataFrame:
+    """The runs of a finished sweep of an earlier format. Whatever takes a new run is refused."""
+    changed = changes_since(record["study"], record["format"], study)
+    is_first = record["format"] == 1
+    paths = []
+    if not changed:
+        paths = (
+            _numbered(out, record) if is_first else [*_paths(out, study, record["study"]).values()]
+        )
+    if changed or not all(path.exists() for path in paths):
         cause = f"its {' and '.join(changed)} changed" if changed else "it is unfinished"
         raise InputError(
             f"{out} holds a sweep by cvxbirl {record.get('cvxbirl')}, and {cause}. It takes no new "
             "runs: the default priors and the scores have changed since, so they could not be "
             "compared. Run the study in another folder. `cvxbirl.load_sweep` reads this one."
         )
+    return read_folder(out, record) if is_first else read_runs(paths)
 
 
 def write_run(path: Path, run: Run, row: Row) -> None:

@@ -43,7 +43,7 @@ def sweep(
     out = Path(out)
     processes = ALL_CORES if workers is None else whole(workers, "workers", 1)
     record = store.read_record(out)
-    if record is not None and record["format"] == 1:
+    if record is not None and record["format"] < store.FORMAT:
         return _reopen(study, out, record)
     plan = read_study(study)
     paths = store.claim(out, plan, record)
@@ -79,9 +79,9 @@ def load_sweep(folder: PathLike) -> pd.DataFrame:
 
 
 def _reopen(study: PathLike | Settings, out: Path, record: store.Record) -> pd.DataFrame:
-    """A sweep of format 1, whose estimated models had the unseen actions closed."""
-    store.check_format_1(out, read_study(study, unseen="closed"), record)
-    results = store.read_folder(out, record)
+    """A sweep of an earlier format. In the first, estimated models had unseen actions closed."""
+    plan = read_study(study, unseen="closed" if record["format"] == 1 else None)
+    results = store.read_earlier(out, plan, record)
     if not (out / "results.csv").exists():
         _write_tables(out, results)
     return results
