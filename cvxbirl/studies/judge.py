@@ -16,6 +16,7 @@ from cvxbirl.fitting.fit import fit
 from cvxbirl.fitting.mixtures.result import Mixture
 from cvxbirl.fitting.result import Fit
 from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
@@ -139,25 +140,64 @@ class Judge:
                 "The fit has other states than the problem. Call with_horizon, with_history or "
                 "stack first, and compare methods on the result."
             )
-        entry.fit, entry.reward = answer, pair_reward(mdp, answer.reward)
+        entry.fit, carried = answer, self._carries_its_weights(answer)
+        entry.reward = (
+            answer.setting(self.problem).reward if carried else pair_reward(mdp, answer.reward)
+        )
         entry.entrant = RewardEntrant(entry.reward)
-        if answer.answers_with_policy or answer.discount != mdp.discount:
+        if not carried and (answer.answers_with_policy or answer.discount != mdp.discount):
             policy = Policy(partial(_fitted_policy, answer, mdp))
             entry.entrant = PolicyAndReward(policy, entry.reward, answer.answers_with_policy)
         entry.row |= {"guarantee": answer.guarantee, "degenerate": answer.degenerate}
-        entry.row["own_log_likelihood"] = self._own_score(answer)
+        entry.row["own_log_likelihood"] = self._own_score(answer, carried)
         return "fit"
 
-    def _own_score(self, result: Fit) -> float | None:
+    def _carries_its_weights(self, result: Fit) -> bool:
+        """Whether the fit is from another world, so that only its weights mean anything here.
+
+        A user's method may also change the features or the model, and then its own reward counts.
+        The two are told apart by the expert, who in that case is this problem's.
+        """
+        mdp, own = self.problem.mdp, result.problem
+        if own is self.training or result.provenance["problem_sha256"] == fingerprint(
+            self.training
+        ):
+            return False
+        if own is not None and _same_expert(own, self.problem):
+            return False
+        same_model = result.provenance.get("model_sha256") == model_fingerprint(mdp)
+        if set(result.feature_names) == set(self.problem.feature_names):
+            return not (
+                same_model and np.allclose(result.setting(self.problem).reward, result.reward)
+            )
+        if not same_model:
+            raise InputError(
+                "The fit is of another model and expert, and its features have other names, so "
+                "nothing carries over. Give both problems features of the same names, or return "
+                "the fit's `reward` if that table holds here."
+            )
+        return False
+
+    def _own_score(self, result: Fit, carried: bool) -> float | None:
         """In the fit's own model, since a user's method may have changed the features."""
         demos = self.problem.demos
-        if demos is None or result.problem is None or not self.split.testing.any():
+        if demos is None or not (carried or result.problem) or not self.split.testing.any():
             return None
         held_out = demos.replace(weights=self.split.testing.copy())
         held_out = held_out.where(self.scored & (held_out.copies > 0))
         if self.problem.allow_impossible:  # only the choices are scored
             held_out = held_out.replace(next_state=np.full(len(held_out.state), NONE))
+        if carried:
+            return result.score(self.problem.replace(demos=held_out, preferences=None))
         return result.score(held_out)
+
+
+def _same_expert(fitted: Problem, problem: Problem) -> bool:
+    """Whether all that one problem holds of its expert comes from the other."""
+    if fitted.demos is None or problem.demos is None:
+        return fitted.demos is problem.demos and np.array_equal(fitted.policy, problem.policy)  # type: ignore[arg-type]
+    own, known = ({rows.tobytes() for rows in p.demos.trajectories} for p in (fitted, problem))  # type: ignore[union-attr]
+    return own <= known
 
 
 def _fitted_policy(result: Fit, mdp: MDP, goal: int | None) -> Array:

@@ -295,3 +295,29 @@ def test_answers_that_cannot_be_scored_are_told_what_to_return():
     }
     errors = cb.compare(problem, methods)["error"]
     assert "with_history" in errors["history"] and "`fits`" in errors["types"]
+
+
+def test_a_fit_from_another_world_is_scored_by_its_weights(tmp_path):
+    worlds = (cb.worlds.objectworld(8, rng=seed) for seed in (0, 1))
+    there, here = (cb.worlds.demonstrate(world, 32, 8, noise=0.1) for world in worlds)
+    fit = cb.fit(there, "causal-maxent")
+    fit.save(tmp_path)
+    renamed = there.replace(mdp=there.mdp.replace(discount=0.5), features="pairs")
+
+    def negated(problem):
+        own = problem.replace(features=-problem.features.given, feature_names=problem.feature_names)
+        return cb.fit(own.replace(demos=own.demos.select(slice(20))), "causal-maxent")
+
+    methods = {
+        "fit": lambda _: fit,
+        "stored": lambda _: cb.load_fit(tmp_path),
+        "weights": lambda problem: problem.features.reward(fit.weights),
+        "table": lambda _: fit.reward,
+        "renamed": lambda _: cb.fit(renamed, "causal-maxent", restarts=0),
+        "negated": negated,
+        "its reward": lambda problem: negated(problem).reward,
+    }
+    table = cb.compare(here, methods)
+    assert table.regret["fit"] == table.regret["stored"] == table.regret["weights"]
+    assert table.regret["fit"] != table.regret["table"] and "other names" in table.error["renamed"]
+    assert table.regret["negated"] == table.regret["its reward"]
