@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from cvxbirl.fitting.parsing import call
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.threads import one_thread
 from cvxbirl.studies import worlds
 from cvxbirl.studies.judge import Judge, Row
 from cvxbirl.studies.lineup import Method, Reference, references
@@ -118,13 +118,12 @@ class Study:
         return runs
 
 
+@one_thread  # so that rounding does not depend on the machine that takes the run
 def run_one(run: Run, source: Source, method: Method | Reference) -> tuple[Run, Row]:
-    # One thread, so that rounding does not depend on the machine that takes the run.
-    with threadpool_limits(1):
-        problem, split = draw_data(run, source)
-        judge = Judge(problem, split, problem.reward)
-        entry = judge.enter(method)
-        judge.score([entry])
+    problem, split = draw_data(run, source)
+    judge = Judge(problem, split, problem.reward)
+    entry = judge.enter(method)
+    judge.score([entry])
     return run, entry.row
 
 

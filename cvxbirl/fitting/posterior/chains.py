@@ -13,6 +13,7 @@ from cvxbirl.fitting.posterior.metric import adapted_axes, axes_at_mode
 from cvxbirl.fitting.posterior.nuts import Stretch, Tuning, run_stretch
 from cvxbirl.fitting.posterior.target import Evaluator
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.workers import process_pool
 
 WARM_UP = 15, 35, 75  # draws of each chain, before each change of the axes
 SETTLING = 40  # further draws, which tune the step alone
@@ -70,7 +71,7 @@ class Chains:
         if self.workers is None and self.seconds_a_draw * left > WORTH_PROCESSES:
             self.workers = joblib.cpu_count()
         seeds, begin = self.generator.integers(2**63, size=len(self.positions)), time.monotonic()
-        pool = joblib.Parallel(min(self.workers or 1, len(seeds)), batch_size=1, max_nbytes=None)
+        pool = process_pool(min(self.workers or 1, len(seeds)))
         try:
             stretches: list[Stretch] = pool(
                 joblib.delayed(run_stretch)(self.target, at, self.tuning, count, seed, acceptance)
