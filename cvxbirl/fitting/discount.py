@@ -49,8 +49,9 @@ def fit_discount(
 
     The result is a `Fit` at the best discount, with `discount` and `discount_interval`. Its
     standard errors allow for the discount's uncertainty, and its notes say if the data cannot tell
-    the discount, or if it lies at an edge. In its scores and forecasts, a model that has the
-    problem's own discount takes the estimate, and `interval` varies it with the weights.
+    the discount, or if it lies at an edge. In its scores and forecasts, a model that still has
+    the problem's own discount takes the estimate, and `interval` varies it with the weights. A
+    discount that you set with `replace` stays.
 
     Args:
         problem: its own discount is ignored.
@@ -83,6 +84,7 @@ def fit_discount(
     parameters = result.provenance["parameters"]
     record = {
         "given_discount": problem.mdp.discount,
+        "discount_changes": problem.mdp.discount_changes,
         "level": level,
         "parameters": parameters and parameters + 1,
     }

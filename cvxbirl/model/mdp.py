@@ -65,6 +65,9 @@ class MDP:
     endless: str | None
     available: Array  # (S, A) mask
     ends: Array  # (S,) mask of the terminal states
+    # How often `replace` has set the discount. After `fit_discount` this tells a discount that the
+    # caller chose from the fitted problem's, which only holds the estimate's place.
+    discount_changes: int = 0
 
     @needs_memory("building the model", "states or transitions")
     def __init__(
@@ -153,7 +156,9 @@ class MDP:
         kept = ("discount", "initial", "terminal", "states", "actions", "endless")
         arguments = {name: getattr(self, name) for name in kept}
         arguments.update(transitions=self.given, counts="transitions" not in changes)
-        return MDP(**arguments | changes)
+        changed = MDP(**arguments | changes)
+        vars(changed)["discount_changes"] = self.discount_changes + ("discount" in changes)
+        return changed
 
     def without(self, states: Any = (), pairs: Any = ()) -> "MDP":
         """Close states or pairs, and the dead ends that they leave. All indices stay.

@@ -92,3 +92,16 @@ def test_the_buses_discount_lies_at_the_edge_and_only_more_of_them_rule_out_myop
     )
     assert few.discount == more.discount == 0.9999 and "edge" in str(more)
     assert few.discount_interval == (0, 0.9999) and more.discount_interval[0] > 0.5
+
+
+def test_a_discount_that_the_caller_sets_stays_though_it_was_the_problems_own(tmp_path):
+    problem = at(simulated(0, count=50), 0.95)
+    fit = cb.fit_discount(problem)
+    fit.save(tmp_path)
+    for each in (fit, cb.load_fit(tmp_path)):
+        for discount in (0.9499, 0.95):
+            flows = each.forecast(at(problem, discount)).flows
+            assert flows.sum() == pytest.approx(1 / (1 - discount))
+        closed = each.forecast(problem.replace(mdp=problem.mdp.without(pairs=[(0, 1)]), demos=None))
+        assert closed.flows.sum() == pytest.approx(1 / (1 - fit.discount))
+        assert "estimate" in str(closed)

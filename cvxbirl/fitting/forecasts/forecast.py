@@ -32,6 +32,10 @@ if TYPE_CHECKING:
 
 MAX_SHOWN = 8  # actions, when a forecast is printed
 
+ESTIMATED_DISCOUNT = (
+    "The discount is the fit's estimate, {:g}. For another, set it with mdp.replace(discount=...)."
+)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecast:
@@ -216,13 +220,16 @@ def forecast_of(
     if weights is not None:
         weights = checked_weights(fit.feature_names, weights, "weights", fit.weights)
         set_by_hand = by_name & (weights != fit.weights)
+    given, caveats = model, _caveats(fit)
     model = transfer.fitted_problem(fit) if model is None else transfer.with_discount(fit, model)
+    if given is not None and model is not given:
+        caveats += (ESTIMATED_DISCOUNT.format(fit.discount),)
     setting = fit.setting(model, weights)
     own = model if isinstance(model, Problem) else None
     had_goals = fit.provenance.get("has_goals", False)
     demand = as_demand(setting.mdp, start, own, fit.problem, had_goals=had_goals)
     find_doubts = partial(doubts, fit, model, setting, demand, set_by_hand)
-    return Forecast(setting, demand, find_doubts, _caveats(fit))
+    return Forecast(setting, demand, find_doubts, caveats)
 
 
 def _caveats(fit: "Fit") -> tuple[str, ...]:

@@ -86,11 +86,13 @@ def is_fitted(fit: "Fit", model: MDP | Problem, reward: Array) -> bool:
 
 
 def with_discount(fit: "Fit", model: MDP | Problem) -> MDP | Problem:
-    """After `fit_discount`, a model with the given or the estimated discount follows the fit's."""
+    """After `fit_discount`, a model follows the fit's discount, unless the caller set another."""
     mdp, discount = model.mdp if isinstance(model, Problem) else model, current_discount(fit)
     if fit.discount_interval is None or not isinstance(mdp, MDP) or mdp.discount == discount:
         return model
-    if mdp.discount not in (fit.provenance["given_discount"], fit.discount):
+    is_given = mdp.discount == fit.provenance["given_discount"]
+    was_set = mdp.discount_changes > fit.provenance.get("discount_changes", np.inf)
+    if mdp.discount != fit.discount and (was_set or not is_given):
         return model
     mdp = mdp.replace(discount=discount)
     return model.replace(mdp=mdp) if isinstance(model, Problem) else mdp
