@@ -29,7 +29,7 @@ EVEN_ODDS = 1e-6  # log-odds below this are a tie
 class Behaviour:
     """What an agent does for one reward."""
 
-    values: Array  # (S,), the agent's own
+    values: Array  # (S,), that the agent plans by
     q: Array  # (S, A), what it compares; minus infinity where an action is closed
     policy: Array  # (S, A)
     resolution: float = EVEN_ODDS  # smaller differences in q mean nothing
@@ -53,6 +53,15 @@ class Agent(ABC):
             own = mdp if goal == NONE else mdp.restricted(open_pairs(mdp, goal))
             yield self.act(own, reward * own.available)
 
+    def worth(self, mdp: MDP, reward: Array, behaviour: Behaviour) -> Array:
+        """(S,): what the agent expects to get by this behaviour, which is its welfare."""
+        return behaviour.values
+
+    @property
+    def details(self) -> dict[str, float]:
+        """Figures of its own that were fitted, by name."""
+        return {}
+
     def log_probabilities(self, mdp: MDP, reward: Array, demos: Demonstrations) -> Array:
         """Of each demonstrated decision, given its trajectory's goal."""
         goals, groups = rows_by_goal(demos.goals[demos.trajectory])
@@ -68,7 +77,7 @@ class Agent(ABC):
         """The values and flows of `counts` trips from each of `starts` to its goal, or to NONE."""
         values, flows = np.zeros(len(starts)), np.zeros(mdp.shape)
         for _, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
-            values[rows] = behaviour.values[starts[rows]]
+            values[rows] = self.worth(mdp, reward, behaviour)[starts[rows]]
             entering = np.bincount(starts[rows], counts[rows], mdp.n_states)
             flows += Resolvent(mdp, behaviour.policy * pairs).occupancy(entering).clip(0)
         return Assignment(values, flows)

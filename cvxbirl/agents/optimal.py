@@ -12,7 +12,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import one_hot
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.planning.hard import optimise, q_values
-from cvxbirl.planning.linear import SMALL
+from cvxbirl.planning.linear import SMALL, Resolvent
 from cvxbirl.regions.gradients import Planner, Region
 
 # A convex solver leaves leads of this share of the largest where there are none.
@@ -56,7 +56,10 @@ class Optimal(Agent):
 
 @dataclass(frozen=True)
 class Noisy(Optimal):
-    """Takes a softmax of βQ*. Its values are V*, which it plans by but does not earn."""
+    """Takes a softmax of βQ*. It plans by V*, but its mistakes cost it some of that."""
+
+    def worth(self, mdp: MDP, reward: Array, behaviour: Behaviour) -> Array:
+        return Resolvent(mdp, behaviour.policy).values(reward)
 
     def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
         return Behaviour(values, self.beta * q, softmax_policy(mdp, self.beta * q))

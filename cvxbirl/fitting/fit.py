@@ -132,9 +132,11 @@ def _assemble(
     prior, planner = settled_prior(posterior.prior, mode.norm_weight), task.objective.planner
     data = posterior.likelihood.data(problem)
     setting = Setting(_agent(problem, mode), problem.mdp, problem.features.reward(weights))
-    at_hand = solution.point.behaviour if solution.point and not data.has_goals else None
+    at_hand = None
+    if solution.point and not data.has_goals and setting.agent is task.objective.agent:
+        at_hand = solution.point.behaviour
     behaviour, policy_notes = (at_hand, []) if at_hand else _with_every_end_open(setting, data)
-    ties = share_of_ties(data, setting, behaviour, solution.point)
+    ties = share_of_ties(data, setting, behaviour, solution.point, weights)
     degenerate = _degeneracy(mode, ties)
     path = [*task.trace.path[: MAX_PATH // len(weights)], solution.weights]
     notes = [*problem.notes, *remarks.unread(problem, data), *degenerate, *policy_notes]
@@ -162,7 +164,7 @@ def _assemble(
         iterations=task.trace.iterations,
         plans=planner.plans if planner else task.origin.evaluations if solution.point else 0,
         cache_hits=planner.cache_hits if planner else 0,
-        details=task.objective.details(solution.weights),
+        details=task.objective.details(solution.weights) | setting.agent.details,
         notes=(*notes, *mode.notes, *mode.errors.notes),
         provenance=provenance
         | preference_record(posterior.likelihood, data)
@@ -196,9 +198,17 @@ def _with_every_end_open(setting: Setting, data: Problem) -> tuple[Behaviour, li
     return setting.behaviour(goal), [note]
 
 
+def _sample(data: Problem, mode: Mode) -> Array | None:
+    """What a likelihood-ratio test needs in order to cluster."""
+    point = mode.solution.point
+    if point is None or not mode.task.objective.is_probability or mode.task.objective.is_exact:
+        return None
+    return np.array([point.by_trajectory, data.copies])
+
+
 def _agent(problem: Problem, mode: Mode) -> Agent:
     if mode.solution.policy is None:
-        return mode.task.objective.agent
+        return mode.task.objective.fitted_agent(mode.solution.point)
     by_goal = mode.solution.policy.reshape(-1, *problem.mdp.shape)
     return Mixed(policies=dict(zip(problem.copy_goals.tolist(), by_goal)))
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cvxbirl.agents.base import Agent
+from cvxbirl.agents.lapses import Lapsing
 from cvxbirl.agents.optimal import Mixed, Noisy, Optimal
 from cvxbirl.agents.soft import Soft
 from cvxbirl.agents.trajectories import Trajectories
@@ -189,6 +190,8 @@ def _uncertainty(record: dict[str, Any]) -> Uncertainty:
 
 def agent_record(agent: Agent) -> dict[str, Any]:
     match agent:
+        case Lapsing(beta=beta, rate=rate, reach=reach):
+            return {"kind": "lapsing", "parameter": beta, "rate": rate, "reach": finite(reach)}
         case Noisy(beta=beta):
             return {"kind": "boltzmann", "parameter": beta}
         case Mixed():
@@ -206,6 +209,9 @@ def agent_from_record(record: dict[str, Any], tables: dict[str, Any]) -> Agent:
     match record["kind"]:
         case "boltzmann":
             return Noisy(float(record["parameter"]))
+        case "lapsing":
+            reach = np.inf if record["reach"] is None else float(record["reach"])
+            return Lapsing(float(record["parameter"]), float(record["rate"]), reach)
         case "game":
             by_label = tables.get("goal_policies", {})
             policies = {tables["states"].index(goal): p for goal, p in by_label.items()}

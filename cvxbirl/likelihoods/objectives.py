@@ -31,6 +31,10 @@ class Objective:
     def check_prior(self, prior: LogDensity) -> None:
         """Refuse a prior that makes no sense with this likelihood."""
 
+    def fitted_agent(self, mode: "Point | None") -> Agent:
+        """The agent that forecasts, which may have figures of its own to fit at the mode."""
+        return self.agent
+
     def details(self, weights: Array) -> dict[str, float]:
         """Further figures about a fit, by name."""
         return {}

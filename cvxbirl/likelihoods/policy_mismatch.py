@@ -5,9 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from cvxbirl.agents.base import Agent
+from cvxbirl.agents.lapses import Lapsing
 from cvxbirl.agents.optimal import Noisy
 from cvxbirl.likelihoods.boltzmann import Boltzmann
 from cvxbirl.likelihoods.choices import ChoicePoint, Choices, SoftmaxChoices
+from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.likelihoods.q_likelihood import QLikelihood
 from cvxbirl.model.checks import positive
 from cvxbirl.model.problem import Problem
@@ -21,7 +24,8 @@ from cvxbirl.priors import Auto
 class PolicyMismatch(QLikelihood):
     """Minus the squared distance from the expert's action frequencies π_E.
 
-    It is -Σ μ(s) (softmax(βQ*)(s,a) - π_E(s,a))², with μ each state's share of the visits.
+    It is -Σ μ(s) (softmax(βQ*)(s,a) - π_E(s,a))², with μ each state's share of the visits. The
+    fitted agent also acts at random, at the rate that best predicts the demonstrations.
 
     Args:
         beta: β. The larger it is, the more surely the fitted agent takes the better action.
@@ -51,6 +55,12 @@ class PolicyMismatch(QLikelihood):
 
 class _Mismatch(Choices):
     ignores_constant = ignores_shaping = True
+
+    def fitted_agent(self, mode: Point | None) -> Agent:
+        """A squared distance hardly minds ruling out a rare action, but a forecast must not."""
+        if self.is_exact or not isinstance(mode, ChoicePoint):
+            return self.agent
+        return Lapsing.fitted(self.beta, mode.q, mode.counts)
 
     @cached_property
     def evidence(self) -> SoftmaxChoices:

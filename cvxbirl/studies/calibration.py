@@ -15,9 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq, minimize_scalar
+from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
+from cvxbirl.agents.lapses import fit_random_rate
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import SolverError, UnboundedError
@@ -75,20 +76,6 @@ def calibrate(mdp: MDP, advantages: Array, counts: Array) -> list[NoisyAgent]:
         *_search(lambda log_beta: agent(True, log_beta), SOFT_GRID),
     ]
     return sorted(found, key=lambda best: best.loss)
-
-
-def fit_random_rate(intent: Array, uniform: Array, counts: Array) -> tuple[float, float]:
-    """The ε that maximises Σ count log((1 - ε) intent + ε uniform) + log ε, and the mean loss.
-
-    The last term stands for one more decision, taken at random, so that no action is ruled out.
-    """
-
-    def slope(rate: float) -> float:
-        return counts @ ((uniform - intent) / (intent + rate * (uniform - intent))) + 1 / rate
-
-    least = 1 / (counts.sum() + 2)  # the slope is positive here, whatever the intent
-    rate = 1.0 if slope(1) >= 0 else brentq(slope, least, 1)
-    return rate, float(-counts @ np.log(intent + rate * (uniform - intent)) / counts.sum())
 
 
 def with_random_actions(mdp: MDP, intent: Array, rate: float) -> Array:

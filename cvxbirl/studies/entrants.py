@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
+from cvxbirl.agents.lapses import fit_random_rate
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
@@ -108,7 +109,7 @@ class PolicyEntrant:
         if not forecast:
             return Response(policy, policy)
         if self._random_rate is None:
-            self._random_rate, _ = calibration.fit_random_rate(
+            self._random_rate, _ = fit_random_rate(
                 policy[taken], mdp.uniform_policy[taken], block.counts[taken]
             )
         predicted = calibration.with_random_actions(mdp, policy, self._random_rate)

@@ -189,3 +189,25 @@ def test_the_demand_for_engines_and_the_worth_of_a_subsidy_are_as_published():
         assert 12 * shares[:, 1].sum() == pytest.approx(demand, rel=1e-4)
     halved = fit.forecast(weights={"replacement_cost": fit.weights[0] / 2})
     assert halved.welfare - fit.forecast().welfare == pytest.approx(773, abs=1)
+
+
+@pytest.mark.parametrize("method", ["boltzmann", "policy-matching"])
+def test_a_noisy_agents_welfare_is_what_its_own_policy_earns(method):
+    demos = [[(0, 0)] * 7 + [(0, 1)] * 3] * 10
+    problem = cb.Problem(cb.MDP(np.ones((1, 2, 1)), 0.9), demos, np.array([[[0.0], [-1.0]]]))
+    fit = cb.fit(problem, method)
+    ban = fit.forecast(problem.mdp.without(pairs=[(0, 1)])).welfare - fit.forecast().welfare
+    assert ban == pytest.approx(fit.policy[0, 1] * fit.weights[0] / (1 - 0.9)) and ban > 2
+    trips = cb.fit(cb.worlds.demonstrate(cb.worlds.road_network(40, 2), 40, 100, "soft"), method)
+    forecast = trips.forecast()
+    assert forecast.welfare == pytest.approx(np.vdot(forecast.flows, trips.reward))
+
+
+def test_policy_matching_forecasts_a_noisy_expert_by_its_rate_of_random_actions(tmp_path):
+    world = cb.worlds.machine_replacement(15)
+    held_out = cb.worlds.demonstrate(world, 100, 30, noise=0.1, rng=99)
+    fit = cb.fit(cb.worlds.demonstrate(world, 100, 30, noise=0.1), "policy-matching")
+    assert fit.score(held_out) > cb.fit(fit.problem, "boltzmann").score(held_out) > np.log(0.5)
+    assert 0.05 < fit.details["random_actions"] < 0.15
+    fit.save(tmp_path)
+    np.testing.assert_allclose(cb.load_fit(tmp_path).predict(world), fit.policy)

@@ -77,10 +77,12 @@ class Forecast:
         """(S, A) action probabilities. With several goals there is no one policy."""
         return frozen(self._behaviour.policy)
 
-    @property
+    @cached_property
+    @needs_memory("forecasting", "states or transitions")
     def values(self) -> Array:
-        """(S,), the agent's own: for `causal-maxent` the log-sum, which counts its taste shocks."""
-        return frozen(self._behaviour.values)
+        """(S,), what the agent expects to get. For `causal-maxent` that counts its taste shocks."""
+        setting = self.setting
+        return frozen(setting.agent.worth(setting.mdp, setting.reward, self._behaviour))
 
     @property
     def welfare(self) -> float:
