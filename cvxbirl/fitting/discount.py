@@ -151,9 +151,7 @@ class _Profile:
                     "the features, or add a Gaussian prior."
                 )
             value = solution.log_likelihood + mode.task.prior.value(solution.weights)
-            data = mode.conditioned.problem
-            logs = data.demos, data.preferences and data.preferences.better
-            copies = np.concatenate([log.weights for log in logs if log])
+            copies = mode.conditioned.problem.copies
             self.known[u] = _Best(mode.weights, value, solution.point.by_trajectory, copies)
         return self.known[u]
 

@@ -63,7 +63,8 @@ def fit(
             a constraint multiplies `Auto`. `Flat()` gives plain maximum likelihood.
         start: a first guess at the weights, in order or by name. Those left out are 0.
         errors: standard errors from "scores", the "hessian", "clustered" by trajectory, or None.
-            "auto" takes scores, unless clustered errors are larger than chance explains.
+            "auto" takes scores, unless clustered errors are larger than chance explains. Among few
+            trajectories it takes the wider.
         optimiser: "auto", "convex" (the whole program, in cvxpy) or "regions" (subgradients of
             V* and Q* from the planner).
         solver: the cvxpy solver for a convex program. By default several are tried.
@@ -169,7 +170,8 @@ def _assemble(
         provenance=provenance
         | preference_record(posterior.likelihood, data)
         | sample_record(data, prior, mode.null, getattr(task.objective, "is_probability", False))
-        | {"posterior": repr(posterior.likelihood * prior), "auto_weight": mode.norm_weight},
+        | {"posterior": repr(posterior.likelihood * prior), "auto_weight": mode.norm_weight}
+        | {"weakest_weight": mode.weakest_weight},
         agent=setting.agent,
         states=problem.mdp.states,
         actions=problem.mdp.actions,
@@ -177,6 +179,7 @@ def _assemble(
         unfolded_reward=problem.features.unfolded_reward(weights),
         path=np.vstack([mode.conditioned.weights(np.array(path).T).T[:-1], weights]),
         problem=problem,
+        sample=_sample(data, mode),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from operator import mul
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.cluster import on_cluster
-from cvxbirl.fitting.inference.auto import Settled, settle
+from cvxbirl.fitting.inference.auto import Settled, settle, tune, weakest
 from cvxbirl.fitting.inference.conditioning import Conditioned, as_given, condition
 from cvxbirl.fitting.inference.standard_errors import Errors, standard_errors
 from cvxbirl.fitting.inference.undetermined import determination_under, undetermined
@@ -39,6 +39,7 @@ class Options:
     generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     report: Callable[[str], None] = lambda text: None
     scheduler: str | None = None
+    weakest: bool = False  # `Auto` is then never flat, and as weak as the evidence allows
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +52,11 @@ class Mode:
     weights: Array
     null: Array  # (K, D) in x: the unidentified directions
     norm_weight: float | None = None  # that `Auto` chose, unless it is flat
+    weakest_weight: float | None = None  # that the evidence does not reject, for the errors
     undetermined: tuple[str, ...] = ()
     errors: Errors = field(default_factory=Errors)
     notes: tuple[str, ...] = ()
+    settled: Settled | None = None
 
 
 def settled_prior(prior: Prior, norm_weight: float | None) -> Prior:
@@ -107,16 +110,28 @@ def _with_evidence(
     """A probability can judge how much the data say."""
     maximise = partial(solve, optimiser=options.optimiser)
     if Auto() in posterior.prior.factors:
-        norm = default_norm()
-        found = settle(task, lambda: conditioned.density(norm.density_in(problem)), maximise)
+        norm = cache(lambda: conditioned.density(default_norm().density_in(problem)))
+        if options.weakest:
+            found = weakest(task, norm(), maximise, tune(task, norm(), maximise))
+        else:
+            found = settle(task, norm, maximise)
+        cautious = found
+        if (
+            options.errors
+            and not options.weakest
+            and found.norm_weight
+            and task.objective.is_probability
+        ):
+            cautious = weakest(task, norm(), maximise, found)
     else:
         solution = maximise(task)
-        found = Settled(task, solution, determination_under(task, solution, maximise))
+        found = cautious = Settled(task, solution, determination_under(task, solution, maximise))
     task, solution, names = found.task, found.solution, problem.feature_names
     weak, boundless = undetermined(found, conditioned, maximise)
     errors = Errors()
     if options.errors:
-        errors = standard_errors(options.errors, posterior.likelihood, found, conditioned)
+        shift = cautious.solution.weights - solution.weights
+        errors = standard_errors(options.errors, cautious, conditioned, shift)
     weights = conditioned.weights(solution.weights)
     if conditioned.basis is not None:
         weights = posterior.prior.density(problem.features).project(weights)
@@ -128,7 +143,9 @@ def _with_evidence(
         weights,
         conditioned.directions(task.origin.ignored),
         found.norm_weight,
+        cautious.norm_weight,
         tuple(names[k] for k in np.flatnonzero(weak)),
         errors,
         tuple(remarks.undetermined(names, weak, boundless, has_prior, has_choices)),
+        found,
     )

@@ -1,20 +1,30 @@
 """Several fits side by side: a paper's table, and the likelihood-ratio test."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, fdtrc
 
 from cvxbirl.errors import InputError
+from cvxbirl.fitting.inference.uncertainty import exceeds_chance
 from cvxbirl.fitting.result import Fit
 from cvxbirl.model.checks import whole
+from cvxbirl.numerics.arrays import Array
 
 if TYPE_CHECKING:
     import pandas as pd
 
 ROUNDING = 1e-6  # of a maximised log-likelihood, as a share of it
+
+CLUSTERED = (
+    "Clustered by trajectory: p is that of the statistic over {:.3g}, among {:g} trajectories."
+)
+NOT_CLUSTERED = (
+    "The larger fit's errors are clustered, but these stored fits hold too little for the test to "
+    "be. So p may be too small: fit both again."
+)
 
 
 def table(fits: Mapping[str, Fit], digits: int = 4) -> "pd.DataFrame":
@@ -86,12 +96,15 @@ class LikelihoodRatio:
         degrees: of freedom.
         p_value: the chance of so large a gain if the smaller model is true.
         notes: reasons to doubt that chance.
+        scale: how much more the gain varies between trajectories than independent decisions
+            would make it. `p_value` is that of the statistic over this.
     """
 
     statistic: float
     degrees: int
     p_value: float
     notes: tuple[str, ...] = ()
+    scale: float = 1.0
 
     def __repr__(self) -> str:
         degrees = f"{self.degrees} degree{'s' * (self.degrees != 1)} of freedom"
@@ -119,12 +132,33 @@ def likelihood_ratio(smaller: Fit, larger: Fit, degrees: int | None = None) -> L
             f"{larger.log_likelihood:.3f}), so the larger does not contain it, or its fit missed "
             "the maximum. Check the order, or compare them by AIC in `table`."
         )
-    notes = [
-        "The test takes decisions as independent, but the larger fit's errors are clustered, so p "
-        "may be too small. Prefer that fit's intervals."
-    ] * (larger.error_kind == "clustered")
     statistic = 2 * max(gain, 0.0)
-    return LikelihoodRatio(statistic, degrees, float(chdtrc(degrees, statistic)), tuple(notes))
+    plain = LikelihoodRatio(statistic, degrees, float(chdtrc(degrees, statistic)))
+    if smaller.sample is None or larger.sample is None:
+        return replace(plain, notes=(NOT_CLUSTERED,)) if larger.error_kind == "clustered" else plain
+    if larger.provenance["errors"] in ("scores", "hessian") or gain <= ROUNDING:
+        return plain
+    gains, copies = larger.sample[0] - smaller.sample[0], larger.sample[1]
+    return _clustered(plain, gains, copies, larger.error_kind == "clustered")
+
+
+def _clustered(plain: LikelihoodRatio, gains: Array, copies: Array, known: bool) -> LikelihoodRatio:
+    """The test for correlated decisions, if they are `known` to be or these gains show it.
+
+    With δ the difference of the two fits, the statistic is about δᵀHδ, and the scatter of the
+    trajectories' gains about δᵀCδ, for the clustered outer product C. Their ratio is the scale.
+    For one restriction the scaled test is the clustered t-test, and for more it errs on the safe
+    side. Neither needs to know how the smaller model lies in the larger.
+    """
+    if (groups := copies.sum()) < 2:
+        return plain
+    scatter = copies @ (gains - np.average(gains, weights=copies)) ** 2 * groups / (groups - 1)
+    scale = max(1.0, float(scatter / plain.statistic))
+    if not (known or exceeds_chance(scale, groups - 1)):
+        return plain
+    p_value = fdtrc(plain.degrees, groups - 1, plain.statistic / scale / plain.degrees)
+    notes = (CLUSTERED.format(scale, groups),)
+    return replace(plain, p_value=float(p_value), notes=notes, scale=scale)
 
 
 def _check_maximum(fit: Fit, name: str) -> None:

@@ -98,6 +98,7 @@ class Fit:
     path: Array
     discount_interval: tuple[float, float] | None = None
     problem: Problem | None = None
+    sample: Array | None = None  # (2, n): each trajectory's log-probability, and its copies
 
     def __post_init__(self) -> None:
         for value in vars(self).values():

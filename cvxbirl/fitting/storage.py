@@ -84,6 +84,8 @@ def fit_record(fit: Fit) -> dict[str, Any]:
         "states": fit.states,
         "actions": fit.actions,
     }
+    if fit.sample is not None:
+        tables["sample"] = fit.sample.tolist()
     if fit.uncertainty:
         tables["uncertainty"] = _uncertainty_record(fit.uncertainty)
     if isinstance(fit.agent, Mixed):
@@ -167,6 +169,7 @@ def fit_from_record(record: dict[str, Any]) -> Fit:
         unfolded_reward=np.array(tables["unfolded_reward"], float),
         path=np.array(tables["path"], float),
         discount_interval=tuple(record.get("discount_interval") or ()) or None,
+        sample=np.array(tables["sample"], float).reshape(2, -1) if "sample" in tables else None,
     )
 
 

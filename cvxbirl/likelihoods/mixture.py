@@ -88,7 +88,7 @@ class TypesPoint:
 
     @cached_property
     def gradient(self) -> Array:
-        return self.copies @ self._mean_scores
+        return self.copies @ self.mean_scores
 
     @cached_property
     def curvature(self) -> Symmetric:
@@ -107,7 +107,7 @@ class TypesPoint:
         def entries() -> Array:
             total = self._with_types_known([point.information for point in self._weighted])
             for membership, scores in zip(self.membership.T, self._scores):
-                centred = scores - self._mean_scores
+                centred = scores - self.mean_scores
                 total -= centred.T @ ((self.copies * membership)[:, None] * centred)
             return total
 
@@ -124,7 +124,8 @@ class TypesPoint:
         return scores
 
     @cached_property
-    def _mean_scores(self) -> Array:
+    def mean_scores(self) -> Array:
+        """(n, unknowns): the gradient of each trajectory's log-probability."""
         return np.einsum("it,tiu->iu", self.membership, self._scores)
 
     @cached_property

@@ -118,6 +118,12 @@ class Problem:
             "(policy.csv)." + " To fit its preferences, use bradley-terry." * bool(self.preferences)
         )
 
+    @property
+    def copies(self) -> Array:
+        """How many there are of each demonstrated trajectory, and then of each comparison."""
+        logs = self.demos, self.preferences and self.preferences.better
+        return np.concatenate([np.zeros(0), *(log.weights for log in logs if log)])
+
     @cached_property
     def trimmed_features(self) -> Features:
         """The features with huge values that were never demonstrated put at their medians."""

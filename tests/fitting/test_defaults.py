@@ -129,12 +129,12 @@ def test_a_start_saves_work_and_changes_no_answer():
 def test_a_date_beside_a_constant_has_the_slope_of_the_logit(method, prior):
     moves, features = np.zeros((3, 2, 3)), np.zeros((3, 2, 2))
     moves[:2, :, 2], features[:2, 1] = 1, [[1, 20220701], [1, 20220702]]
-    demos = cb.Demonstrations([[(0, 1)], [(0, 0)], [(1, 1)], [(1, 0)]], weights=[2, 8, 8, 2])
+    demos = cb.Demonstrations([[(0, 1)], [(0, 0)], [(1, 1)], [(1, 0)]], weights=[4, 16, 16, 4])
     fit = cb.fit(
         cb.Problem(cb.MDP(moves, 1, terminal=[2]), demos, features), method, prior=prior, restarts=0
     )
     assert fit.weights[1] == pytest.approx(2 * np.log(4), abs=1e-3) and not fit.unidentified.size
-    assert fit.standard_errors[1] == pytest.approx(np.sqrt(2 / 2 + 2 / 8), rel=1e-3)
+    assert fit.standard_errors[1] == pytest.approx(np.sqrt(2 / 4 + 2 / 16), rel=1e-3)
 
 
 def test_shaping_is_unidentified_only_where_the_likelihood_ignores_it():

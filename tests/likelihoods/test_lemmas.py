@@ -162,7 +162,7 @@ def test_lemma_5_maxent_by_enumerating_trajectories(terminal, discount):
             for s, luck, own in terms
         )
 
-    direct, fit = search(likelihood, 2, 1), cb.fit(problem, "maxent-paper")
+    direct, fit = search(likelihood, 2, 1), cb.fit(problem, "maxent-paper", prior=cb.priors.Flat())
     assert fit.log_likelihood == pytest.approx(-direct.fun, abs=1e-8)
     np.testing.assert_allclose(fit.weights, direct.x, atol=1e-4)
 

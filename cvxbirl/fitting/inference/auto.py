@@ -3,6 +3,9 @@
 With wᵀGw = mean(R²), the norm's weight λ maximises the evidence in Laplace's approximation. That is
 a fixed point of MacKay's rule, λ = tr((H + 2λG)⁻¹H) / (2 wᵀGw): the number of weights that the data
 determine, over twice the mean square reward.
+
+That λ forecasts well, but it is not known: on a weak signal it runs up, and the posterior shrinks
+to a point. So errors and draws take the weakest λ that the evidence does not reject.
 """
 
 from collections.abc import Callable
@@ -10,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import exprel
 
 from cvxbirl.errors import SolverError
 from cvxbirl.fitting.inference.determination import (
@@ -26,13 +30,16 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.active import pinned
 from cvxbirl.optimise.curvature import ProductCurvature
 from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.trace import Trace
 
 # Bounds on the prior's root mean square of β·R. A flawless expert would drive it up for ever, and
 # a random one down. At 10, 4 thin fits in 80 forecast worse than chance.
 LARGEST_REWARD, SMALLEST_REWARD = 5.0, 1e-8
-# With 4 decisions for each of many weights, flat fits passed the test and forecast worse than
-# chance. With 20 they did as well as tuned ones.
-OBSERVATIONS_A_WEIGHT, FEW_WEIGHTS = 20, 5
+# With fewer than this for each of several weights, a flat fit can pass the test of what is
+# determined and still forecast worse than chance.
+OBSERVATIONS_A_WEIGHT = 20
+REJECTED = 1.92  # a fall in log evidence: half the 95% point of χ² on one degree of freedom
+LONGEST_STEP = 1.5  # in log λ, over which the evidence is integrated by one rule
 FIRST_REWARD = 1.0
 NO_EFFECT = 0.05  # weights determined; with fewer, a stronger prior would change nothing
 STEPS_A_DECADE = 10  # λ lies on a grid, so that rounding cannot change which is chosen
@@ -60,9 +67,9 @@ def settle(
     if is_dense(task.objective.problem):
         flat = _flat(task.again(restarts=0) if scarce else task, maximise)
         stands = flat and flat.determination.passes and not scarce
-        return flat if flat and stands else _tuned(task, norm(), maximise, flat)
+        return flat if flat and stands else tune(task, norm(), maximise, flat)
     # With very many weights the flat fit seldom stands and is slow to fail, so it comes second.
-    tuned = _tuned(task, norm(), maximise, None)
+    tuned = tune(task, norm(), maximise, None)
     if scarce or not tuned.determination.passes:
         return tuned
     flat = _flat(task.again(start=tuned.solution.weights), maximise)
@@ -78,7 +85,7 @@ def _is_scarce(task: Task[Differentiable]) -> bool:
     """
     problem, space = task.objective.problem, space_of(task)
     weights = space.movable.sum() - space.idle.shape[1]
-    if weights <= FEW_WEIGHTS or task.objective.is_exact:
+    if weights <= 1 or task.objective.is_exact:
         return False
     decisions = 0 if problem.demos is None else problem.demos.copies.sum()
     comparisons = 0 if problem.preferences is None else problem.preferences.better.weights.sum()
@@ -106,21 +113,14 @@ def _flat(task: Task[Differentiable], maximise: Maximise) -> Settled | None:
     return None
 
 
-def _tuned(
-    task: Task[Differentiable], norm: LogDensity, maximise: Maximise, flat: Settled | None
+def tune(
+    task: Task[Differentiable], norm: LogDensity, maximise: Maximise, flat: Settled | None = None
 ) -> Settled:
-    evidence = task.objective.evidence
-    assert evidence is not None
+    """Fit under the norm of the best weight. `flat` is the fit without it, if there is one."""
     task.trace.path, task.trace.reached_limit = [], False
-    borrowed = evidence is not task.objective
-    if (
-        len(task.prior.low) > BUNDLE_WEIGHTS
-    ):  # rounding the kinks off costs λ little, and saves much
-        evidence = next(evidence.smoothings(), evidence)
-    judge = task if evidence is task.objective else replace(task, objective=evidence)
-    weight, rough = best_weight(judge, norm, maximise)
-    if borrowed:  # it is a mean over the decisions, where the probability is a sum
-        weight = _on_grid(weight / evidence.problem.counts.sum())
+    weight, rough = _best_weight(_judge(task), norm, maximise)
+    if not task.objective.is_probability:  # it is a mean over decisions, where the judge is a sum
+        weight = _on_grid(weight / task.objective.problem.counts.sum())
     task = task.again(prior=task.prior + _weighted(norm, weight), start=rough.weights)
     solution = maximise(task)
     if flat is None:
@@ -129,33 +129,112 @@ def _tuned(
     return Settled(task, solution, flat.determination, weight)
 
 
-def best_weight(
-    task: Task[Differentiable], norm: LogDensity, maximise: Maximise
-) -> tuple[float, Solution]:
-    """λ, and a rough fit near it. The grid is finite, so some value comes round again."""
+def weakest(
+    task: Task[Differentiable], norm: LogDensity, maximise: Maximise, best: Settled
+) -> Settled:
+    """The fit under the weakest norm whose log evidence is within REJECTED of the highest.
 
-    def weight_for(reward: float) -> float:
-        """The prior's mean square reward is rank / 2λ."""
-        rank = min(int(space_of(task).movable.sum()), norm.root.shape[0])
-        return max(rank, 1) * (task.objective.beta / reward) ** 2 / 2
+    `task` is without the norm. The log evidence is the greatest log posterior plus Occam's term,
+    whose slope in log λ is half the number of weights determined.
+    """
+    least = _least_weight(task, norm)
+    if best.norm_weight is None or best.norm_weight <= least:
+        return best
+    task = task.again(trace=Trace(task.trace.max_iterations, task.trace.report))
+    judge = _judge(task)
+    here = _Trial.at(judge, norm, maximise, best.norm_weight, best.solution.weights)
+    # The evidence bends by at most half the weights determined, so it falls no sooner than this.
+    step = max(np.sqrt(4 * REJECTED / max(here.determined, NO_EFFECT)), np.log(10) / STEPS_A_DECADE)
+    fall, weight = 0.0, least
+    while here.weight > least:
+        # While the prior swamps the data, the evidence is level, and one long step will do.
+        level = np.log(NO_EFFECT / max(here.determined, NO_EFFECT * ROUGH))
+        lower = max(here.weight / np.exp(max(min(step, LONGEST_STEP), level)), least)
+        there = _Trial.at(judge, norm, maximise, lower, here.solution.weights)
+        further = max(fall + here.evidence_over(there), 0)
+        if further > REJECTED:  # near its peak the evidence falls as a square
+            share = (np.sqrt(REJECTED) - np.sqrt(fall)) / (np.sqrt(further) - np.sqrt(fall))
+            weight = _on_grid(here.weight * (lower / here.weight) ** share)
+            break
+        here, fall, step = there, further, 2 * step
+    if weight >= best.norm_weight:
+        return best
+    prior = task.prior + _weighted(norm, weight)
+    task = task.again(prior=prior, start=here.solution.weights, restarts=0)
+    return Settled(task, maximise(task), best.determination, weight)
 
-    least, most = _on_grid(weight_for(LARGEST_REWARD), np.ceil), weight_for(SMALLEST_REWARD)
-    weight = least if task.objective.is_exact else _on_grid(weight_for(FIRST_REWARD))
-    tried, start = set(), task.start
-    while True:
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    """A rough fit under the norm of one weight λ."""
+
+    weight: float
+    solution: Solution
+    log_posterior: float
+    determined: float  # tr((H + 2λG)⁻¹H)
+    square: float  # wᵀGw
+
+    @classmethod
+    def at(
+        cls,
+        task: Task[Differentiable],
+        norm: LogDensity,
+        maximise: Maximise,
+        weight: float,
+        start: Array | None,
+    ) -> "_Trial":
         prior = task.prior + _weighted(norm, weight)
         attempt = task.again(prior=prior, start=start, restarts=0, rough_tolerance=ROUGH)
         solution = maximise(attempt)
-        if task.objective.is_exact:  # a policy needs only to be kept finite
-            return weight, solution
+        value = solution.log_likelihood + prior.value(solution.weights)
+        return cls(weight, solution, value, *_mackay(attempt, solution, norm))
+
+    def evidence_over(self, weaker: "_Trial") -> float:
+        """How much higher the log evidence is here. `determined` is taken as exponential."""
+        few, many = sorted(max(trial.determined, ROUGH) for trial in (self, weaker))
+        mean = few * exprel(np.log(many / few))
+        occam = mean * np.log(self.weight / weaker.weight) / 2
+        return self.log_posterior - weaker.log_posterior + occam
+
+
+def _judge(task: Task[Differentiable]) -> Task[Differentiable]:
+    """The task for the probability whose evidence sets λ."""
+    evidence = task.objective.evidence
+    assert evidence is not None
+    if len(task.prior.low) > BUNDLE_WEIGHTS:  # rounding kinks off costs λ little, and saves much
+        evidence = next(evidence.smoothings(), evidence)
+    return task if evidence is task.objective else replace(task, objective=evidence)
+
+
+def _best_weight(
+    task: Task[Differentiable], norm: LogDensity, maximise: Maximise
+) -> tuple[float, Solution]:
+    """λ, and a rough fit near it. The grid is finite, so some value comes round again."""
+    least, most = _least_weight(task, norm), _weight_for(SMALLEST_REWARD, task, norm)
+    if task.objective.is_exact:  # a policy needs only to be kept finite
+        return least, _Trial.at(task, norm, maximise, least, task.start).solution
+    weight = _on_grid(_weight_for(FIRST_REWARD, task, norm))
+    tried, start = set(), task.start
+    while True:
+        trial = _Trial.at(task, norm, maximise, weight, start)
         tried.add(weight)
-        determined, square = _mackay(attempt, solution, norm)
+        determined, square = trial.determined, trial.square
         if determined < NO_EFFECT and not determined < 2 * weight * square:
-            return weight, solution
+            return weight, trial.solution
         weight = _on_grid(np.clip(determined / (2 * square) if square else most, least, most))
-        start = solution.weights
+        start = trial.solution.weights
         if weight in tried:
-            return weight, solution
+            return weight, trial.solution
+
+
+def _weight_for(reward: float, task: Task[Differentiable], norm: LogDensity) -> float:
+    """The λ at which the prior's root mean square of β·R is this. Its square is rank / 2λ."""
+    rank = min(int(space_of(task).movable.sum()), norm.root.shape[0])
+    return max(rank, 1) * (task.objective.beta / reward) ** 2 / 2
+
+
+def _least_weight(task: Task[Differentiable], norm: LogDensity) -> float:
+    return _on_grid(_weight_for(LARGEST_REWARD, task, norm), np.ceil)
 
 
 def _mackay(

@@ -8,10 +8,11 @@ scores for it, which have the same limit.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from cvxbirl.fitting.inference.uncertainty import inverse_by_products
+from cvxbirl.fitting.inference.uncertainty import are_few, inverse_by_products
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
@@ -30,6 +31,16 @@ class ErrorDraws:
     problem: Problem
     space: Space
     weights: Array
+    shift: Array  # from the reported weights to these
+
+    @property
+    def are_few(self) -> bool:
+        """Whether the trajectories are too few to test for clustering."""
+        return are_few(self._point.scores)
+
+    @cached_property
+    def _point(self) -> Any:
+        return self.likelihood.objective(self.problem).at(self.weights)  # type: ignore[attr-defined]
 
     @cached_property
     def roots(self) -> list[tuple[Array, float]]:
@@ -37,7 +48,7 @@ class ErrorDraws:
 
         For "auto" there are two: the plain one, and the clustered one.
         """
-        point = self.likelihood.objective(self.problem).at(self.weights)  # type: ignore[attr-defined]
+        point = self._point
         scores, generator, prior = point.scores, np.random.default_rng(0), self.space.density.root
         groups, found = scores.copies.sum(), []
 
@@ -50,13 +61,14 @@ class ErrorDraws:
                 )
                 total = scores.pull_back(members.T @ (np.sqrt(counts)[:, None] * data))
                 blocks.append(solve(total + np.sqrt(2) * (prior.T @ held)))
-            return np.hstack(blocks) / np.sqrt(DRAWS)
+            signs = (-1) ** np.arange(DRAWS)
+            return (np.hstack(blocks) + np.outer(self.shift, signs)) / np.sqrt(DRAWS)
 
         if self.kind != "clustered":
-            bread = point.information if self.kind == "hessian" else scores.outer_product
+            bread = scores.outer_product if self.kind in ("auto", "scores") else point.information
             solve = inverse_by_products(point, self.space, bread)
             found.append((root(solve, scores.observations, scores.counts), np.inf))
-        if self.kind in ("auto", "clustered") and groups >= 2:
+        if self.kind not in ("scores", "hessian") and groups >= 2:
             solve = inverse_by_products(point, self.space, point.information)
             copies = scores.copies * groups / (groups - 1)
             found.append((root(solve, scores.trajectories, copies), groups - 1))

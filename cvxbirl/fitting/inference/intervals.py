@@ -197,13 +197,17 @@ def _range(changes: _Changes, root: Array) -> tuple[Array, Array]:
         for sign in (-1, 1):
             change = changes.at(move := sign * root @ directions[entry])
             seen.append(np.where(np.isnan(change), sign * reach * along, change))
+            if (rise := sign * change[entry] / reach[entry]) < 1 / 2:
+                # The parabola with this slope and this end turns back inside the ellipsoid.
+                seen.append(changes.at(move / (2 * (1 - rise))))
             if few_entries and root.shape[1] <= MAX_TURNED and not np.isnan(change).any():
                 seen.append(_turned(changes, root, move, change, entry))
         extremes = np.array([np.nanmin(seen, axis=0), np.nanmax(seen, axis=0)])
         ends[:, served] = extremes[:, served] / cosines[served]
-    if not reach.any():  # a step function, such as a best action, may still jump further out
-        jumps = [changes.at(sign * column) for column in root.T for sign in (-1, 1)]
-        ends = np.nan_to_num(np.vstack([ends, *jumps]))
+    # A function may also rise where it has no slope: welfare does around weights that were shrunk
+    # to zero, and a best action jumps. So the ends of the longest axes are visited too.
+    axes = root.T[-MAX_TURNED:] if reach.any() else root.T
+    ends = np.nan_to_num(np.vstack([ends, *(changes.at(s * a) for a in axes for s in (-1, 1))]))
     return ends.min(axis=0).clip(max=0), ends.max(axis=0).clip(min=0)
 
 
@@ -273,8 +277,10 @@ def _reach_by_draws(uncertainty: Uncertainty, changes: _Changes, level: float) -
     errors = [np.linalg.norm(changes.slopes(root), axis=1) for root, _ in roots]
     degrees = [_joint(own, DRAWS) for _, own in roots]
     bound = fdtri(degrees[-1], DRAWS, 1 - FALSE_ALARM / len(changes.centre))
-    kind = -1 if (errors[-1] ** 2 > bound * errors[0] ** 2).any() else 0
-    return errors[kind] * multiplier(level, degrees[kind])
+    reaches = [error * multiplier(level, own) for error, own in zip(errors, degrees)]
+    if uncertainty.draws and uncertainty.draws.are_few:
+        return np.max(reaches, axis=0)
+    return reaches[-1 if (errors[-1] ** 2 > bound * errors[0] ** 2).any() else 0]
 
 
 def _joint(degrees: float, draws: int) -> float:

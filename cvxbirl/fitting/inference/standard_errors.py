@@ -19,7 +19,6 @@ from cvxbirl.fitting.inference.uncertainty import (
     covariance,
     covariance_by_products,
 )
-from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.active import free_directions, pinned
 
@@ -33,10 +32,10 @@ class Errors:
     notes: list[str] = field(default_factory=list)
 
 
-def standard_errors(
-    kind: str, likelihood: Likelihood, fit: Settled, conditioned: Conditioned
-) -> Errors:
+def standard_errors(kind: str, fit: Settled, conditioned: Conditioned, shift: Array) -> Errors:
+    """Of weights that lie `shift` short of this fit's: its variance, plus the square of that."""
     task, solution, problem = fit.task, fit.solution, conditioned.problem
+    kind = "tuned" if kind == "auto" and fit.norm_weight else kind
     none = np.full(len(solution.weights), np.nan)
     if not task.objective.is_probability or solution.point is None:
         return Errors(notes=[remarks.NO_PROBABILITY])
@@ -45,14 +44,14 @@ def standard_errors(
     if not solution.converged:
         return Errors(none, notes=[remarks.NOT_CONVERGED])
     if is_dense(problem) or not task.prior.is_boxed_quadratic:
-        return _all_at_once(kind, fit, conditioned)
+        return _all_at_once(kind, fit, conditioned, shift)
     space = pinned(space_of(task), solution.weights)
     null = conditioned.directions(space.idle)
     unidentified = np.linalg.norm(null, axis=1) > RESTS_ON
     if is_dense(problem, MAX_DENSE_WEIGHTS) and not unidentified.all():
-        return _all_at_once(kind, fit, conditioned)
-    on_demand = partial(covariance_by_products, kind, likelihood, problem, space, solution.weights)
-    draws = ErrorDraws(kind, likelihood, problem, space, solution.weights)
+        return _all_at_once(kind, fit, conditioned, shift)
+    at = kind, task.likelihood, problem, space, solution.weights, shift
+    on_demand, draws = partial(covariance_by_products, *at), ErrorDraws(*at)
     uncertainty = Uncertainty(space.spread, null, None, on_demand, draws)
     if unidentified.all():
         return Errors(
@@ -61,7 +60,7 @@ def standard_errors(
     return Errors(None, uncertainty, [remarks.TOO_MANY])
 
 
-def _all_at_once(kind: str, fit: Settled, conditioned: Conditioned) -> Errors:
+def _all_at_once(kind: str, fit: Settled, conditioned: Conditioned, shift: Array) -> Errors:
     task, solution, found = fit.task, fit.solution, fit.determination
     point, space, names = solution.point, space_of(task), conditioned.problem.feature_names
     assert point is not None and point.scores is not None
@@ -69,7 +68,7 @@ def _all_at_once(kind: str, fit: Settled, conditioned: Conditioned) -> Errors:
     free = free_directions(space, solution.weights, gradient)
     inverses = DenseInverses(space, free, point.scores.counts.sum())
     to_user = conditioned.weights(np.eye(len(names)))
-    whole = covariance(kind, point, space, inverses, to_user)
+    whole = covariance(kind, point, space, inverses, to_user, shift)
     matrix = point.scores.outer_product if whole.kind == "scores" else point.information
     boundless = found.boundless if task.prior.is_uniform else found.boundless[:, :0]
     causes = {

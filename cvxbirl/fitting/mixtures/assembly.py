@@ -7,7 +7,14 @@ import numpy as np
 
 from cvxbirl.fitting import remarks
 from cvxbirl.fitting.fit import fit
-from cvxbirl.fitting.inference.uncertainty import RESTS_ON, Covariance, DenseInverses, Uncertainty
+from cvxbirl.fitting.inference.uncertainty import (
+    FEW_TRAJECTORIES,
+    RESTS_ON,
+    Covariance,
+    DenseInverses,
+    Uncertainty,
+    default_of,
+)
 from cvxbirl.fitting.mixtures.result import Mixture
 from cvxbirl.fitting.result import Fit
 from cvxbirl.likelihoods.mixture import Types, TypesPoint
@@ -21,17 +28,22 @@ FEW_MEMBERS = 2  # trajectories; a type with fewer describes no group
 
 def assemble(
     mixed: Types,
-    target: Target[TypesPoint],
     best: Maximum[TypesPoint],
     alone: list[Fit],
     priors: list[Prior],
+    target: Target[TypesPoint],
+    cautious: Maximum[TypesPoint],
 ) -> Mixture:
+    """`best` is the maximum under `priors`. The errors come from `cautious`, that of `target`."""
     point, layout, total = best.at.point, mixed.layout, mixed.demos.weights.sum()
-    gradient = point.gradient + target.density.gradient(point.unknowns)
-    free = free_directions(target, point.unknowns, gradient)
+    wide = cautious.at.point
+    gradient = wide.gradient + target.density.gradient(wide.unknowns)
+    free = free_directions(target, wide.unknowns, gradient)
     inverses = DenseInverses(target, free, total)
-    covariance = inverses(point.information)(np.eye(layout.size))
-    uninformed = inverses.uninformed(point.information)
+    whole = _covariance(wide, inverses(wide.information)(np.eye(layout.size)), target)
+    shift = wide.unknowns - point.unknowns
+    covariance = whole.matrix + np.outer(shift, shift)
+    uninformed = inverses.uninformed(wide.information)
     order = np.argsort(-point.shares, kind="stable")
     fits = []
     for t in order:
@@ -46,11 +58,8 @@ def assemble(
         # Holding every weight gives the policy and the likelihood there, but says nothing else.
         kept = {name: getattr(there, name) for name in _AT_THE_WEIGHTS}
         result = replace(alone[t], **kept, prior=repr(priors[t]), gap=best.gap)
-        fits.append(
-            _with_errors(
-                result, covariance[np.ix_(own, own)], uninformed[own], free[own], target.spread[own]
-            )
-        )
+        part = replace(whole, matrix=covariance[np.ix_(own, own)])
+        fits.append(_with_errors(result, part, uninformed[own], free[own], target.spread[own]))
     to_shares = np.zeros((len(order), layout.size))
     to_shares[:, layout.odds] = (np.diag(point.shares) - np.outer(point.shares, point.shares))[
         :, 1:
@@ -82,8 +91,21 @@ _AT_THE_WEIGHTS = (
 )
 
 
+def _covariance(point: TypesPoint, inverse: Array, target: Target[TypesPoint]) -> Covariance:
+    """From the inverse Hessian, or clustered if people differ within their types too."""
+    plain, groups = Covariance(inverse, "hessian"), point.copies.sum()
+    if groups < 2:
+        return plain
+    pulls, held = point.mean_scores @ inverse, target.density.root @ inverse
+    scatter = pulls.T @ (point.copies[:, None] * pulls) * groups / (groups - 1)
+    clustered = Covariance(scatter + 2 * held.T @ held, "clustered", groups - 1)
+    return default_of(
+        plain, clustered, scatter, 1 / target.spread, round(groups) in FEW_TRAJECTORIES
+    )
+
+
 def _with_errors(
-    result: Fit, covariance: Array, uninformed: Array, free: Array, spread: Array
+    result: Fit, covariance: Covariance, uninformed: Array, free: Array, spread: Array
 ) -> Fit:
     """The arrays are one type's rows of those over all the unknowns."""
     names = result.feature_names
@@ -92,10 +114,10 @@ def _with_errors(
     axes, lengths, _ = np.linalg.svd(uninformed, full_matrices=False)
     return replace(
         result,
-        standard_errors=np.where(held | unknown, np.nan, np.sqrt(covariance.diagonal().clip(0))),
-        uncertainty=Uncertainty(
-            spread, axes[:, lengths > RESTS_ON], Covariance(covariance, "hessian")
+        standard_errors=np.where(
+            held | unknown, np.nan, np.sqrt(covariance.matrix.diagonal().clip(0))
         ),
+        uncertainty=Uncertainty(spread, axes[:, lengths > RESTS_ON], covariance),
         notes=(
             *result.notes,
             *remarks.missing("held", names, held),

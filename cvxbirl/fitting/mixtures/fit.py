@@ -18,7 +18,7 @@ from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mixtures.assembly import assemble
 from cvxbirl.fitting.mixtures.result import Mixture
 from cvxbirl.fitting.mixtures.starts import split_starts
-from cvxbirl.fitting.mode import settled_prior
+from cvxbirl.fitting.mode import Options, find_mode, settled_prior
 from cvxbirl.fitting.result import Fit
 from cvxbirl.fitting.weights import columns
 from cvxbirl.likelihoods.base import Likelihood, Posterior
@@ -82,18 +82,35 @@ def fit_mixture(
         mixed, pooled, target, whole(starts, "starts", 1), np.random.default_rng(rng)
     )
     best = _highest(mixed, target, guesses, trace)
-    fits = list(_type_fits(mixed, best.at.point, method, prior))
+    alone = list(_each_type(mixed, best.at.point, posterior))
+    fits = [
+        replace(
+            fit(members, held, start=weights, errors=None, restarts=0), method=name, sample=None
+        )
+        for members, held, weights in alone
+    ]
     # Auto is settled for each type on its own members, and one that they leave open needs a prior.
     tuned = [settled_prior(posterior.prior, each.provenance["auto_weight"]) for each in fits]
     if tuned != priors:
         target = _target(mixed, pooled, priors := tuned)
         start = mixed.layout.packed(np.array([each.weights for each in fits]), best.at.point.shares)
         best = _highest(mixed, target, [start], trace)
+    # As for one fit, the errors come from the weakest priors that the evidence does not reject.
+    weakest, cautious = list(priors), best
+    for t, (members, held, weights) in enumerate(alone):
+        if fits[t].provenance["auto_weight"]:
+            options = Options(errors=None, restarts=0, start=weights, weakest=True)
+            weakest[t] = settled_prior(
+                posterior.prior, find_mode(members, held, options).norm_weight
+            )
+    if weakest != priors:
+        target = _target(mixed, pooled, weakest)
+        cautious = _highest(mixed, target, [best.at.weights], trace)
     if types > 1:
         # A shared weight was held only for a type's own fit, and one type's members have no AIC.
         record = {"fixed": pooled.provenance["fixed"], "parameters": None}
         fits = [replace(each, provenance={**each.provenance, **record}) for each in fits]
-    return assemble(mixed, target, best, fits, priors)
+    return assemble(mixed, best, fits, priors, target, cautious)
 
 
 def _layout(problem: Problem, types: int, shared: Iterable[str]) -> Layout:
@@ -181,14 +198,12 @@ def _highest(
     return best
 
 
-def _type_fits(
-    mixed: Types, point: TypesPoint, method: str | Posterior | Likelihood, prior: Prior | None
-) -> Iterator[Fit]:
-    """Each type fitted to its members alone, with the shared weights held."""
+def _each_type(
+    mixed: Types, point: TypesPoint, posterior: Posterior
+) -> Iterator[tuple[Problem, Posterior, Array]]:
+    """Each type's members, its posterior with the shared weights held, and its weights."""
     layout, names = mixed.layout, np.array(mixed.problem.feature_names)
     shared = (layout.columns == layout.columns[0]).all(axis=0) & (len(layout.columns) > 1)
-    name, posterior = resolve(method, prior)
     for membership, weights in zip(point.membership.T, point.unknowns[layout.columns]):
         held = posterior * Fixed(dict(zip(names[shared], weights[shared])))
-        alone = fit(mixed.members(membership), held, start=weights, errors=None, restarts=0)
-        yield replace(alone, method=name)
+        yield mixed.members(membership), held, weights

@@ -37,6 +37,10 @@ FEW_DIVERGED = (
     "{} of the sampler's {:,} trajectories diverged. So few seldom matter, but do not rely on the "
     "far tails."
 )
+CORRELATED = (
+    "A trajectory's decisions may be correlated, as when people differ, so the draws count {:.3g} "
+    "decisions as one. Give a prior other than Auto for the plain posterior."
+)
 POLICY_AS_DATA = (
     "The expert is a policy, which counts as one decision in each state. The spread of the draws "
     "is that of so small a sample."
@@ -72,7 +76,8 @@ def sample_posterior(
     Args:
         problem: the model, the expert and the features.
         method: as for `fit`, with a likelihood that is a probability, such as "causal-maxent",
-            "boltzmann" or "maxent". `Auto` stands for its tuned Gaussian, and is never flat.
+            "boltzmann" or "maxent". `Auto` is never flat: it is the widest Gaussian that the data
+            do not reject. Under it the draws also allow for people who differ.
         draws: kept from each chain. A chain that mixes slowly is run for longer, and thinned.
         chains: independent runs, whose agreement is the check.
         rng: a seed or generator.
@@ -100,7 +105,7 @@ def sample_posterior(
         )
     generator = np.random.default_rng(rng)
     with progress_line(progress) as report:
-        options = Options(errors=None, generator=generator, report=report)
+        options = Options(errors=None, generator=generator, report=report, weakest=True)
         prepared = prepare(problem, posterior, options)
         evaluate = Evaluator(prepared.target)
         require_proper(evaluate, prepared.mode)
@@ -120,11 +125,12 @@ def sample_posterior(
         rhat=checks.rhat,
         divergences=int(run.diverged.sum()),
         gradients=prepared.evaluations + evaluate.count + sampler.evaluations,
-        notes=_notes(problem, evaluate, run, failure),
+        notes=_notes(problem, evaluate, run, failure, prepared.design_effect),
         provenance={
             "cvxbirl": __version__,
             "posterior": repr(posterior.likelihood * prepared.prior),
             "tuned": Auto() in posterior.prior.factors,
+            "design_effect": prepared.design_effect,
             "rng": rng if isinstance(rng, int) else None,
             "thinning": run.diverged.shape[1] // draws,
             "problem_sha256": fingerprint(problem),
@@ -188,11 +194,13 @@ def _failure(run: _Run, names: tuple[str, ...]) -> str | None:
 
 
 def _notes(
-    problem: Problem, evaluate: Evaluator, run: _Run, failure: str | None
+    problem: Problem, evaluate: Evaluator, run: _Run, failure: str | None, design_effect: float
 ) -> tuple[str, ...]:
     notes = [*problem.notes, *remarks.unread(problem, evaluate.target.problem)]
     if evaluate.objective.is_exact:
         notes.append(POLICY_AS_DATA)
+    if design_effect > 1:
+        notes.append(CORRELATED.format(design_effect))
     if failure or run.diverged.any():
         notes.append(failure or FEW_DIVERGED.format(run.diverged.sum(), run.diverged.size))
     return tuple(notes)

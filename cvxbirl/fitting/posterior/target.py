@@ -1,25 +1,25 @@
 """The log posterior that is sampled, in weights that a double can work with."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import null_space
 
 from cvxbirl.errors import InputError, UnboundedError
-from cvxbirl.fitting.inference.auto import best_weight
 from cvxbirl.fitting.inference.determination import within
 from cvxbirl.fitting.inference.identification import MAX_DENSE_CELLS, MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.inference.standard_errors import standard_errors
+from cvxbirl.fitting.inference.uncertainty import FEW_TRAJECTORIES, exceeds_chance, widening
 from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
 from cvxbirl.fitting.posterior.support import Curved, Support, Walls
-from cvxbirl.fitting.routes import solve
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.priors import Auto, Prior, default_norm
+from cvxbirl.priors import Prior
 
 DEPENDENT = 1e-11  # a singular value below this share of the largest is zero
 
@@ -85,6 +85,7 @@ class Prepared:
     mode: Array  # in the target's weights
     prior: Prior  # with `Auto` replaced by its tuned Gaussian
     evaluations: int
+    design_effect: float  # the likelihood of the demonstrations is raised to one over this
 
 
 def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepared:
@@ -93,9 +94,13 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
     _check(problem, posterior.likelihood)
     support = Support.of(posterior.prior.density(problem.features))
     mode = find_mode(problem, posterior, options)
+    if (copies := _design_effect(mode) if mode.norm_weight else 1) > 1:
+        assert problem.demos is not None
+        problem = problem.replace(
+            demos=problem.demos.replace(weights=problem.demos.weights / copies)
+        )
+        mode = find_mode(problem, posterior, replace(options, start=mode.weights))
     weights, norm_weight = mode.solution.weights, mode.norm_weight
-    if Auto() in posterior.prior.factors and norm_weight is None:
-        weights, norm_weight = _tuned(problem, mode)
     prior, conditioned = settled_prior(posterior.prior, norm_weight), mode.conditioned
     density, basis = prior.density_in(problem), conditioned.weights(np.eye(len(weights)))
     own = conditioned.density(density)
@@ -116,7 +121,7 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
         target = _held(target, norm_weight)
     planner = mode.task.objective.planner
     evaluations = planner.plans + planner.cache_hits if planner else mode.task.origin.evaluations
-    return Prepared(target, weights, prior, evaluations)
+    return Prepared(target, weights, prior, evaluations, copies)
 
 
 def _check(problem: Problem, likelihood: Likelihood) -> None:
@@ -134,12 +139,29 @@ def _check(problem: Problem, likelihood: Likelihood) -> None:
         )
 
 
-def _tuned(problem: Problem, mode: Mode) -> tuple[Array, float]:
-    """The mode and weight of `Auto`'s Gaussian, where a fit would have stayed flat."""
-    norm = mode.conditioned.density(default_norm().density_in(problem))
-    task = mode.task.again(start=mode.solution.weights)
-    weight, rough = best_weight(task, norm, partial(solve, optimiser="auto"))
-    return rough.weights, weight
+def _design_effect(mode: Mode) -> float:
+    """How many demonstrated decisions are worth one independent one. 1, unless people differ.
+
+    It is the factor by which clustering widens the variance of the worst weight, if that is more
+    than chance explains. Among few trajectories it is at least the mean factor over the weights.
+    """
+    point, conditioned, settled = mode.solution.point, mode.conditioned, mode.settled
+    assert settled is not None
+    if conditioned.problem.demos is None or point is None or point.scores is None:
+        return 1
+    if (groups := point.scores.copies.sum()) < FEW_TRAJECTORIES.start:
+        return 1
+    plain, clustered = (
+        standard_errors(kind, settled, conditioned, 0 * mode.weights).standard_errors
+        for kind in ("hessian", "clustered")
+    )
+    if plain is None or clustered is None or not (known := plain > 0).any():
+        return 1
+    ratios = np.nan_to_num(clustered[known] / plain[known]) ** 2
+    widened = ratios * widening(groups - 1)
+    if exceeds_chance(ratios.max(), groups - 1, len(ratios)):
+        return float(widened.max())
+    return 1
 
 
 def _held(target: LogPosterior, norm_weight: float) -> LogPosterior:

@@ -97,7 +97,6 @@ def test_preferences_are_sampled_alone_or_with_demonstrations(heads):
 
 @pytest.mark.parametrize("method", ["boltzmann", "causal-maxent"])
 def test_the_truth_has_a_uniform_rank_among_the_draws(method):
-    """benchmarks/calibration.py does the same with many more problems."""
     ranks, held = calibration(method, range(8))
     assert kstest(ranks[:, :3].ravel(), "uniform").pvalue > 0.01
     assert held.sum() >= 6
