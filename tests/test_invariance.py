@@ -1,0 +1,296 @@
+"""What must not change an answer: each change of a problem, crossed with each kind of result.
+
+A new builder or option is a row of CHANGES, and a new method or result a row of ANSWERS. Where a
+change rightly matters, MATTERS says why.
+"""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from functools import cache, partial
+
+import numpy as np
+import pytest
+from oracles import dense
+
+import cvxbirl as cb
+
+STATES, ACTIONS, ENDS = 8, 4, [6, 7]  # no state offers the last action
+WEIGHTS = np.array([1.2, 0.8, 0.5])  # positive, as the simplex of `mwal` asks
+NAMES = ["cost", "gain", "risk"]
+LONGEST = 6  # decisions in an episode
+
+
+@cache
+def original(name):
+    """Every move leads to a later state, so that a long horizon never binds."""
+    rng, has_goals = np.random.default_rng(5), name == "trips"
+    moves = np.zeros((STATES, ACTIONS, STATES))
+    for state, action in np.ndindex(6, 3):
+        if has_goals:
+            moves[state, action, min(state + 1 + action, 7)] = 1
+        else:
+            later = np.minimum(state + 1 + np.array([0, action, 3]), 7)
+            np.add.at(moves[state, action], later, rng.dirichlet([6, 3, 1]))
+    mdp = cb.MDP(moves, 1 if has_goals else 0.9, np.eye(STATES)[:2].mean(axis=0), ENDS)
+    features = rng.uniform(0, 2, (STATES, ACTIONS, 3)) * [-1, 1, -1]
+    world = cb.Problem(mdp, None, features, NAMES, reward=features @ WEIGHTS)
+    count = 5 if name == "thin" else 150
+    demos = cb.worlds.demonstrate(world, count, LONGEST, "soft", rng=1).demos
+    walks = list(
+        map(steps_of, np.split(np.arange(len(demos.state)), demos.firsts[1:]), [demos] * count)
+    )
+    returns = [
+        sum(world.reward[s, a] * mdp.discount**t for t, (s, a) in enumerate(walk[:-1]))
+        for walk in walks
+    ]
+    judged = [
+        (walks[i], walks[j]) if returns[i] - returns[j] > rng.logistic() else (walks[j], walks[i])
+        for i, j in rng.integers(count, size=(count, 2))
+    ]
+    return world.replace(demos=demos, preferences=judged)
+
+
+def steps_of(rows, demos):
+    return [*zip(demos.state[rows], demos.action[rows]), (demos.next_state[rows[-1]], None)]
+
+
+@dataclass
+class Case:
+    """A problem, and how to read its answers in the original's terms."""
+
+    problem: cb.Problem
+    units: np.ndarray = field(default_factory=lambda: np.ones(3))  # of the features
+    actions: np.ndarray = field(default_factory=lambda: np.arange(ACTIONS))  # the new indices
+    stored: object = lambda result, load: result  # what becomes of a result before it is read
+
+
+def tables(problem):
+    return dense(problem.mdp), problem.features.given.toarray().reshape(STATES, ACTIONS, 3)
+
+
+def renumbered(problem, folder):
+    rng, mdp, (moves, features) = np.random.default_rng(0), problem.mdp, tables(problem)
+    states, actions = rng.permutation(STATES), np.array([2, 0, 3, 1])
+    old = np.ix_(np.argsort(states), np.argsort(actions))
+
+    def moved(log):
+        goals = np.where(log.goals < 0, -1, states[log.goals])
+        columns = {"state": states[log.state], "next_state": states[log.next_state]}
+        return log.replace(action=actions[log.action], goals=goals, **columns)
+
+    order = np.argsort(states)
+    mdp = cb.MDP(moves[old][..., order], mdp.discount, mdp.initial[order], states[ENDS])
+    data = {"demos": moved(problem.demos), "preferences": problem.preferences.map(moved)}
+    changed = problem.replace(
+        mdp=mdp, features=features[old], feature_names=NAMES, reward=problem.reward[old], **data
+    )
+    return Case(changed, actions=actions)
+
+
+def counted(problem, folder):
+    """Equal trajectories become one, with their number as its weight."""
+    demos, kinds = problem.demos, {}
+    for number, rows in enumerate(np.split(np.arange(len(demos.state)), demos.firsts[1:])):
+        kinds.setdefault(tuple(steps_of(rows, demos)), []).append(number)
+    once = demos.select([numbers[0] for numbers in kinds.values()])
+    counts = np.array([len(numbers) for numbers in kinds.values()], float)
+    return Case(problem.replace(demos=once.replace(weights=counts)))
+
+
+def rescaled(problem, folder):
+    units = np.array([1e3, 1, 1e-3])
+    return Case(problem.replace(features=tables(problem)[1] * units, feature_names=NAMES), units)
+
+
+def saved(problem, folder):
+    def stored(result, load):
+        (folder / "result").mkdir(exist_ok=True)
+        result.save(folder / "result")
+        return load(folder / "result")
+
+    cb.save(problem, folder / "problem")
+    return Case(cb.load(folder / "problem"), stored=stored)
+
+
+def with_costly_action(price, problem, folder):
+    moves, features = tables(problem)
+    moves[1, 3, 4], features[1, 3] = 1, [-price, 1, -1]
+    mdp = problem.mdp.replace(transitions=moves)
+    reward = features @ WEIGHTS
+    return Case(problem.replace(mdp=mdp, features=features, feature_names=NAMES, reward=reward))
+
+
+CHANGES = {
+    "a horizon that never binds": lambda problem, _: Case(problem.with_horizon(LONGEST + 3)),
+    "a history that no feature reads": lambda problem, _: Case(problem.with_history(1)),
+    "a stack of one group": lambda problem, _: Case(cb.stack({"all": problem})),
+    "renumbering": renumbered,
+    "counts for copies": counted,
+    "rescaling a feature": rescaled,
+    "saving and loading": saved,
+    "an unused action that costs 9999": partial(with_costly_action, 9999),
+    "an unused action that costs a million": partial(with_costly_action, 1e6),
+}
+
+
+def of_fit(method, case):
+    fit = case.stored(cb.fit(case.problem, method), cb.load_fit)
+    table = fit.table().mul(case.units, axis=0)
+    flags = [fit.degenerate, fit.scale_known, len(fit.undetermined), fit.prior == "Flat()"]
+    return {"weights": table.weight, "intervals": table[["low", "high"]], "flags": flags}
+
+
+def of_forecast(method, case):
+    fit, problem = case.stored(cb.fit(case.problem, method), cb.load_fit), case.problem
+    forecast = fit.forecast(problem)
+    figures = {"welfare": forecast.welfare, "flows": forecast.flows.sum(axis=0)[case.actions]}
+    figures["score"] = np.exp(fit.score(problem))
+    if fit.covariance is not None:
+        figures["interval"] = fit.interval(lambda w: fit.forecast(problem, weights=w).welfare)
+    return figures
+
+
+def of_draws(method, case):
+    draws = cb.sample_posterior(case.problem, method, 200, 1, workers=1)
+    table = case.stored(draws, cb.load_draws).table()
+    return {"means": table["mean"] * case.units, "spreads": table["sd"] * case.units}
+
+
+def of_mixture(method, case):
+    mixture = cb.fit_mixture(case.problem, 2, method, shared=NAMES[1:], starts=2)
+    mixture = case.stored(mixture, cb.load_mixture)
+    mean = mixture.shares @ [fit.weights for fit in mixture.fits]
+    return {
+        "mean weights": mean * case.units,
+        "bic": mixture.bic,
+        "score": mixture.score(case.problem),
+    }
+
+
+def of_discount(case):
+    fit = case.stored(cb.fit_discount(case.problem), cb.load_fit)
+    return {
+        "weights": fit.weights * case.units,
+        "discounts": [fit.discount, *fit.discount_interval],
+    }
+
+
+def of_test(case):
+    priors = cb.priors.Flat() * cb.priors.Fixed({"risk": 0}), cb.priors.Flat()
+    fits = (cb.fit(case.problem, "causal-maxent", prior=prior) for prior in priors)
+    test = cb.likelihood_ratio(*(case.stored(fit, cb.load_fit) for fit in fits))
+    return {"statistic": test.statistic, "p": np.log(test.p_value)}
+
+
+def of_comparison(case):
+    table = cb.compare(case.problem, ["causal-maxent", "max-margin"]).loc[
+        ["causal-maxent", "max-margin"]
+    ]
+    return {"scores": table[["log_likelihood", "agreement"]], "regret": table["regret"]}
+
+
+def best_policy(problem):
+    return cb.plan(problem.mdp, problem.reward).policy
+
+
+def box(case):
+    """It fixes the scale, and says that a cost is one."""
+    bounds = cb.priors.Box([0.1, -2, -2] / case.units, 2 / case.units)
+    return bounds * cb.priors.Fixed({"gain": WEIGHTS[1]})
+
+
+def of_reward_set(case):
+    problem = case.problem
+    exact = cb.RewardSet(problem.mdp, best_policy(problem), problem.features, box(case))
+    return {"ranges": np.asarray(exact.ranges()) * case.units[:, None]}
+
+
+def of_near_set(case):
+    near = cb.RewardSet.near(case.problem, 1.0, box(case))
+    return {"ranges": np.asarray(near.ranges()) * case.units[:, None], "least": near.least_slack}
+
+
+def of_certificate(case):
+    mdp, reward = case.problem.mdp, case.problem.reward
+    first = np.where(mdp.ends, 0, case.actions[0])
+    best, plain = (cb.certify(mdp, reward, policy) for policy in (best_policy(case.problem), first))
+    return {
+        "verdicts": [best.verdict == "optimal", plain.verdict == "suboptimal"],
+        "regret": plain.regret_upper,
+    }
+
+
+METHODS = [name for name in cb.methods.METHODS if name != "ng-russell-lp"]  # that needs a policy
+PROBABILITIES = ["causal-maxent", "boltzmann", "maxent"]
+ANSWERS = {
+    **{f"fit {method}": partial(of_fit, method) for method in METHODS},
+    **{f"forecast {method}": partial(of_forecast, method) for method in cb.methods.DEFAULT},
+    **{f"draws {method}": partial(of_draws, method) for method in PROBABILITIES[:1]},
+    **{f"mixture {method}": partial(of_mixture, method) for method in PROBABILITIES[:1]},
+    "discount": of_discount,
+    "likelihood ratio": of_test,
+    "comparison": of_comparison,
+    "reward set": of_reward_set,
+    "near reward set": of_near_set,
+    "certificate": of_certificate,
+}
+ROWS = [
+    *(("plenty", answer) for answer in ANSWERS),
+    *(("thin", f"fit {method}") for method in cb.methods.DEFAULT),
+    *(("trips", f"{kind} {m}") for kind in ("fit", "forecast") for m in cb.methods.DEFAULT),
+]
+BUILDERS = "a h*"  # a horizon or a history
+SPLIT_COUNTS = "the builder splits a state's counts among its copies, and this reads their shares"
+# For a change, and a problem with an answer: why the first may move the second.
+MATTERS = {
+    (BUILDERS, "* ng-russell"): SPLIT_COUNTS,
+    (BUILDERS, "* max-margin"): SPLIT_COUNTS,
+    (BUILDERS, "* mwal"): SPLIT_COUNTS,
+    (BUILDERS, "* policy-matching"): SPLIT_COUNTS,
+    (BUILDERS, "* near reward set"): SPLIT_COUNTS,
+    (
+        "a history*",
+        "thin *",
+    ): "the prior's norm is a mean over states, of which some have more copies",
+    ("a horizon*", "plenty reward set"): "the policy must be optimal in the last steps' states too",
+    ("rescaling*", "* mwal"): "the simplex adds weights up, so it is in the features' own units",
+    ("rescaling*", "* ng-russell-paper"): "it too has the simplex for its prior",
+    ("counts*", "* comparison"): "the same seed holds out other copies",
+}
+# These may move an answer only a little: by at most a twentieth, or 0.05.
+MATTERS_A_LITTLE = {
+    ("an unused*", "* ng-russell"): "the norm counts one more pair, at the features' medians",
+    ("an unused*", "* max-margin"): "likewise",
+    ("an unused*", "thin *"): "likewise, where `Auto` is not flat",
+    ("an unused*", "* comparison"): "a random action, in the calibration, may be the new one",
+    ("*", "* draws *"): "the sampler's own noise",
+}
+
+
+def listed(table, change, row):
+    return any(fnmatch(change, changes) and fnmatch(row, rows) for changes, rows in table)
+
+
+@cache
+def expected(problem, answer):
+    return ANSWERS[answer](Case(original(problem)))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("problem", "answer"), ROWS)
+def test_a_change_that_means_nothing_changes_no_answer(problem, answer, change, tmp_path):
+    found = ANSWERS[answer](CHANGES[change](original(problem), tmp_path))
+    if listed(MATTERS, change, f"{problem} {answer}"):
+        figures = expected(problem, answer)
+        assert all(np.array_equal(np.isfinite(found[k]), np.isfinite(figures[k])) for k in figures)
+        return
+    tolerance = 0.05 if listed(MATTERS_A_LITTLE, change, f"{problem} {answer}") else 2e-3
+    differing = {
+        name: (
+            np.asarray(found[name], float).round(3).tolist(),
+            np.asarray(figure, float).round(3).tolist(),
+        )
+        for name, figure in expected(problem, answer).items()
+        if not np.allclose(found[name], figure, tolerance, tolerance, equal_nan=True)
+    }
+    assert not differing, differing
