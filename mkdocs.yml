@@ -39,6 +39,7 @@ nav:
           - api.md
       - commands.md
       - limits.md
+      - coverage.md
       - performance.md
       - architecture.md
       - CHANGELOG.md

@@ -1,0 +1,284 @@
+"""How often default intervals miss, and default tests reject: python benchmarks/coverage_table.py
+
+Each row simulates many samples from a known truth. A cell is the share of 95% intervals that held
+it, averaged over the weights or figures, or for a test the share of true hypotheses rejected at 5%.
+Arguments: the number of samples (200), and a word that the rows' names must contain.
+tests/test_coverage.py runs the rows marked `quick` on fewer samples.
+"""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import pandas as pd
+
+import cvxbirl as cb
+
+TEST = "test rejects"
+WORST = "worst weight"
+COLUMNS = "weights", WORST, "forecasts", "draws", "regret bound", TEST
+DRAWS, DRAWS_EVERY = 100, 4  # they take the longest, so only every fourth sample has them
+SWEEPS = 100  # of value iteration; the discounts are at most 0.9
+
+
+@dataclass(frozen=True)
+class Row:
+    """`sample(seed)` gives, for each kind of interval, which of them held the truth."""
+
+    sample: Callable[[int], dict]
+    quick: bool = False
+
+
+def holds(low, high, truth):
+    """A missing interval is a miss."""
+    return np.atleast_1d((np.asarray(low) <= truth) & (truth <= np.asarray(high)))
+
+
+@cache
+def small_world(size):
+    return cb.worlds.random_model(10, 3, 3, size, 0.9)
+
+
+def people(world, weights, count, steps, seed, spread=0.0, expert="soft"):
+    """Trajectories of people whose last weight varies by `spread`, simulated without cvxbirl."""
+    generator, mdp = np.random.default_rng(seed), world.mdp
+    own = np.tile(np.array(weights, float), (count, 1))
+    own[:, -1] += spread * generator.standard_normal(count)
+    rewards = (own @ world.features.matrix.T).reshape(count, *mdp.shape)
+    moves, values = (
+        mdp.transitions.toarray().reshape(*mdp.shape, -1),
+        np.zeros((count, mdp.n_states)),
+    )
+    for _ in range(SWEEPS):
+        q = rewards + mdp.discount * np.tensordot(values, moves, (1, 2))
+        values = np.logaddexp.reduce(q, axis=2) if expert == "soft" else q.max(axis=2)
+    state, walks = generator.choice(mdp.n_states, count, p=mdp.start), []
+    for _ in range(steps):
+        action = (
+            q[np.arange(count), state] + generator.gumbel(size=(count, mdp.n_actions))
+        ).argmax(1)
+        walks.append(np.column_stack([state, action]))
+        state = (moves[state, action].cumsum(axis=1) > generator.random((count, 1))).argmax(axis=1)
+    return world.replace(demos=np.stack(walks, axis=1), reward=None)
+
+
+@cache
+def population_weights(weights, steps, spread):
+    """What one fit to everyone would find. If people differ, that is what intervals are about."""
+    if not spread:
+        return np.array(weights)
+    everyone = people(small_world(len(weights)), weights, 6000, steps, 10**6, spread)
+    return cb.fit(everyone, "causal-maxent", restarts=0).weights
+
+
+def choices(weights, count, steps, seed, spread=0.0, method="causal-maxent"):
+    """Weights, a forecast, posterior draws, and the test that the last weight is as it is."""
+    world, truth = small_world(len(weights)), population_weights(weights, steps, spread)
+    expert = "boltzmann" if method == "boltzmann" else "soft"
+    problem = people(world, weights, count, steps, seed, spread, expert)
+    fit = cb.fit(problem, method, restarts=0)
+
+    def figures(w):
+        forecast = fit.forecast(start=world.mdp.start, weights=w)
+        return [forecast.welfare, forecast.flows[:, 0].sum(), forecast.stationary[:, 1].sum()]
+
+    table = fit.table()
+    found = {"weights": holds(table.low, table.high, truth)}
+    found["forecasts"] = holds(*fit.interval(figures), figures(truth))
+    if fit.prior == "Flat()":  # the test refuses any other
+        held = cb.priors.Flat() * cb.priors.Fixed({world.feature_names[-1]: truth[-1]})
+        smaller = cb.fit(problem, method, prior=held, restarts=0)
+        found[TEST] = [cb.likelihood_ratio(smaller, fit).p_value < 0.05]
+    if seed % DRAWS_EVERY == 0:
+        posterior = cb.sample_posterior(problem, method, DRAWS, 1, seed, workers=1)
+        table, uniform = posterior.table(), world.mdp.uniform_policy
+        found["draws"] = holds(table.low, table.high, truth)
+        reward = world.features.reward(truth)
+        regret = world.mdp.start @ (
+            cb.plan(world.mdp, reward).values - cb.evaluate(world.mdp, reward, uniform)
+        )
+        found["regret bound"] = [regret <= posterior.regret_bound(uniform)]
+    return found
+
+
+def alternating(size, magnitude):
+    return tuple(magnitude * (-1.0) ** np.arange(size))
+
+
+def two_restrictions(count, seed):
+    """The last two of three weights are 0, and people differ in one of them."""
+    weights = (0.8, 0, 0)
+    problem, truth = (
+        people(small_world(3), weights, count, 50, seed, 0.5),
+        population_weights(weights, 50, 0.5),
+    )
+    held = cb.priors.Fixed(dict(zip(problem.feature_names[1:], truth[1:])))
+    fits = (
+        cb.fit(problem, "causal-maxent", prior=cb.priors.Flat() * p, restarts=0)
+        for p in (held, cb.priors.Flat())
+    )
+    return {TEST: [cb.likelihood_ratio(*fits).p_value < 0.05]}
+
+
+def paths(count, seed):
+    """`maxent` on certain moves, where its expert is the soft one with no discount."""
+    age, steps, truth = np.arange(10), 20, np.array([3.0, 2.0])
+    moves, features = np.zeros((10, 2, 10)), np.zeros((10, 2, 2))
+    moves[age, 0, np.minimum(age + 1, 9)] = moves[:, 1, 0] = 1
+    features[:, 1, 0], features[:, 0, 1] = -1, -age / 10
+    world = cb.Problem(cb.MDP(moves, 0.9, np.eye(10)[0]), None, features, reward=features @ truth)
+    timed = cb.worlds.demonstrate(
+        world.with_horizon(steps, discount=1), count, steps, "soft", rng=seed
+    )
+    walks = [np.column_stack([rows[:, 0] % 10, rows[:, 1]]) for rows in timed.demos]
+    table = cb.fit(world.replace(demos=walks), "maxent").table()
+    return {"weights": holds(table.low, table.high, truth)}
+
+
+def judgements(weights, count, seed):
+    world, generator = small_world(len(weights)), np.random.default_rng(seed)
+    walks = cb.sample(world.mdp, world.mdp.uniform_policy, 2 * count, 5, rng=generator).trajectories
+    reward = world.features.reward(np.array(weights))
+    returns = np.array([reward[tuple(rows.T)] @ 0.9 ** np.arange(5) for rows in walks])
+    first_wins = returns[::2] - returns[1::2] > generator.logistic(size=count)
+    pairs = [
+        pair if wins else pair[::-1] for wins, pair in zip(first_wins, zip(walks[::2], walks[1::2]))
+    ]
+    table = cb.fit(world.replace(preferences=pairs), "bradley-terry").table()
+    return {"weights": holds(table.low, table.high, weights)}
+
+
+def discount(weights, count, steps, seed, spread=0.0):
+    world = cb.worlds.random_model(8, 2, 3, len(weights), 0.7, rng=1)
+    fit = cb.fit_discount(people(world, weights, count, steps, seed, spread), restarts=0)
+    table = fit.table()
+    found = {"discount": holds(*fit.discount_interval, 0.7)}
+    return found | {"weights": holds(table.low, table.high, weights)}
+
+
+def two_types(count, steps, seed, spread=0.0):
+    world, generator = small_world(2), np.random.default_rng(seed)
+    truth, first = np.array([[1.0, 0], [-0.5, 0]]), generator.binomial(count, 0.6)
+    groups = [
+        people(world, w, n, steps, generator, spread)
+        for w, n in zip(truth, (first, count - first))
+        if n
+    ]
+    problem = world.replace(demos=[walk for group in groups for walk in group.demos])
+    mixture = cb.fit_mixture(problem, 2, starts=2)
+    order = np.argsort([-fit.weights[0] for fit in mixture.fits])
+    table = pd.concat([mixture.fits[t].table() for t in order])
+    share, reach = mixture.shares[order[0]], 1.96 * mixture.share_errors[order[0]]
+    found = {"weights": holds(table.low, table.high, truth.ravel())}
+    return found | {"shares": holds(share - reach, share + reach, 0.6)}
+
+
+@cache
+def buses():
+    """As many months as Rust's fourth group, with about as few replacements (33)."""
+    world = cb.worlds.machine_replacement(ages=90, discount=0.9999)
+    world = world.replace(mdp=world.mdp.replace(initial=np.eye(90)[0]))
+
+    def figures(fit, w):
+        now, halved = (fit.forecast(world, weights=w * [share, 1]) for share in (1, 0.5))
+        at_prices = [fit.forecast(world, weights=[price, w[1]]) for price in (2, 13)]
+        demands = [forecast.stationary[:, 1].sum() for forecast in (now, *at_prices)]
+        return [*demands, halved.welfare - now.welfare]
+
+    return world, np.array([10, 0.0023 * 90]), (37, 116), figures
+
+
+@cache
+def roads():
+    """200 trips to 5 goals on 300 links: the cost of closing the busiest, and the detour's flow."""
+    world = cb.worlds.road_network()
+    truth = np.linalg.lstsq(world.features.matrix.toarray(), world.reward.ravel())[0]
+    first = cb.fit(cb.worlds.demonstrate(world, 200, 200, "soft"), "causal-maxent")
+    trips = first.forecast().demand
+    passing = first.forecast().flows[:, :-1].sum(axis=1)
+    passing[trips.starts] = 0
+    closed = world.mdp.without([passing.argmax()])
+    detour = (first.forecast(closed).flows - first.forecast().flows).sum(axis=1).argmax()
+
+    def figures(fit, w):
+        before, after = (fit.forecast(mdp, trips, w) for mdp in (world.mdp, closed))
+        return [(after.welfare - before.welfare) / w[0], after.flows[detour].sum()]
+
+    return world, truth, (200, 200), figures
+
+
+def applied(case, seed):
+    world, truth, size, figures = case()
+    world = world.replace(reward=world.features.reward(truth))
+    fit = cb.fit(cb.worlds.demonstrate(world, *size, "soft", rng=seed), "causal-maxent", restarts=0)
+    table = fit.table()
+    forecasts = holds(*fit.interval(partial(figures, fit)), figures(fit, truth))
+    return {"weights": holds(table.low, table.high, truth), "forecasts": forecasts}
+
+
+ROWS = {
+    "8 weights of ±0.1, 10 × 10": Row(partial(choices, alternating(8, 0.1), 10, 10), quick=True),
+    "one weight of 1 among ten, 10 × 10": Row(partial(choices, (1, *[0] * 9), 10, 10)),
+    "2 weights of ±0.5, 2 × 10": Row(partial(choices, alternating(2, 0.5), 2, 10), quick=True),
+    "5 weights of ±0.45, 2 × 10": Row(partial(choices, alternating(5, 0.45), 2, 10)),
+    "8 weights of ±1, 5 × 10": Row(partial(choices, alternating(8, 1), 5, 10)),
+    "3 weights of ±2, 5 × 10": Row(partial(choices, alternating(3, 2), 5, 10)),
+    "3 weights of ±0.05, 100 × 20": Row(partial(choices, alternating(3, 0.05), 100, 20)),
+    "3 weights of ±1, 100 × 20": Row(partial(choices, alternating(3, 1), 100, 20)),
+    "people differ, 4 × 50": Row(partial(choices, (0.8, 0), 4, 50, spread=0.25)),
+    "people differ, 8 × 50": Row(partial(choices, (0.8, 0), 8, 50, spread=0.25), quick=True),
+    "people differ widely, 8 × 50": Row(partial(choices, (0.8, 0), 8, 50, spread=0.5)),
+    "people differ a little, 40 × 50": Row(partial(choices, (0.8, 0), 40, 50, spread=0.15)),
+    "people differ widely, 30 × 60": Row(
+        partial(choices, (0.8, 0), 30, 60, spread=0.5), quick=True
+    ),
+    "people differ, two restrictions, 8 × 50": Row(partial(two_restrictions, 8)),
+    "people differ, two restrictions, 60 × 50": Row(partial(two_restrictions, 60)),
+    "`boltzmann`, 3 weights of ±0.2, 4 × 10": Row(
+        partial(choices, alternating(3, 0.2), 4, 10, method="boltzmann")
+    ),
+    "`boltzmann`, 3 weights of ±1, 50 × 20": Row(
+        partial(choices, alternating(3, 1), 50, 20, method="boltzmann")
+    ),
+    "`maxent`, 5 × 20": Row(partial(paths, 5)),
+    "`maxent`, 100 × 20": Row(partial(paths, 100)),
+    "`bradley-terry`, 4 weights of ±0.1, 30 pairs": Row(
+        partial(judgements, alternating(4, 0.1), 30), quick=True
+    ),
+    "`bradley-terry`, 4 weights of ±1, 300 pairs": Row(partial(judgements, alternating(4, 1), 300)),
+    "`fit_discount`, 8 × 30": Row(partial(discount, (1, -1), 8, 30)),
+    "`fit_discount`, 100 × 30": Row(partial(discount, (1, -1), 100, 30)),
+    "`fit_discount`, people differ, 40 × 30": Row(partial(discount, (1, 0), 40, 30, spread=0.4)),
+    "two types, 20 × 30": Row(partial(two_types, 20, 30)),
+    "two types, 100 × 30": Row(partial(two_types, 100, 30)),
+    "two types whose people differ, 60 × 30": Row(partial(two_types, 60, 30, spread=0.3)),
+    "buses, 37 × 116": Row(partial(applied, buses)),
+    "a road closure, 200 trips": Row(partial(applied, roads)),
+}
+
+
+def shares(samples):
+    """Each kind's mean over the samples that have it, and the coverage of the worst weight."""
+    kinds = dict.fromkeys(kind for sample in samples for kind in sample)
+    each = {k: np.mean([s[k] for s in samples if k in s], axis=0) for k in kinds}
+    found = {kind: own.mean() for kind, own in each.items()}
+    return found | ({WORST: each["weights"].min()} if "weights" in each else {})
+
+
+def line(name, found):
+    others = [f"{k} {found[k]:.0%}" for k in found if k not in COLUMNS]
+    cells = [f"{found[kind]:.0%}" if kind in found else "" for kind in COLUMNS]
+    return "| " + " | ".join([name, *cells, ", ".join(others)]) + " |"
+
+
+if __name__ == "__main__":
+    seeds = range(1, 1 + (int(sys.argv[1]) if sys.argv[1:] else 200))
+    print("| " + " | ".join(["Sample", *map(str.capitalize, COLUMNS), "Other"]) + " |")
+    print("|---" * (len(COLUMNS) + 2) + "|")
+    with ProcessPoolExecutor() as pool:
+        for name, row in ROWS.items():
+            if all(word in name for word in sys.argv[2:]):
+                print(line(name, shares(list(pool.map(row.sample, seeds)))), flush=True)

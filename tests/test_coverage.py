@@ -1,0 +1,18 @@
+"""The quick part of the table of coverage, which benchmarks/coverage_table.py holds."""
+
+import runpy
+
+import pytest
+from oracles import ROOT
+
+TABLE = runpy.run_path(str(ROOT / "benchmarks" / "coverage_table.py"))
+SEEDS = range(1, 41)
+QUICK = [name for name, row in TABLE["ROWS"].items() if row.quick]
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_default_intervals_cover_and_default_tests_seldom_reject_the_truth(name):
+    found = TABLE["shares"]([TABLE["ROWS"][name].sample(seed) for seed in SEEDS])
+    assert found.pop(TABLE["TEST"], 0) <= 0.1
+    del found[TABLE["WORST"]]
+    assert min(found.values()) >= 0.9, found
