@@ -16,9 +16,8 @@ from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import checked_endless
 from cvxbirl.model.problem import Problem
 
-FORMAT = 1
-WEIGHTED_FORMAT = 2  # the folder holds trajectory weights or preferences
-LATEST_FORMAT = 3  # it may leave `endless` unsaid, and its trajectories' names are checked
+FORMAT = 3
+EARLIER_FORMATS = (1, 2)  # in these only policies that end count, and names are exact
 TABLES = (
     "transitions",
     "features",
@@ -142,13 +141,13 @@ def _workbook(path: Path) -> _Contents:
 
 def _checked(settings: dict[str, Any], place: str) -> dict[str, Any]:
     """The settings as arguments of `from_tables`, with what an earlier format leaves unsaid."""
-    version = settings.pop("format", LATEST_FORMAT)
-    if version not in (FORMAT, WEIGHTED_FORMAT, LATEST_FORMAT):
+    version = settings.pop("format", FORMAT)
+    if version not in (*EARLIER_FORMATS, FORMAT):
         raise InputError(
-            f"{place} has format {version!r}, but this cvxbirl reads formats {FORMAT} to "
-            f"{LATEST_FORMAT}. Upgrade cvxbirl."
+            f"{place} has format {version!r}, but this cvxbirl reads formats 1 to "
+            f"{FORMAT}. Upgrade cvxbirl."
         )
-    if version != LATEST_FORMAT:
+    if version in EARLIER_FORMATS:
         settings = {"endless": "forbidden", "exact_names": True} | settings
     if not isinstance(settings.get("exact_names", False), bool):
         raise InputError(f"{place}: exact_names must be true or false.")

@@ -7,7 +7,7 @@ import numpy as np
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files import cells
 from cvxbirl.files.atomic import PathLike, Writer, locked, was_interrupted, write_locked
-from cvxbirl.files.folder import FORMAT, WEIGHTED_FORMAT, own_files
+from cvxbirl.files.folder import FORMAT, own_files
 from cvxbirl.files.preferences import named_trajectories
 from cvxbirl.files.settings import note_lines, toml_text
 from cvxbirl.files.sources import WORKBOOK
@@ -82,20 +82,28 @@ def _tables(problem: Problem) -> dict[str, Writer]:
     return tables
 
 
-def _format(problem: Problem) -> int:
-    """The oldest format that holds the problem. Format 1 has no counts and no preferences."""
-    has_counts = problem.demos is not None and problem.demos.is_weighted
-    return WEIGHTED_FORMAT if has_counts or problem.preferences else FORMAT
-
-
 def _settings_text(problem: Problem) -> str:
-    lines = [f"format = {_format(problem)}", f"discount = {problem.mdp.discount!r}"]
+    lines = [f"format = {FORMAT}", f"discount = {problem.mdp.discount!r}"]
+    if problem.mdp.endless is not None:
+        lines.append(f"endless = {toml_text(problem.mdp.endless)}")
+    if _has_doubtful_names(problem):
+        lines.append("exact_names = true")
     lines += [
         f"{name} = [{', '.join(map(toml_text, labels))}]"
         for name, labels in _label_lists(problem.mdp).items()
         if labels
     ]
     return "\n".join([*lines, *note_lines(problem.notes)]) + "\n"
+
+
+def _has_doubtful_names(problem: Problem) -> bool:
+    """Whether reading would take some trajectory's name for a slip, a blank or a float."""
+    logs = [problem.demos]
+    if problem.preferences is not None:
+        logs += [problem.preferences.better, problem.preferences.worse]
+    names = sorted({name for log in logs if log is not None for name in log.names})
+    odd = any(name.strip() in cells.MISSING or name.endswith(".0") for name in names)
+    return odd or bool(cells.lookalikes(names))
 
 
 def _label_lists(mdp: MDP) -> dict[str, list[str]]:

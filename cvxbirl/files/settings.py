@@ -48,7 +48,7 @@ def toml_text(text: str) -> str:
 
 
 def note_lines(notes: Iterable[str]) -> list[str]:
-    """A problem's notes are comments, since format 1 allows no further key."""
+    """A problem's notes are comments, so that they need no key."""
     return [f"# note: {toml_text(note)}" for note in notes]
 
 

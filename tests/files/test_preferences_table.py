@@ -59,7 +59,7 @@ def test_preferences_load_back_equal(changes, tmp_path):
     cb.save(problem, tmp_path)
     loaded = cb.load(tmp_path)
     assert fingerprint(loaded) == fingerprint(problem)
-    assert "format = 2" in (tmp_path / "problem.toml").read_text()
+    assert "format = 3" in (tmp_path / "problem.toml").read_text()
     if "preferences" not in changes:
         assert loaded.preferences.better.names == ("Ann", "7", "Bob")
     cb.save(problem.replace(preferences=None), tmp_path)

@@ -173,12 +173,11 @@ def test_two_links_to_one_file_are_refused(tmp_path):
         cb.save(OLD, tmp_path)
 
 
-def test_only_weighted_trajectories_need_format_2(tmp_path):
-    for weights, version in ((None, 1), ([1, 1], 1), ([3, 0.1], 2)):
+def test_only_weighted_trajectories_have_a_count_column(tmp_path):
+    for weights, counted in ((None, False), ([1, 1], False), ([3, 0.1], True)):
         cb.save(OLD.replace(demos=cb.Demonstrations(WALKS, weights=weights)), tmp_path)
         table = pd.read_csv(tmp_path / "demonstrations.csv")
-        assert tomllib.loads((tmp_path / "problem.toml").read_text())["format"] == version
-        assert ("count" in table) == (version == 2)
+        assert ("count" in table) == counted
         assert cb.load(tmp_path).demos.weights.tolist() == (weights or [1, 1])
     assert table["count"].tolist() == [3, 3, 3, 0.1]
 
@@ -187,7 +186,7 @@ def test_notes_are_saved_without_a_new_key(tmp_path):
     notes = ['two\nlines, "quoted" \\ \x7f\u2028é', "discount = 0"]
     cb.save(OLD.replace(notes=notes), tmp_path)
     text = (tmp_path / "problem.toml").read_text(encoding="utf-8")
-    assert tomllib.loads(text) == {"format": 1, "discount": 0.9}
+    assert tomllib.loads(text) == {"format": 3, "discount": 0.9}
     assert list(cb.load(tmp_path).notes) == notes
 
 
@@ -246,3 +245,11 @@ def test_what_a_folder_cannot_hold_is_refused(tmp_path):
     with pytest.raises(cb.InputError, match="workbook"):
         cb.save(OLD, tmp_path / "study.xlsx")
     assert not files(tmp_path)
+
+
+@pytest.mark.parametrize("endless", [None, "allowed", "forbidden"])
+def test_weights_and_the_rule_on_never_ending_are_saved(endless, tmp_path):
+    mdp = cb.MDP([[[1, 0], [0, 1]]] * 2, 1, terminal=[1], endless=endless)
+    cb.save(cb.Problem(mdp, cb.Demonstrations([[(0, 1)]], weights=[2.5])), tmp_path)
+    loaded = cb.load(tmp_path)
+    assert loaded.mdp.endless == endless and loaded.demos.weights.tolist() == [2.5]
