@@ -32,7 +32,7 @@ _SUFFIXES = (".csv", ".tsv", ".parquet")
 # `save` never removes a file of these kinds, which may be the source of one of its tables.
 _OTHER_SUFFIXES = (STATA, *(text + kind for text in (".csv", ".tsv") for kind in COMPRESSED))
 _LISTS = ("terminal", "states", "actions")
-_NUMBERS = ("discount", "format")
+_NUMBERS = ("discount", "format", "step_length")
 _WORDS = ("endless", "exact_names")
 _NEAR_NAME = 0.8  # difflib's similarity of a misspelt sheet's name, as "rewards" is to "reward"
 

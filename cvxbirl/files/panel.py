@@ -92,6 +92,7 @@ def from_panel(
     people = Sequences.of(table, id)
     counted = periods(people, time, period)
     demos = _trajectories(people, counted.steps, choice, count, grid, action, endings)
+    demos = demos.replace(step_length=counted.length)
     notes = [*unread, *counted.notes, *rare_notes(table, demos, actions.labels)]
     extra = int(endings.any())  # the terminal state has no cell
     names = values = available = None

@@ -20,9 +20,9 @@ from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.tables import EXACT_WHOLE
 from cvxbirl.files.times import Dates, checked_dates, read_times
 from cvxbirl.model.checks import positive
+from cvxbirl.model.demonstrations import JITTER
 from cvxbirl.numerics.arrays import Array, first
 
-JITTER = 0.25  # of a period: a reading may be so early or late
 CLOCK_CHANGE = 1.5 / 24  # days: more than summer time moves the clocks
 MAX_DECIMALS = 6  # of times that are numbers
 # If fewer of the rows than this follow their predecessor by one period, numbers show no period.
@@ -59,6 +59,7 @@ class Periods:
 
     steps: Array
     notes: list[str]
+    length: float  # of a period, if the times are numbers; else 1
 
 
 def periods(people: Sequences, column: str, period: Any = None) -> Periods:
@@ -148,7 +149,7 @@ class _Clock:
         self._refuse_uneven(
             self._off_beat(lengths), f"by a period of {period:g}. Correct it, or give another"
         )
-        return self._counted(self._on_beat(lengths), f"{period:g}")
+        return self._counted(self._on_beat(lengths), f"{period:g}", period)
 
     def by_frequency(self, dates: Dates, period: Any) -> Periods:
         self._pair_rows(dates.utc)
@@ -182,7 +183,8 @@ class _Clock:
         length = self._spacing(ticks, NUMBER_CYCLES, strict=decimals > 0)
         self._refuse_year_code(ticks, length)
         unit = length / 10**decimals
-        return self._counted(ticks // length, None if unit == 1 else f"{unit:.15g} units")
+        steps = (ticks + int(JITTER * length)) // length
+        return self._counted(steps, None if unit == 1 else f"{unit:.15g} units", unit)
 
     def read_dates(self, dates: Dates) -> Periods:
         self._pair_rows(dates.utc)
@@ -345,7 +347,7 @@ class _Clock:
                 f'({self.table.where(before)}) to "{end}", {cause}.',
             )
 
-    def _counted(self, steps: Array, span: str | None) -> Periods:
+    def _counted(self, steps: Array, span: str | None, length: float = 1.0) -> Periods:
         notes = [] if span is None else [f"One step is {span}."]
         skips = self._gaps(steps) > 1
         if skips.any():
@@ -354,7 +356,7 @@ class _Clock:
                 f"{self.table.where(self.later[first(skips)])}. No transition is counted across "
                 "them."
             )
-        return Periods(steps, notes)
+        return Periods(steps, notes, length)
 
 
 def _on_days(times: Array) -> Array:

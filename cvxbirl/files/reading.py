@@ -12,6 +12,7 @@ from cvxbirl.files.model_tables import ValuedTables
 from cvxbirl.files.preferences import read_preferences, unused_note
 from cvxbirl.files.tables import Table
 from cvxbirl.files.transitions import Settings, Transitions
+from cvxbirl.model.checks import positive
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
@@ -37,6 +38,7 @@ def from_tables(
     unseen: str | None = None,
     allow_impossible: bool = False,
     exact_names: bool = False,
+    step_length: float = 1.0,
 ) -> Problem:
     """A problem from tables with the columns of a problem folder's.
 
@@ -53,6 +55,7 @@ def from_tables(
         unseen: with `estimate`, whether an action never chosen in a state is "open" or "closed".
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
         exact_names: take the trajectories' names as written, even "NULL", or "a" beside "A".
+        step_length: the time of one `step`, for the `first_step` of `Problem.with_horizon`.
     """
     settings = Settings(
         discount, _texts(terminal), _texts(states), _texts(actions), endless, exact_names
@@ -71,6 +74,8 @@ def from_tables(
             "There is no transitions table (transitions.csv). Add one, or estimate it from the "
             "demonstrations with estimate=True (--estimate)."
         )
+    if "demos" in parts:
+        parts["demos"] = parts["demos"].replace(step_length=positive(step_length, "step_length"))
     tables = ValuedTables(mdp, strict=transitions is not None)
     if initial is not None:
         mdp = mdp.replace(initial=tables.initial(initial))

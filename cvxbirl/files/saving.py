@@ -86,6 +86,8 @@ def _settings_text(problem: Problem) -> str:
     lines = [f"format = {FORMAT}", f"discount = {problem.mdp.discount!r}"]
     if problem.mdp.endless is not None:
         lines.append(f"endless = {toml_text(problem.mdp.endless)}")
+    if problem.demos is not None and problem.demos.step_length != 1:
+        lines.append(f"step_length = {problem.demos.step_length!r}")
     if _has_doubtful_names(problem):
         lines.append("exact_names = true")
     lines += [

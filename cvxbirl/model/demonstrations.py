@@ -16,6 +16,7 @@ from cvxbirl.numerics.arrays import Array, first, frozen
 
 NONE = -1  # no action, no goal, or a state that was not seen
 _ANY_INDEX = 2**31
+JITTER = 0.25  # of a step: a time may be so early or late
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -35,6 +36,7 @@ class Demonstrations:
         state: where it was made.
         action: what was chosen.
         next_state: where it led, or -1 if that was not seen.
+        step_length: the time of one step, in the units of a panel whose times are numbers.
     """
 
     trajectory: Array
@@ -45,6 +47,7 @@ class Demonstrations:
     goals: Array  # one for each trajectory
     names: tuple[str, ...]
     weights: Array  # one for each trajectory, and positive
+    step_length: float = 1.0
 
     @needs_memory("reading the demonstrations", "trajectories")
     def __init__(
@@ -160,11 +163,15 @@ class Demonstrations:
 
     def replace(self, **columns: Any) -> "Demonstrations":
         """A copy with other columns, which are not checked."""
-        kept = {name: vars(self).get(name) for name in self.__dataclass_fields__}
+        kept = {name: getattr(self, name, None) for name in self.__dataclass_fields__}
         copy = object.__new__(Demonstrations)
         for name, value in (kept | columns).items():
             vars(copy)[name] = frozen(value) if isinstance(value, np.ndarray) else value
         return copy
+
+    def step_at(self, time: float) -> int:
+        """The `step` of a time in the panel's units."""
+        return int(np.floor(time / self.step_length + JITTER))
 
     def place(self, row: int) -> str:
         return f'trajectory "{self.names[self.trajectory[row]]}", step {self.step[row]}'

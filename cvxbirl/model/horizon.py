@@ -105,7 +105,9 @@ def _layered(problem: "Problem", layout: _Layout, rows: Sparse) -> MDP:
 
 def _in_layers(layout: _Layout, first_step: int | None, demos: Demonstrations) -> Demonstrations:
     steps = layout.steps
-    begins = demos.step[demos.firsts][demos.trajectory] if first_step is None else first_step
+    begins = demos.step[demos.firsts][demos.trajectory]
+    if first_step is not None:
+        begins = np.full_like(begins, demos.step_at(first_step))
     step = demos.step - begins
     if (step < 0).any():
         raise InputError(

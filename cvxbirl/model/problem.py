@@ -196,7 +196,8 @@ class Problem:
             transitions: if they vary, likewise; each is an array or an `MDP`.
             discount: in place of the model's. It may be 1 even if nothing else ends.
             first_step: the value of the trajectories' `step` at which time begins, if some are
-                first seen later. By default each begins at step 0.
+                first seen later. By default each begins at step 0. For a panel whose times are
+                numbers, it is such a time.
         """
         problem = self if discount is None else horizon.discounted(self, discount)
         return horizon.with_horizon(

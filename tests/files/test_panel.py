@@ -317,3 +317,14 @@ def test_one_panel_is_one_problem_in_every_container_and_time_zone(
             problem = build(source, **options)
             assert fingerprint(problem) == fingerprint(expected)
             assert problem.demos.step.tolist() == step[:-1].tolist()
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize(("birth", "period"), [(2, 2), (3, 2), (8, 10), (2000, 0.25)])
+def test_first_step_is_in_the_panels_own_units(birth, period, given, tmp_path):
+    ages = birth + period * (PANEL.when + 2)
+    problem = build(PANEL.assign(when=ages), period=period if given else None)
+    cb.save(problem, tmp_path)
+    for each in (problem, cb.load(tmp_path)):
+        life = each.with_horizon(8, first_step=birth)
+        assert (life.demos.state // 3).tolist() == [2, 3, 4, 5, 3, 4, 6]
