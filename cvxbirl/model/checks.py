@@ -1,6 +1,7 @@
 """The checks that turn a user's value into a number or an array."""
 
 import math
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -20,7 +21,7 @@ def floats(value: Any, name: str, *, copy: bool = True) -> Array:
         if np.iscomplexobj(array):
             raise TypeError("they are complex")
         return array.astype(float, copy=copy)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{name} must be a rectangular array of real numbers: {error}") from None
 
 
@@ -31,7 +32,9 @@ def unusable(array: Array) -> Array:
 
 def positive(value: Any, name: str, *, or_zero: bool = False) -> float:
     """A finite number above zero."""
-    usable = isinstance(value, Real) and math.isfinite(value)
+    usable = False
+    with suppress(OverflowError):  # a whole number that no float can hold
+        usable = isinstance(value, Real) and math.isfinite(value)
     if not usable or float(value) < 0 or (value == 0 and not or_zero):
         kind = "zero or a positive" if or_zero else "a positive"
         raise InputError(f"{name} must be {kind} number, not {value!r}.")

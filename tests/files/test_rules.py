@@ -255,6 +255,8 @@ def test_a_huge_number_or_deep_nesting_is_refused(tmp_path):
     for call, message in (
         (lambda: parse_prior(f"gaussian({10**400})"), "past the limit"),
         (lambda: cb.load_fit(tmp_path / "fit.json"), "not a readable fit"),
+        (lambda: cb.methods.boltzmann(beta=10**400), "beta must be"),
+        (lambda: cb.MDP([[[10**400]]], 0.9), "real numbers"),
         (lambda: cb.load_sweep(tmp_path), "damaged"),
         (lambda: cb.load_draws(tmp_path), "not a readable file"),
         (lambda: read("reward", huge), 'row 0: .*"reward"'),
