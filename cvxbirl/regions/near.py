@@ -51,7 +51,9 @@ class NearSet(WeightSet):
         self.slack = positive(slack, "slack", or_zero=True)
         refuse_endless(problem.mdp, "A reward set")
         self._task = task = problem.stacked
-        scale = Scale(task.features.sizes, max(float(completed_occupancy(task).sum()), 1))
+        # A huge cost that nobody pays must not widen the tolerances.
+        ordinary = task.trimmed_features
+        scale = Scale(ordinary.sizes, max(float(completed_occupancy(task).sum()), 1))
         support = support_of(density_of(prior, self.features), scale.sizes)
         support.require_some()
         if not np.isfinite(support.outline).all():

@@ -18,14 +18,16 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, UnexplainedError, needs_memory
 from cvxbirl.model.endless import refuse_endless
-from cvxbirl.model.features import as_features
+from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
+from cvxbirl.model.outliers import trimmed
 from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
+from cvxbirl.planning.evaluation import advantages
 from cvxbirl.priors import Box, Prior
 from cvxbirl.regions.near import NearSet
 from cvxbirl.regions.optimality import optimality_region
@@ -108,7 +110,7 @@ class RewardSet(WeightSet):
         A policy cannot reveal the reward's scale, so that is fixed: on average, the actions that
         it does not take lose 1. Nor can it reveal a change that leaves every advantage as it is,
         such as adding a constant; of the weights that differ only so, the smallest are used.
-        The prior plays no part.
+        The prior plays no part, and an action that a huge cost rules out has none in the average.
 
         Raises:
             UnexplainedError: if all actions tie under every reward that makes the policy optimal.
@@ -122,12 +124,14 @@ class RewardSet(WeightSet):
             )
         if not isinstance(slacks, SlackMatrix):
             slacks = SlackMatrix(self.features, self.policy)
-        n_rivals = slacks.strict.sum() + len(slacks.always_tied)
-        mean_slack = slacks.total(slacks.strict / max(n_rivals, 1))
+        ordinary = trimmed(self.features, [], self.policy)
+        rivals = _ordinary_rivals(slacks, ordinary)
+        n_rivals = rivals.sum() + len(slacks.always_tied)
+        mean_slack = slacks.total(rivals / max(n_rivals, 1))
         if not mean_slack.any():
             raise only_ties()
         # Smallest is meant in units of each feature's size, so that its own units do not matter.
-        invisible = slacks.invisible() * self.features.sizes**2
+        invisible = slacks.invisible() * ordinary.sizes**2
         scale = Rows.equations(mean_slack[None], np.ones(1))
         origin = Rows.equations(invisible, np.zeros(len(invisible)))
         support = support_of(LogDensity.flat(size), slacks.spread, scale, origin)
@@ -278,3 +282,15 @@ class RewardSet(WeightSet):
     def _contradict(self, states: Array) -> bool:
         mask = np.isin(self._slacks.pairs // self.mdp.n_actions, states)
         return not replace(self._set, mask=mask).has_interior
+
+
+def _ordinary_rivals(slacks: SlackMatrix, ordinary: Features) -> Array:
+    """The mask of the rivals that meet no outlier of the features; of all, if every one does."""
+    features = slacks.features
+    if ordinary is features:
+        return slacks.strict
+    # In these units, no ordinary value of a feature exceeds 1.
+    excess = abs(features.matrix - ordinary.matrix) @ (1 / ordinary.sizes)
+    effect = advantages(slacks.region.resolvent, excess.reshape(features.mdp.shape))
+    rivals = slacks.strict & (np.abs(effect.ravel()[slacks.pairs]) <= 1)
+    return rivals if rivals.any() else slacks.strict
