@@ -4,7 +4,6 @@ The period is given, or is read from the rows' spacing where that has only one r
 counts the periods of the calendar.
 """
 
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
@@ -22,6 +21,7 @@ from cvxbirl.files.times import Dates, checked_dates, read_times
 from cvxbirl.model.checks import positive
 from cvxbirl.model.demonstrations import JITTER
 from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.thread_warnings import thread_warnings
 
 CLOCK_CHANGE = 1.5 / 24  # days: more than summer time moves the clocks
 MAX_DECIMALS = 6  # of times that are numbers
@@ -88,7 +88,7 @@ def periods(people: Sequences, column: str, period: Any = None) -> Periods:
 
 def _frequency(period: Any) -> pd.DateOffset:
     """A frequency of periods, such as "Q", or of dates, such as "B" or "SMS"."""
-    with warnings.catch_warnings(action="ignore"):  # of spellings that pandas will drop
+    with thread_warnings("ignore"):  # of spellings that pandas will drop
         for parse in (to_offset, lambda name: pd.PeriodDtype(name).freq):
             with suppress(ValueError, TypeError, OverflowError):
                 offset = parse(period)

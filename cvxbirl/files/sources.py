@@ -6,7 +6,6 @@ import gzip
 import lzma
 import os
 import struct
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +21,7 @@ from cvxbirl.files.cells import cell_text, key
 from cvxbirl.files.sheets import read_sheet, sheet_names, visible_sheets
 from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import first
+from cvxbirl.numerics.thread_warnings import thread_warnings
 
 MAX_BYTES = 8 * 2**30
 MAX_COLUMNS = 20_000
@@ -130,7 +130,7 @@ def _read_text(path: Path, required: Sequence[str]) -> Source:
             separator, headers, line = _header(records, required, path.name)
             stream.seek(0)
             stream.read(sum(map(len, lines[:line])))
-            with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            with thread_warnings("error", pd.errors.ParserWarning):
                 frame = pd.read_csv(
                     stream,
                     sep=separator,
