@@ -40,7 +40,7 @@ class ValuedTables:
         places = feature_columns(table)
         self.notes += unread_notes(table, [*KEYS, *places])
         names = [_feature_name(table.headers[place]) for place in places]
-        layout = _Layout(self, table)
+        layout = _Layout(self, table, with_arrivals=True)
         columns = [sp.csc_array(layout.values(place, NO_FEATURE)[:, None]) for place in places]
         matrix = sp.csr_array(sp.hstack(columns, format="csr"))
         return matrix, as_labels(names, len(names), f"{table.name}: the header")
@@ -92,17 +92,26 @@ class ValuedTables:
 
 
 class _Layout:
-    """Where each row of a table belongs: in the slot of a state, a pair, or a move."""
+    """Where each row of a table belongs: in the slot of a state, a pair, or a move.
 
-    def __init__(self, owner: ValuedTables, table: Table) -> None:
+    `with_arrivals`, a table of pairs may give a terminal state a row with no action. The states'
+    slots then follow those of the pairs; see `Features`.
+    """
+
+    def __init__(self, owner: ValuedTables, table: Table, with_arrivals: bool = False) -> None:
         self.table, self.mdp = table, owner.mdp
         self.per_move = bool(table.filled("next_state"))
         self.per_state = not table.filled("action", "next_state")
+        self.arrivals = np.zeros(len(table), bool)
+        if with_arrivals and not (self.per_state or self.per_move):
+            state = table.indices("state", owner.states, strict=owner.strict)
+            self.arrivals = table.blanks("action") & (state >= 0) & self.mdp.ends[state]
+            self.arrivals &= table.indices("action", owner.actions, True, strict=False) < 0
         slot, needed = self._slots(owner)
         self.rows, self.size = np.flatnonzero(slot >= 0), len(needed)
         self.slots = slot[self.rows]
         # A terminal state needs no row, but the value in one counts.
-        self.counts = (slot >= 0) & (needed[slot] | self.per_state)
+        self.counts = (slot >= 0) & (needed[slot] | self.per_state | self.arrivals)
         missing = needed & (np.bincount(self.slots, minlength=self.size) == 0)
         if missing.any():
             raise InputError(
@@ -122,8 +131,16 @@ class _Layout:
         state = table.indices("state", owner.states, strict=owner.strict)
         if self.per_state:
             return state, ~mdp.ends
-        action = table.indices("action", owner.actions, strict=owner.strict)
+        has_arrivals = bool(self.arrivals.any())
+        action = table.indices("action", owner.actions, has_arrivals, owner.strict)
         pair = np.where((state < 0) | (action < 0), -1, state * mdp.n_actions + action)
+        if has_arrivals:
+            table.refuse(
+                table.blanks("action") & (action < 0) & (state >= 0) & ~self.arrivals,
+                "the action is empty. Only a terminal state may have a row with none.",
+            )
+            needed = np.append(mdp.available, np.zeros(mdp.n_states, bool))
+            return np.where(self.arrivals, mdp.available.size + state, pair), needed
         if not self.per_move:
             return pair, mdp.available.ravel()
         successor = table.indices("next_state", owner.states, strict=owner.strict)

@@ -63,9 +63,13 @@ class Sheets:
         if features.per_state:
             rows, keys = np.arange(features.mdp.n_states), {"state": self.states[:-1]}
         else:  # an unavailable pair has a row only if it has values to keep
+            n_pairs = features.mdp.available.size
             has_values = np.diff(features.given.indptr) > 0
-            rows = np.flatnonzero(features.mdp.available.ravel() | has_values)
-            keys = self._pairs(rows)
+            pairs = np.flatnonzero(features.mdp.available.ravel() | has_values[:n_pairs])
+            ends = np.flatnonzero(has_values[n_pairs:])  # an arrival's row has no action
+            rows, keys = np.append(pairs, n_pairs + ends), self._pairs(pairs)
+            keys["state"] = np.append(keys["state"], self.states[ends])
+            keys["action"] = np.append(keys["action"], self.actions[np.full(len(ends), NONE)])
         header = [*keys, *map(feature_header, features.names)]
 
         def columns(block: slice) -> list[Array]:

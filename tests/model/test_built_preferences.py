@@ -81,11 +81,13 @@ def test_builders_in_any_order_keep_the_returns_also_with_goals_and_in_a_folder(
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_a_stack_of_features_on_states_and_on_pairs_keeps_the_returns_of_each(name):
+def test_a_stack_of_features_on_states_and_on_pairs_keeps_the_returns_of_each(name, tmp_path):
     groups = {"a": judged(), "b": judged(ON_PAIRS, feature_names=["1", "0"])}
     built = BUILDERS[name](cb.stack(groups))
     expected = np.vstack([leads(lambda step: ON_STATES), leads(lambda step: ON_PAIRS)[:, ::-1]])
     np.testing.assert_allclose(differences(built), expected)
+    cb.save(built, tmp_path)
+    np.testing.assert_allclose(differences(cb.load(tmp_path)), expected)
     unjudged = cb.stack({key: group.replace(preferences=None) for key, group in groups.items()})
     assert best_value(built) == pytest.approx(best_value(BUILDERS[name](unjudged)))
 
