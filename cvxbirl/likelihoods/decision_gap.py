@@ -26,7 +26,7 @@ from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.regions.optimality import bellman_slack, linear_reward
+from cvxbirl.regions.optimality import bellman_slack
 
 PINNED_LEAD = 0.5  # half the mean slack that the pin asks of a random action
 # The pin alone puts the optimum where a demonstrated action ties with another, and rounding then
@@ -93,7 +93,7 @@ class DecisionGapForm(Objective, ConvexForm):
             )
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
-        reward = linear_reward(self.features, weights)
+        reward = self.features.reward(weights)
         _, slack = bellman_slack(self.features.mdp, reward, self.pairs)
         objective, constraints = self.ng_russell(slack) if self.pinned else self.max_margin(slack)
         decisions = self.counts.sum()  # summed, not averaged: solvers lose accuracy on small shares

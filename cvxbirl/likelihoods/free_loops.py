@@ -11,7 +11,7 @@ from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
-from cvxbirl.regions.optimality import bellman_slack, linear_reward
+from cvxbirl.regions.optimality import bellman_slack
 
 MAX_SEARCHED = 50_000  # transitions; past this, no program looks for features that cancel
 SOLVER_ERROR = 1e-4  # in a slack that should be 0, or at least 1
@@ -47,7 +47,7 @@ def _by_program(features: Features, loops: Array) -> Array | None:
     Slacks can be added and scaled, so at the maximum each is at least 1 or can only be 0.
     """
     weights = cp.multiply(1 / features.sizes, cp.Variable(len(features)))
-    _, slack = bellman_slack(features.mdp, linear_reward(features, weights), loops)
+    _, slack = bellman_slack(features.mdp, features.reward(weights), loops)
     for _, outcome in attempts(cp.sum(cp.minimum(slack, 1)), [slack >= 0], SIMPLEX_FIRST):
         if outcome != "solved":
             continue

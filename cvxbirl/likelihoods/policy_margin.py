@@ -19,7 +19,7 @@ from cvxbirl.optimise import polyhedral
 from cvxbirl.optimise.concave import Concave
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.regions.optimality import linear_reward, optimality_region, rival_pairs
+from cvxbirl.regions.optimality import optimality_region, rival_pairs
 
 JUST_BELOW = 0.99  # the default penalty, as a share of the one that makes the answer zero
 
@@ -69,7 +69,7 @@ class PolicyMarginForm(Objective, ConvexForm):
     def lead(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Σ margin, where in each state every other action loses by that state's margin."""
         mdp, features = self.problem.mdp, self.problem.features
-        margin, reward = cp.Variable(mdp.n_states), linear_reward(features, weights)
+        margin, reward = cp.Variable(mdp.n_states), features.reward(weights)
         region = optimality_region(mdp, self.policy, reward, margin, twins=features.twins)
         return 1.0 * self.contested @ margin, [*region, margin >= 0]
 

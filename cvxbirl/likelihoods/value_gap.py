@@ -21,7 +21,7 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.planning.linear import SMALL, Resolvent
 from cvxbirl.regions.expert import sampled_occupancy
 from cvxbirl.regions.gradients import Planner
-from cvxbirl.regions.optimality import bellman_slack, linear_reward
+from cvxbirl.regions.optimality import bellman_slack
 
 OCCUPANCY_ACCURACY = 1e-11  # far below the relative gap at which a fit stops
 ROUNDING = 1e-13  # a slope below this share of its terms is zero
@@ -70,7 +70,7 @@ class ValueGapForm(Objective, ConvexForm):
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Maximise V^E - α·V with δ >= loss, which pushes V down to V* (Theorem 2)."""
-        values, slack = bellman_slack(self.mdp, linear_reward(self.features, weights))
+        values, slack = bellman_slack(self.mdp, self.features.reward(weights))
         return self.expert @ weights - self.start @ values, [slack >= self.loss[self.mdp.available]]
 
     def evaluate(self, weights: Array, accuracy: float = 0) -> tuple[float, Plane]:

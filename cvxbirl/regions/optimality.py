@@ -14,7 +14,6 @@ from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.checks import positive
 from cvxbirl.model.endless import refuse_endless
-from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import ending_policy, pooled, twin_groups
 from cvxbirl.model.rewards import checked_reward, state_to_pairs
@@ -89,11 +88,6 @@ def value_upper_bound(
     refuse_endless(mdp, "value_upper_bound")
     values, slack = bellman_slack(mdp, reward)
     return values, [slack >= 0]
-
-
-def linear_reward(features: Features, weights: cp.Expression) -> cp.Expression:
-    """R = Φw, (S, A)."""
-    return cp.reshape(features.matrix @ weights, features.mdp.shape, "C")
 
 
 def rival_pairs(mdp: MDP, taken: Array, twins: Array) -> Array:
