@@ -11,9 +11,9 @@ from cvxbirl.agents.response import Response
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import one_hot
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.planning.gradients import Planner, Region
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import SMALL, Resolvent
-from cvxbirl.regions.gradients import Planner, Region
 
 # A convex solver leaves leads of this share of the largest where there are none.
 SOLVER_NOISE = 1e-5

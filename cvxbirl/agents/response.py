@@ -6,7 +6,7 @@ import numpy as np
 
 from cvxbirl.model.policies import one_hot
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.regions.gradients import Region
+from cvxbirl.planning.gradients import Region
 
 GUESS_ACCURACY = 1e-4  # of the solve behind a first guess
 

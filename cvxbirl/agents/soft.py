@@ -15,9 +15,9 @@ from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.planning.gradients import Planner, Region
 from cvxbirl.planning.linear import SMALL
 from cvxbirl.planning.soft import soft_plan
-from cvxbirl.regions.gradients import Planner, Region
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def fit(
 ) -> None:
     """Recover a reward from demonstrations, or from a policy."""
     from cvxbirl.fitting.parsing import build_method, parse_numbers
-    from cvxbirl.fitting.storage import check_output, save_folder
+    from cvxbirl.results.storage import check_output, save_folder
 
     with reporting_errors(json):
         posterior = build_method(
@@ -126,7 +126,7 @@ def _fit_types(
     out: Path | None,
     json: bool,
 ) -> None:
-    from cvxbirl.fitting.mixtures.result import FILE
+    from cvxbirl.results.mixture import FILE
 
     if unused := sorted(set(options) - {"restarts", "max_iterations"}):
         raise cb.InputError(

@@ -56,8 +56,8 @@ def forecast(
     from cvxbirl.cli.scenario import Figures, Scenario, closed, weight_changes
     from cvxbirl.files.atomic import check_target, write_files
     from cvxbirl.files.writing import frame_writer
-    from cvxbirl.fitting.forecasts.starts import as_demand
     from cvxbirl.model.checks import check_level
+    from cvxbirl.results.starts import as_demand
 
     def load(path: Path) -> "cb.Problem":
         return cb.load(path, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible)
@@ -115,15 +115,15 @@ _TITLES = {"welfare": "welfare", "flow": "flow of ", "stationary": "long-run sha
 def _inputs(
     folder: Path, model: Path | None, fit: Path | None, *tables: Path | None
 ) -> tuple[Path, ...]:
-    from cvxbirl.fitting.mixtures.result import FILE
-    from cvxbirl.fitting.storage import FILES
+    from cvxbirl.results.mixture import FILE
+    from cvxbirl.results.storage import FILES
 
     stored = [fit / name for name in (*FILES, FILE)] if fit and fit.is_dir() else [fit]
     return *input_files(folder, *stored, *tables), *(input_files(model) if model else ())
 
 
 def _stored(path: Path, hidden_type: int | None) -> "cb.Fit":
-    from cvxbirl.fitting.mixtures.result import FILE
+    from cvxbirl.results.mixture import FILE
 
     only_mixture = path.name == FILE or (
         (path / FILE).exists() and not (path / "fit.json").exists()

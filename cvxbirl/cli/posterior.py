@@ -142,7 +142,7 @@ def _write(out: Path, draws: "cb.Draws", safe: "RobustPolicy | None" = None) -> 
     """A robust policy from other draws is removed, or it would seem to belong to these."""
     from cvxbirl.files.atomic import write_files
     from cvxbirl.files.writing import Sheets, frame_writer
-    from cvxbirl.fitting.posterior.storage import draws_writer
+    from cvxbirl.results.draws_storage import draws_writer
 
     mdp, table = draws.features.mdp, draws.table().reset_index()
     files = {out / DRAWS: draws_writer(draws), out / WEIGHTS: frame_writer(table)}

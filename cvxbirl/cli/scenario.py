@@ -11,13 +11,13 @@ import pandas as pd
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.unread import unread_notes
-from cvxbirl.fitting.forecasts.forecast import Forecast
-from cvxbirl.fitting.forecasts.starts import Demand
-from cvxbirl.fitting.inference.intervals import UndeterminedError, interval
-from cvxbirl.fitting.result import Fit
-from cvxbirl.fitting.weights import columns
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.results.fit import Fit
+from cvxbirl.results.forecast import Forecast
+from cvxbirl.results.intervals import UndeterminedError, interval
+from cvxbirl.results.starts import Demand
+from cvxbirl.results.weights import columns
 
 MAX_ROWS = 10  # of states or actions, in the summary
 NO_INTERVAL = "A figure with no interval depends on what the data cannot identify."

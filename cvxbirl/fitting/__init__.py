@@ -1,1 +1,1 @@
-"""`fit`, the named methods, and what a fit can tell."""
+"""From a posterior to its mode and its errors."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cvxbirl.errors import InputError, SolverError, UnboundedError
-from cvxbirl.fitting.inference.identification import MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.identification import MAX_DENSE_WEIGHTS, is_dense
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array

@@ -15,11 +15,8 @@ from scipy.optimize import brentq, minimize_scalar
 
 from cvxbirl.errors import InputError, SolverError, needs_memory
 from cvxbirl.fitting.fit import fit
-from cvxbirl.fitting.inference.trial_discount import HIGHEST
-from cvxbirl.fitting.inference.uncertainty import multiplier
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Options, find_mode, settled_prior
-from cvxbirl.fitting.result import Fit
 from cvxbirl.likelihoods.base import Joint, Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.likelihoods.trajectory_maxent import TrajectoryMaxEnt
@@ -28,6 +25,9 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.priors import Prior
+from cvxbirl.results.fit import Fit
+from cvxbirl.results.trial_discount import HIGHEST
+from cvxbirl.results.uncertainty import multiplier
 
 GRID = (0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999, HIGHEST)  # searched first
 ACCURACY = 1e-4  # in u

@@ -9,18 +9,13 @@ from cvxbirl import __version__
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.optimal import Mixed
 from cvxbirl.errors import ConvergenceError, InputError, UnboundedError, needs_memory
-from cvxbirl.fitting import remarks
-from cvxbirl.fitting.forecasts.prediction import Setting
-from cvxbirl.fitting.forecasts.preference_score import preference_record
-from cvxbirl.fitting.inference.identification import sparse_rows
-from cvxbirl.fitting.inference.uncertainty import KINDS
+from cvxbirl.fitting.covariance import KINDS
+from cvxbirl.fitting.identification import sparse_rows
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
 from cvxbirl.fitting.progress import progress_line
-from cvxbirl.fitting.result import Fit
 from cvxbirl.fitting.sample_record import sample_record
 from cvxbirl.fitting.ties import share_of_ties
-from cvxbirl.fitting.weights import checked_weights
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
 from cvxbirl.model.endless import refuse_endless
@@ -31,6 +26,11 @@ from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.solvers import installed
 from cvxbirl.priors import Prior
+from cvxbirl.results import remarks
+from cvxbirl.results.fit import Fit
+from cvxbirl.results.prediction import Setting
+from cvxbirl.results.preference_score import preference_record
+from cvxbirl.results.weights import checked_weights
 
 MOST = 0.5  # a fit is degenerate if more than this share of the choices tie
 MAX_PATH = 1_000_000  # numbers; a longer path is not kept

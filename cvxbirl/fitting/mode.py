@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.fitting import remarks
+from cvxbirl.fitting.auto import Settled, settle, tune, weakest
 from cvxbirl.fitting.cluster import on_cluster
-from cvxbirl.fitting.inference.auto import Settled, settle, tune, weakest
-from cvxbirl.fitting.inference.conditioning import Conditioned, as_given, condition
-from cvxbirl.fitting.inference.standard_errors import Errors, standard_errors
-from cvxbirl.fitting.inference.undetermined import determination_under, undetermined
+from cvxbirl.fitting.conditioning import Conditioned, as_given, condition
 from cvxbirl.fitting.routes import solve
+from cvxbirl.fitting.standard_errors import Errors, standard_errors
 from cvxbirl.fitting.task import Solution, Task
+from cvxbirl.fitting.undetermined import determination_under, undetermined
 from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.trace import Trace
 from cvxbirl.priors import Auto, Flat, Prior, default_norm
+from cvxbirl.results import remarks
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from cvxbirl.errors import SolverError, UnboundedError
-from cvxbirl.fitting.inference.identification import Identification, is_dense
+from cvxbirl.fitting.identification import Identification, is_dense
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity, nearest

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from cvxbirl.fitting.inference.identification import Identification
+from cvxbirl.fitting.identification import Identification
 from cvxbirl.fitting.origin import Origin
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Differentiable, Objective, Point

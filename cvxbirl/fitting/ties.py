@@ -6,10 +6,10 @@ import numpy as np
 
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.optimal import SOLVER_NOISE
-from cvxbirl.fitting.forecasts.prediction import Setting
 from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.results.prediction import Setting
 
 
 def share_of_ties(

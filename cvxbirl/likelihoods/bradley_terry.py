@@ -24,9 +24,9 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.numerics.gram import Gram
 from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.planning.gradients import Planner
 from cvxbirl.planning.width import backward_order
 from cvxbirl.priors import Auto
-from cvxbirl.regions.gradients import Planner
 
 FEW_WEIGHTS = 64  # up to here, every unidentified direction is found on a model of any size
 

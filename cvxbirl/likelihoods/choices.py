@@ -23,9 +23,9 @@ from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.planning.gradients import Planner, Rows
 from cvxbirl.planning.soft import softmax
-from cvxbirl.regions.gradients import Planner, Rows
-from cvxbirl.regions.variance import QVariance, centred
+from cvxbirl.planning.variance import QVariance, centred
 
 COOLING = 3.0  # each smoothing is this many times colder than the last
 SMOOTHINGS = 15

@@ -15,7 +15,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.regions.gradients import Planner
+from cvxbirl.planning.gradients import Planner
 
 
 class Objective:

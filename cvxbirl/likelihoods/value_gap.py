@@ -18,9 +18,9 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.concave import Link, OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
+from cvxbirl.planning.gradients import Planner
 from cvxbirl.planning.linear import SMALL, Resolvent
 from cvxbirl.regions.expert import sampled_occupancy
-from cvxbirl.regions.gradients import Planner
 from cvxbirl.regions.optimality import bellman_slack
 
 OCCUPANCY_ACCURACY = 1e-11  # far below the relative gap at which a fit stops

@@ -19,8 +19,8 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import SIMPLEX_FIRST, solved
 from cvxbirl.planning.evaluation import advantages
+from cvxbirl.planning.gradients import Region
 from cvxbirl.planning.width import is_narrow
-from cvxbirl.regions.gradients import Region
 from cvxbirl.regions.optimality import bellman_slack, rival_pairs
 from cvxbirl.regions.polyhedron import FEASIBLE, Cut, Floors, multipliers
 from cvxbirl.regions.support import Frame

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.progress import progress_line
-from cvxbirl.fitting.result import Fit
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.estimate import ESTIMATED
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
+from cvxbirl.results.fit import Fit
 from cvxbirl.studies import columns, lineup
 from cvxbirl.studies.intervals import paired_interval
 from cvxbirl.studies.judge import Entry, Judge, Row

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from cvxbirl.fitting.result import Fit
+from cvxbirl.results.fit import Fit
 from cvxbirl.studies.comparison import Comparison
 from cvxbirl.studies.lineup import REFERENCE, competes
 

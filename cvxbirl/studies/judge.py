@@ -13,8 +13,6 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import CvxbirlError, InputError
 from cvxbirl.fitting.fit import fit
-from cvxbirl.fitting.mixtures.result import Mixture
-from cvxbirl.fitting.result import Fit
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.mdp import MDP
@@ -22,6 +20,8 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
+from cvxbirl.results.fit import Fit
+from cvxbirl.results.mixture import Mixture
 from cvxbirl.studies.blocks import blocks
 from cvxbirl.studies.entrants import (
     Entrant,

@@ -6,10 +6,10 @@ whatever no behaviour can reveal, such as a constant added where nothing ends.
 
 import numpy as np
 
-from cvxbirl.fitting.result import Fit
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.results.fit import Fit
 
 ROUNDING = 1e-7  # of a reward's size: what a solver may leave of a reward that is constant
 

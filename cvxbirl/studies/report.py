@@ -11,9 +11,9 @@ import numpy as np
 
 from cvxbirl.errors import CvxbirlError
 from cvxbirl.files.atomic import PathLike, write_files
-from cvxbirl.fitting.result import Fit
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.thread_warnings import thread_warnings
+from cvxbirl.results.fit import Fit
 from cvxbirl.studies.columns import FIT_TABLE, FORECAST_TABLE, display
 from cvxbirl.studies.comparison import Comparison
 from cvxbirl.studies.conclusion import conclusion

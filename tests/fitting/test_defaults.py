@@ -5,7 +5,7 @@ import pytest
 from oracles import DATA, feature_array, needs_data, random_problem
 
 import cvxbirl as cb
-from cvxbirl.fitting.inference import identification
+from cvxbirl.fitting import identification
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.parsing import parse_prior
 

@@ -5,7 +5,7 @@ from oracles import feature_array, random_problem
 from scipy.stats import binom
 
 import cvxbirl as cb
-from cvxbirl.fitting.inference import identification
+from cvxbirl.fitting import identification
 
 L, P = cb.likelihoods, cb.priors
 

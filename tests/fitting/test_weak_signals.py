@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, log_expit
 
 import cvxbirl as cb
-from cvxbirl.fitting.inference import identification
+from cvxbirl.fitting import identification
 
 P = cb.priors
 

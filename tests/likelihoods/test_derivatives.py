@@ -3,7 +3,7 @@ import pytest
 from oracles import random_problem
 
 import cvxbirl as cb
-from cvxbirl.fitting.inference import identification
+from cvxbirl.fitting import identification
 from cvxbirl.likelihoods.route_choice import Trips
 
 L = cb.likelihoods

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cvxbirl.fitting.posterior.draws import Draws
-from cvxbirl.fitting.result import Fit
 from cvxbirl.numerics.arrays import Array, top_indices
 from cvxbirl.planning.linear import Resolvent
+from cvxbirl.results.draws import Draws
+from cvxbirl.results.fit import Fit
 from cvxbirl.studies.plots import fits
 from cvxbirl.studies.plots.canvas import GUIDE, Axes, Figure, axes_or_new, figure_of, text
 from cvxbirl.studies.plots.grids import grid

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, UnboundedError
-from cvxbirl.fitting.result import Fit
 from cvxbirl.model.checks import floats
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.features import Features
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares, top_indices
-from cvxbirl.regions.gradients import Planner
+from cvxbirl.planning.gradients import Planner
+from cvxbirl.results.fit import Fit
 from cvxbirl.studies.plots.canvas import GUIDE, Axes, Figure, axes_or_new, figure_of, text
 
 MAX_WEIGHTS = 25  # more rows could not be read

@@ -1,1 +1,0 @@
-"""What a fitted agent does, in the fitted model or another."""

@@ -1,0 +1,209 @@
+"""`fit_mixture`: hidden types, by Newton's method on all weights and shares at once."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
+from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
+from cvxbirl.fitting.discount import require_probability
+from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.identification import DENSE_WEIGHTS
+from cvxbirl.fitting.methods import resolve
+from cvxbirl.fitting.mixture_assembly import assemble
+from cvxbirl.fitting.mixture_starts import split_starts
+from cvxbirl.fitting.mode import Options, find_mode, settled_prior
+from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.mixture import Layout, Types, TypesPoint
+from cvxbirl.model.checks import whole
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, Seed
+from cvxbirl.numerics.threads import one_thread
+from cvxbirl.optimise.bundle import bundle
+from cvxbirl.optimise.concave import OutsideDomain
+from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.newton import newton
+from cvxbirl.optimise.target import Maximum, Target
+from cvxbirl.optimise.trace import Trace
+from cvxbirl.priors import Fixed, Prior
+from cvxbirl.results.fit import Fit
+from cvxbirl.results.mixture import Mixture
+from cvxbirl.results.weights import columns
+
+MAX_CELLS = 100_000_000  # types times trajectories times unknowns
+
+
+@one_thread
+@needs_memory("fitting hidden types", "types, features or trajectories")
+def fit_mixture(
+    problem: Problem,
+    types: int = 2,
+    method: str | Posterior | Likelihood = "causal-maxent",
+    shared: Iterable[str] = (),
+    *,
+    prior: Prior | None = None,
+    starts: int = 6,
+    max_iterations: int = 1000,
+    rng: Seed = 0,
+) -> Mixture:
+    """Fit hidden types of expert, each with weights of its own. A trajectory is of one type.
+
+    Args:
+        problem: with demonstrations. Long trajectories tell the types apart best.
+        types: how many. Compare `bic` to choose: lower is better.
+        method: one whose likelihood is a probability: "causal-maxent", "boltzmann" or "maxent".
+        shared: the names of the features whose weight is the same for all types.
+        prior: on each type's weights, as for `fit`. By default the fit is by maximum likelihood,
+            unless that leaves a type's weights undetermined.
+        starts: the likelihood has local maxima, so it is climbed from this many.
+        max_iterations: for each start.
+        rng: a seed or generator for the starts.
+    """
+    name, posterior = resolve(method, prior)
+    if posterior.likelihood.reads_preferences:
+        raise InputError(
+            "fit_mixture sorts demonstrations into types, and nothing says whose each preference "
+            "is. Use causal-maxent, boltzmann or maxent."
+        )
+    require_probability(name, posterior.likelihood, problem, "fit_mixture")
+    mixed = Types(posterior.likelihood, problem, _layout(problem, types, shared))
+    pooled = fit(problem, posterior, errors="hessian", restarts=0)
+    priors = [settled_prior(posterior.prior, pooled.provenance["auto_weight"])] * types
+    trace, target = (
+        Trace(whole(max_iterations, "max_iterations", 1)),
+        _target(mixed, pooled, priors),
+    )
+    guesses = split_starts(
+        mixed, pooled, target, whole(starts, "starts", 1), np.random.default_rng(rng)
+    )
+    best = _highest(mixed, target, guesses, trace)
+    alone = list(_each_type(mixed, best.at.point, posterior))
+    fits = [
+        replace(
+            fit(members, held, start=weights, errors=None, restarts=0), method=name, sample=None
+        )
+        for members, held, weights in alone
+    ]
+    # Auto is settled for each type on its own members, and one that they leave open needs a prior.
+    tuned = [settled_prior(posterior.prior, each.provenance["auto_weight"]) for each in fits]
+    if tuned != priors:
+        target = _target(mixed, pooled, priors := tuned)
+        start = mixed.layout.packed(np.array([each.weights for each in fits]), best.at.point.shares)
+        best = _highest(mixed, target, [start], trace)
+    # As for one fit, the errors come from the weakest priors that the evidence does not reject.
+    weakest, cautious = list(priors), best
+    for t, (members, held, weights) in enumerate(alone):
+        if fits[t].provenance["auto_weight"]:
+            options = Options(errors=None, restarts=0, start=weights, weakest=True)
+            weakest[t] = settled_prior(
+                posterior.prior, find_mode(members, held, options).norm_weight
+            )
+    if weakest != priors:
+        target = _target(mixed, pooled, weakest)
+        cautious = _highest(mixed, target, [best.at.weights], trace)
+    if types > 1:
+        # A shared weight was held only for a type's own fit, and one type's members have no AIC.
+        record = {"fixed": pooled.provenance["fixed"], "parameters": None}
+        fits = [replace(each, provenance={**each.provenance, **record}) for each in fits]
+    return assemble(mixed, best, fits, priors, target, cautious)
+
+
+def _layout(problem: Problem, types: int, shared: Iterable[str]) -> Layout:
+    assert problem.demos is not None
+    names, count = problem.feature_names, len(problem.demos)
+    if whole(types, "types", 1) > count:
+        raise InputError(
+            f"{types} types need as many trajectories, and there are {count}. Use fewer."
+        )
+    if len(names) > DENSE_WEIGHTS or types**2 * count * len(names) > MAX_CELLS:
+        raise InputError(
+            f"fit_mixture is limited to {DENSE_WEIGHTS} weights, and to {MAX_CELLS:,} for the "
+            "square of the types times trajectories times weights. Use fewer of them."
+        )
+    mask = np.zeros(len(names), bool)
+    mask[columns(names, [shared] if isinstance(shared, str) else shared, "shared")] = True
+    if mask.all() and types > 1:
+        raise InputError("shared: every weight is shared, so the types cannot differ. Share fewer.")
+    return Layout.of(types, mask)
+
+
+def _target(mixed: Types, pooled: Fit, priors: list[Prior]) -> Target[TypesPoint]:
+    layout, problem = mixed.layout, mixed.problem
+    assert pooled.uncertainty is not None
+    spread = np.ones(layout.size)
+    spread[layout.columns] = pooled.uncertainty.spread
+    densities = (
+        _placed(p.density_in(problem), own, layout.size) for p, own in zip(priors, layout.columns)
+    )
+
+    def function(unknowns: Array, warm: TypesPoint | None) -> TypesPoint:
+        try:
+            return mixed.at(unknowns, warm)
+        except (UnboundedError, SolverError):
+            raise OutsideDomain from None
+
+    kinked = mixed.objective.kinked
+    return Target(
+        reduce(add, densities),
+        spread,
+        _ignored(layout, (pooled.unidentified * pooled.uncertainty.spread).T),
+        function=function,
+        size=abs(pooled.log_likelihood) or 1,
+        relative_tolerance=KINKED_TOLERANCE * layout.size if kinked else SMOOTH_TOLERANCE,
+    )
+
+
+def _placed(density: LogDensity, own: Array, size: int) -> LogDensity:
+    """One type's prior, as a density on all the unknowns."""
+    pick = sp.eye_array(size, format="csr")[own]
+    placed = LogDensity.flat(
+        size, root=density.root @ pick, target=density.target, absolute=density.absolute @ pick
+    )
+    placed.low[own], placed.high[own] = density.low, density.high
+    if density.custom or density.sums_to_one or density.unit_ball:
+        zeros, ones = np.zeros(len(own)), np.ones(len(own))
+        return replace(placed, custom=(lambda all_: density.constraints(zeros, ones, all_[own]),))
+    return placed
+
+
+def _ignored(layout: Layout, null: Array) -> Array:
+    """The directions, in x, that move every type's weights within the span of `null`."""
+    if not null.size:
+        return np.zeros((layout.size, 0))
+    seen, picks = scipy.linalg.null_space(null.T).T, np.eye(layout.size)
+    return scipy.linalg.null_space(
+        np.vstack([*(seen @ picks[own] for own in layout.columns), picks[layout.odds]])
+    )
+
+
+def _highest(
+    mixed: Types, target: Target[TypesPoint], starts: Iterable[Array], trace: Trace
+) -> Maximum[TypesPoint]:
+    climb = bundle if mixed.objective.kinked else newton
+    found = [maximum for start in starts if (maximum := climb(target, start, trace))]
+    best = max(found, key=lambda maximum: (maximum.converged, maximum.at.value), default=None)
+    if best and not best.converged and (best.at.point.copies @ best.at.point.membership).min() < 1:
+        raise SolverError(
+            "fit_mixture did not converge, since a type dwindles to less than one trajectory. "
+            "Fit fewer types."
+        )
+    if best is None or not best.converged:
+        remedy = "Raise `max_iterations`" if trace.reached_limit else "Add a Gaussian prior"
+        raise SolverError(f"fit_mixture converged from no start. {remedy}, or fit fewer types.")
+    return best
+
+
+def _each_type(
+    mixed: Types, point: TypesPoint, posterior: Posterior
+) -> Iterator[tuple[Problem, Posterior, Array]]:
+    """Each type's members, its posterior with the shared weights held, and its weights."""
+    layout, names = mixed.layout, np.array(mixed.problem.feature_names)
+    shared = (layout.columns == layout.columns[0]).all(axis=0) & (len(layout.columns) > 1)
+    for membership, weights in zip(point.membership.T, point.unknowns[layout.columns]):
+        held = posterior * Fixed(dict(zip(names[shared], weights[shared])))
+        yield mixed.members(membership), held, weights

@@ -1,0 +1,127 @@
+"""A mixture's maximum as a result: a fit for each type, with errors from the whole Hessian."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, default_of
+from cvxbirl.fitting.fit import fit
+from cvxbirl.likelihoods.mixture import Types, TypesPoint
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.active import free_directions
+from cvxbirl.optimise.target import Maximum, Target
+from cvxbirl.priors import Fixed, Prior
+from cvxbirl.results import remarks
+from cvxbirl.results.fit import Fit
+from cvxbirl.results.mixture import Mixture
+from cvxbirl.results.uncertainty import RESTS_ON, Covariance, Uncertainty
+
+FEW_MEMBERS = 2  # trajectories; a type with fewer describes no group
+
+
+def assemble(
+    mixed: Types,
+    best: Maximum[TypesPoint],
+    alone: list[Fit],
+    priors: list[Prior],
+    target: Target[TypesPoint],
+    cautious: Maximum[TypesPoint],
+) -> Mixture:
+    """`best` is the maximum under `priors`. The errors come from `cautious`, that of `target`."""
+    point, layout, total = best.at.point, mixed.layout, mixed.demos.weights.sum()
+    wide = cautious.at.point
+    gradient = wide.gradient + target.density.gradient(wide.unknowns)
+    free = free_directions(target, wide.unknowns, gradient)
+    inverses = DenseInverses(target, free, total)
+    whole = _covariance(wide, inverses(wide.information)(np.eye(layout.size)), target)
+    shift = wide.unknowns - point.unknowns
+    covariance = whole.matrix + np.outer(shift, shift)
+    uninformed = inverses.uninformed(wide.information)
+    order = np.argsort(-point.shares, kind="stable")
+    fits = []
+    for t in order:
+        own, names = layout.columns[t], mixed.problem.feature_names
+        held = Fixed(dict(zip(names, point.unknowns[own])))
+        there = fit(
+            mixed.members(point.membership[:, t]),
+            mixed.likelihood * priors[t] * held,
+            errors=None,
+            restarts=0,
+        )
+        # Holding every weight gives the policy and the likelihood there, but says nothing else.
+        kept = {name: getattr(there, name) for name in _AT_THE_WEIGHTS}
+        result = replace(alone[t], **kept, prior=repr(priors[t]), gap=best.gap)
+        part = replace(whole, matrix=covariance[np.ix_(own, own)])
+        fits.append(_with_errors(result, part, uninformed[own], free[own], target.spread[own]))
+    to_shares = np.zeros((len(order), layout.size))
+    to_shares[:, layout.odds] = (np.diag(point.shares) - np.outer(point.shares, point.shares))[
+        :, 1:
+    ]
+    share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0))
+    share_errors[np.linalg.norm(uninformed[layout.odds]) > RESTS_ON] = np.nan
+    unknowns = free.shape[1] - target.idle.shape[1]
+    return Mixture(
+        fits=tuple(fits),
+        shares=point.shares[order],
+        share_errors=share_errors[order],
+        membership=point.membership[:, order],
+        trajectories=mixed.demos.names,
+        log_likelihood=point.value,
+        bic=unknowns * np.log(total) - 2 * point.value,
+        notes=tuple(_notes(point.shares[order] * total, share_errors)),
+    )
+
+
+_AT_THE_WEIGHTS = (
+    "weights",
+    "reward",
+    "unfolded_reward",
+    "policy",
+    "objective",
+    "log_likelihood",
+    "ties",
+    "problem",
+)
+
+
+def _covariance(point: TypesPoint, inverse: Array, target: Target[TypesPoint]) -> Covariance:
+    """From the inverse Hessian, or clustered if people differ within their types too."""
+    plain, groups = Covariance(inverse, "hessian"), point.copies.sum()
+    if groups < 2:
+        return plain
+    pulls, held = point.mean_scores @ inverse, target.density.root @ inverse
+    scatter = pulls.T @ (point.copies[:, None] * pulls) * groups / (groups - 1)
+    clustered = Covariance(scatter + 2 * held.T @ held, "clustered", groups - 1)
+    return default_of(
+        plain, clustered, scatter, 1 / target.spread, round(groups) in FEW_TRAJECTORIES
+    )
+
+
+def _with_errors(
+    result: Fit, covariance: Covariance, uninformed: Array, free: Array, spread: Array
+) -> Fit:
+    """The arrays are one type's rows of those over all the unknowns."""
+    names = result.feature_names
+    held = np.linalg.norm(free, axis=1) < RESTS_ON
+    unknown = (np.linalg.norm(uninformed, axis=1) > RESTS_ON) & ~held
+    axes, lengths, _ = np.linalg.svd(uninformed, full_matrices=False)
+    return replace(
+        result,
+        standard_errors=np.where(
+            held | unknown, np.nan, np.sqrt(covariance.matrix.diagonal().clip(0))
+        ),
+        uncertainty=Uncertainty(spread, axes[:, lengths > RESTS_ON], covariance),
+        notes=(
+            *result.notes,
+            *remarks.missing("held", names, held),
+            *remarks.missing("uninformed", names, unknown),
+        ),
+    )
+
+
+def _notes(members: Array, share_errors: Array) -> Iterator[str]:
+    if len(members) > 1 and members.min() < FEW_MEMBERS:
+        yield f"The last type has only {members.min():.1f} trajectories. Fit fewer types."
+    if np.isnan(share_errors).any():
+        yield "The data do not tell the types apart, so the shares mean nothing. Fit fewer types."

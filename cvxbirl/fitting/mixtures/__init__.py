@@ -1,1 +1,0 @@
-"""Hidden types of expert."""

@@ -1,1 +1,0 @@
-"""Draws from the whole posterior, and what they say."""

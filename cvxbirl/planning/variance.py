@@ -1,0 +1,117 @@
+"""The matrix Σ amount(s,a) · D(s,a) D(s,a)ᵀ, where D is ∇Q less its mean under a policy.
+
+A softmax's Fisher information, the second derivative of soft values and the mean square change
+of the advantages all have this form, with different amounts.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.model import graph
+from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.factor import Factoriser
+from cvxbirl.numerics.symmetric import Product, Symmetric, row_blocks
+from cvxbirl.planning.gradients import Region, Rows
+from cvxbirl.planning.width import is_narrow
+
+NEGLIGIBLE = 1e-12  # a state with less than this share of the largest amount is left out
+MAX_FACTORED = 300_000  # states; past this the preconditioner's factors take gigabytes
+MAX_SUCCESSORS = 30  # of a state, as a root mean square; the factors hold their square
+
+
+def centred(policy: Array, change: Array) -> Array:
+    """Each (n, A, m) change in Q less its mean under the policy: the change in log softmax."""
+    return change - policy[:, None, :] @ change
+
+
+@dataclass(frozen=True, eq=False)
+class _Term:
+    region: Region
+    rows: Rows
+    amounts: Array  # (n, A)
+    policy: Array  # (n, A)
+
+    @cached_property
+    def dense(self) -> Array:
+        features, (height, n_actions) = self.region.features, self.rows.shape
+        size = len(features)
+        blocks = row_blocks(height, size, n_actions)
+        if len(blocks) == 1:
+            return self._sum(self.rows, slice(None))
+        weight = np.abs(self.amounts) @ np.ones(n_actions)
+        kept = np.flatnonzero(weight > NEGLIGIBLE * weight.max())
+        parts = (kept[block] for block in row_blocks(len(kept), size, n_actions))
+        sums = (self._sum(Rows(features, self.rows.states[part]), part) for part in parts)
+        return sum(sums, np.zeros((size, size)))
+
+    def _sum(self, rows: Rows, part: Array | slice) -> Array:
+        change = centred(self.policy[part], self.region.q_gradient(rows))
+        change = change.reshape(-1, change.shape[2])
+        return change.T @ (self.amounts[part].reshape(-1, 1) * change)
+
+    def product_in_q(self, change: Array) -> Array:
+        """The term's matrix in Q, applied to (n, A, m) changes."""
+        weighted = self.amounts[..., None] * centred(self.policy, change)
+        totals = np.ones(self.rows.shape[1]) @ weighted
+        return weighted - self.policy[..., None] * totals[:, None]
+
+    def in_values(self) -> Sparse:
+        """The positive part of the term as a matrix in V, for a reward on states alone."""
+        moves, n_actions = self.rows.transitions, self.rows.shape[1]
+        means = graph.mixture(self.policy) @ moves
+        used = np.flatnonzero(self.amounts > NEGLIGIBLE * np.abs(self.amounts).max())
+        root = self.region.features.mdp.discount * np.sqrt(self.amounts.flat[used])
+        change = sp.diags_array(root) @ (moves[used] - means[used // n_actions])
+        return change.T @ change
+
+
+@dataclass(frozen=True, eq=False)
+class QVariance(Symmetric):
+    """A sum of such matrices in one region, (K, K)."""
+
+    region: Region
+    terms: tuple[_Term, ...]
+
+    @classmethod
+    def of(cls, region: Region, rows: Rows, amounts: Array, policy: Array) -> "QVariance":
+        """For (n, A) amounts and policy at the states of `rows`."""
+        return cls(region, (_Term(region, rows, amounts, policy),))
+
+    def __add__(self, other: Symmetric) -> Symmetric:
+        if isinstance(other, QVariance) and other.region is self.region:
+            return QVariance(self.region, self.terms + other.terms)
+        return super().__add__(other)
+
+    @cached_property
+    def dense(self) -> Array:
+        total = np.sum([term.dense for term in self.terms], axis=0)
+        return (total + total.T) / 2
+
+    def __matmul__(self, vectors: Array) -> Array:
+        self.region.prepare()
+        blocks = [term.rows for term in self.terms]
+        changes = self.region.push_forward(blocks, vectors)
+        slopes = [term.product_in_q(change) for term, change in zip(self.terms, changes)]
+        return self.region.pull_back(blocks, slopes)
+
+    def preconditioner(self, shift: Callable[[], Sparse]) -> Product | None:
+        """With a weight for each state, w = LV for L = I - γT^π, and the matrix in V is sparse."""
+        features, mdp = self.region.features, self.region.features.mdp
+        one_each = features.per_state and features.given.shape[1] == mdp.n_states
+        if not one_each or mdp.n_states > MAX_FACTORED or not is_narrow(mdp):
+            return None
+        identity = sp.eye_array(mdp.n_states, format="csr")
+        successors = np.diff(graph.moves(mdp.transitions, mdp.available).indptr).astype(float)
+        if (features.given - identity).count_nonzero() or np.mean(
+            successors**2
+        ) > MAX_SUCCESSORS**2:
+            return None
+        to_weights = identity - mdp.discount * self.region.resolvent.chain
+        from_weights = to_weights.T.tocsr()
+        matrix = sum((term.in_values() for term in self.terms), from_weights @ shift() @ to_weights)
+        solve = Factoriser()(matrix)
+        return lambda vectors: to_weights @ solve(from_weights @ vectors)

@@ -1,0 +1,287 @@
+"""Confidence intervals for functions of the weights.
+
+With the covariance LLᵀ and the multiplier z, an interval is the function's range over the ellipsoid
+w + Lu, |u| <= z, sought where its slope points. For a linear function that is the delta method. For
+a curved one, such as a demand that falls towards zero, it bends as the function does: the interval
+of exp f is exp of that of f.
+
+A slope costs an evaluation for each column of L. With very many weights, L is a hundred random
+draws instead, whose own error widens the multiplier, and the interval is symmetric.
+"""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import fdtri
+
+from cvxbirl.errors import InputError, SolverError
+from cvxbirl.model.checks import check_level, floats
+from cvxbirl.model.labels import listing
+from cvxbirl.numerics.arrays import EPSILON, Array, first
+from cvxbirl.results import remarks
+from cvxbirl.results.trial_discount import Function, with_discount_as_a_weight
+from cvxbirl.results.uncertainty import DRAWS, FALSE_ALARM, Covariance, Uncertainty, multiplier
+
+if TYPE_CHECKING:
+    from cvxbirl.results.fit import Fit
+
+
+STEP = 1e-3  # of a finite difference, in standard errors
+MAX_SLOPES = 200  # finite differences; past this, a random sketch is used
+FEW = 8  # a function of no more weights than this needs no sketch
+MAX_DIRECTIONS = 50  # in which the ellipsoid's edge is visited, for all entries together
+MAX_TURNED = 10  # weights, up to which each of a few entries' directions is corrected once
+# The cosines at which an entry may borrow another's direction, and at which it wants no better.
+ALIGNED, WELL_ALIGNED = 0.95, 0.995
+PROBE, PROBES = 0.01, 2  # the size, in log-odds, and number of the tests for identification
+DEPENDS = 1e-4  # an entry rests on directions that move it by this share of what any would
+NOISE = 1e-10  # of a function's values, as a share of the largest
+
+NO_ERRORS = (
+    "This fit has no covariance. Fit again with causal-maxent, boltzmann or maxent, and without "
+    "errors=None."
+)
+CONSTANT = (
+    "The interval has no width, since the function does not change with the weights. If it makes "
+    "a forecast, pass them on, as in lambda w: fit.forecast(weights=w).welfare."
+)
+
+
+class UndeterminedError(InputError):
+    """An interval was asked for what the data cannot tell."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Changes:
+    """A function's flattened value at the fitted weights, and its changes from there."""
+
+    function: Function
+    weights: Array
+    centre: Array
+    wanted: Array | bool = True  # a mask; the other entries count as constant
+
+    def at(self, move: Array) -> Array:
+        """NaN where the function is not defined, as when values diverge."""
+        with suppress(InputError, SolverError, ArithmeticError), np.errstate(all="ignore"):
+            change = np.ravel(np.asarray(self.function(self.weights + move), float)) - self.centre
+            return np.where(self.wanted, np.where(np.isfinite(change), change, np.nan), 0)
+        return np.full(len(self.centre), np.nan)
+
+    def is_constant(self, spread: Array) -> bool:
+        """Whether even a long move of all the weights, held ones too, changes nothing."""
+        move = np.random.default_rng(0).standard_normal(len(spread))
+        move *= np.abs(self.weights) + 1 / spread
+        return not (self.at(move).any() or self.at(-move).any())
+
+    def slopes(self, root: Array, step: float = STEP) -> Array:
+        """(m, n), along the (K, n) columns."""
+        slopes = np.empty((len(self.centre), root.shape[1]))
+        for k, column in enumerate(root.T):
+            slopes[:, k] = self.at(step * column) / step
+            if np.isnan(slopes[:, k]).any():
+                slopes[:, k] = self.at(-step * column) / -step
+        if np.isnan(slopes).any():
+            raise InputError(
+                "interval: the function fails, or is not finite, right beside the fitted weights. "
+                "It must be smooth there."
+            )
+        return slopes
+
+
+def interval(
+    fit: "Fit", function: Function, level: float, partly: bool = False
+) -> tuple[Array, Array]:
+    """See `Fit.interval`. With `partly`, entries that the data cannot identify get NaN."""
+    check_level(level)
+    centre = _checked_value(function, fit.weights)
+    fit, function = with_discount_as_a_weight(fit, function)
+    uncertainty = _checked_uncertainty(fit)
+    changes = _Changes(function, fit.weights, centre.ravel())
+    unknown = _unidentified(uncertainty, changes)
+    if unknown.any() and not partly:
+        raise _refusal(fit, uncertainty, unknown)
+    changes, whole = replace(changes, wanted=~unknown), uncertainty.whole
+    if whole and (root := _root(whole)).shape[1] <= MAX_SLOPES:
+        ends = np.array(_range(changes, root * multiplier(level, whole.degrees)))
+    else:
+        ends = np.outer([-1, 1], _half_widths(uncertainty, changes, level))
+    if not (partly or ends.any()) and changes.is_constant(uncertainty.spread):
+        warnings.warn(CONSTANT, stacklevel=3)
+    low, high = centre + np.where(unknown, np.nan, ends).reshape(2, *centre.shape)
+    return low, high
+
+
+def _checked_uncertainty(fit: "Fit") -> Uncertainty:
+    uncertainty = fit.uncertainty
+    if uncertainty is None:
+        known = remarks.NO_PROBABILITY, remarks.NO_SAMPLE, remarks.NOT_CONVERGED
+        reason = next((note for note in known if note in fit.notes), NO_ERRORS)
+    elif not (uncertainty.whole or uncertainty.on_demand):
+        reason = "A stored fit with this many weights holds no covariance. Fit again."
+    elif uncertainty.whole and np.isnan(uncertainty.whole.matrix).any():
+        reason = " ".join(note for note in fit.notes if note.startswith("No standard error"))
+    else:
+        return uncertainty
+    raise UndeterminedError(f"There is no interval. {reason}")
+
+
+def _checked_value(function: Function, weights: Array) -> Array:
+    if not callable(function):
+        raise InputError("interval takes a function of the weights, such as lambda w: w[0] / w[1].")
+    value = floats(function(weights.copy()), "interval: the function's value")
+    if not (value.size and np.isfinite(value).all()):
+        raise InputError(
+            "interval: at the fitted weights the function must give a finite number, or an array "
+            "of them."
+        )
+    return value
+
+
+def _unidentified(uncertainty: Uncertainty, changes: _Changes) -> Array:
+    """The mask of the entries that move along directions of which the data say nothing."""
+    open_, spread = uncertainty.uninformed, uncertainty.spread[:, None]
+    if not open_.size:
+        return np.zeros(len(changes.centre), bool)
+    generator = np.random.default_rng(0)
+    hidden = open_ @ generator.standard_normal((open_.shape[1], PROBES))
+    anywhere = generator.standard_normal((len(spread), PROBES))
+    along, typical = (
+        np.linalg.norm(changes.slopes(x / np.linalg.norm(x, axis=0) / spread, PROBE), axis=1)
+        for x in (hidden, anywhere)
+    )
+    # A step of one length moves each coordinate less, the more directions it is shared among.
+    typical *= np.sqrt(len(spread) / open_.shape[1])
+    return along > DEPENDS * typical + NOISE / PROBE * np.abs(changes.centre).max()
+
+
+def _refusal(fit: "Fit", uncertainty: Uncertainty, unknown: Array) -> UndeterminedError:
+    what = "the function" if len(unknown) == 1 else f"entry {first(unknown)} of the function"
+    involved = np.flatnonzero(np.abs(uncertainty.uninformed).max(axis=1) > DEPENDS)
+    return UndeterminedError(
+        f"There is no interval: {what} depends on what the data cannot identify, since weights "
+        f"that fit equally well (in {listing([fit.feature_names[k] for k in involved])}) give it "
+        "other values. Ask for a difference in which that cancels, hold a weight with "
+        "priors.Fixed, or use fewer features."
+    )
+
+
+def _root(covariance: Covariance) -> Array:
+    """L, (K, rank), from the correlations, so that the weights' units do not matter."""
+    errors = np.sqrt(covariance.matrix.diagonal().clip(0))
+    scale = np.where(errors > 0, errors, 1)
+    variances, axes = np.linalg.eigh(covariance.matrix / np.outer(scale, scale))
+    kept = variances > EPSILON * variances.max()
+    return errors[:, None] * axes[:, kept] * np.sqrt(variances[kept])
+
+
+def _range(changes: _Changes, root: Array) -> tuple[Array, Array]:
+    """The least and greatest change of each entry over the ellipsoid root·u, |u| <= 1."""
+    slopes = changes.slopes(root)
+    reach = np.linalg.norm(slopes, axis=1)
+    directions = slopes / np.where(reach > 0, reach, 1)[:, None]
+    # The best cosine so far, and the changes there. An entry that gets no visit stays linear.
+    cosines, ends = 1.0 * (reach == 0), np.array([-reach, reach])
+    few_entries = len(reach) <= MAX_DIRECTIONS
+    for _ in range(MAX_DIRECTIONS):
+        if not (waiting := cosines < (1 - NOISE if few_entries else WELL_ALIGNED)).any():
+            break
+        entry = int(np.argmax(reach * waiting * (1 - cosines)))
+        along = directions @ directions[entry]
+        better = np.abs(along) > cosines
+        cosines[better] = np.abs(along[better])
+        served, seen = better & (cosines >= ALIGNED), []
+        for sign in (-1, 1):
+            change = changes.at(move := sign * root @ directions[entry])
+            seen.append(np.where(np.isnan(change), sign * reach * along, change))
+            if (rise := sign * change[entry] / reach[entry]) < 1 / 2:
+                # The parabola with this slope and this end turns back inside the ellipsoid.
+                seen.append(changes.at(move / (2 * (1 - rise))))
+            if few_entries and root.shape[1] <= MAX_TURNED and not np.isnan(change).any():
+                seen.append(_turned(changes, root, move, change, entry))
+        extremes = np.array([np.nanmin(seen, axis=0), np.nanmax(seen, axis=0)])
+        ends[:, served] = extremes[:, served] / cosines[served]
+    # A function may also rise where it has no slope: welfare does around weights that were shrunk
+    # to zero, and a best action jumps. So the ends of the longest axes are visited too.
+    axes = root.T[-MAX_TURNED:] if reach.any() else root.T
+    ends = np.nan_to_num(np.vstack([ends, *(changes.at(s * a) for a in axes for s in (-1, 1))]))
+    return ends.min(axis=0).clip(max=0), ends.max(axis=0).clip(min=0)
+
+
+def _turned(changes: _Changes, root: Array, move: Array, change: Array, entry: int) -> Array:
+    """The changes at the edge in the direction that this entry's slope has after the move.
+
+    Along a ridge of correlated weights the slope turns, and the first direction falls short.
+    """
+    there = replace(changes, weights=changes.weights + move, centre=changes.centre + change)
+    with suppress(InputError):
+        slope = there.slopes(root)[entry] * np.sign(change[entry])
+        if slope.any():
+            return changes.at(root @ slope / np.linalg.norm(slope))
+    return change
+
+
+def _half_widths(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:
+    reach = _reach_of_few(uncertainty, changes, level)
+    reach = _reach_by_draws(uncertainty, changes, level) if reach is None else reach
+    if np.isnan(reach).any():
+        raise UndeterminedError(
+            "There is no interval: the data say too little about some weights for their errors "
+            "to be found. Use fewer features, or add a Gaussian prior."
+        )
+    return reach
+
+
+def _reach_of_few(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array | None:
+    """The delta method for a function of a few weights, found by halving. None for any other."""
+    steps = np.random.default_rng(0).uniform(1, 2, len(changes.weights)) / uncertainty.spread
+    gradients, everything = np.zeros((len(changes.centre), len(steps))), np.arange(len(steps))
+    blocks = np.array_split(everything, 2 * FEW)
+    while blocks:
+        used, halves = gradients.any(axis=0).sum(), []
+        for block in filter(len, blocks):
+            move = steps * np.isin(everything, block)
+            slope = changes.slopes(move[:, None], STEP * PROBE)[:, 0]
+            used += slope.any()
+            if used > FEW:
+                return None
+            if len(block) == 1:
+                gradients[:, block[0]] = slope / steps[block[0]]
+            elif slope.any():
+                halves += np.array_split(block, 2)
+        blocks = halves
+    # The function is identified, so a slope along an uninformed direction is only its curvature.
+    open_, spread = uncertainty.uninformed, uncertainty.spread
+    gradients -= gradients / spread @ open_ @ open_.T * spread
+    # The covariance of the few weights' combinations, however many entries the function has.
+    mixtures, sizes, combinations = np.linalg.svd(gradients, full_matrices=False)
+    found = uncertainty.of(combinations[:FEW] * (sizes[:FEW, None] > NOISE * sizes[0]))
+    assert found is not None
+    loadings = (mixtures * sizes)[:, :FEW]
+    variances = np.sum(loadings @ found.matrix * loadings, axis=1)
+    return np.sqrt(variances.clip(0)) * multiplier(level, found.degrees)
+
+
+def _reach_by_draws(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:
+    """With two kinds of draws, the clustered ones count if they are larger than chance explains."""
+    roots = uncertainty.draws.roots if uncertainty.draws else []
+    if whole := uncertainty.whole:
+        root = _root(whole)
+        mixtures = np.random.default_rng(0).standard_normal((root.shape[1], DRAWS))
+        roots = [(root @ mixtures / np.sqrt(DRAWS), whole.degrees)]
+    if not roots or any(np.isnan(root).any() for root, _ in roots):
+        return np.full(len(changes.centre), np.nan)
+    errors = [np.linalg.norm(changes.slopes(root), axis=1) for root, _ in roots]
+    degrees = [_joint(own, DRAWS) for _, own in roots]
+    bound = fdtri(degrees[-1], DRAWS, 1 - FALSE_ALARM / len(changes.centre))
+    reaches = [error * multiplier(level, own) for error, own in zip(errors, degrees)]
+    if uncertainty.draws and uncertainty.draws.are_few:
+        return np.max(reaches, axis=0)
+    return reaches[-1 if (errors[-1] ** 2 > bound * errors[0] ** 2).any() else 0]
+
+
+def _joint(degrees: float, draws: int) -> float:
+    """The degrees of freedom of a variance that is also estimated from random draws."""
+    return 1 / (1 / degrees + 1 / draws)

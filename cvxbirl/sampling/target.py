@@ -1,0 +1,186 @@
+"""The log posterior that is sampled, in weights that a double can work with."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import null_space
+
+from cvxbirl.errors import InputError, UnboundedError
+from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, widening
+from cvxbirl.fitting.determination import within
+from cvxbirl.fitting.identification import MAX_DENSE_CELLS, MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
+from cvxbirl.fitting.standard_errors import standard_errors
+from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.optimise.density import LogDensity
+from cvxbirl.priors import Prior
+from cvxbirl.results.uncertainty import exceeds_chance
+from cvxbirl.sampling.support import Curved, Support, Walls
+
+DEPENDENT = 1e-11  # a singular value below this share of the largest is zero
+
+
+@dataclass(frozen=True, eq=False)
+class LogPosterior:
+    """A posterior in the conditioned weights (see `Conditioned`). It can be sent to a process."""
+
+    likelihood: Likelihood
+    problem: Problem
+    prior: LogDensity  # without its constraints
+    walls: Walls
+    curved: Curved | None
+    basis: Array  # (K, K), from these weights to the user's
+    spread: Array  # (K,): how far a unit of each weight moves the log-odds
+    free: Array  # (K, F): the moves that keep the equalities, orthonormal in spread·w
+
+    @cached_property
+    def loose(self) -> Array:
+        """(K, L), likewise: the free moves along which the prior's density never falls."""
+        held = np.diag(self.prior.absolute)[self.prior.absolute > 0]
+        level = _kernel(np.vstack([self.prior.root.toarray(), held]), self.spread)
+        spread = self.spread[:, None]
+        return within(self.free * spread, level * spread) / spread
+
+
+class Evaluator:
+    """Evaluates a log posterior at one point after another, each planned from the last."""
+
+    def __init__(self, target: LogPosterior) -> None:
+        # A chain seldom comes back to an optimality region, so remembering them does not pay.
+        objective = target.likelihood.objective(target.problem, False)
+        assert isinstance(objective, Differentiable)
+        self.target, self.objective, self.count = target, objective, 0
+        self._last: Point | None = None
+        self._root, self._absolute = target.prior.root, target.prior.absolute
+        self._transposed = self._root.T.tocsr()
+
+    def point(self, weights: Array) -> Point | None:
+        """The likelihood, or None where values diverge or a curved constraint fails."""
+        target = self.target
+        if target.curved and not target.curved.hold(target.basis @ weights):
+            return None
+        self.count += 1
+        try:
+            self._last = self.objective.at(weights, self._last)
+        except UnboundedError:
+            return None
+        return self._last
+
+    def __call__(self, weights: Array) -> tuple[float, Array] | None:
+        """The value and gradient, or None where the density is zero."""
+        if (point := self.point(weights)) is None:
+            return None
+        misfit, signs = self._root @ weights - self.target.prior.target, np.sign(weights)
+        value = point.value - misfit @ misfit - self._absolute @ np.abs(weights)
+        return value, point.gradient - 2 * (self._transposed @ misfit) - self._absolute * signs
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    target: LogPosterior
+    mode: Array  # in the target's weights
+    prior: Prior  # with `Auto` replaced by its tuned Gaussian
+    evaluations: int
+    design_effect: float  # the likelihood of the demonstrations is raised to one over this
+
+
+def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepared:
+    """Check that the posterior can be sampled, and find its mode."""
+    problem = posterior.likelihood.data(problem)
+    _check(problem, posterior.likelihood)
+    support = Support.of(posterior.prior.density(problem.features))
+    mode = find_mode(problem, posterior, options)
+    if (copies := _design_effect(mode) if mode.norm_weight else 1) > 1:
+        assert problem.demos is not None
+        problem = problem.replace(
+            demos=problem.demos.replace(weights=problem.demos.weights / copies)
+        )
+        mode = find_mode(problem, posterior, replace(options, start=mode.weights))
+    weights, norm_weight = mode.solution.weights, mode.norm_weight
+    prior, conditioned = settled_prior(posterior.prior, norm_weight), mode.conditioned
+    density, basis = prior.density_in(problem), conditioned.weights(np.eye(len(weights)))
+    own = conditioned.density(density)
+    spread = conditioned.identification.spread * mode.task.objective.beta
+    target = LogPosterior(
+        posterior.likelihood,
+        conditioned.problem,
+        LogDensity.flat(len(weights), root=own.root, target=own.target, absolute=own.absolute),
+        support.walls.seen_from(0 * weights, basis),
+        support.curved,
+        basis,
+        spread,
+        _kernel(support.equalities @ basis, spread),
+    )
+    if not target.free.size:
+        raise InputError(f"{prior} fixes every weight, so there is nothing to draw. Free one.")
+    if norm_weight is not None and not density.is_bounded:
+        target = _held(target, norm_weight)
+    planner = mode.task.objective.planner
+    evaluations = planner.plans + planner.cache_hits if planner else mode.task.origin.evaluations
+    return Prepared(target, weights, prior, evaluations, copies)
+
+
+def _check(problem: Problem, likelihood: Likelihood) -> None:
+    if not is_dense(problem, MAX_DENSE_WEIGHTS):
+        raise InputError(
+            f"Sampling takes at most {MAX_DENSE_WEIGHTS:,} weights, and {MAX_DENSE_CELLS:,} "
+            f"weights times states (times goals). This problem has {len(problem.features):,} "
+            "weights. Give it fewer features, or use `fit` and its standard errors."
+        )
+    objective = likelihood.objective(problem)
+    if not (isinstance(objective, Differentiable) and objective.is_probability):
+        raise InputError(
+            f"{likelihood} is not a probability of the data, so its posterior has a mode but no "
+            "meaningful spread. Use causal-maxent, boltzmann, maxent or bradley-terry."
+        )
+
+
+def _design_effect(mode: Mode) -> float:
+    """How many demonstrated decisions are worth one independent one. 1, unless people differ.
+
+    It is the factor by which clustering widens the variance of the worst weight, if that is more
+    than chance explains. Among few trajectories it is at least the mean factor over the weights.
+    """
+    point, conditioned, settled = mode.solution.point, mode.conditioned, mode.settled
+    assert settled is not None
+    if conditioned.problem.demos is None or point is None or point.scores is None:
+        return 1
+    if (groups := point.scores.copies.sum()) < FEW_TRAJECTORIES.start:
+        return 1
+    plain, clustered = (
+        standard_errors(kind, settled, conditioned, 0 * mode.weights).standard_errors
+        for kind in ("hessian", "clustered")
+    )
+    if plain is None or clustered is None or not (known := plain > 0).any():
+        return 1
+    ratios = np.nan_to_num(clustered[known] / plain[known]) ** 2
+    widened = ratios * widening(groups - 1)
+    if exceeds_chance(ratios.max(), groups - 1, len(ratios)):
+        return float(widened.max())
+    return 1
+
+
+def _held(target: LogPosterior, norm_weight: float) -> LogPosterior:
+    """With a Gaussian along the moves that change no reward, which a norm of the reward misses.
+
+    Such a move is charged as if its features had their largest values everywhere.
+    """
+    if not (loose := target.loose).size:
+        return target
+    sizes, prior = target.problem.trimmed_features.sizes, target.prior
+    rows = np.sqrt(norm_weight) * np.linalg.qr(loose * sizes[:, None])[0].T * sizes
+    extra = LogDensity.flat(len(sizes), root=sp.csr_array(rows), target=np.zeros(len(rows)))
+    return replace(target, prior=prior + extra)
+
+
+def _kernel(rows: Array, spread: Array) -> Array:
+    """The moves that the rows do not see, orthonormal in spread·w."""
+    sizes = np.linalg.norm(rows, axis=0)
+    sizes = np.where(sizes > 0, sizes, spread)
+    moves = null_space(np.linalg.qr(rows / sizes, mode="r"), DEPENDENT) / sizes[:, None]
+    return np.linalg.qr(moves * spread[:, None])[0] / spread[:, None]
