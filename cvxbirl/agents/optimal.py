@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from cvxbirl.agents.base import Agent, Behaviour, softmax_policy
-from cvxbirl.agents.response import Response
+from cvxbirl.agents.response import Valuation
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import one_hot
 from cvxbirl.numerics.arrays import Array
@@ -30,7 +30,7 @@ class Optimal(Agent):
         values, actions, _ = optimise(mdp, reward)
         return self._choose(mdp, values, q_values(mdp, reward, values), actions)
 
-    def respond(self, planner: Planner, weights: Array, warm: Response | None = None) -> Response:
+    def respond(self, planner: Planner, weights: Array, warm: Valuation | None = None) -> Valuation:
         features, mdp = planner.features, planner.features.mdp
         reward = features.reward(weights)
         if not reward.any():
@@ -40,9 +40,9 @@ class Optimal(Agent):
             # A small model is planned from the last policy alone.
             guess = warm.values_near(reward) if warm and mdp.n_states > SMALL else None
             values, region = planner(reward, guess)
-        return Response(reward, values, q_values(mdp, reward, values), region)
+        return Valuation(reward, values, q_values(mdp, reward, values), region)
 
-    def behaviour(self, response: Response) -> Behaviour:
+    def behaviour(self, response: Valuation) -> Behaviour:
         mdp, actions = response.region.features.mdp, response.policy.argmax(axis=1)
         if not response.reward.any():  # the uniform policy stood in for a plan
             return self.act(mdp, response.reward)

@@ -49,7 +49,7 @@ class Partition(NamedTuple):
         return np.log(self.z) + self.log_scale
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """z_h = Σ gain·ahead over each state's moves, where ahead = outcomes @ z_h+1."""
 
     discount: float  # γ^h
@@ -66,7 +66,7 @@ class Recursion:
         self.moves, self.reward, self.horizons = moves, reward[:, None, None], horizons[:, None]
         self._largest, self._shortest = float(np.abs(reward).max()), int(horizons[0])
 
-    def back(self, number: int, later: Partition) -> tuple[Step, Partition]:
+    def back(self, number: int, later: Partition) -> tuple[PathStep, Partition]:
         """The step with this number, and the partition function before it."""
         discount = self.moves.discount**number
         live = self.horizons > number if number >= self._shortest else None
@@ -77,7 +77,7 @@ class Recursion:
 
     def _by_product(
         self, discount: float, live: Array | None, later: Partition, reach: float
-    ) -> tuple[Step, Partition]:
+    ) -> tuple[PathStep, Partition]:
         moves, log_scale = self.moves, later.log_scale
         gain, ahead = np.exp(discount * self.reward), times(moves.outcomes, later.z)
         z = moves.sum_by_state(gain * ahead)
@@ -86,12 +86,12 @@ class Recursion:
         if reach > MAX_LOG / 2:
             middle, reach = _middle(np.log(z))
             gain, z, log_scale = gain / np.exp(middle), z / np.exp(middle), log_scale + middle
-        step = Step(discount, gain, ahead, moves.outcomes, moves.sources)
+        step = PathStep(discount, gain, ahead, moves.outcomes, moves.sources)
         return step, Partition(z, log_scale, reach)
 
     def _in_logs(
         self, discount: float, live: Array | None, later: Partition
-    ) -> tuple[Step, Partition]:
+    ) -> tuple[PathStep, Partition]:
         moves, in_logs = self.moves, later.is_in_logs
         outcomes, ahead = tilted(self._tiled, (later.log_scale if in_logs else later.logs).ravel())
         if not in_logs:
@@ -103,7 +103,7 @@ class Recursion:
         policy, logs = odds / moves.by_move(total), top + np.log(total)
         if live is not None:
             policy, logs = policy * live, logs * live
-        return Step(discount, policy, np.ones(1), outcomes, outcomes.T), Partition.in_logs(logs)
+        return PathStep(discount, policy, np.ones(1), outcomes, outcomes.T), Partition.in_logs(logs)
 
     @cached_property
     def _tiled(self) -> Sparse:

@@ -19,7 +19,7 @@ from functools import cached_property
 import numpy as np
 
 from cvxbirl.agents.path_moves import Moves, times
-from cvxbirl.agents.path_steps import Partition, Recursion, Step, rewarded_steps, unrewarded
+from cvxbirl.agents.path_steps import Partition, PathStep, Recursion, rewarded_steps, unrewarded
 from cvxbirl.numerics.arrays import Array
 
 BATCH = 2048  # moves times horizons run side by side: enough to outweigh the cost of a call
@@ -170,7 +170,7 @@ class _Chain:
         partition = Partition.of(np.concatenate([ended, *batch.tails], axis=1))
         self._shape = partition.z.shape[:2]  # (S, G)
         self._partitions = {self.length: partition}  # before each step
-        self._steps: dict[int, Step] = {}
+        self._steps: dict[int, PathStep] = {}
         for number in reversed(range(self.length)):
             step, partition = self._recursion.back(number, partition)
             self._partitions[number] = partition
@@ -243,11 +243,11 @@ class _Chain:
             here = times(step.sources, flow)
         return total.sum(axis=1)
 
-    def _step(self, number: int) -> Step:
+    def _step(self, number: int) -> PathStep:
         later = self._partitions[number + 1]
         return self._steps.get(number) or self._recursion.back(number, later)[0]
 
-    def _flow(self, number: int, step: Step) -> Array:
+    def _flow(self, number: int, step: PathStep) -> Array:
         """The discounted visits to each move at this step, divided by `step.ahead`."""
         return step.discount * step.gain * self.moves.by_move(self.traffic[1][number])
 

@@ -12,7 +12,7 @@ GUESS_ACCURACY = 1e-4  # of the solve behind a first guess
 
 
 @dataclass(frozen=True, eq=False)
-class Response:
+class Valuation:
     """V = τ log Σ_a exp(Q/τ) at temperature τ, and max_a Q at τ = 0.
 
     The first derivatives are those of Theorem 3, in `region`. The second derivative of V solves

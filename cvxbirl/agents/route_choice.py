@@ -77,7 +77,7 @@ class RouteChoice:
             yield block
             parts, any_solved = parts[1:], True
 
-    def _shaped(self, batch: Batch, potential: Array) -> "Block | None":
+    def _shaped(self, batch: Batch, potential: Array) -> "GoalBlock | None":
         system = self._system(potential)
         return system.block(batch) if system else None
 
@@ -129,12 +129,12 @@ class System:
         if wrong.any():
             raise SolverError("The factors overflow.")
 
-    def block(self, batch: Batch) -> "Block | None":
+    def block(self, batch: Batch) -> "GoalBlock | None":
         """None if z is out of range."""
         z = np.zeros((len(self.potential), len(batch.goals)))
         z[self.links.ends(batch.goals)] = 1
         z = self.solve(z)
-        return Block(self, batch, z) if self._is_in_range(z) else None
+        return GoalBlock(self, batch, z) if self._is_in_range(z) else None
 
     def _is_in_range(self, z: Array) -> bool:
         """A node with a link to a positive entry has a route, so its own entry must be in range."""
@@ -161,7 +161,7 @@ class System:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class GoalBlock:
     """z for a batch of goals, with a row for each node and a column for each goal.
 
     A *cell* is a node and a column. z is 0 exactly in the cells with no route.

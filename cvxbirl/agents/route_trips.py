@@ -8,7 +8,7 @@ import numpy as np
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.demand import DRAWN, Assignment, check_routes, drawn_starts
 from cvxbirl.agents.links import GOALS_AT_A_TIME, Batch, Links
-from cvxbirl.agents.route_choice import Block, RouteChoice
+from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
 from cvxbirl.errors import InputError
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.numerics.arrays import Array
@@ -43,7 +43,7 @@ def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
     taken = routes.links.of_pairs(demos.pairs(routes.links.mdp))
     logs = np.empty(len(taken))
 
-    def score(block: Block) -> tuple[Array, Array]:
+    def score(block: GoalBlock) -> tuple[Array, Array]:
         rows = block.batch.rows
         return rows, block.log_probabilities(taken[rows], block.batch.columns)
 
@@ -55,7 +55,7 @@ def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
 def assign(routes: RouteChoice, starts: Array, goals: Array, counts: Array) -> Assignment:
     links, values = routes.links, np.empty(len(starts))
 
-    def flows(block: Block) -> Array:
+    def flows(block: GoalBlock) -> Array:
         rows, columns = block.batch.rows, block.batch.columns
         nodes = links.node[starts[rows]]
         values[rows] = block.values(nodes, columns)
@@ -119,7 +119,7 @@ def _demonstrations(links: Links, log: Array, goals: Array) -> Demonstrations:
     return from_log(trip, step, state, action, goals, names, next_state=after)
 
 
-def _on_all_cores(work: Callable[[Block], T], routes: RouteChoice, goals: Array) -> Iterator[T]:
+def _on_all_cores(work: Callable[[GoalBlock], T], routes: RouteChoice, goals: Array) -> Iterator[T]:
     """The work's result for each block."""
 
     def on_batch(routes: RouteChoice, batch: Batch) -> list[T]:

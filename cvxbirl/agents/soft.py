@@ -10,7 +10,7 @@ from cvxbirl.agents import route_trips
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.demand import Assignment
 from cvxbirl.agents.links import Links
-from cvxbirl.agents.response import Response
+from cvxbirl.agents.response import Valuation
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
@@ -63,7 +63,7 @@ class Soft(Agent):
             return route_trips.simulate(links, policies, starts, goals, horizon, generator, noise)
         return super().simulate(mdp, reward, starts, goals, horizon, generator, noise)
 
-    def respond(self, planner: Planner, weights: Array, warm: Response | None = None) -> Response:
+    def respond(self, planner: Planner, weights: Array, warm: Valuation | None = None) -> Valuation:
         features, heat = planner.features, self.temperature
         reward = features.reward(weights)
         planner.plans += 1
@@ -72,9 +72,9 @@ class Soft(Agent):
         )
         plan = soft_plan(features.mdp, reward / heat, guess, near)
         region = Region(features, plan.policy, planner.factoriser)
-        return Response(reward, heat * plan.values, heat * plan.q, region, heat)
+        return Valuation(reward, heat * plan.values, heat * plan.q, region, heat)
 
-    def behaviour(self, response: Response) -> Behaviour:
+    def behaviour(self, response: Valuation) -> Behaviour:
         return Behaviour(response.values, response.q / self.temperature, response.policy)
 
     def _routes(self, mdp: MDP, reward: Array) -> RouteChoice | None:

@@ -38,7 +38,7 @@ _UNKNOWN_TO_ARROW = ("Int128", "UInt128", "Object")  # types of Polars
 
 
 @dataclass(frozen=True)
-class Source:
+class RawTable:
     """A table's cells, and how a message refers to them: as `name`, `unit` `start`."""
 
     frame: pd.DataFrame
@@ -54,23 +54,23 @@ class _Record(NamedTuple):
     last_line: int
 
 
-def read_source(source: Any, role: str, required: Sequence[str]) -> Source:
+def read_source(source: Any, role: str, required: Sequence[str]) -> RawTable:
     """Read a data frame or a path. The header is the first row that names the required columns."""
     if isinstance(source, pd.DataFrame):
-        return Source(source, role)
+        return RawTable(source, role)
     if hasattr(source, "__arrow_c_stream__"):  # Polars, PyArrow and others
         with _decoding(role, "a data frame"):
-            return Source(_from_arrow(source), role)
+            return RawTable(_from_arrow(source), role)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"{role} must be a data frame or a file's path, not {type(source).__name__}."
         )
     path = _checked(Path(source))
     if path.suffix.lower() == ".parquet":
-        return Source(_read_parquet(path), path.name, start=1)
+        return RawTable(_read_parquet(path), path.name, start=1)
     if path.suffix.lower() == STATA:
         with _decoding(path.name, "a Stata file"):
-            return Source(pd.read_stata(path), path.name, start=1)
+            return RawTable(pd.read_stata(path), path.name, start=1)
     if path.suffix.lower() == WORKBOOK:
         return _read_sheet(path, role, required)
     return _read_text(path, required)
@@ -120,7 +120,7 @@ def _lone_cells_last(records: Iterable[_Record]) -> Iterator[_Record]:
     yield from lone
 
 
-def _read_text(path: Path, required: Sequence[str]) -> Source:
+def _read_text(path: Path, required: Sequence[str]) -> RawTable:
     opener = COMPRESSED.get(path.suffix.lower(), open)
     try:
         with opener(path, "rt", encoding="utf-8-sig", newline="") as stream:
@@ -160,7 +160,7 @@ def _read_text(path: Path, required: Sequence[str]) -> Source:
             f"{path.name}, line {first(extra) + line + 1}: the row has more cells than the "
             "header. Put quotes round a label or number that holds the separator."
         )
-    return Source(frame.set_axis(headers, axis=1), path.name, "line", line + 1, separator)
+    return RawTable(frame.set_axis(headers, axis=1), path.name, "line", line + 1, separator)
 
 
 def _records(lines: list[str], separators: Sequence[str]) -> Iterator[_Record]:
@@ -180,7 +180,7 @@ def _spaced_records(lines: list[str], required: Sequence[str]) -> Iterator[_Reco
             yield record
 
 
-def _read_sheet(path: Path, role: str, required: Sequence[str]) -> Source:
+def _read_sheet(path: Path, role: str, required: Sequence[str]) -> RawTable:
     """The sheet that is named after the table, or the only one that is not hidden."""
     sheets = sheet_names(path)
     visible = visible_sheets(path)
@@ -193,7 +193,7 @@ def _read_sheet(path: Path, role: str, required: Sequence[str]) -> Source:
     records = (_Record("", [*map(cell_text, row)], line) for line, row in top)
     _, headers, line = _header(_lone_cells_last(records), required, name)
     frame = pd.DataFrame(sheet.below(line, headers), columns=headers, dtype=object)
-    return Source(frame, name, start=line + 1)
+    return RawTable(frame, name, start=line + 1)
 
 
 @contextmanager

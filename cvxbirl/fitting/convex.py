@@ -13,7 +13,7 @@ from cvxbirl.likelihoods.convex_form import MAX_PROGRAM, ConvexForm
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise import cutting_planes, interior, polyhedral
 from cvxbirl.optimise.basis import better_basis
-from cvxbirl.optimise.concave import RELATIVE_GAP, Answer, Concave, NoMaximum
+from cvxbirl.optimise.concave import RELATIVE_GAP, BoundedMaximum, Concave, NoMaximum
 from cvxbirl.optimise.density import LogDensity, nearest
 from cvxbirl.optimise.polyhedral import Infeasible, Polyhedral
 from cvxbirl.planning.width import is_narrow
@@ -45,7 +45,7 @@ def by_cutting_planes(task: Task) -> Solution:
     return _solution(task, partial(cutting_planes.maximise, target, oracle, start, guess))
 
 
-def _whole(task: Task, maximise: Callable[[Concave, Polyhedral], Answer]) -> Answer:
+def _whole(task: Task, maximise: Callable[[Concave, Polyhedral], BoundedMaximum]) -> BoundedMaximum:
     """The program over V and w together, with independent features if the prior allows that."""
     form: ConvexForm = task.objective
     prior, features = task.prior, form.problem.features
@@ -60,7 +60,9 @@ def _whole(task: Task, maximise: Callable[[Concave, Polyhedral], Answer]) -> Ans
     return _maximum(task, maximise)
 
 
-def _maximum(task: Task, maximise: Callable[[Concave, Polyhedral], Answer]) -> Answer:
+def _maximum(
+    task: Task, maximise: Callable[[Concave, Polyhedral], BoundedMaximum]
+) -> BoundedMaximum:
     form, target = task.objective, _target(task)
     nearest(task.prior, 0 * target.unit, target.unit)  # an empty prior has a message of its own
     function = Polyhedral.of(form.program, len(target.unit))
@@ -81,7 +83,7 @@ def _target(task: Task) -> Concave:
     return Concave(task.prior, unit, negligible, form.link, task.trace, repair)
 
 
-def _solution(task: Task, maximise: Callable[[], Answer]) -> Solution:
+def _solution(task: Task, maximise: Callable[[], BoundedMaximum]) -> Solution:
     """Run an optimiser, and put its answer or its proof that there is none in the model's terms."""
     form: ConvexForm = task.objective
     try:
@@ -114,7 +116,7 @@ def _solution(task: Task, maximise: Callable[[], Answer]) -> Solution:
     )
 
 
-def _beats_zero(task: Task, answer: Answer) -> bool:
+def _beats_zero(task: Task, answer: BoundedMaximum) -> bool:
     """Whether it does better than zero weights, and than its own part that changes no behaviour."""
     form, prior, target = task.objective, task.prior, _target(task)
     if form.oracle is None:

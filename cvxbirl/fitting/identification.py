@@ -21,7 +21,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.planning.evaluation import uniform_advantages
-from cvxbirl.planning.gradients import Region, Rows
+from cvxbirl.planning.gradients import Region, StateRows
 from cvxbirl.planning.variance import QVariance
 
 # Sizes that decide whether (K, K) matrices, and the (S, K) gradient of V, are written out.
@@ -137,7 +137,7 @@ def _by_factorisation(root: Array, noise: Array, sizes: Array) -> Identification
 def _by_inverse_iteration(region: Region) -> Array | None:
     """With a weight for each state. None for other features, or if the null space is large."""
     features, mdp = region.features, region.features.mdp
-    gram = QVariance.of(region, Rows(features), 1.0 * mdp.available, mdp.uniform_policy)
+    gram = QVariance.of(region, StateRows(features), 1.0 * mdp.available, mdp.uniform_policy)
     inverse = gram.preconditioner(lambda: SEARCH_SHIFT * sp.eye_array(len(features), format="csr"))
     if inverse is None:
         return None

@@ -15,7 +15,7 @@ import scipy.sparse as sp
 
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.optimal import Optimal
-from cvxbirl.agents.response import Response
+from cvxbirl.agents.response import Valuation
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.objectives import Differentiable, Point
@@ -23,7 +23,7 @@ from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
-from cvxbirl.planning.gradients import Planner, Rows
+from cvxbirl.planning.gradients import Planner, StateRows
 from cvxbirl.planning.soft import softmax
 from cvxbirl.planning.variance import QVariance, centred
 
@@ -44,7 +44,7 @@ class Loss(Protocol):
         """∇Qᵀ·(minus the Hessian in `q`, or a stand-in)·∇Q."""
 
 
-class Choices(Differentiable):
+class ChoiceObjective(Differentiable):
     """Any loss on any agent. With goals, each goal has a copy of the states."""
 
     agent: Optimal | Soft
@@ -57,14 +57,14 @@ class Choices(Differentiable):
         self.loop_cost = 1 + self.soft * np.log(problem.mdp.n_actions)  # the most entropy there is
         self.planner = Planner(self.stacked.features, cache)
         visits = self.stacked.counts @ np.ones(problem.mdp.n_actions)
-        self.visited = Rows(self.stacked.features, np.flatnonzero(visits))
-        self.everywhere = Rows(self.stacked.features)
+        self.visited = StateRows(self.stacked.features, np.flatnonzero(visits))
+        self.everywhere = StateRows(self.stacked.features)
         self.counts = self.stacked.counts[self.visited.states]
 
     def at(self, weights: Array, warm: Point | None = None) -> "ChoicePoint":
         return ChoicePoint(self, self.respond(weights, warm))
 
-    def respond(self, weights: Array, warm: Point | None) -> Response:
+    def respond(self, weights: Array, warm: Point | None) -> Valuation:
         return self.agent.respond(self.planner, weights, warm.response if warm else None)
 
     def smoothings(self) -> Iterator[Differentiable]:
@@ -77,9 +77,9 @@ class Choices(Differentiable):
 
 
 class ChoicePoint(Point):
-    response: Response
+    response: Valuation
 
-    def __init__(self, objective: Choices, response: Response) -> None:
+    def __init__(self, objective: ChoiceObjective, response: Valuation) -> None:
         self.objective, self.response, self.region = objective, response, response.region
         self.visited, self.counts = objective.visited, objective.counts
         self.q = response.q[self.visited.states]
@@ -129,7 +129,7 @@ class ChoicePoint(Point):
         return resolvent.occupancy(resolvent.mdp.discount * arrivals, accuracy)
 
 
-class SoftmaxChoices(Choices):
+class SoftmaxChoices(ChoiceObjective):
     """The loss is Σ count·log softmax(βQ), so the likelihood is a probability."""
 
     is_probability = ignores_constant = ignores_shaping = True
@@ -142,7 +142,9 @@ class SoftmaxChoices(Choices):
         available = self.stacked.mdp.available
         for trace in BARRIERS:
             barrier = copy(self)
-            barrier.visited = Rows(self.stacked.features, np.flatnonzero(available.any(axis=1)))
+            barrier.visited = StateRows(
+                self.stacked.features, np.flatnonzero(available.any(axis=1))
+            )
             counts = self.stacked.counts + trace * self.counts.sum() * available / available.sum()
             barrier.counts = counts[barrier.visited.states]
             yield barrier

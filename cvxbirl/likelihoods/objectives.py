@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.optimal import Optimal
-from cvxbirl.agents.response import Response
+from cvxbirl.agents.response import Valuation
 from cvxbirl.likelihoods.scores import Scores
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
@@ -47,7 +47,7 @@ class Point(ABC):
     """
 
     value: float
-    response: Response | None = None  # a warm start for a point nearby
+    response: Valuation | None = None  # a warm start for a point nearby
 
     @property
     @abstractmethod

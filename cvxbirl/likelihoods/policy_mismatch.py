@@ -9,7 +9,7 @@ from cvxbirl.agents.base import Agent
 from cvxbirl.agents.lapses import Lapsing
 from cvxbirl.agents.optimal import Noisy
 from cvxbirl.likelihoods.boltzmann import Boltzmann
-from cvxbirl.likelihoods.choices import ChoicePoint, Choices, SoftmaxChoices
+from cvxbirl.likelihoods.choices import ChoiceObjective, ChoicePoint, SoftmaxChoices
 from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.likelihoods.q_likelihood import QLikelihood
 from cvxbirl.model.checks import positive
@@ -49,11 +49,11 @@ class PolicyMismatch(QLikelihood):
         policy = softmax(self.beta * point.q)[0]
         return point.variance(2 * _visit_shares(point.counts) * (self.beta * policy) ** 2, policy)
 
-    def objective(self, problem: Problem, cache: bool = True) -> Choices:
+    def objective(self, problem: Problem, cache: bool = True) -> ChoiceObjective:
         return _Mismatch(self, Noisy(self.beta), problem, cache)
 
 
-class _Mismatch(Choices):
+class _Mismatch(ChoiceObjective):
     ignores_constant = ignores_shaping = True
 
     def fitted_agent(self, mode: Point | None) -> Agent:

@@ -6,7 +6,7 @@ import numpy as np
 
 from cvxbirl.agents.optimal import Optimal
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.choices import ChoicePoint, Choices
+from cvxbirl.likelihoods.choices import ChoiceObjective, ChoicePoint
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
@@ -41,8 +41,8 @@ class QLikelihood(Likelihood):
 
         return Implicit(product, entries)
 
-    def objective(self, problem: Problem, cache: bool = True) -> Choices:
-        return Choices(self, Optimal(), problem, cache)
+    def objective(self, problem: Problem, cache: bool = True) -> ChoiceObjective:
+        return ChoiceObjective(self, Optimal(), problem, cache)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

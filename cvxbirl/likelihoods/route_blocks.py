@@ -14,7 +14,7 @@ import scipy.sparse as sp
 
 from cvxbirl.agents.base import EVEN_ODDS
 from cvxbirl.agents.links import Batch, Links
-from cvxbirl.agents.route_choice import Block, RouteChoice
+from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Choices:
+class DecisionScores:
     """About the distinct decisions in `rows`."""
 
     rows: Array
@@ -62,21 +62,21 @@ class Decisions:
         return last[1]
 
     def on_batch(
-        self, number: int, work: Callable[["Decisions", Block], T], weights: Array
+        self, number: int, work: Callable[["Decisions", GoalBlock], T], weights: Array
     ) -> list[T]:
         """One of the methods below, on each block of the batch with this number."""
         return [work(self, block) for block in self.routes(weights).blocks(self.batches[number])]
 
-    def log_probabilities(self, block: Block) -> tuple[Array, Array]:
+    def log_probabilities(self, block: GoalBlock) -> tuple[Array, Array]:
         """The block's rows, and theirs."""
         rows = block.batch.rows
         return rows, block.log_probabilities(self.taken[rows], block.batch.columns)
 
-    def expected(self, block: Block) -> Array:
+    def expected(self, block: GoalBlock) -> Array:
         """(K,): the gradient of Σ departures·V, which is the features' expected total."""
         return self.features @ block.flows(block.adjoint(*self._departures(block.batch)))
 
-    def moments(self, block: Block) -> tuple[Array, Array]:
+    def moments(self, block: GoalBlock) -> tuple[Array, Array]:
         """The same, and its Hessian. With z' the derivative of z, V'' = z''/z - (z'/z)²."""
         nodes, columns, departures = self._departures(block.batch)
         adjoint = block.adjoint(nodes, columns, departures)
@@ -89,10 +89,10 @@ class Decisions:
             slopes[k] = change[nodes, columns] / block.z[nodes, columns]
         return self.features @ flows, half + half.T - (slopes * departures) @ slopes.T
 
-    def with_moments(self, block: Block) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def with_moments(self, block: GoalBlock) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         return self.log_probabilities(block), self.moments(block)
 
-    def choices(self, block: Block) -> Choices:
+    def choices(self, block: GoalBlock) -> DecisionScores:
         """From all the links that were open where a decision was made."""
         batch, width = block.batch, len(block.batch.goals)
         taken = self.taken[batch.rows]
@@ -106,9 +106,11 @@ class Decisions:
         slopes = self._advantage_slopes(block, options, columns)
         chosen = np.searchsorted(owner * len(self.links) + options, cell * len(self.links) + taken)
         expected = np.bincount(cell, self.counts[batch.rows])[owner] * np.exp(logs)
-        return Choices(batch.rows, slopes[:, chosen].T, ties[cell], (slopes * expected) @ slopes.T)
+        return DecisionScores(
+            batch.rows, slopes[:, chosen].T, ties[cell], (slopes * expected) @ slopes.T
+        )
 
-    def log_odds(self, block: Block) -> tuple[Array, int]:
+    def log_odds(self, block: GoalBlock) -> tuple[Array, int]:
         """Σ (∇Q less its mean in the state)² over all open links, and their number."""
         options, owner, columns = self._open_links(block, *np.nonzero(block.z))
         slopes = self._advantage_slopes(block, options, columns)
@@ -132,13 +134,15 @@ class Decisions:
         cells = np.flatnonzero(net != 0)
         return cells % size, cells // size, net[cells]
 
-    def _open_links(self, block: Block, nodes: Array, columns: Array) -> tuple[Array, Array, Array]:
+    def _open_links(
+        self, block: GoalBlock, nodes: Array, columns: Array
+    ) -> tuple[Array, Array, Array]:
         """Those that leave these cells, and for each its cell's index and column."""
         options, owner = self.links.leaving(nodes)
         is_open = block.z[self.links.target[options], columns[owner]] > 0
         return options[is_open], owner[is_open], columns[owner[is_open]]
 
-    def _advantage_slopes(self, block: Block, options: Array, columns: Array) -> Array:
+    def _advantage_slopes(self, block: GoalBlock, options: Array, columns: Array) -> Array:
         """(K, n): the gradient of R + V(target) - V(source) on these open links."""
         ends = np.stack([self.links.source[options], self.links.target[options]])
         cells = np.ravel_multi_index((ends, columns), block.z.shape)

@@ -12,14 +12,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.agents.links import Batch
-from cvxbirl.agents.route_choice import Block, RouteChoice
+from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
 from cvxbirl.agents.route_trips import cores_for
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.boltzmann import Boltzmann
 from cvxbirl.likelihoods.choices import SoftmaxChoices
 from cvxbirl.likelihoods.objectives import Differentiable, Point
-from cvxbirl.likelihoods.route_blocks import Choices, Decisions
+from cvxbirl.likelihoods.route_blocks import Decisions, DecisionScores
 from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
@@ -129,7 +129,7 @@ class TripsPoint(Point):
     def by_trajectory(self) -> Array:
         return np.bincount(self.trips.demos.trajectory, self.logs[self.decisions.row])
 
-    def _over_blocks(self, work: Callable[[Decisions, Block], T]) -> Iterator[T]:
+    def _over_blocks(self, work: Callable[[Decisions, GoalBlock], T]) -> Iterator[T]:
         """The blocks' results in a fixed order, so that sums are the same on any workers."""
         self.decisions.routes(self.weights)  # refuses values that diverge, and is shared by threads
         on_batch = partial(Decisions.on_batch, work=work, weights=self.weights)
@@ -147,14 +147,14 @@ class TripsPoint(Point):
         return np.sum([hessian for _, hessian in self._moments], axis=0)
 
     @cached_property
-    def _choices(self) -> Choices:
+    def _choices(self) -> DecisionScores:
         count, sizes = len(self.logs), self.decisions.sizes
         scores, ties = np.empty((count, len(sizes))), np.empty(count, bool)
         fisher = np.zeros((len(sizes), len(sizes)))
         for part in self._over_blocks(Decisions.choices):
             scores[part.rows], ties[part.rows] = part.scores * sizes, part.ties
             fisher += part.fisher
-        return Choices(np.arange(count), scores, ties, fisher)
+        return DecisionScores(np.arange(count), scores, ties, fisher)
 
     def _log_odds(self) -> Array:
         decisions, routes = self.decisions, self.decisions.routes(self.weights)

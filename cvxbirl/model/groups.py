@@ -42,7 +42,7 @@ def stack(groups: Mapping[Any, Problem]) -> Problem:
     offsets = np.cumsum([0, *(problem.mdp.n_states for problem in problems)])
     check_size(offsets[-1], len(actions))
     blocks = [
-        _Block(name, problem, offset, _places(problem.mdp.actions, actions), len(actions))
+        _Group(name, problem, offset, _places(problem.mdp.actions, actions), len(actions))
         for name, problem, offset in zip(as_labels(groups, len(groups), "stack"), problems, offsets)
     ]
     return Problem(
@@ -59,7 +59,7 @@ def stack(groups: Mapping[Any, Problem]) -> Problem:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _Group:
     """One group's place in the whole."""
 
     name: str
@@ -109,7 +109,7 @@ def _check(groups: Mapping[Any, Problem]) -> None:
             )
 
 
-def _model(blocks: list[_Block], size: int, actions: dict[str, int]) -> MDP:
+def _model(blocks: list[_Group], size: int, actions: dict[str, int]) -> MDP:
     models = [block.problem.mdp for block in blocks]
     transitions = [
         block.rows(mdp.given, block.states(np.arange(mdp.n_states)), size)
@@ -129,7 +129,7 @@ def _model(blocks: list[_Block], size: int, actions: dict[str, int]) -> MDP:
     )
 
 
-def _endless(blocks: list[_Block]) -> Any:
+def _endless(blocks: list[_Group]) -> Any:
     """What the groups that say anything say. Below discount 1 it has no effect."""
     said_by = {block.problem.mdp.endless: block.name for block in blocks}
     said_by.pop(None, None)
@@ -141,7 +141,7 @@ def _endless(blocks: list[_Block]) -> Any:
     return next(iter(said_by)) if len(said_by) == 1 else None
 
 
-def _features(blocks: list[_Block], names: dict[str, int]) -> Sparse:
+def _features(blocks: list[_Group], names: dict[str, int]) -> Sparse:
     """On states if every group's are, and otherwise on pairs.
 
     Only a judge tells an ending from its expectation, so without preferences it is folded in.
@@ -175,7 +175,7 @@ def _features(blocks: list[_Block], names: dict[str, int]) -> Sparse:
     )
 
 
-def _reward(blocks: list[_Block]) -> Array | None:
+def _reward(blocks: list[_Group]) -> Array | None:
     """The known reward: on states if every group's is."""
     rewards = [block.problem.reward for block in blocks]
     on_states = [reward for reward in rewards if reward is not None and reward.ndim == 1]
@@ -193,13 +193,13 @@ def _initial(problems: list[Problem]) -> Array | None:
     return np.concatenate([size * problem.start for size, problem in zip(sizes, problems)])
 
 
-def _known(blocks: list[_Block], part: Callable[[Problem], Array | None]) -> Array | None:
+def _known(blocks: list[_Group], part: Callable[[Problem], Array | None]) -> Array | None:
     """The groups' (S, A) arrays one below another, if every group has one."""
     tables = [b.table(values) for b in blocks if (values := part(b.problem)) is not None]
     return np.vstack(tables) if len(tables) == len(blocks) else None
 
 
-def _preferences(blocks: list[_Block]) -> Preferences | None:
+def _preferences(blocks: list[_Group]) -> Preferences | None:
     better, worse = (
         _joined(blocks, lambda problem, side=side: getattr(problem.preferences, side, None))
         for side in SIDES
@@ -208,7 +208,7 @@ def _preferences(blocks: list[_Block]) -> Preferences | None:
 
 
 def _joined(
-    blocks: list[_Block], part: Callable[..., Demonstrations | None]
+    blocks: list[_Group], part: Callable[..., Demonstrations | None]
 ) -> Demonstrations | None:
     """The trajectories of the groups that have some."""
     moved: list[Demonstrations] = []

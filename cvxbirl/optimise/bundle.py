@@ -13,7 +13,7 @@ import numpy as np
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.curvature import DenseCurvature, curvature_at
 from cvxbirl.optimise.damping import STALL, SUFFICIENT, Damping
-from cvxbirl.optimise.step import LocalModel, Step
+from cvxbirl.optimise.step import LocalModel, TrialStep
 from cvxbirl.optimise.target import E, Iterate, Maximum, Target
 from cvxbirl.optimise.trace import Trace
 
@@ -64,7 +64,7 @@ def bundle(target: Target[E], start: Array, trace: Trace) -> Maximum[E] | None:
 
 
 def _near_loss(
-    target: Target[E], here: Iterate[E], step: Step, trial: Iterate[E] | None
+    target: Target[E], here: Iterate[E], step: TrialStep, trial: Iterate[E] | None
 ) -> Iterate[E] | None:
     """A failed trial that is close enough to learn from, if there is one.
 
@@ -112,13 +112,13 @@ class _Bundle(Generic[E]):
         slopes, offsets = map(np.array, zip(*planes))
         return LocalModel(self.target, self.here, self.curvature, slopes, offsets)
 
-    def forget_unused(self, step: Step) -> None:
+    def forget_unused(self, step: TrialStep) -> None:
         used = step.shares[1:] > UNUSED
         used[-RECENT:] = True
         most = len(step.move) + SPARE_PIECES if self.target.dense else PIECES_BY_PRODUCTS
         self.others = [piece for piece, keep in zip(self.others, used) if keep][-most:]
 
-    def move_to(self, there: Iterate[E], step: Step) -> None:
+    def move_to(self, there: Iterate[E], step: TrialStep) -> None:
         before, curvature, self.here = self.own, self.curvature, there
         self.others += [before] if before.x.any() else []
         fall = max(float(step.move @ (curvature @ step.move)), 0)
@@ -132,7 +132,7 @@ class _Bundle(Generic[E]):
             self.curvature, self.travelled = curvature_at(self.target, there.point), 0.0
             self.own = self._piece(there)
 
-    def learns_from(self, trial: Iterate[E], step: Step) -> bool:
+    def learns_from(self, trial: Iterate[E], step: TrialStep) -> bool:
         """Keep a failed trial's piece, and say whether it would have halved the promise."""
         self.others.append(self._piece(trial))
         slope, offset = self._plane(self.others[-1])

@@ -87,7 +87,7 @@ class Oracle(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class BoundedMaximum:
     weights: Array
     value: float  # of the target, at the weights
     bound: float  # on its maximum
@@ -127,10 +127,10 @@ class Concave:
 
     def answer(
         self, weights: Array, value: float, bound: float, multipliers: Callable[[], Array] | None
-    ) -> Answer:
+    ) -> BoundedMaximum:
         """A bound well below the value shows that one of them is wrong, so it fails too."""
         converged = abs(bound - value) <= self.tolerance(value)
-        return Answer(weights, value, bound, converged, multipliers)
+        return BoundedMaximum(weights, value, bound, converged, multipliers)
 
     def bound(self, plane: Plane, near: Array, centre: Array, radius: Array) -> float:
         """The most that plane + log prior can be within `radius` of the centre.
@@ -152,8 +152,8 @@ class Concave:
 
 
 def widening(
-    target: Concave, within: Callable[[Array], Answer | None], centre: Array, radius: Array
-) -> Answer | None:
+    target: Concave, within: Callable[[Array], BoundedMaximum | None], centre: Array, radius: Array
+) -> BoundedMaximum | None:
     """The answer in the first of ever wider boxes whose edge holds nothing back.
 
     Args:

@@ -15,7 +15,7 @@ from scipy.optimize import nnls
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.concave import Answer, Concave, Oracle, OutsideDomain, Plane, widening
+from cvxbirl.optimise.concave import BoundedMaximum, Concave, Oracle, OutsideDomain, Plane, widening
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
 
@@ -27,7 +27,9 @@ CLOSE_UP = 1e-4  # the share of the first box in which an answer that falls shor
 USEFUL_CUT = 0.01  # a plane must lower the master's answer by this share of the gap
 
 
-def maximise(target: Concave, oracle: Oracle, start: Array, guess: Array | None = None) -> Answer:
+def maximise(
+    target: Concave, oracle: Oracle, start: Array, guess: Array | None = None
+) -> BoundedMaximum:
     """From a start in the prior's support and f's domain. A guess need only be in the support."""
     search, radius = _Search(target, oracle, start), 2 * np.maximum(target.unit, np.abs(start))
     search.evaluate(start, 0)
@@ -66,7 +68,7 @@ class _Search:
     value: float = -np.inf
     best: Array = field(init=False)
 
-    def within(self, radius: Array) -> Answer:
+    def within(self, radius: Array) -> BoundedMaximum:
         """Iterate until the gap in this box is half the tolerance, or the limit is reached."""
         target, caution = self.target, FIRST_CAUTION
         for _ in target.trace.allowance():
@@ -125,7 +127,7 @@ class _Search:
                 return _Proposal(weights, value, size * np.ravel(below.dual_value).clip(0) / spans)
         raise SolverError("No solver could take a step within the prior. Simplify its constraints.")
 
-    def answer(self, proposal: _Proposal, radius: Array) -> Answer:
+    def answer(self, proposal: _Proposal, radius: Array) -> BoundedMaximum:
         """The master only proposes multipliers. The bound that they imply is worked out here."""
         target, link, n_planes = self.target, self.target.link, len(self.planes)
         shares, rate = proposal.multipliers.copy(), proposal.multipliers[:n_planes].sum()

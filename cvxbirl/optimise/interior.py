@@ -17,7 +17,7 @@ from numpy.linalg import LinAlgError
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
-from cvxbirl.optimise.concave import Answer, Concave
+from cvxbirl.optimise.concave import BoundedMaximum, Concave
 from cvxbirl.optimise.normal_equations import NormalEquations
 from cvxbirl.optimise.polyhedral import Polyhedral, checked
 from cvxbirl.optimise.solvers import FAR
@@ -41,7 +41,7 @@ PATIENCE = 25  # steps that may stall, and late iterates that may fail their che
 DIVERGED = 1e30  # a complementarity that only a program with no solution reaches
 
 
-def maximise(target: Concave, function: Polyhedral, fills_in: bool = False) -> Answer:
+def maximise(target: Concave, function: Polyhedral, fills_in: bool = False) -> BoundedMaximum:
     """Stop at the first iterate at which the best value and the best bound so far meet."""
     best = None
     for answer in _answers(target, function, fills_in):
@@ -55,7 +55,7 @@ def maximise(target: Concave, function: Polyhedral, fills_in: bool = False) -> A
     return best
 
 
-def _answers(target: Concave, function: Polyhedral, fills_in: bool) -> Iterator[Answer]:
+def _answers(target: Concave, function: Polyhedral, fills_in: bool) -> Iterator[BoundedMaximum]:
     """The late iterates that are feasible, with their bounds, from one run for each softness."""
     unit, scales = target.unit, function.scales(target.unit)
     program, lengths, size = _scaled(target, function)
@@ -87,24 +87,24 @@ class QuadraticProgram:
         return self.rows.T.tocsr()
 
 
-class Point(NamedTuple):
+class PrimalDual(NamedTuple):
     """An iterate, or a step from one."""
 
     x: Array
     surplus: Array
     multipliers: Array
 
-    def plus(self, step: "Point", primal: float = 1, dual: float = 1) -> "Point":
-        return Point(
+    def plus(self, step: "PrimalDual", primal: float = 1, dual: float = 1) -> "PrimalDual":
+        return PrimalDual(
             self.x + primal * step.x,
             self.surplus + primal * step.surplus,
             self.multipliers + dual * step.multipliers,
         )
 
-    def products(self, step: "Point", primal: float, dual: float) -> Array:
+    def products(self, step: "PrimalDual", primal: float, dual: float) -> Array:
         return (self.surplus + primal * step.surplus) * (self.multipliers + dual * step.multipliers)
 
-    def lengths(self, step: "Point") -> Array:
+    def lengths(self, step: "PrimalDual") -> Array:
         """The longest primal and dual shares of the step, up to 1, that leave nothing negative."""
         falls = (step.surplus / self.surplus).min(), (step.multipliers / self.multipliers).min()
         return 1 / np.maximum(1, np.negative(falls))
@@ -112,9 +112,9 @@ class Point(NamedTuple):
 
 def iterates(
     program: QuadraticProgram, equations: NormalEquations, softness: float
-) -> Iterator[Point]:
+) -> Iterator[PrimalDual]:
     """Points that approach the solution, for as long as the arithmetic holds."""
-    point = Point(0 * program.cost, *(np.full_like(program.floors, each) for each in START))
+    point = PrimalDual(0 * program.cost, *(np.full_like(program.floors, each) for each in START))
     stalls = 0
     while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED and stalls < PATIENCE:
         try:
@@ -134,7 +134,11 @@ class _Newton:
     """The optimality conditions, linearised at one point and factored."""
 
     def __init__(
-        self, program: QuadraticProgram, point: Point, equations: NormalEquations, softness: float
+        self,
+        program: QuadraticProgram,
+        point: PrimalDual,
+        equations: NormalEquations,
+        softness: float,
     ) -> None:
         self.program, self.point = program, point
         self.softened = point.surplus + softness * point.multipliers
@@ -142,7 +146,7 @@ class _Newton:
         self.infeasibility = program.rows @ point.x - program.floors - point.surplus
         self.imbalance = program.cost + self._imbalance(point)
 
-    def step(self) -> Point:
+    def step(self) -> PrimalDual:
         point, residuals = self.point, (self.infeasibility, self.imbalance)
         products = point.surplus * point.multipliers
         predictor = self._direction(-products, *residuals)
@@ -155,14 +159,14 @@ class _Newton:
 
     def _direction(
         self, change: Array | float, infeasibility: Array | float, imbalance: Array | float
-    ) -> Point:
+    ) -> PrimalDual:
         """The step that changes each surplus·multiplier by `change`, and clears both residuals."""
         _, surplus, multipliers = self.point
         pull = (change - multipliers * infeasibility) / self.softened
         in_x, in_multipliers = self.solve(pull, -imbalance)
-        return Point(in_x, (change - surplus * in_multipliers) / multipliers, in_multipliers)
+        return PrimalDual(in_x, (change - surplus * in_multipliers) / multipliers, in_multipliers)
 
-    def _recentred(self, step: Point, aim: float) -> Point:
+    def _recentred(self, step: PrimalDual, aim: float) -> PrimalDual:
         """Lengthen the step by pulling outlying products towards the aim."""
         point, lengths = self.point, self.point.lengths(step)
         for _ in range(CORRECTORS):
@@ -177,7 +181,7 @@ class _Newton:
             step, lengths = trial, longer
         return step
 
-    def _refined(self, step: Point) -> Point:
+    def _refined(self, step: PrimalDual) -> PrimalDual:
         """Iterative refinement, against the imbalance that the step would really leave."""
         best, least = step, np.inf
         for _ in range(REFINEMENTS + 1):
@@ -190,7 +194,7 @@ class _Newton:
             step = step.plus(self._direction(0, 0, left))
         return best
 
-    def _imbalance(self, point: Point) -> Array:
+    def _imbalance(self, point: PrimalDual) -> Array:
         return self.program.quadratic @ point.x - self.program.columns @ point.multipliers
 
 

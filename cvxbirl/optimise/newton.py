@@ -5,7 +5,7 @@ import numpy as np
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.curvature import curvature_at
 from cvxbirl.optimise.damping import STALL, SUFFICIENT, Damping
-from cvxbirl.optimise.step import LocalModel, Step
+from cvxbirl.optimise.step import LocalModel, TrialStep
 from cvxbirl.optimise.target import E, Iterate, Maximum, Target
 from cvxbirl.optimise.trace import Trace
 
@@ -45,7 +45,7 @@ def _model(target: Target[E], here: Iterate[E]) -> LocalModel:
     return LocalModel(target, here, curvature, target.gradient(here)[None], np.zeros(1))
 
 
-def _polished(target: Target[E], here: Iterate[E], step: Step, tolerance: float) -> Iterate[E]:
+def _polished(target: Target[E], here: Iterate[E], step: TrialStep, tolerance: float) -> Iterate[E]:
     """Near a maximum, one more step doubles the digits of the weights."""
     last = target.after(here, step.move)
     return last if last and last.value > here.value - tolerance else here

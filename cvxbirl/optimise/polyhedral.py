@@ -16,7 +16,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse, compressed
-from cvxbirl.optimise.concave import Answer, Concave, Oracle, OutsideDomain, Plane, widening
+from cvxbirl.optimise.concave import BoundedMaximum, Concave, Oracle, OutsideDomain, Plane, widening
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts, is_infeasible, solved
 
@@ -95,7 +95,7 @@ class Polyhedral:
 
 def checked(
     target: Concave, function: Polyhedral, x: Array, multipliers: Array, rate: float
-) -> Answer | None:
+) -> BoundedMaximum | None:
     """A solver's point and multipliers as an answer with a gap, or None if it is infeasible.
 
     `rate` is the link's slope at the point.
@@ -119,7 +119,7 @@ def checked(
     return target.answer(weights, target.value(f, weights), bound, lambda: multipliers)
 
 
-def maximise(target: Concave, function: Polyhedral, solver: str | None = None) -> Answer:
+def maximise(target: Concave, function: Polyhedral, solver: str | None = None) -> BoundedMaximum:
     """Try each solver on the whole program, and if need be again within growing boxes.
 
     A box keeps the weights from drifting, and shows whether an "unbounded" program really is.
@@ -184,7 +184,7 @@ def _best_answer(
     solvers: tuple[str, ...],
     outcomes: dict[str, str],
     radius: Array | None,
-) -> Answer | None:
+) -> BoundedMaximum | None:
     program, best = _Program(target, function, radius), None
     for name, outcome in attempts(program.goal, program.constraints, solvers):
         outcomes.setdefault(name, "failed" if outcome == "failed" else f'said "{outcome}"')
@@ -196,7 +196,7 @@ def _best_answer(
     return best
 
 
-def _better(one: Answer | None, other: Answer | None) -> Answer | None:
+def _better(one: BoundedMaximum | None, other: BoundedMaximum | None) -> BoundedMaximum | None:
     """The first that converged, or else the one with the smaller gap."""
     answers = [answer for answer in (one, other) if answer]
     return min(answers, key=lambda answer: 0 if answer.converged else answer.gap + 1, default=None)

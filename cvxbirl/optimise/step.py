@@ -25,7 +25,7 @@ BOX_ITERATIONS = 500
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TrialStep:
     move: Array
     gain: float  # that the model promises
     shares: Array  # how much each plane holds the step back; they sum to 1
@@ -39,7 +39,7 @@ class LocalModel:
     slopes: Array  # (planes, K)
     offsets: Array  # (planes,), the first 0 and none negative
 
-    def best_step(self, damping: float) -> Step:
+    def best_step(self, damping: float) -> TrialStep:
         """Raises `SolverError` if no solver's step passes its check."""
         target, density = self.target, self.target.density
         free = self._free_step(damping)
@@ -59,22 +59,22 @@ class LocalModel:
         fall += absolute @ (np.abs(x + move) - np.abs(x))
         return float((self.offsets + self.slopes @ move).min() - fall)
 
-    def _free_step(self, damping: float) -> Step:
+    def _free_step(self, damping: float) -> TrialStep:
         """By its dual, which mixes the planes' own Newton steps."""
         moves = self.curvature.solve(self.slopes.T, damping)
         gram = self.slopes @ moves
         shares = _least_on_simplex((gram + gram.T) / 2, self.offsets)
         gain = shares @ gram @ shares / 2 + shares @ self.offsets
-        return Step(moves @ shares * self.target.movable, float(gain), shares)
+        return TrialStep(moves @ shares * self.target.movable, float(gain), shares)
 
-    def _least_squares_step(self, damping: float, root: Array, free: Step) -> Step | None:
+    def _least_squares_step(self, damping: float, root: Array, free: TrialStep) -> TrialStep | None:
         """The point of the box nearest the free step, as the curvature measures distance."""
         movable, (low, high) = self.target.movable, self._box
         bounds, move = (low[movable], high[movable]), np.zeros(len(low))
         found = lsq_linear(root[:, movable], root @ free.move, bounds, "bvls", tol=1e-14)
         move[movable] = found.x
         gain = self.gain(move, damping)
-        return Step(move, gain, free.shares) if found.status > 0 and gain >= 0 else None
+        return TrialStep(move, gain, free.shares) if found.status > 0 and gain >= 0 else None
 
     @property
     def _box(self) -> tuple[Array, Array]:
@@ -82,7 +82,7 @@ class LocalModel:
         density, spread = self.target.density, self.target.spread
         return density.low * spread - self.here.x, density.high * spread - self.here.x
 
-    def _solver_step(self, damping: float, root: Array) -> Step:
+    def _solver_step(self, damping: float, root: Array) -> TrialStep:
         target, density, centre = self.target, self.target.density, self.here.weights
         tolerance = target.tolerance(self.here.value)
         size = SOLVER_RANGE * tolerance
@@ -113,10 +113,10 @@ class LocalModel:
             # Staying put gains nothing, so a step that loses is the solver's error.
             if density.contains(weights) and (gain := self.gain(move, damping)) > -size:
                 duals = np.maximum(np.ravel(below.dual_value) / spans, TINY)
-                return Step(move, gain, duals / duals.sum())
+                return TrialStep(move, gain, duals / duals.sum())
         raise SolverError("No solver could take a step within the prior. Simplify its constraints.")
 
-    def _step_in_box(self, damping: float, free: Step) -> Step:
+    def _step_in_box(self, damping: float, free: TrialStep) -> TrialStep:
         """With products alone, for the mixture of planes that the free step chose."""
         slope, box = free.shares @ self.slopes, Bounds(*self._box)
 
@@ -128,7 +128,7 @@ class LocalModel:
         start *= loss(start)[0] < 0
         options = {"maxiter": BOX_ITERATIONS, "ftol": 1e-12, "gtol": 0}
         found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=box, options=options)  # type: ignore[call-overload]
-        return Step(found.x, float(free.shares @ self.offsets - found.fun), free.shares)
+        return TrialStep(found.x, float(free.shares @ self.offsets - found.fun), free.shares)
 
 
 def _least_on_simplex(gram: Array, offsets: Array) -> Array:

@@ -25,7 +25,7 @@ HESSIAN_ACCURACY = 1e-6  # of an iterative solve; it costs half as much as one t
 PLAN_ACCURACY = 1e-10  # relative to the reward, before the horizon magnifies it
 
 
-class Rows:
+class StateRows:
     """The rows of T and Φ for the pairs of some states, or by default of all."""
 
     def __init__(self, features: Features, states: Array | None = None) -> None:
@@ -71,11 +71,11 @@ class Region:
         """Factor the policy's system if that pays, at about one solve for each weight."""
         self.resolvent.prepare(len(self.features), HESSIAN_ACCURACY)
 
-    def q_gradient(self, rows: Rows) -> Array:
+    def q_gradient(self, rows: StateRows) -> Array:
         """∇Q at these states, (n, A, K), with the digits that a Hessian needs."""
         return self._backed_up(rows, self._rough_jacobian)
 
-    def _backed_up(self, rows: Rows, jacobian: Array) -> Array:
+    def _backed_up(self, rows: StateRows, jacobian: Array) -> Array:
         gradient = rows.transitions @ jacobian
         gradient *= self.features.mdp.discount
         gradient += rows.features.toarray()
@@ -83,11 +83,11 @@ class Region:
 
     def advantage_change(self, states: Array) -> Array:
         """∇(Q - V) at these states, (n*A, K)."""
-        gradient = self._backed_up(Rows(self.features, states), self.jacobian)
+        gradient = self._backed_up(StateRows(self.features, states), self.jacobian)
         gradient -= self.jacobian[states, None]
         return gradient.reshape(-1, len(self.features))
 
-    def push_forward(self, blocks: list[Rows], directions: Array) -> list[Array]:
+    def push_forward(self, blocks: list[StateRows], directions: Array) -> list[Array]:
         """∇Q·directions at each block of states, (n, A, m), by one solve with m columns."""
         later = self.features.mdp.discount * self.resolvent.solve(self.earned @ directions)
         return [
@@ -95,7 +95,7 @@ class Region:
             for rows in blocks
         ]
 
-    def pull_back(self, blocks: list[Rows], slopes: list[Array]) -> Array:
+    def pull_back(self, blocks: list[StateRows], slopes: list[Array]) -> Array:
         """The transpose of `push_forward`: Σ ∇Qᵀ·slopes, (K, m)."""
         flat = [slope.reshape(-1, slope.shape[2]) for slope in slopes]
         arrivals = sum(rows.transposed[0] @ slope for rows, slope in zip(blocks, flat))

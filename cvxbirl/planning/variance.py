@@ -15,7 +15,7 @@ from cvxbirl.model import graph
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.numerics.symmetric import Product, Symmetric, row_blocks
-from cvxbirl.planning.gradients import Region, Rows
+from cvxbirl.planning.gradients import Region, StateRows
 from cvxbirl.planning.width import is_narrow
 
 NEGLIGIBLE = 1e-12  # a state with less than this share of the largest amount is left out
@@ -31,7 +31,7 @@ def centred(policy: Array, change: Array) -> Array:
 @dataclass(frozen=True, eq=False)
 class _Term:
     region: Region
-    rows: Rows
+    rows: StateRows
     amounts: Array  # (n, A)
     policy: Array  # (n, A)
 
@@ -45,10 +45,10 @@ class _Term:
         weight = np.abs(self.amounts) @ np.ones(n_actions)
         kept = np.flatnonzero(weight > NEGLIGIBLE * weight.max())
         parts = (kept[block] for block in row_blocks(len(kept), size, n_actions))
-        sums = (self._sum(Rows(features, self.rows.states[part]), part) for part in parts)
+        sums = (self._sum(StateRows(features, self.rows.states[part]), part) for part in parts)
         return sum(sums, np.zeros((size, size)))
 
-    def _sum(self, rows: Rows, part: Array | slice) -> Array:
+    def _sum(self, rows: StateRows, part: Array | slice) -> Array:
         change = centred(self.policy[part], self.region.q_gradient(rows))
         change = change.reshape(-1, change.shape[2])
         return change.T @ (self.amounts[part].reshape(-1, 1) * change)
@@ -77,7 +77,7 @@ class QVariance(Symmetric):
     terms: tuple[_Term, ...]
 
     @classmethod
-    def of(cls, region: Region, rows: Rows, amounts: Array, policy: Array) -> "QVariance":
+    def of(cls, region: Region, rows: StateRows, amounts: Array, policy: Array) -> "QVariance":
         """For (n, A) amounts and policy at the states of `rows`."""
         return cls(region, (_Term(region, rows, amounts, policy),))
 

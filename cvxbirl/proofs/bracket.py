@@ -14,7 +14,7 @@ from cvxbirl.errors import SolverError
 from cvxbirl.model import graph
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.proofs.exact import ExactPolicy, Rows, divide_up, where_else_zero, whole_numbers
+from cvxbirl.proofs.exact import ExactPolicy, ExactRows, divide_up, where_else_zero, whole_numbers
 from cvxbirl.proofs.rational import exact_values
 
 MAX_SCALE_BITS = 1400  # past the smallest float, with digits to spare
@@ -105,7 +105,7 @@ class Bracket:
     def _half_widths(self) -> Array:
         return np.where(self.earning, self.steps * self._largest_residual, 0)
 
-    def _begin(self, rows: Rows) -> None:
+    def _begin(self, rows: ExactRows) -> None:
         self.rows = rows
         paid = np.zeros(self.mdp.n_states, bool)
         paid[rows.state] = rows.paid != 0

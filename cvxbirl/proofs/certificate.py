@@ -10,7 +10,7 @@ from typing import Any
 from cvxbirl.errors import needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.proofs.mistakes import Mistake, Mistakes
-from cvxbirl.proofs.writing import Proof, Stuck, write
+from cvxbirl.proofs.writing import Findings, Stuck, write
 
 NAMED_ACTIONS = 3  # of a mixed policy, so that a mistake fits on a line
 
@@ -35,7 +35,7 @@ class Certificate:
     witness: tuple[int, int] | None
     radius: float | None
     mistakes: tuple[Mistake, ...]
-    _proof: Proof | Stuck
+    _proof: Findings | Stuck
     _staying: frozenset[int]  # the states of the mistakes at which it is better to stay for ever
 
     @property
@@ -96,7 +96,7 @@ def certificate_of(
     verdict: str,
     lower: float,
     upper: float,
-    proof: Proof | Stuck,
+    proof: Findings | Stuck,
     mistakes: Mistakes | None = None,
     radius: float | None = None,
 ) -> Certificate:

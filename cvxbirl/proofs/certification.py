@@ -15,7 +15,7 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.certificate import Certificate, certificate_of, outward
-from cvxbirl.proofs.exact import ExactPolicy, Rows, exact_start
+from cvxbirl.proofs.exact import ExactPolicy, ExactRows, exact_start
 from cvxbirl.proofs.mistakes import largest_gains, ways_out
 from cvxbirl.proofs.optimality import Rounding, prove_optimal
 from cvxbirl.proofs.reading import Reading
@@ -27,7 +27,7 @@ from cvxbirl.proofs.regret import (
     narrow_regret,
     settled_regret,
 )
-from cvxbirl.proofs.writing import Proof, Question, Stuck
+from cvxbirl.proofs.writing import Findings, Question, Stuck
 
 BUDGET = 1100  # states in one dense rational solve: a 33 x 33 grid, in a few seconds
 MAX_BUDGET = 10_000  # the dense matrix of fractions then takes gigabytes
@@ -82,7 +82,7 @@ def certify(
             f"budget is limited to {MAX_BUDGET:,} states, since an exact solve is dense."
         )
     given = checked_policy(mdp, policy)
-    reading = Reading.of(Rows(mdp, checked_reward(mdp, reward)), budget)
+    reading = Reading.of(ExactRows(mdp, checked_reward(mdp, reward)), budget)
     question = Question(reading, given, exact_start(mdp) if from_initial else None, limit)
     scope = visited(mdp, given) if from_initial else ~mdp.ends
     model, stopping = reading.model, reading.policy(given)
@@ -95,7 +95,7 @@ def certify(
         own = _completed(model, stopping, scope)
     else:
         own = Bracket(ExactPolicy(model, stopping))
-    return _decide(Proof(question, own), scope, budget)
+    return _decide(Findings(question, own), scope, budget)
 
 
 def assert_optimal(
@@ -113,7 +113,7 @@ def assert_optimal(
     return certificate
 
 
-def _decide(proof: Proof, scope: Array, budget: int) -> Certificate:
+def _decide(proof: Findings, scope: Array, budget: int) -> Certificate:
     """The first verdict that applies to a policy whose values are finite."""
     rounding, tolerance = Rounding(proof.own), proof.question.tolerance
     if optimal := prove_optimal(proof.own, rounding, budget):
@@ -131,7 +131,7 @@ def _decide(proof: Proof, scope: Array, budget: int) -> Certificate:
     return _judge(proof, proof.regret, tolerance, scope)
 
 
-def _completed(model: Rows, given: Array, scope: Array) -> Bracket:
+def _completed(model: ExactRows, given: Array, scope: Array) -> Bracket:
     """The policy, replaced by an optimal one wherever it never goes.
 
     That leaves its regret from the start as it was, and makes it optimal everywhere exactly when
@@ -146,7 +146,7 @@ def _completed(model: Rows, given: Array, scope: Array) -> Bracket:
     return own
 
 
-def _negligible_regret(proof: Proof, allowance: Fraction, budget: int) -> Regret:
+def _negligible_regret(proof: Findings, allowance: Fraction, budget: int) -> Regret:
     """Where every gain is rounding: bounds on one side of the allowance, and worth stating."""
     own = proof.own
     enough = NEGLIGIBLE_SHARE * Fraction(np.abs(own.values).max(), own.scale) + NEGLIGIBLE
@@ -159,7 +159,9 @@ def _negligible_regret(proof: Proof, allowance: Fraction, budget: int) -> Regret
     return settled_regret(own, proof.question.start, budget, settled)
 
 
-def _decisive_regret(proof: Proof, tolerance: Fraction | None, scope: Array, budget: int) -> Regret:
+def _decisive_regret(
+    proof: Findings, tolerance: Fraction | None, scope: Array, budget: int
+) -> Regret:
     """Bounds that meet the tolerance, or else lie above it, agree, and single out a witness."""
     own = proof.own
     in_scope = scope[own.policy.model.state]
@@ -175,7 +177,9 @@ def _decisive_regret(proof: Proof, tolerance: Fraction | None, scope: Array, bud
     return narrow(own, proof.question.start, budget, settled)
 
 
-def _judge(proof: Proof, regret: Regret, tolerance: Fraction | None, scope: Array) -> Certificate:
+def _judge(
+    proof: Findings, regret: Regret, tolerance: Fraction | None, scope: Array
+) -> Certificate:
     """The verdict on a policy which is not proved optimal."""
     lower, upper = outward(regret.lower, -1), outward(regret.upper, 1)
     if regret.is_within(tolerance):

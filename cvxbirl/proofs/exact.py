@@ -45,7 +45,7 @@ def divide_up(top: Array, bottom: Array) -> Array:
     return -(-top // bottom)
 
 
-class Rows:
+class ExactRows:
     """Rows of an exact model, each an action or a mixture of actions in one state.
 
     The moves are stored as in a CSR matrix. Row i leaves `state[i]` for each of its `successors`
@@ -76,7 +76,7 @@ class Rows:
         """For each row, a denominator that serves both its reward and γ times its chances."""
         return self.total * (self.discount.denominator * self.unit)
 
-    def select(self, rows: Array) -> "Rows":
+    def select(self, rows: Array) -> "ExactRows":
         chosen, lengths = copy.copy(self), np.diff(self.starts)[rows]
         chosen.starts = np.append(0, np.cumsum(lengths))
         offsets = np.repeat(self.starts[rows] - chosen.starts[:-1], lengths)
@@ -86,7 +86,7 @@ class Rows:
         chosen.total, chosen.paid = self.total[rows], self.paid[rows]
         return chosen
 
-    def mixed(self, probabilities: Array) -> "Rows":
+    def mixed(self, probabilities: Array) -> "ExactRows":
         """One row for each state: the mean of its rows, weighted by their probabilities."""
         firsts = np.flatnonzero(np.diff(self.state, prepend=-1))
         if len(firsts) == len(self.state):
@@ -103,13 +103,13 @@ class Rows:
         mixed.paid = np.add.reduceat(self.paid * factor, firsts)
         return mixed
 
-    def paying(self, paid: Array) -> "Rows":
+    def paying(self, paid: Array) -> "ExactRows":
         """The same moves, with other rewards over the same denominators."""
         other = copy.copy(self)
         other.paid = paid
         return other
 
-    def with_stop(self, where: Array, pairs: Array | None = None) -> "Rows":
+    def with_stop(self, where: Array, pairs: Array | None = None) -> "ExactRows":
         """For the model that `endless.with_stop` makes. To stop pays nothing."""
         kept = self if pairs is None else self.select(np.flatnonzero(pairs.ravel()[self.pairs]))
         other = copy.copy(self)
@@ -174,7 +174,7 @@ class Gain(NamedTuple):
 class ExactPolicy:
     """A policy on an exact model, with one mixed row for each state that is not terminal."""
 
-    def __init__(self, model: Rows, given: Array) -> None:
+    def __init__(self, model: ExactRows, given: Array) -> None:
         self.model, self.given = model, given
         probabilities = given.ravel()[model.pairs]
         taken = probabilities > 0

@@ -17,7 +17,7 @@ from cvxbirl.numerics.arrays import Array, first, row_maxima
 from cvxbirl.planning.hard import best_total
 from cvxbirl.planning.loops import CANCELS, cancelling_loop
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.exact import ExactPolicy, Rows
+from cvxbirl.proofs.exact import ExactPolicy, ExactRows
 from cvxbirl.proofs.regret import best_policy, settled_regret
 
 
@@ -32,13 +32,13 @@ class LosingLoops(NamedTuple):
 class Reading:
     """A model, read as its `endless` says."""
 
-    stated: Rows
-    model: Rows  # with the action stop, if any pair is staying
+    stated: ExactRows
+    model: ExactRows  # with the action stop, if any pair is staying
     staying: Array  # (S, A)
     loops: LosingLoops | None
 
     @classmethod
-    def of(cls, stated: Rows, budget: int) -> "Reading":
+    def of(cls, stated: ExactRows, budget: int) -> "Reading":
         mdp = stated.mdp
         if not endless.may_stay(mdp):
             return cls(stated, stated, np.zeros(mdp.shape, bool), None)
@@ -68,7 +68,7 @@ class Reading:
         return endless.stopped(given, endless.resting(self.mdp, given, self.staying))
 
 
-def _losing_loops(stated: Rows, budget: int) -> LosingLoops | None:
+def _losing_loops(stated: ExactRows, budget: int) -> LosingLoops | None:
     """None if every pair with a positive reward may end the episode, which needs no evidence."""
     mdp = stated.mdp
     paying = stated.on_pairs(stated.paid > 0)
@@ -91,7 +91,7 @@ def _ranks(mdp: MDP, loops: Array, component: Array) -> Array:
     return (1 + np.argsort(order))[component] * ~mdp.ends
 
 
-def _potential(stated: Rows, loops: Array, budget: int) -> tuple[Array, int]:
+def _potential(stated: ExactRows, loops: Array, budget: int) -> tuple[Array, int]:
     """A ceiling on what can be collected in the loops, with each reward raised a little."""
     factor = round(1 / CANCELS)
     within = stated.with_stop(~stated.mdp.ends, loops)

@@ -14,7 +14,7 @@ from cvxbirl.numerics.arrays import Array, first
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.loops import tied_model
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.exact import ExactPolicy, Rows, where_else_zero, whole_numbers
+from cvxbirl.proofs.exact import ExactPolicy, ExactRows, where_else_zero, whole_numbers
 
 AGREEMENT = Fraction(1, 10**8)  # bounds this close agree to six digits, with two to spare
 TIE_DIGITS = 60  # doubt that outlasts so many is almost surely a tie, which needs an exact solve
@@ -59,7 +59,7 @@ def overall(numbers: Array, start: Array | None) -> Fraction:
     return Fraction((start * numbers).sum(), start.sum())
 
 
-def best_policy(model: Rows) -> Array:
+def best_policy(model: ExactRows) -> Array:
     """Optimal to within rounding, (S, A)."""
     return one_hot(model.mdp, optimise(model.mdp, model.on_pairs(model.rewards()))[1])
 
@@ -111,7 +111,7 @@ def improved(bracket: Bracket, where: Array | None = None) -> Bracket | None:
     return Bracket(ExactPolicy(model, policy))
 
 
-def best_in_each_state(model: Rows, rows: Array, gains: Array) -> Array:
+def best_in_each_state(model: ExactRows, rows: Array, gains: Array) -> Array:
     """Of these rows, each state's with the largest gain, the largest of all first."""
     rows = rows[np.argsort(-gains[rows], kind="stable")]
     return rows[np.sort(np.unique(model.state[rows], return_index=True)[1])]

@@ -16,7 +16,7 @@ from cvxbirl.files.atomic import PathLike
 from cvxbirl.files.folder import load
 from cvxbirl.model.problem import Problem
 from cvxbirl.proofs.certificate import statement
-from cvxbirl.proofs.exact import Rows, exact_start
+from cvxbirl.proofs.exact import ExactRows, exact_start
 from cvxbirl.proofs.writing import pair_entries, policy_entries
 
 
@@ -127,7 +127,7 @@ def _compare(file: dict[str, Any], problem: Problem, path: PathLike) -> list[str
     if mdp.discount == 1 and mdp.endless:
         require(file["endless"] == mdp.endless, f'endless, which it takes as "{file["endless"]}",')
     require(set(states) == set(mdp.states), "the set of states")
-    model = Rows(mdp, np.zeros(mdp.shape) if problem.reward is None else problem.reward)
+    model = ExactRows(mdp, np.zeros(mdp.shape) if problem.reward is None else problem.reward)
     policy = policy_entries(model, mdp.uniform_policy if problem.policy is None else problem.policy)
     place = {label: at for at, label in enumerate(states)}
     parts = ["model"] + [

@@ -11,7 +11,7 @@ import numpy as np
 
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.exact import Rows, decimals
+from cvxbirl.proofs.exact import ExactRows, decimals
 from cvxbirl.proofs.optimality import Rounding
 from cvxbirl.proofs.reading import Reading
 from cvxbirl.proofs.regret import Regret
@@ -35,7 +35,7 @@ class Question:
 
 
 @dataclass(eq=False)
-class Proof:
+class Findings:
     """What the prover found about a policy whose values are finite."""
 
     question: Question
@@ -78,7 +78,7 @@ class Stuck:
         yield "rival", self.question.entries(self.rival)
 
 
-def write(stream: TextIO, claim: dict[str, Any], proof: Proof | Stuck) -> None:
+def write(stream: TextIO, claim: dict[str, Any], proof: Findings | Stuck) -> None:
     """Write one JSON object, with the pairs last and a line for each state's.
 
     So neither the writer nor a reader need hold the whole model as text.
@@ -119,13 +119,13 @@ def _loop_parts(reading: Reading) -> Iterator[tuple[str, Any]]:
         yield "potential", _vector(*reading.loops.potential)
 
 
-def pair_entries(model: Rows) -> Iterator[list[Any]]:
+def pair_entries(model: ExactRows) -> Iterator[list[Any]]:
     """For each state, each pair's [action, reward, total, successors, weights] in lowest terms."""
     entries = _row_entries(model)
     return (list(islice(entries, count)) for count in model.mdp.available.sum(axis=1).tolist())
 
 
-def _row_entries(model: Rows) -> Iterator[list[Any]]:
+def _row_entries(model: ExactRows) -> Iterator[list[Any]]:
     starts, actions = model.starts.tolist(), (model.pairs % model.mdp.n_actions).tolist()
     divisors = np.gcd.reduceat(model.weights, model.starts[:-1])
     common = np.gcd(model.paid, model.denominators)
@@ -141,7 +141,7 @@ def _row_entries(model: Rows) -> Iterator[list[Any]]:
         ]
 
 
-def policy_entries(model: Rows, policy: Array) -> list[list[str]]:
+def policy_entries(model: ExactRows, policy: Array) -> list[list[str]]:
     """For each state, a whole weight for each of its pairs, in lowest terms."""
     weights, counts = decimals(policy.ravel()[model.pairs])[0], model.mdp.available.sum(axis=1)
     starts = np.cumsum(counts) - counts

@@ -27,7 +27,7 @@ from cvxbirl.priors import Prior
 from cvxbirl.regions.expert import completed_occupancy, completed_policy, seen_occupancy
 from cvxbirl.regions.optimality import value_upper_bound
 from cvxbirl.regions.partly_seen import Regret, SeenShortfall, value_ceiling
-from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Answer, Polyhedron
+from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Extremum, Polyhedron
 from cvxbirl.regions.shortfall import PolicyCut, Scale, Shortfall, shortfall
 from cvxbirl.regions.support import support_of
 from cvxbirl.regions.visits import or_else, visits_of
@@ -156,7 +156,7 @@ class NearSet(WeightSet):
         return self._regret(mdp.uniform_policy) <= GAP * self._value_size(self._set.member)
 
     @cached_property
-    def _best_fit(self) -> Answer:
+    def _best_fit(self) -> Extremum:
         """The weights under which the expert falls least short."""
         exact, support = self._shortfall.with_no_slack(), replace(self._set.support, scales=())
         try:
@@ -185,14 +185,14 @@ class NearSet(WeightSet):
             return self._set.most(task.features.totals(own.expert - visits)) + self.slack
         return Regret(own, visits).greatest(self._set)[0] if own.bounds_values else np.inf
 
-    def _least_bound(self) -> tuple[float, Answer | None]:
+    def _least_bound(self) -> tuple[float, Extremum | None]:
         """The least `_regret` of any policy and, if it is finite, the answer that proves it."""
         own = self._shortfall
         if isinstance(own, Shortfall):
             return self.slack - self.least_slack, self._best_fit
         return Regret(own, None).greatest(self._set) if own.bounds_values else (np.inf, None)
 
-    def _value_size(self, answer: Answer) -> float:
+    def _value_size(self, answer: Extremum) -> float:
         scale = self._shortfall.scale
         return float(scale.horizon * (scale.sizes @ answer.frame.span))
 

@@ -27,9 +27,9 @@ from cvxbirl.optimise.solvers import FAR, is_infeasible, solved
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix
-from cvxbirl.regions.polyhedron import VIOLATION, Answer, Cut, Floors, Polyhedron, multipliers
+from cvxbirl.regions.polyhedron import VIOLATION, Cut, Extremum, Margins, Polyhedron, multipliers
 from cvxbirl.regions.shortfall import PolicyCut, Scale, value_solvers
-from cvxbirl.regions.support import Frame, Support
+from cvxbirl.regions.support import SearchBox, Support
 from cvxbirl.regions.visits import replan
 
 MAX_WIDE_STATES = 10_000  # the factors of a program on a wide model are dense in the states
@@ -106,7 +106,7 @@ class SeenShortfall:
         exact.slack = 0
         return exact
 
-    def least_at(self, answer: Answer) -> float:
+    def least_at(self, answer: Extremum) -> float:
         """The least d·δ under the weights of the widest margin that `with_no_slack` has."""
         return float(-answer.margin * answer.rates[0] * self.scale.value(answer.frame))
 
@@ -127,17 +127,17 @@ class SeenShortfall:
         slacks = self.bellman @ rise
         return is_infeasible([slacks >= 0, self.seen @ slacks <= 0, self.start @ rise >= 1])
 
-    def lengths(self, frame: Frame) -> Array:
+    def lengths(self, frame: SearchBox) -> Array:
         return np.array([self.scale.value(frame) + self.slack])
 
     def pose(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
         constraints, read = self.pose_values(frame, step, floors)
         return constraints, lambda: self.cut(frame, read())
 
     def pose_values(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], _Sum]]:
         """The constraints, in units of the frame's reward, and their sum once they are solved."""
         size = self.scale.reward(frame)
@@ -163,7 +163,7 @@ class SeenShortfall:
 
         return [optimal, within, *below], read
 
-    def cut(self, frame: Frame, total: _Sum) -> Cut | None:
+    def cut(self, frame: SearchBox, total: _Sum) -> Cut | None:
         """The sum as an inequality on the weights alone; None unless V has dropped out of it."""
         if np.abs(total.on_values).sum() > VIOLATION * max(total.flows.sum(), 1):
             return None
@@ -172,7 +172,7 @@ class SeenShortfall:
         terms = total.flows @ abs(self.rewards) / size
         return Cut(total.height / size, slope, terms, total.multipliers / size)
 
-    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
         size = self.scale.reward(frame)
         values = size * solved(self.values)
         slacks = self.bellman @ values - self.rewards @ weights
@@ -212,7 +212,7 @@ class Regret:
         self._visits = None if visits is None else visits[self._mdp.available]
         self._unit = 1.0
 
-    def greatest(self, rewards: Polyhedron) -> tuple[float, Answer]:
+    def greatest(self, rewards: Polyhedron) -> tuple[float, Extremum]:
         """The bound over a set that is not empty, and the weights that reach it."""
         program = Polyhedron(self, rewards.support, np.ones(2, bool))
         while True:
@@ -226,13 +226,13 @@ class Regret:
             assert best is not None  # the prior is bounded
             return float(best.margin * best.rates[1] * self.lengths(best.frame)[1]), best
 
-    def lengths(self, frame: Frame) -> Array:
+    def lengths(self, frame: SearchBox) -> Array:
         own = self.shortfall
         taken = 0 if self._visits is None else self._visits @ (abs(own.rewards) @ frame.span)
         return np.append(own.lengths(frame), self._unit * own.scale.value(frame) + taken)
 
     def pose(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
         own, length = self.shortfall, self.lengths(frame)[1]
         constraints, read = own.pose_values(frame, step, floors)
@@ -265,7 +265,7 @@ class Regret:
 
         return [*constraints, above], cut
 
-    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
         own = self.shortfall
         size = own.scale.reward(frame)
         if self._visits is not None:

@@ -22,8 +22,8 @@ from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.gradients import Region
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import bellman_slack, rival_pairs
-from cvxbirl.regions.polyhedron import FEASIBLE, Cut, Floors, multipliers
-from cvxbirl.regions.support import Frame
+from cvxbirl.regions.polyhedron import FEASIBLE, Cut, Margins, multipliers
+from cvxbirl.regions.support import SearchBox
 
 FEW_FEATURES = 64  # up to here the rows are worked out on a model of any size
 SMALL_MATRIX = 2_000_000  # and with more features, if they have at most so many entries
@@ -75,7 +75,7 @@ class PolicySlacks(ABC):
         self._leeway = rounding[visible] / lengths[visible]
         used = np.bincount(features.matrix.indices, minlength=len(features)) > 0
         self._sizes = features.sizes * used  # a feature that is zero adds no rounding
-        self._by_frame: dict[Frame, Array] = {}
+        self._by_frame: dict[SearchBox, Array] = {}
 
     @abstractmethod
     def slacks(self, weights: Array) -> Array: ...
@@ -97,17 +97,17 @@ class PolicySlacks(ABC):
 
     @abstractmethod
     def _posed(
-        self, frame: Frame, step: cp.Variable, mask: Array
+        self, frame: SearchBox, step: cp.Variable, mask: Array
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
         """The rows to give a solver, their slacks over their lengths, and what defines those."""
 
-    def lengths(self, frame: Frame) -> Array:
+    def lengths(self, frame: SearchBox) -> Array:
         if frame not in self._by_frame:
             self._by_frame[frame] = self._lengths(frame.span)
         return self._by_frame[frame]
 
     def pose(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut]]:
         rows, slacks, definitions = self._posed(frame, step, floors.mask)
         if not len(rows):
@@ -122,7 +122,7 @@ class PolicySlacks(ABC):
 
         return [*definitions, above], cut
 
-    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
         least = solved(floors.margin) * floors.rates - self._allowance(floors)
         return (least - self.slacks(weights) / self.lengths(frame)) * floors.mask
 
@@ -141,14 +141,14 @@ class PolicySlacks(ABC):
         """The size of the terms in each entry of the gradient of amounts·slacks."""
         return amounts @ self.lengths(self._natural) * self.spread
 
-    def _allowance(self, floors: Floors) -> Array:
+    def _allowance(self, floors: Margins) -> Array:
         """A row's rounding must not cut off weights that are really inside."""
         needed = (self._leeway > FEASIBLE) & (floors.lenient | ~self.strict)
         return np.where(needed, self._leeway, 0)
 
     def _keep(self, rows: Array) -> None:
         self.pairs = self.pairs[rows]
-        self._natural = Frame(0 * self.spread, 1 / self.spread, np.ones(len(self.spread), bool))
+        self._natural = SearchBox(0 * self.spread, 1 / self.spread, np.ones(len(self.spread), bool))
 
     def _terms(self) -> Array:
         """The size of the terms of each slack, when each feature's largest is 1."""
@@ -204,7 +204,7 @@ class SlackMatrix(PolicySlacks):
         return np.sqrt(np.einsum("ik,ik,k->i", self._rows, self._rows, span**2))
 
     def _posed(
-        self, frame: Frame, step: cp.Variable, mask: Array
+        self, frame: SearchBox, step: cp.Variable, mask: Array
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
         rows = np.flatnonzero(self._admitted & mask)
         if not len(rows):
@@ -238,7 +238,7 @@ class _SlackProgram(PolicySlacks):
         return np.sqrt(np.mean([self.slacks(span * probe) ** 2 for probe in probes], axis=0))
 
     def _posed(
-        self, frame: Frame, step: cp.Variable, mask: Array
+        self, frame: SearchBox, step: cp.Variable, mask: Array
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
         features, rows = self.features, np.flatnonzero(mask)
         mdp, size = features.mdp, (features.sizes * frame.span).max()

@@ -20,7 +20,7 @@ from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import attempts, solved
-from cvxbirl.regions.support import Frame, Support
+from cvxbirl.regions.support import SearchBox, Support
 
 # All are shares of the size of the terms in question.
 FEASIBLE = 1e-9  # ten times what the solvers are asked for; a thinner margin is a tie
@@ -47,15 +47,15 @@ class Inequalities(Protocol):
     strict: Array  # (n,) mask of those that can be above zero; the others are halves of equations
     solvers: tuple[str, ...]  # in the order that suits the program
 
-    def lengths(self, frame: Frame) -> Array:
+    def lengths(self, frame: SearchBox) -> Array:
         """The size of each slack within a frame."""
 
     def pose(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
         """Constraints that keep slacks above the floors, and the cut once they are solved."""
 
-    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
         """By how much each slack, over its length, falls below its solved floor."""
 
     def admit(self, violations: Array) -> bool:
@@ -63,7 +63,7 @@ class Inequalities(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Floors:
+class Margins:
     """slack / length >= rates·margin, for the inequalities under `mask`."""
 
     mask: Array
@@ -73,10 +73,10 @@ class Floors:
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class Extremum:
     weights: Array
     margin: float
-    frame: Frame
+    frame: SearchBox
     cut: Cut | None  # None if the solver's multipliers give none
     rates: Array  # of the floors that it met
 
@@ -93,21 +93,21 @@ class Polyhedron:
     mask: Array
 
     @cached_property
-    def member(self) -> Answer:
+    def member(self) -> Extremum:
         """Weights in the set, from the first frame that has any; or the proof that none has.
 
         They come from the widest margin on every inequality, a program that is always feasible.
         """
         zero = 0 * self.support.spread
         if self.support.surely_contains(zero):
-            return Answer(zero, 0, self.support.frames[0], None, 0.0 * self.mask)
+            return Extremum(zero, 0, self.support.frames[0], None, 0.0 * self.mask)
         for answer in self._search(None, lambda frame: 1.0 * self.mask, lenient=True):
             if answer.margin >= -FEASIBLE or self._margin_bound(answer) < -FEASIBLE:
                 return answer
         raise self._failure()
 
     @cached_property
-    def centre(self) -> Answer:
+    def centre(self) -> Extremum:
         """The deepest weights in the first frame with an interior; or the proof that none has."""
         if self.is_empty:
             return self.member
@@ -126,9 +126,9 @@ class Polyhedron:
         """Whether some weights leave room in every strict inequality."""
         return self.centre.margin > FEASIBLE
 
-    def centre_of(self, frame: Frame) -> Answer:
+    def centre_of(self, frame: SearchBox) -> Extremum:
         """Deep weights at the scale of one frame, or failing that the set's own centre."""
-        floors = Floors(self.mask, 1.0 * self.inequalities.strict, cp.Variable(), lenient=False)
+        floors = Margins(self.mask, 1.0 * self.inequalities.strict, cp.Variable(), lenient=False)
         if frame is self.centre.frame:
             return self.centre
         return next(self._answers(frame, None, floors), self.centre)
@@ -139,10 +139,10 @@ class Polyhedron:
         if not free.any():
             return float(slope @ self.member.weights)
 
-        def size(frame: Frame) -> float:
+        def size(frame: SearchBox) -> float:
             return np.abs(free * frame.unit).max()
 
-        def goal(frame: Frame) -> _Goal:
+        def goal(frame: SearchBox) -> _Goal:
             return lambda step: free * frame.unit / size(frame) @ step
 
         for count, answer in enumerate(self._search(goal, None, self.member.frame)):
@@ -154,7 +154,7 @@ class Polyhedron:
                 return np.inf
         raise self._failure()
 
-    def widest(self, first: Frame | None = None) -> Answer | None:
+    def widest(self, first: SearchBox | None = None) -> Extremum | None:
         """The weights whose least strict slack is greatest. None if that grows for ever.
 
         Args:
@@ -162,7 +162,7 @@ class Polyhedron:
         """
         strict = self.inequalities.strict
 
-        def rates(frame: Frame) -> Array:
+        def rates(frame: SearchBox) -> Array:
             # A slack is at most √K lengths, or a few times that where lengths are estimates.
             lengths = self.inequalities.lengths(frame)
             return strict * 10 * np.sqrt(len(frame.unit)) * lengths[strict].min() / lengths
@@ -175,14 +175,14 @@ class Polyhedron:
                 return None
         raise self._failure()
 
-    def towards(self, target: Array) -> Iterator[Answer]:
+    def towards(self, target: Array) -> Iterator[Extremum]:
         """Each frame's nearest weights to a target, until it is proved that none are nearer."""
 
-        def size(frame: Frame) -> float:
+        def size(frame: SearchBox) -> float:
             unit = frame.unit * ~self.support.is_fixed
             return (unit * (unit + np.abs(target - frame.centre))).max() or 1
 
-        def goal(frame: Frame) -> _Goal:
+        def goal(frame: SearchBox) -> _Goal:
             unit = frame.unit * ~self.support.is_fixed
             pull = unit * (target - frame.centre) / size(frame)
             return lambda step: pull @ step - unit**2 / size(frame) @ cp.square(step) / 2
@@ -198,23 +198,23 @@ class Polyhedron:
 
     def _search(
         self,
-        goal: Callable[[Frame], _Goal] | None,
-        rates: Callable[[Frame], Array] | None,
-        first: Frame | None = None,
+        goal: Callable[[SearchBox], _Goal] | None,
+        rates: Callable[[SearchBox], Array] | None,
+        first: SearchBox | None = None,
         lenient: bool = False,
-    ) -> Iterator[Answer]:
+    ) -> Iterator[Extremum]:
         """Feasible answers, frame by frame, for as long as the caller is not satisfied."""
         frames = self.support.frames
         for frame in frames[frames.index(first) if first else 0 :]:
             shares = rates(frame) if rates else np.zeros(len(self.mask))
-            floors = Floors(self.mask, shares, cp.Variable(), lenient or not rates)
+            floors = Margins(self.mask, shares, cp.Variable(), lenient or not rates)
             for answer in self._answers(frame, goal(frame) if goal else None, floors):
                 yield answer
                 at_edge = np.abs(answer.weights - frame.centre) > EDGE * frame.unit
                 if (at_edge & frame.crops).any():
                     break  # a wider frame is likelier to help than another solver
 
-    def _answers(self, frame: Frame, goal: _Goal | None, floors: Floors) -> Iterator[Answer]:
+    def _answers(self, frame: SearchBox, goal: _Goal | None, floors: Margins) -> Iterator[Extremum]:
         """Each solver's answer within a frame, if it is feasible. No goal means the margin."""
         support, inequalities = self.support, self.inequalities
         step = cp.Variable(len(frame.unit))
@@ -236,7 +236,7 @@ class Polyhedron:
                 if worst <= VIOLATION and support.rest.contains(weights):
                     cut = read_cut()
                     margin = float(solved(floors.margin))
-                    yield Answer(weights, margin, frame, cut and prior_cut(cut), floors.rates)
+                    yield Extremum(weights, margin, frame, cut and prior_cut(cut), floors.rates)
             else:
                 return
 
@@ -246,7 +246,7 @@ class Polyhedron:
         cancelled = (slope == 0) | (np.abs(reduced) <= RAY_GAIN * np.abs(slope))
         return np.where(cancelled & (np.abs(reduced) <= FEASIBLE * cut.terms), 0, reduced)
 
-    def _gap(self, answer: Answer, slope: Array) -> float:
+    def _gap(self, answer: Extremum, slope: Array) -> float:
         """By weak duality, the most that any weights of the set add to the answer's slope·w."""
         cut, weights = answer.cut, answer.weights
         if cut is None:
@@ -254,12 +254,12 @@ class Polyhedron:
         spare = cut.height + cut.slope @ weights
         return spare + self.support.rise(self._reduced(cut, slope), weights)
 
-    def _margin_bound(self, answer: Answer) -> float:
+    def _margin_bound(self, answer: Extremum) -> float:
         """No weights that the prior allows have a wider margin."""
         share = answer.cut.multipliers @ answer.rates if answer.cut else 0
         return self._gap(answer, 0 * answer.weights) / share if share > DUST else np.inf
 
-    def _distance_gap(self, answer: Answer, away: Array, size: float) -> float:
+    def _distance_gap(self, answer: Extremum, away: Array, size: float) -> float:
         """The most that any weights of the set take off half the squared distance to a target."""
         cut, weights, box = answer.cut, answer.weights, self.support.rest
         if cut is None:
@@ -280,7 +280,7 @@ class Polyhedron:
             return False
         frame, slope = rays.support.frames[-1], slope * ~rays.support.is_fixed
         slope = slope / (np.abs(slope * frame.unit).max() or 1)
-        floors = Floors(self.mask, 0.0 * self.mask, cp.Variable(), lenient=True)
+        floors = Margins(self.mask, 0.0 * self.mask, cp.Variable(), lenient=True)
         answers = rays._answers(frame, lambda step: slope * frame.unit @ step, floors)
         return next((float(slope @ answer.weights) > RAY_GAIN for answer in answers), False)
 
@@ -293,7 +293,7 @@ class Polyhedron:
 
 
 def _pose_support(
-    support: Support, frame: Frame, step: cp.Variable
+    support: Support, frame: SearchBox, step: cp.Variable
 ) -> tuple[list[cp.Constraint], Callable[[Cut], Cut]]:
     """The prior within a frame, and a function that adds its solved rows to a cut."""
     constraints = [step >= -1, step <= 1, *support.rest.constraints(frame.centre, frame.unit, step)]

@@ -32,8 +32,8 @@ from cvxbirl.priors import Box, Prior
 from cvxbirl.regions.near import NearSet
 from cvxbirl.regions.optimality import optimality_region
 from cvxbirl.regions.policy_slacks import CLEAR, SlackMatrix, policy_slacks
-from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Answer, Polyhedron
-from cvxbirl.regions.support import Rows, Support, support_of
+from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Extremum, Polyhedron
+from cvxbirl.regions.support import LinearRows, Support, support_of
 from cvxbirl.regions.visits import visits_of
 from cvxbirl.regions.weight_set import (
     MAX_RANGES,
@@ -132,8 +132,8 @@ class RewardSet(WeightSet):
             raise only_ties()
         # Smallest is meant in units of each feature's size, so that its own units do not matter.
         invisible = slacks.invisible() * ordinary.sizes**2
-        scale = Rows.equations(mean_slack[None], np.ones(1))
-        origin = Rows.equations(invisible, np.zeros(len(invisible)))
+        scale = LinearRows.equations(mean_slack[None], np.ones(1))
+        origin = LinearRows.equations(invisible, np.zeros(len(invisible)))
         support = support_of(LogDensity.flat(size), slacks.spread, scale, origin)
         section = Polyhedron(slacks, support, np.ones(len(slacks.pairs), bool))
         if section.is_empty:
@@ -245,7 +245,7 @@ class RewardSet(WeightSet):
     def _within(self, support: Support) -> Polyhedron:
         return Polyhedron(self._slacks, support, np.ones(len(self._slacks.pairs), bool))
 
-    def _step_inside(self, answer: Answer) -> Array:
+    def _step_inside(self, answer: Extremum) -> Array:
         """Move an answer towards a centre of the set, just until it is clear of rounding.
 
         Where the reward's own rounding is wider than a short move, being inside has to do.

@@ -26,8 +26,8 @@ from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, solved
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix, value_upper_bound
-from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Answer, Cut, Floors, multipliers
-from cvxbirl.regions.support import Frame
+from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Cut, Extremum, Margins, multipliers
+from cvxbirl.regions.support import SearchBox
 from cvxbirl.regions.visits import replan
 
 FEW_FEATURES = 64  # with more, planes take too many rounds
@@ -47,10 +47,10 @@ class Scale:
     sizes: Array  # (K,), of the features
     horizon: float  # the discounted steps of an episode
 
-    def reward(self, frame: Frame) -> float:
+    def reward(self, frame: SearchBox) -> float:
         return float((self.sizes * frame.span).max())
 
-    def value(self, frame: Frame) -> float:
+    def value(self, frame: SearchBox) -> float:
         return self.horizon * self.reward(frame)
 
 
@@ -92,7 +92,7 @@ class Shortfall(ABC):
         values, bellman = value_upper_bound(self.features.mdp, self.features.reward(weights))
         return [*bellman, self.start @ values - self.totals @ weights <= self.slack]
 
-    def least_at(self, answer: Answer) -> float:
+    def least_at(self, answer: Extremum) -> float:
         return self.at(answer.weights)
 
     def at(self, weights: Array) -> float:
@@ -106,10 +106,10 @@ class Shortfall(ABC):
         values, self._policy = replan(features.mdp, features.reward(weights), size, self._policy)
         return float(self.start @ values - self.totals @ weights)
 
-    def lengths(self, frame: Frame) -> Array:
+    def lengths(self, frame: SearchBox) -> Array:
         return np.array([self.scale.value(frame) + self.slack])
 
-    def violations(self, frame: Frame, weights: Array, floors: Floors) -> Array:
+    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
         try:
             spare = self.slack - self.at(weights)
         except UnboundedError as error:
@@ -119,7 +119,7 @@ class Shortfall(ABC):
 
     @abstractmethod
     def pose(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]: ...
 
     @abstractmethod
@@ -130,7 +130,7 @@ class Shortfall(ABC):
         """Take note of a loop that gained."""
 
     def _cut(
-        self, frame: Frame, multiplier: float, totals: Array, visits: Callable[[], Array]
+        self, frame: SearchBox, multiplier: float, totals: Array, visits: Callable[[], Array]
     ) -> PolicyCut:
         """From the inequality's multiplier, and feature totals that are already scaled by it."""
         amount = multiplier / self.lengths(frame)[0]
@@ -147,7 +147,7 @@ class _ValueProgram(Shortfall):
         self.solvers = value_solvers(features.mdp)
 
     def pose(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
         features, mdp = self.features, self.features.mdp
         size, length = self.scale.reward(frame), self.lengths(frame)[0]
@@ -195,7 +195,7 @@ class _Planes(Shortfall):
         self._loop: Array | None = None
 
     def pose(
-        self, frame: Frame, step: cp.Variable, floors: Floors
+        self, frame: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
         length, count = self.lengths(frame)[0], len(self._totals)
         totals = np.array(self._totals + self._loops)

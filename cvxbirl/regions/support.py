@@ -28,7 +28,7 @@ FAR_AWAY = 1e8  # times the largest bound: where curved constraints are tested a
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class SearchBox:
     """The weights centre + unit·step, for steps with no entry above 1 in size."""
 
     centre: Array
@@ -45,7 +45,7 @@ class Frame:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class LinearRows:
     """The linear constraints matrix·w + offset >= 0, with equality where `equal`."""
 
     matrix: Sparse
@@ -53,19 +53,19 @@ class Rows:
     equal: Array
 
     @classmethod
-    def equations(cls, matrix: Array, right: Array) -> Rows:
+    def equations(cls, matrix: Array, right: Array) -> LinearRows:
         return cls(compressed(matrix), -right, np.ones(len(right), bool))
 
-    def __add__(self, other: Rows) -> Rows:
+    def __add__(self, other: LinearRows) -> LinearRows:
         matrix = sp.vstack([self.matrix, other.matrix], format="csr")
-        return Rows(
+        return LinearRows(
             matrix, np.append(self.offset, other.offset), np.append(self.equal, other.equal)
         )
 
-    def __getitem__(self, mask: Array) -> Rows:
-        return Rows(self.matrix[mask], self.offset[mask], self.equal[mask])
+    def __getitem__(self, mask: Array) -> LinearRows:
+        return LinearRows(self.matrix[mask], self.offset[mask], self.equal[mask])
 
-    def lengths(self, frame: Frame) -> Array:
+    def lengths(self, frame: SearchBox) -> Array:
         """The size of each row's terms within a frame."""
         lengths = abs(self.matrix) @ frame.span + np.abs(self.offset)
         return np.where(lengths > 0, lengths, 1)
@@ -81,24 +81,26 @@ class Support:
 
     whole: LogDensity  # the prior's support, as it was given
     rest: LogDensity
-    rows: Rows
+    rows: LinearRows
     spread: Array  # (K,): the effect of one unit of each weight
     scales: tuple[float, ...] = ()  # other effects at which an answer may lie
 
     @cached_property
-    def frames(self) -> list[Frame]:
+    def frames(self) -> list[SearchBox]:
         """From the narrowest to one that holds the whole support, or is the last."""
         centre = np.clip(0, self.rest.low, self.rest.high)
         reach = np.maximum(self.rest.high - centre, centre - self.rest.low)
         if self.rest.custom:  # twice over, since a solver found the outline
             reach = np.minimum(reach, 2 * np.abs(self.outline - centre).max(axis=0))
         smallest, largest = self._landmarks.min(), self._landmarks.max()
-        frames: list[Frame] = []
+        frames: list[SearchBox] = []
         radius = FIRST_FRAME * smallest
         while not frames or (frames[-1].crops.any() and radius <= LAST_FRAME * largest):
             unit = np.where(reach > 0, np.minimum(reach, radius / self.spread), 0)
             # A fixed weight needs some unit, which must not dwarf the others.
-            frames.append(Frame(centre, np.where(unit, unit, smallest / self.spread), unit < reach))
+            frames.append(
+                SearchBox(centre, np.where(unit, unit, smallest / self.spread), unit < reach)
+            )
             radius *= FRAME_GROWTH
         return frames
 
@@ -195,10 +197,10 @@ class Support:
         return [self.spread.min(), self.spread.max() * numbers.max() / numbers.min()]
 
 
-def support_of(density: LogDensity, spread: Array, *more: Rows) -> Support:
+def support_of(density: LogDensity, spread: Array, *more: LinearRows) -> Support:
     """Sort a prior's constraints, and any more, into bounds, linear rows and the rest."""
     whole, size = density.support, len(spread)
-    rows = Rows.equations(np.ones((1, size)), np.ones(1))[np.array([whole.sums_to_one])]
+    rows = LinearRows.equations(np.ones((1, size)), np.ones(1))[np.array([whole.sums_to_one])]
     rows, curved = sum(more, rows), []
     for function in whole.custom:
         linear, others = _split(function, size)
@@ -215,7 +217,7 @@ def support_of(density: LogDensity, spread: Array, *more: Rows) -> Support:
 _Function = Callable[["cp.Expression"], object]
 
 
-def _split(function: _Function, size: int) -> tuple[list[Rows], list[_Function]]:
+def _split(function: _Function, size: int) -> tuple[list[LinearRows], list[_Function]]:
     """A user's linear constraints as rows, and a function for the others if there are any."""
 
     def made(weights: cp.Expression) -> list[cp.Constraint]:
@@ -229,7 +231,7 @@ def _split(function: _Function, size: int) -> tuple[list[Rows], list[_Function]]
     return linear, [lambda w: [c for at, c in enumerate(made(w)) if at in curved]] if curved else []
 
 
-def _as_rows(constraint: cp.Constraint, weights: cp.Variable) -> Rows | None:
+def _as_rows(constraint: cp.Constraint, weights: cp.Variable) -> LinearRows | None:
     """None unless the constraint is linear in the weights alone, whose value must be zero."""
     variables = constraint.variables()
     equal = isinstance(constraint, cp.constraints.Equality)
@@ -240,10 +242,10 @@ def _as_rows(constraint: cp.Constraint, weights: cp.Variable) -> Rows | None:
     gradient = excess.grad[weights]
     matrix = compressed(np.atleast_2d(gradient) if np.isscalar(gradient) else gradient).T
     offset = np.ravel(solved(excess), order="F")
-    return Rows(compressed(-matrix), -offset, np.full(len(offset), equal))
+    return LinearRows(compressed(-matrix), -offset, np.full(len(offset), equal))
 
 
-def _tightened(density: LogDensity, rows: Rows) -> tuple[Array, Array]:
+def _tightened(density: LogDensity, rows: LinearRows) -> tuple[Array, Array]:
     """The bounds on each weight, with those of rows that name one weight each."""
     most = 1 if density.sums_to_one or density.unit_ball else np.inf
     low, high = np.maximum(density.low, -most), np.minimum(density.high, most)

@@ -21,7 +21,7 @@ BLOCK_STATES = 50_000  # a few tens of MB for each reward that is scored
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class GoalCopies:
     problem: Problem  # the whole of it
     goals: Array
     mdp: MDP  # with a copy of the states for each goal
@@ -42,13 +42,15 @@ class Block:
         return np.tile(table, (len(self.goals), 1)) * self.mdp.available
 
 
-def blocks(problem: Problem, split: Split) -> Iterator[Block]:
+def blocks(problem: Problem, split: Split) -> Iterator[GoalCopies]:
     """The blocks in turn. The first has the goals with the most training decisions."""
     demos = problem.demos
     if demos is None:
         only_preferences = problem.policy is None and problem.preferences is not None
         counts = np.zeros(problem.mdp.shape) if only_preferences else problem.counts
-        yield Block(problem, np.array([NONE]), problem.mdp, counts, np.arange(0), None, np.zeros(0))
+        yield GoalCopies(
+            problem, np.array([NONE]), problem.mdp, counts, np.arange(0), None, np.zeros(0)
+        )
         return
     goals, goal_of = np.unique(demos.goals, return_inverse=True)
     decisions = np.bincount(goal_of, split.training * np.bincount(demos.trajectory))
@@ -64,4 +66,4 @@ def blocks(problem: Problem, split: Split) -> Iterator[Block]:
         counts = own.replace(weights=split.training[members]).counts(mdp)
         held_out = own.replace(weights=split.testing[members])
         copies = held_out.copies * scored[np.isin(demos.trajectory, members)]
-        yield Block(problem, chosen, mdp, counts, members, held_out, copies)
+        yield GoalCopies(problem, chosen, mdp, counts, members, held_out, copies)

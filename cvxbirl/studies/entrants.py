@@ -16,7 +16,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy, twin_groups
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.studies import calibration
-from cvxbirl.studies.blocks import Block
+from cvxbirl.studies.blocks import GoalCopies
 
 ADDED_COUNT = 0.5  # Jeffreys' prior, so that the frequencies rule nothing out
 
@@ -33,7 +33,7 @@ class Policy:
 
     probabilities: ArrayLike | Callable[[int | None], ArrayLike]
 
-    def on(self, block: Block) -> Array:
+    def on(self, block: GoalCopies) -> Array:
         """The probabilities for each of a block's goals, in the shape of its model."""
         idle = block.mdp.ends.reshape(len(block.goals), -1)
         tables = list(map(partial(self._for, block.problem.mdp), block.goals.tolist(), idle))
@@ -51,7 +51,7 @@ class Policy:
 
 
 @dataclass(frozen=True, eq=False)
-class Response:
+class Prediction:
     """An entrant's behaviour in one block. All are in the shape of the block's model."""
 
     policy: Array  # how it would act, for regret
@@ -61,7 +61,7 @@ class Response:
 
 
 class Entrant(Protocol):
-    def respond(self, block: Block, forecast: bool) -> Response:
+    def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         """Blocks come in turn, and whatever is calibrated is so on the first."""
 
 
@@ -72,16 +72,16 @@ class RewardEntrant:
         self.reward = reward
         self._agents: list[calibration.NoisyAgent] = []
 
-    def respond(self, block: Block, forecast: bool) -> Response:
+    def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         solved = block.under(self.reward)
         policy = predicted = block.mdp.uniform_policy
         if solved.canonical.any():  # otherwise all actions tie, and a plan would follow rounding
             policy = solved.policy
             if forecast and (self._agents or block.counts.any()):
                 predicted = self._forecast(block, solved.advantages)
-        return Response(policy, predicted, None, solved.canonical)
+        return Prediction(policy, predicted, None, solved.canonical)
 
-    def _forecast(self, block: Block, advantages: Array) -> Array:
+    def _forecast(self, block: GoalCopies, advantages: Array) -> Array:
         self._agents = self._agents or calibration.calibrate(block.mdp, advantages, block.counts)
         try:
             policy = self._agents[0].policy(block.mdp, advantages)
@@ -89,7 +89,7 @@ class RewardEntrant:
             policy = self._agents[1].policy(block.mdp, advantages)
         return calibration.with_habits(policy, self._twins(block), block.counts)
 
-    def _twins(self, block: Block) -> Array:
+    def _twins(self, block: GoalCopies) -> Array:
         """Groups of actions that neither this reward nor the features tell apart."""
         features = block.problem.features
         probe = features.reward(np.random.default_rng(0).random(len(features)) / features.sizes)
@@ -104,16 +104,16 @@ class PolicyEntrant:
         self.policy = policy
         self._random_rate: float | None = None
 
-    def respond(self, block: Block, forecast: bool) -> Response:
+    def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         mdp, policy, taken = block.mdp, self.policy.on(block), block.counts > 0
         if not forecast:
-            return Response(policy, policy)
+            return Prediction(policy, policy)
         if self._random_rate is None:
             self._random_rate, _ = fit_random_rate(
                 policy[taken], mdp.uniform_policy[taken], block.counts[taken]
             )
         predicted = calibration.with_random_actions(mdp, policy, self._random_rate)
-        return Response(policy, predicted, policy)
+        return Prediction(policy, predicted, policy)
 
 
 class PolicyAndReward:
@@ -127,24 +127,24 @@ class PolicyAndReward:
         self._entrants = PolicyEntrant(policy), RewardEntrant(reward)
         self._forecaster: int | None = None
 
-    def respond(self, block: Block, forecast: bool) -> Response:
+    def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         by_policy, by_reward = (entrant.respond(block, forecast) for entrant in self._entrants)
         forecasts = by_policy.forecast, by_reward.forecast
         if self._forecaster is None:
             self._forecaster = int(np.argmax([xlogy(block.counts, p).sum() for p in forecasts]))
         acting = by_policy if self._acts_by_policy else by_reward
-        return Response(acting.policy, forecasts[self._forecaster], None, by_reward.canonical)
+        return Prediction(acting.policy, forecasts[self._forecaster], None, by_reward.canonical)
 
 
 class Frequencies:
     """How often each action was taken in training, in each state and for each goal."""
 
-    def respond(self, block: Block, forecast: bool) -> Response:
+    def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         policy = shares((block.counts + ADDED_COUNT) * block.mdp.available)
-        return Response(policy, policy, policy)
+        return Prediction(policy, policy, policy)
 
 
 class RandomActions:
-    def respond(self, block: Block, forecast: bool) -> Response:
+    def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         policy = block.mdp.uniform_policy
-        return Response(policy, policy, policy)
+        return Prediction(policy, policy, policy)

@@ -20,7 +20,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.priors import Product
-from cvxbirl.studies.study import Data, Expert, OwnWorld, Study, World
+from cvxbirl.studies.study import Data, Demonstrator, OwnWorld, Study, World
 
 Description: TypeAlias = Any  # text, or lists of descriptions
 Identity: TypeAlias = dict[str, list[Description]]
@@ -29,7 +29,7 @@ Identity: TypeAlias = dict[str, list[Description]]
 SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     World: ("World", ("name", "parameters")),
     OwnWorld: ("OwnWorld", ("problem",)),
-    Expert: ("Expert", ("expert", "noise", "horizon")),
+    Demonstrator: ("Expert", ("expert", "noise", "horizon")),
     Data: ("Data", ("problem",)),
     Posterior: ("Posterior", ("likelihood", "prior")),
     Joint: ("Joint", ("choices", "comparisons")),
@@ -96,14 +96,14 @@ def _sources(described: Identity, estimated: set[str]) -> list[Description]:
     return shared
 
 
-def _format_1_experts(stored: Identity) -> list[Expert]:
+def _format_1_experts(stored: Identity) -> list[Demonstrator]:
     """Format 1 keeps the expert in each world, with only the keys that the study gave."""
     experts = []
     for _, (kind, fields) in stored["sources"]:
         if kind == "World":
-            given = asdict(Expert()) | dict(dict(fields)["expert"])
+            given = asdict(Demonstrator()) | dict(dict(fields)["expert"])
             name = given["expert"].strip().lower()
-            experts.append(Expert(name, float(given["noise"]), int(given["horizon"])))
+            experts.append(Demonstrator(name, float(given["noise"]), int(given["horizon"])))
     return experts
 
 

@@ -5,8 +5,8 @@ import numpy as np
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.studies import metrics
-from cvxbirl.studies.blocks import Block
-from cvxbirl.studies.entrants import Response
+from cvxbirl.studies.blocks import GoalCopies
+from cvxbirl.studies.entrants import Prediction
 
 TIED_PROBABILITY = 1e-9  # actions within this share of the likeliest one's chance tie with it
 
@@ -18,7 +18,7 @@ class Scorecard:
         self._ratios: dict[str, Array] = {}  # each score's numerator and denominator
         self._distances: list[tuple[float, float, float]] = []
 
-    def add(self, block: Block, response: Response, truth: metrics.Truth | None) -> None:
+    def add(self, block: GoalCopies, response: Prediction, truth: metrics.Truth | None) -> None:
         if response.canonical is not None:
             self.all_tied = self.all_tied is not False and not response.canonical.any()
         if block.demos is not None and block.scored.any():
@@ -37,7 +37,7 @@ class Scorecard:
             scores["reward_distance"] = metrics.reward_distance(self._distances)
         return scores
 
-    def _add_held_out(self, block: Block, demos: Demonstrations, response: Response) -> None:
+    def _add_held_out(self, block: GoalCopies, demos: Demonstrations, response: Prediction) -> None:
         forecast, decisions = response.forecast, block.scored.sum()
         best = forecast.max(axis=1, keepdims=True)
         likeliest = shares(1.0 * (forecast >= best * (1 - TIED_PROBABILITY)))

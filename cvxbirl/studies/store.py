@@ -21,12 +21,12 @@ from cvxbirl.files.atomic import write_files
 from cvxbirl.studies.columns import BASIC, COLUMNS, OWN_SCORE, SCORES
 from cvxbirl.studies.identity import Identity, changes_since, identity
 from cvxbirl.studies.judge import Row
-from cvxbirl.studies.study import Expert, Run, Study
+from cvxbirl.studies.study import Demonstrator, Run, Study
 
 # Raise it whenever a default or a score changes, so that no table mixes the old with the new.
 FORMAT = 3
 KEYS = ("world", "method", "trajectories", "seed")
-EXPERT_KEYS = tuple(asdict(Expert()))
+EXPERT_KEYS = tuple(asdict(Demonstrator()))
 NAME_LENGTH = 20  # hexadecimal digits: a million runs collide once in 1e12 studies
 _INFINITE = (float("inf"), float("-inf"))
 

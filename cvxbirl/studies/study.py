@@ -19,7 +19,7 @@ FURTHER_TRAJECTORIES = 50  # simulated in a world beside the training ones, for 
 
 
 @dataclass(frozen=True)
-class Expert:
+class Demonstrator:
     """How a world's demonstrations are made; the arguments of `worlds.demonstrate`."""
 
     expert: str = "optimal"
@@ -32,7 +32,7 @@ class Run(NamedTuple):
     method: str
     trajectories: int
     seed: int
-    expert: Expert | None  # None where the source brings its own demonstrations
+    expert: Demonstrator | None  # None where the source brings its own demonstrations
 
     @property
     def cells(self) -> Row:
@@ -46,7 +46,7 @@ class Run(NamedTuple):
         )
 
 
-class Source(Protocol):
+class DataSource(Protocol):
     @property
     def simulated(self) -> bool:
         """Whether an expert must be simulated in it."""
@@ -91,11 +91,11 @@ class Data:
 
 @dataclass(frozen=True)
 class Study:
-    sources: dict[str, Source]
+    sources: dict[str, DataSource]
     methods: dict[str, Method]
     amounts: list[int]
     seeds: list[int]
-    experts: list[Expert]
+    experts: list[Demonstrator]
 
     @cached_property
     def rows(self) -> dict[str, Method | Reference]:
@@ -119,7 +119,7 @@ class Study:
 
 
 @one_thread  # so that rounding does not depend on the machine that takes the run
-def run_one(run: Run, source: Source, method: Method | Reference) -> tuple[Run, Row]:
+def run_one(run: Run, source: DataSource, method: Method | Reference) -> tuple[Run, Row]:
     problem, split = draw_data(run, source)
     judge = Judge(problem, split, problem.reward)
     entry = judge.enter(method)
@@ -127,7 +127,7 @@ def run_one(run: Run, source: Source, method: Method | Reference) -> tuple[Run, 
     return run, entry.row
 
 
-def draw_data(run: Run, source: Source) -> tuple[Problem, Split]:
+def draw_data(run: Run, source: DataSource) -> tuple[Problem, Split]:
     """The run's data, which do not depend on its method: so methods can be compared in pairs."""
     problem = source.problem_for(run.seed)
     if run.expert is None:

@@ -20,7 +20,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.studies import worlds
 from cvxbirl.studies.lineup import Method, Reference, default_methods, label_methods
 from cvxbirl.studies.splits import HELD_OUT, count_copies, held_out_count
-from cvxbirl.studies.study import Data, Expert, OwnWorld, Source, Study, World
+from cvxbirl.studies.study import Data, DataSource, Demonstrator, OwnWorld, Study, World
 
 Settings = Mapping[str, Any]  # as TOML or a user gives them, not yet checked
 Item = TypeVar("Item")
@@ -68,9 +68,9 @@ def _seeds(given: Any) -> list[int]:
     return _distinct([whole(seed, "a seed") for seed in given[: MAX_RUNS + 1]], "seeds")
 
 
-def _experts(settings: Settings) -> list[Expert]:
+def _experts(settings: Settings) -> list[Demonstrator]:
     """Each kind of expert with each noise and horizon: its own, or else the study's."""
-    shared = {**asdict(Expert()), **settings}
+    shared = {**asdict(Demonstrator()), **settings}
     experts = []
     for entry in _listed(shared["expert"]):
         label, name, parameters = _entry(entry, "expert")
@@ -80,15 +80,15 @@ def _experts(settings: Settings) -> list[Expert]:
         horizons = [whole(horizon, "horizon", 1) for horizon in _listed(own["horizon"])]
         if max(noises, default=0) > 1:
             raise InputError(f"noise is a probability, so it cannot be {max(noises):g}.")
-        experts += [Expert(kind, *rest) for rest in itertools.product(noises, horizons)]
+        experts += [Demonstrator(kind, *rest) for rest in itertools.product(noises, horizons)]
     return _distinct(experts, "expert, noise and horizon")
 
 
-def _world(entry: Any, number: int) -> tuple[str, Source]:
+def _world(entry: Any, number: int) -> tuple[str, DataSource]:
     if isinstance(entry, Problem):
         entry = {"name": entry, "label": f"world {number}"}
     label, name, parameters = _entry(entry, "world")
-    world: Source
+    world: DataSource
     if not isinstance(name, Problem):
         world = World(choice(name, worlds.WORLDS, "world"), parameters)
     elif name.reward is None or parameters:
@@ -102,7 +102,7 @@ def _world(entry: Any, number: int) -> tuple[str, Source]:
     return label, world
 
 
-def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[str, Source]:
+def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[str, DataSource]:
     label, folder, options = _entry(entry, "folder")
     options = known_keys(options, FOLDER_OPTIONS, label)
     if estimated := bool(options.get("estimate")):
