@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import lsqr
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, positive
 from cvxbirl.model.features import Features
@@ -34,7 +35,6 @@ __all__ = [
 ]
 
 MAX_SHOWN = 6  # entries of a vector parameter in a prior's name
-MAX_DENSE_ROOT = 200  # features; past this a sparse root is smaller than a triangular one
 
 
 class Prior(ABC):
@@ -289,7 +289,7 @@ def _short_root(rows: Sparse, centred: bool) -> Sparse:
     if not centred and np.diff(rows.indptr).max() <= 1:
         return sp.diags_array(np.sqrt(np.bincount(rows.indices, rows.data**2, width))).tocsr()
     mean = rows.mean(axis=0) * centred
-    if width <= MAX_DENSE_ROOT:
+    if width <= switches.DENSE_WEIGHTS:
         blocks = (rows[block].toarray() - mean for block in row_blocks(height, width))
         return sp.csr_array(triangular_root(blocks, width))
     # Centring would fill in a sparse feature, whose mean is small beside its spread anyway.

@@ -6,13 +6,13 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse import csgraph
 
+from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import elimination_places
 from cvxbirl.numerics.threads import one_thread
-from cvxbirl.planning.linear import SMALL
 from cvxbirl.planning.width import backward_order, once_per_model
 
 GOALS_AT_A_TIME = 64  # fixed, so that no sum depends on how many cores there are
@@ -44,7 +44,7 @@ class Links:
     """
 
     def __init__(self, mdp: MDP) -> None:
-        self.mdp, self.node, self.is_large = mdp, _nodes(mdp), mdp.n_states > SMALL
+        self.mdp, self.node, self.is_large = mdp, _nodes(mdp), mdp.n_states > switches.SMALL_MODEL
         pairs = np.flatnonzero(mdp.available)
         source = self.node[pairs // mdp.n_actions]
         order = np.argsort(source, kind="stable")

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.agents.base import Agent, Behaviour, softmax_policy
 from cvxbirl.agents.response import Valuation
 from cvxbirl.model.mdp import MDP
@@ -13,7 +14,7 @@ from cvxbirl.model.policies import one_hot
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.planning.gradients import Planner, Region
 from cvxbirl.planning.hard import optimise, q_values
-from cvxbirl.planning.linear import SMALL, Resolvent
+from cvxbirl.planning.linear import Resolvent
 
 # A convex solver leaves leads of this share of the largest where there are none.
 SOLVER_NOISE = 1e-5
@@ -38,7 +39,9 @@ class Optimal(Agent):
             values, region = np.zeros(mdp.n_states), Region(features, mdp.uniform_policy)
         else:
             # A small model is planned from the last policy alone.
-            guess = warm.values_near(reward) if warm and mdp.n_states > SMALL else None
+            guess = (
+                warm.values_near(reward) if warm and mdp.n_states > switches.SMALL_MODEL else None
+            )
             values, region = planner(reward, guess)
         return Valuation(reward, values, q_values(mdp, reward, values), region)
 

@@ -44,7 +44,7 @@ class RouteChoice:
     def suits(mdp: MDP) -> bool:
         return mdp.discount == 1 and mdp.transitions.nnz == mdp.available.sum()
 
-    def blocks(self, batch: Batch) -> Iterator["Block"]:
+    def blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
         """The batch, solved whole or in parts. The goals keep their order."""
         block = self.unshaped and self.unshaped.block(batch)
         return iter([block]) if block else self._shaped_blocks(batch)
@@ -59,7 +59,7 @@ class RouteChoice:
         if len(looping):
             raise divergence(links.mdp, first(links.node == looping[0]))
 
-    def _shaped_blocks(self, batch: Batch) -> Iterator["Block"]:
+    def _shaped_blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
         """A part too wide for one potential is cut. Until one succeeds, so are all the others."""
         parts, any_solved = [batch], False
         while parts:

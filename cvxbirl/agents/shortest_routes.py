@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csgraph
 
+from cvxbirl import switches
 from cvxbirl.agents import route_trips
 from cvxbirl.agents.demand import rows_by_goal
 from cvxbirl.agents.links import Links
@@ -14,7 +15,6 @@ from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.planning.linear import SMALL
 
 TIE = 1e-12  # routes whose costs differ by this share are equal, and the planner picks among them
 
@@ -33,7 +33,11 @@ class ShortestRoutes(Optimal):
         generator: np.random.Generator,
         noise: float = 0,
     ) -> Demonstrations:
-        if mdp.n_states <= SMALL or not RouteChoice.suits(mdp) or reward[mdp.available].max() > 0:
+        if (
+            mdp.n_states <= switches.SMALL_MODEL
+            or not RouteChoice.suits(mdp)
+            or reward[mdp.available].max() > 0
+        ):
             return super().simulate(mdp, reward, starts, goals, horizon, generator, noise)
         links = Links(mdp)
         policies = self._policies(links, reward, goals)

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.agents import route_trips
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.demand import Assignment
@@ -16,7 +17,6 @@ from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.planning.gradients import Planner, Region
-from cvxbirl.planning.linear import SMALL
 from cvxbirl.planning.soft import soft_plan
 
 
@@ -58,7 +58,11 @@ class Soft(Agent):
         generator: np.random.Generator,
         noise: float = 0,
     ) -> Demonstrations:
-        if len(goals) and mdp.n_states > SMALL and (routes := self._routes(mdp, reward)):
+        if (
+            len(goals)
+            and mdp.n_states > switches.SMALL_MODEL
+            and (routes := self._routes(mdp, reward))
+        ):
             links, policies = routes.links, route_trips.soft_policies(routes, goals)
             return route_trips.simulate(links, policies, starts, goals, horizon, generator, noise)
         return super().simulate(mdp, reward, starts, goals, horizon, generator, noise)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError, UnboundedError
-from cvxbirl.fitting.identification import MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.identification import is_dense
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
@@ -23,7 +24,6 @@ BARRIER_TOLERANCE = 1e-6  # closer to the edge, episodes are too long for a doub
 NOISELESS = 3e4  # a typical decision's log-odds; ever closer ties would draw the weights on
 SHARP = 100  # log-odds from which a caller may give up sooner
 MAX_RESTARTS = 4
-RESTART_WORK = 50_000  # pairs times weights, over all restarts
 RESTART_LENGTHS = 1, 5  # in x: as long as the best weights, short of saturating the likelihood
 CLEARLY = 10  # tolerances by which one value is higher than another
 LEVEL = 0.01  # the curvature along weights that may have no maximum, as a share of their gain
@@ -129,7 +129,11 @@ def _restarts(task: Task[Differentiable]) -> int:
         return task.restarts
     problem = task.objective.problem
     work = problem.mdp.available.size * len(problem.features) * problem.n_goals
-    return 0 if task.objective.guarantee == "global" else min(MAX_RESTARTS, RESTART_WORK // work)
+    return (
+        0
+        if task.objective.guarantee == "global"
+        else min(MAX_RESTARTS, switches.RESTART_WORK // work)
+    )
 
 
 def _random_start(task: Task[Differentiable], best: Array) -> Array:
@@ -193,11 +197,12 @@ def _is_dense(task: Task[Differentiable]) -> bool:
     problem, prior = task.objective.problem, task.prior
     if is_dense(problem):
         return True
-    affordable = is_dense(problem, MAX_DENSE_WEIGHTS)
+    affordable = is_dense(problem, switches.MAX_DENSE_WEIGHTS)
     if not (prior.is_boxed_quadratic or affordable):
         raise InputError(
             f"With {len(prior.low):,} weights on this model, Laplace, Simplex and Constrained "
-            f"cannot be used: they need a dense step, which is limited to {MAX_DENSE_WEIGHTS:,} "
+            f"cannot be used: they need a dense step, which is limited to "
+            f"{switches.MAX_DENSE_WEIGHTS:,} "
             "weights. Use Box, Gaussian or RewardNorm, or fewer features."
         )
     conditioned = not prior.is_uniform or task.identification.root is None

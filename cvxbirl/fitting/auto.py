@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import exprel
 
+from cvxbirl import switches
 from cvxbirl.errors import SolverError
 from cvxbirl.fitting.determination import (
     Determination,
@@ -23,7 +24,6 @@ from cvxbirl.fitting.determination import (
     space_of,
 )
 from cvxbirl.fitting.identification import is_dense
-from cvxbirl.fitting.routes import BUNDLE_WEIGHTS
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.numerics.arrays import Array
@@ -44,7 +44,6 @@ FIRST_REWARD = 1.0
 NO_EFFECT = 0.05  # weights determined; with fewer, a stronger prior would change nothing
 STEPS_A_DECADE = 10  # λ lies on a grid, so that rounding cannot change which is chosen
 ROUGH = 1e-6  # the relative tolerance of the fits on the way
-COSTLY = 20_000  # pairs; a smaller flat fit is run to its end, to say exactly what is infinite
 PROBES = 4  # for the trace, among very many weights
 PROBE_ACCURACY = 0.03
 
@@ -99,7 +98,7 @@ def _flat(task: Task[Differentiable], maximise: Maximise) -> Settled | None:
         return not examine(task, Solution(weights, point.value, 0, point=point)).passes
 
     problem = task.objective.problem
-    costly = problem.mdp.available.size * problem.n_goals > COSTLY
+    costly = problem.mdp.available.size * problem.n_goals > switches.COSTLY_PAIRS
     with suppress(SolverError):
         solution = maximise(task.again(restarts=0, is_hopeless=fails_already if costly else None))
         determination = examine(task, solution)
@@ -201,7 +200,9 @@ def _judge(task: Task[Differentiable]) -> Task[Differentiable]:
     """The task for the probability whose evidence sets λ."""
     evidence = task.objective.evidence
     assert evidence is not None
-    if len(task.prior.low) > BUNDLE_WEIGHTS:  # rounding kinks off costs λ little, and saves much
+    if (
+        len(task.prior.low) > switches.BUNDLE_WEIGHTS
+    ):  # rounding kinks off costs λ little, and saves much
         evidence = next(evidence.smoothings(), evidence)
     return task if evidence is task.objective else replace(task, objective=evidence)
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cvxbirl import switches
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.objectives import Objective
-from cvxbirl.likelihoods.route_choice import MAX_WEIGHTS, Trips
+from cvxbirl.likelihoods.route_choice import Trips
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.workers import cluster_at
 
@@ -35,6 +36,6 @@ def _reason(problem: Problem) -> str:
         return "no trajectory has a goal"
     if not RouteChoice.suits(problem.mdp):
         return "they need certain moves and a discount of 1"
-    if len(problem.features) > MAX_WEIGHTS:
-        return f"they serve at most {MAX_WEIGHTS} weights"
+    if len(problem.features) > switches.ROUTE_WEIGHTS:
+        return f"they serve at most {switches.ROUTE_WEIGHTS} weights"
     return "only causal-maxent has them"

@@ -12,7 +12,8 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from cvxbirl.fitting.identification import DENSE_WEIGHTS, Identification, identify
+from cvxbirl import switches
+from cvxbirl.fitting.identification import Identification, identify
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise.density import LogDensity
@@ -90,7 +91,7 @@ def _centred(problem: Problem) -> Problem:
 
 
 def _basis(identification: Identification) -> Array | None:
-    if identification.root is None or len(identification.spread) > DENSE_WEIGHTS:
+    if identification.root is None or len(identification.spread) > switches.DENSE_WEIGHTS:
         return None
     size, spread = len(identification.spread), identification.spread
     triangle, order = scipy.linalg.qr(identification.root, mode="r", pivoting=True)

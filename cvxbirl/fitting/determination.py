@@ -24,7 +24,7 @@ from cvxbirl.optimise.target import Space
 MAX_RATIO = 4  # of M to H. It is 0.06 on Rust's buses, and from 100 up wherever Flat does harm
 BOUNDLESS_RATIO = 1e6  # past this the likelihood has no maximum along a direction
 UNRESOLVED = 10  # nor has it one that was found, if H is within this many gaps of zero
-ROUNDING = 1e-12  # of H + M
+NO_CURVATURE = 1e-12  # of H + M
 SUSPECTS = 8  # directions that are searched for at once, among very many weights
 SEARCHES = 3, 40  # iterations: a quick look, and then a thorough one
 SEARCH_SHIFT = 1e-8  # of M's size; it keeps the search out of the null space
@@ -132,11 +132,15 @@ def involved(directions: Array, null: Array, share: float) -> Array:
 def _ratios(basis: Array, log_odds: Array, fisher: Array) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of M against H, from their products with a basis."""
     fisher, both = basis.T @ fisher, basis.T @ (log_odds + fisher)
-    scale = np.sqrt(both.diagonal().clip(0) + ROUNDING * both.diagonal().max(initial=0)) + 1e-150
+    scale = (
+        np.sqrt(both.diagonal().clip(0) + NO_CURVATURE * both.diagonal().max(initial=0)) + 1e-150
+    )
     sizes, axes = np.linalg.eigh(both / np.outer(scale, scale))
-    whitening = axes[:, sizes > ROUNDING] / np.sqrt(sizes[sizes > ROUNDING]) / scale[:, None]
+    whitening = (
+        axes[:, sizes > NO_CURVATURE] / np.sqrt(sizes[sizes > NO_CURVATURE]) / scale[:, None]
+    )
     shares, axes = np.linalg.eigh(whitening.T @ fisher @ whitening)
-    return (1 - shares) / np.maximum(shares, ROUNDING), basis @ whitening @ axes
+    return (1 - shares) / np.maximum(shares, NO_CURVATURE), basis @ whitening @ axes
 
 
 def _search(space: Space, log_odds: Symmetric, fisher: Symmetric) -> tuple[Array, Array]:

@@ -16,32 +16,26 @@ import scipy.linalg
 import scipy.sparse as sp
 from scipy.sparse.linalg import lsqr
 
+from cvxbirl import switches
 from cvxbirl.model.features import Features
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.planning.evaluation import uniform_advantages
 from cvxbirl.planning.gradients import Region, StateRows
 from cvxbirl.planning.variance import QVariance
 
-# Sizes that decide whether (K, K) matrices, and the (S, K) gradient of V, are written out.
-FEW_WEIGHTS = 64  # always
-DENSE_WEIGHTS = 200  # by default; products are quicker past this
-MAX_DENSE_WEIGHTS = 1500  # when products will not do
-MAX_DENSE_CELLS = 30_000_000  # states times weights, past FEW_WEIGHTS
-
-MAX_STACKED = 300_000  # transitions; past this, goals are taken as all open
-ROUNDING = 1e-11  # an advantage below this share of the feature and its values is zero
 PLAINLY_NOT = 1e-10  # a mean square advantage above this share of the reward's is no rounding
 SEARCHED = 8  # null directions that inverse iteration looks for at once
 SEARCH_SHIFT, SEARCH_NULL = 1e-11, 1e-15  # its shift, and the most that a null eigenvalue can be
 
 
-def is_dense(problem: Problem, most: int = DENSE_WEIGHTS) -> bool:
+def is_dense(problem: Problem, most: int = switches.DENSE_WEIGHTS) -> bool:
     """Whether matrices in the weights are affordable, with at most so many."""
     size = len(problem.features)
     cells = size * problem.mdp.n_states * problem.n_goals
-    return size <= FEW_WEIGHTS or (size <= most and cells <= MAX_DENSE_CELLS)
+    return size <= switches.FEW_WEIGHTS or (size <= most and cells <= switches.MAX_DENSE_CELLS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +79,7 @@ def _identify(problem: Problem) -> Identification:
         if not is_dense(problem) and (null := _by_inverse_iteration(region)) is not None:
             return Identification(sizes, _unseen(returns, null, sizes))
         parts.append(partial(_advantage_root, region))
-    if not is_dense(problem, MAX_DENSE_WEIGHTS):
+    if not is_dense(problem, switches.MAX_DENSE_WEIGHTS):
         null = _unseen(returns, _constant_shift(features), sizes)
         return Identification(sizes, null, complete=False)
     if returns is not None:
@@ -127,10 +121,10 @@ def _return_root(returns: Sparse) -> tuple[Array, Array]:
 def _by_factorisation(root: Array, noise: Array, sizes: Array) -> Identification:
     """Each column of the root carries rounding in proportion to its `noise`."""
     spread = np.linalg.norm(root, axis=0)
-    silent = spread <= ROUNDING * noise
+    silent = spread <= rounding.OF_A_SOLVE * noise
     root[:, silent], spread[silent] = 0, sizes[silent]
     _, singular_values, axes = np.linalg.svd(root / noise, full_matrices=False)
-    null = axes[singular_values <= ROUNDING].T * (spread / noise)[:, None]
+    null = axes[singular_values <= rounding.OF_A_SOLVE].T * (spread / noise)[:, None]
     return Identification(spread, np.linalg.qr(null)[0], root / spread)
 
 
@@ -178,5 +172,5 @@ def _all_tie(features: Features, weights: Array) -> bool:
 
 
 def _features(problem: Problem) -> Features:
-    small = problem.n_goals * problem.mdp.transitions.nnz <= MAX_STACKED
+    small = problem.n_goals * problem.mdp.transitions.nnz <= switches.IDENTIFIED_TRANSITIONS
     return (problem.stacked if small else problem).features

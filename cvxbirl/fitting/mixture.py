@@ -9,11 +9,11 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
 from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
 from cvxbirl.fitting.discount import require_probability
 from cvxbirl.fitting.fit import fit
-from cvxbirl.fitting.identification import DENSE_WEIGHTS
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mixture_assembly import assemble
 from cvxbirl.fitting.mixture_starts import split_starts
@@ -120,9 +120,10 @@ def _layout(problem: Problem, types: int, shared: Iterable[str]) -> Layout:
         raise InputError(
             f"{types} types need as many trajectories, and there are {count}. Use fewer."
         )
-    if len(names) > DENSE_WEIGHTS or types**2 * count * len(names) > MAX_CELLS:
+    if len(names) > switches.DENSE_WEIGHTS or types**2 * count * len(names) > MAX_CELLS:
         raise InputError(
-            f"fit_mixture is limited to {DENSE_WEIGHTS} weights, and to {MAX_CELLS:,} for the "
+            f"fit_mixture is limited to {switches.DENSE_WEIGHTS} weights, and to {MAX_CELLS:,} "
+            f"for the "
             "square of the types times trajectories times weights. Use fewer of them."
         )
     mask = np.zeros(len(names), bool)

@@ -7,19 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.fitting.ascent import by_barrier, by_bundle, by_newton, by_smoothing
 from cvxbirl.fitting.convex import by_cutting_planes, by_interior_point, by_program
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import ConvexForm
 from cvxbirl.likelihoods.objectives import Differentiable
-
-# Transitions. Up to here a general solver is the quickest; at 10,000 states it stops short.
-SMALL_PROGRAM = 5000
-# Weights. Cutting planes need several plans for each, and past this the whole program is quicker.
-FEW_WEIGHTS = 64
-# Weights. Past this a maximum lies on too many region boundaries to collect them one by one.
-BUNDLE_WEIGHTS = 100
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,7 @@ def _has_few_kinks(task: Task[Any]) -> bool:
 
 
 def _has_many_kinks(task: Task[Any]) -> bool:
-    return _is_kinked(task) and len(task.objective.problem.features) > BUNDLE_WEIGHTS
+    return _is_kinked(task) and len(task.objective.problem.features) > switches.BUNDLE_WEIGHTS
 
 
 def _is_kinked(task: Task[Any]) -> bool:
@@ -59,11 +53,13 @@ def _is_planned(task: Task[Any]) -> bool:
 
 def _is_small(task: Task[Any]) -> bool:
     problem = task.objective.problem
-    return _is_convex(task) and problem.mdp.transitions.nnz * problem.n_goals <= SMALL_PROGRAM
+    return (
+        _is_convex(task) and problem.mdp.transitions.nnz * problem.n_goals <= switches.SMALL_PROGRAM
+    )
 
 
 def _has_few_weights(task: Task[Any]) -> bool:
-    return _is_planned(task) and len(task.objective.problem.features) <= FEW_WEIGHTS
+    return _is_planned(task) and len(task.objective.problem.features) <= switches.FEW_WEIGHTS
 
 
 def _is_quadratic_program(task: Task[Any]) -> bool:

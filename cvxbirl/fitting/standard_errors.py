@@ -6,12 +6,13 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 
+from cvxbirl import switches
 from cvxbirl.fitting.auto import Settled
 from cvxbirl.fitting.conditioning import Conditioned
 from cvxbirl.fitting.covariance import DenseInverses, covariance, covariance_by_products
 from cvxbirl.fitting.determination import space_of, within
 from cvxbirl.fitting.error_draws import ErrorDraws
-from cvxbirl.fitting.identification import MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.identification import is_dense
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.active import free_directions, pinned
 from cvxbirl.results import remarks
@@ -43,7 +44,7 @@ def standard_errors(kind: str, fit: Settled, conditioned: Conditioned, shift: Ar
     space = pinned(space_of(task), solution.weights)
     null = conditioned.directions(space.idle)
     unidentified = np.linalg.norm(null, axis=1) > RESTS_ON
-    if is_dense(problem, MAX_DENSE_WEIGHTS) and not unidentified.all():
+    if is_dense(problem, switches.MAX_DENSE_WEIGHTS) and not unidentified.all():
         return _all_at_once(kind, fit, conditioned, shift)
     at = kind, task.likelihood, problem, space, solution.weights, shift
     on_demand, draws = partial(covariance_by_products, *at), ErrorDraws(*at)

@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.special import expit, log_expit
 
+from cvxbirl import switches
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.optimal import Optimal
 from cvxbirl.errors import InputError
@@ -27,8 +28,6 @@ from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.planning.gradients import Planner
 from cvxbirl.planning.width import backward_order
 from cvxbirl.priors import Auto
-
-FEW_WEIGHTS = 64  # up to here, every unidentified direction is found on a model of any size
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class Comparisons(Differentiable):
         totals = squares.sum(axis=0)
         mean = self.outer_product(shares(squares @ (1 / np.where(totals > 0, totals, 1))))
         sizes = self.beta * self.problem.features.sizes
-        if self.problem.demos is not None or len(sizes) <= FEW_WEIGHTS:
+        if self.problem.demos is not None or len(sizes) <= switches.FEW_WEIGHTS:
             return mean
         # What no comparison sees may now be too much to list as unidentified. Counting the log-odds
         # of a step with one feature makes it undetermined instead.

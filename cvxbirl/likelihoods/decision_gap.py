@@ -21,6 +21,7 @@ from cvxbirl.model import graph
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.policies import pooled
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
@@ -33,7 +34,6 @@ PINNED_LEAD = 0.5  # half the mean slack that the pin asks of a random action
 # picks the policy. So each action must also lose by this share of `max-margin`'s loss.
 SLIVER = 0.1
 PLAN_ACCURACY = 1e-9  # relative to the reward; far finer than a mean slack is read
-ROUNDING = 1e-11  # a lead below this share of its terms is zero
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,9 @@ class DecisionGapForm(Objective, ConvexForm):
         at_choices = sp.eye_array(len(choices), format="csr")[:, choices]
         least = SLIVER * self.loss[choices]  # on `capped`, so that δ needs no further rows
         reachable = chance @ (cap * ~self.free[choices])
-        needed = chance.sum() if reachable > (1 + ROUNDING) * chance.sum() else reachable / 2
+        needed = (
+            chance.sum() if reachable > (1 + rounding.OF_A_SOLVE) * chance.sum() else reachable / 2
+        )
         pin = [capped >= least, capped <= cap, chance @ capped >= needed]
         return -self.counts @ slack, [slack >= at_choices @ capped, *pin]
 
@@ -134,11 +136,11 @@ class DecisionGapForm(Objective, ConvexForm):
     def is_zero(self, weights: Array) -> bool:
         """Only twins' pooled counts can take the floor down to 0, and so allow a zero reward."""
         size = np.abs(self.features.reward(weights)).max()
-        return bool(self.floor < ROUNDING and size < ZERO)
+        return bool(self.floor < rounding.OF_A_SOLVE and size < ZERO)
 
     def check_prior(self, prior: LogDensity) -> None:
         corner = np.where(self.lead > 0, prior.high, np.where(self.lead < 0, prior.low, 0))
-        if self.lead @ corner < self.floor - ROUNDING:
+        if self.lead @ corner < self.floor - rounding.OF_A_SOLVE:
             raise UnexplainedError(
                 "The features cannot explain the data with any weights that the prior allows: the "
                 "demonstrated actions do not beat random ones by enough. Widen its bounds."
@@ -188,4 +190,6 @@ def _lead(features: Features, random: Array, excess: Array) -> Array:
     """The gradient of Σ excess·Q under the random policy."""
     slope = Resolvent(features.mdp, random).pull_back(excess)
     lead = features.totals(slope)
-    return np.where(np.abs(lead) > ROUNDING * (1 + np.abs(slope).sum()) * features.sizes, lead, 0)
+    return np.where(
+        np.abs(lead) > rounding.OF_A_SOLVE * (1 + np.abs(slope).sum()) * features.sizes, lead, 0
+    )

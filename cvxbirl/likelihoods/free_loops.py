@@ -6,6 +6,7 @@ under all weights with finite values, δ >= 0 leaves each of its pairs a slack o
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
@@ -13,7 +14,6 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
 from cvxbirl.regions.optimality import bellman_slack
 
-MAX_SEARCHED = 50_000  # transitions; past this, no program looks for features that cancel
 SOLVER_ERROR = 1e-4  # in a slack that should be 0, or at least 1
 
 
@@ -32,7 +32,7 @@ def free_pairs(features: Features) -> Array:
     has_features = abs(rows).sum(axis=1) > 0
     can_be_charged = abs(rows) @ (1.0 * ~has_both_signs) > 0
     may_cancel = (has_features & ~can_be_charged).any()
-    if may_cancel and mdp.transitions.nnz <= MAX_SEARCHED:
+    if may_cancel and mdp.transitions.nnz <= switches.FREE_LOOP_TRANSITIONS:
         free = _by_program(features, loops)
         if free is not None:
             return free

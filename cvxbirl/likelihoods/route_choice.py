@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.agents.links import Batch
 from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
 from cvxbirl.agents.route_trips import cores_for
@@ -28,7 +29,6 @@ from cvxbirl.numerics.workers import Workers
 
 T = TypeVar("T")
 
-MAX_WEIGHTS = 200  # each costs a solve for every goal
 MAX_SCORES = 150_000_000  # decisions times weights; a table of so many takes 1.2 GB
 # The log-odds are averaged over evenly spread goals: enough for so many links, and at least these.
 SAMPLED_LINKS, SAMPLED_GOALS = 200_000, 8
@@ -42,14 +42,15 @@ class Trips(Differentiable):
     def suits(problem: Problem) -> bool:
         if not (problem.has_goals and RouteChoice.suits(problem.mdp)):
             return False
-        return len(problem.features) <= MAX_WEIGHTS or not problem.can_stack
+        return len(problem.features) <= switches.ROUTE_WEIGHTS or not problem.can_stack
 
     def __init__(self, problem: Problem) -> None:
         assert problem.demos is not None
-        if len(problem.features) > MAX_WEIGHTS:
+        if len(problem.features) > switches.ROUTE_WEIGHTS:
             raise InputError(
                 f"With {problem.n_goals:,} goals on this model, route choice is limited to "
-                f"{MAX_WEIGHTS} weights, and there are {len(problem.features):,}. Give the links "
+                f"{switches.ROUTE_WEIGHTS} weights, and there are {len(problem.features):,}. "
+                f"Give the links "
                 "a few features, such as their length, or fit the trajectories of fewer goals."
             )
         self.problem, self.demos, self.decisions = problem, problem.demos, Decisions(problem)

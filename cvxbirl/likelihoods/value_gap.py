@@ -8,23 +8,24 @@ from functools import partial
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.convex_form import ConvexForm, require_few_goals
 from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model.checks import positive
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.concave import Link, OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.planning.gradients import Planner
-from cvxbirl.planning.linear import SMALL, Resolvent
+from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.expert import sampled_occupancy
 from cvxbirl.regions.optimality import bellman_slack
 
 OCCUPANCY_ACCURACY = 1e-11  # far below the relative gap at which a fit stops
-ROUNDING = 1e-13  # a slope below this share of its terms is zero
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class ValueGapForm(Objective, ConvexForm):
 
     def evaluate(self, weights: Array, accuracy: float = 0) -> tuple[float, Plane]:
         """No policy's value is above V*, so V^E less that value is a plane above f_V."""
-        accuracy = accuracy if self.mdp.n_states > SMALL else 0  # a small model's plan is exact
+        accuracy = (
+            accuracy if self.mdp.n_states > switches.SMALL_MODEL else 0
+        )  # a small model's plan is exact
         try:
             _, region = self.planner(self.features.reward(weights) + self.loss, None, accuracy)
         except UnboundedError as error:
@@ -84,7 +87,7 @@ class ValueGapForm(Objective, ConvexForm):
             raise OutsideDomain(Plane(*gain, loop[self.mdp.available].copy), error) from None
         visits = region.resolvent.occupancy(self.start, OCCUPANCY_ACCURACY)
         slope = self.expert - self.features.totals(visits)
-        slope[np.abs(slope) < ROUNDING * visits.sum() * self.features.sizes] = 0
+        slope[np.abs(slope) < rounding.OF_A_SUM * visits.sum() * self.features.sizes] = 0
         policy = region.policy.astype(np.min_scalar_type(self.mdp.n_actions))  # many are kept
         plane = Plane(-float(np.vdot(visits, self.loss)), slope, partial(self._visits, policy))
         return plane(weights) - accuracy, plane

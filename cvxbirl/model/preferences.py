@@ -13,10 +13,10 @@ from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, Sparse, first
 
 SIDES = ("better", "worse")
-ROUNDING = 1e-13  # a difference below this share of the terms that it sums is zero
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +56,7 @@ class Preferences:
         better, worse = (_visits(features, side) for side in (self.better, self.worse))
         differences = (better - worse) @ features.given
         terms = (better + worse) @ abs(features.given)
-        return sp.csr_array(differences.multiply(abs(differences) > ROUNDING * terms))
+        return sp.csr_array(differences.multiply(abs(differences) > rounding.OF_A_SUM * terms))
 
     def select(self, pairs: Any) -> "Preferences":
         """The comparisons under this mask, or with these indices, in order and with repeats."""

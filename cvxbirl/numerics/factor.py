@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from scipy.linalg import lapack
 from scipy.sparse.linalg import splu
 
+from cvxbirl import switches
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.threads import THREADS, in_threads
@@ -16,9 +17,7 @@ from cvxbirl.numerics.threads import THREADS, in_threads
 Solve = Callable[..., Array]  # (right-hand sides, transpose=False) -> solutions
 Ordering = Literal["NATURAL", "MMD_AT_PLUS_A"]
 
-THREADED = 50_000  # numbers in a right-hand side from which threads pay
 LIKE_PATTERN = 0.01  # a matrix whose count of entries is this near the last one's keeps its order
-WIDE_PANELS = 200_000  # equations from which supernodes are large enough for 8 columns at a time
 
 
 class Factoriser:
@@ -105,7 +104,7 @@ def superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs o
             permc_spec=ordering,
             diag_pivot_thresh=0,
             relax=1,
-            panel_size=2 if matrix.shape[0] < WIDE_PANELS else 8,
+            panel_size=2 if matrix.shape[0] < switches.WIDE_PANELS else 8,
             options={"SymmetricMode": True},
         )
 
@@ -114,7 +113,7 @@ def _solver(substitute: Callable[[Array, str], Array], size: int) -> Solve:
     def solve(right: Array, transpose: bool = False) -> Array:
         how = "T" if transpose else "N"
         with _plain_failures(size):
-            if right.ndim == 1 or right.shape[1] == 1 or right.size < THREADED:
+            if right.ndim == 1 or right.shape[1] == 1 or right.size < switches.THREADED_NUMBERS:
                 return substitute(right, how)
             parts = np.array_split(right, min(right.shape[1], THREADS), axis=1)
             return np.hstack(in_threads(lambda part: substitute(part, how), parts))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
+from cvxbirl import switches
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 
-MOST_RANK = 500  # past this the search costs more than most fits
 WEAK = 1e-3  # a column that differs so little from the others' span costs a solver its digits
 NULL = 1e-12  # and one that differs this little differs by rounding
 
@@ -41,7 +41,7 @@ def better_basis(matrix: Sparse, sizes: Array) -> Basis | None:
     dependent ones, and replaces each weak one by its difference from the others.
     """
     scaled, (height, width) = matrix.multiply(1 / sizes).tocsr(), matrix.shape
-    if min(height, width) > MOST_RANK or np.diff(scaled.indptr).max() <= 1:
+    if min(height, width) > switches.BASIS_RANK or np.diff(scaled.indptr).max() <= 1:
         return None
     blocks = (scaled[block].toarray() for block in row_blocks(height, width))
     table = scaled.toarray() if height <= width else triangular_root(blocks, width)

@@ -14,6 +14,7 @@ from functools import cached_property, partial
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse, compressed
 from cvxbirl.optimise.concave import BoundedMaximum, Concave, Oracle, OutsideDomain, Plane, widening
@@ -23,7 +24,6 @@ from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts, is
 FEASIBLE = 1e-7  # a row's violation, relative to its terms, that is put down to rounding
 DRIFTED = 100  # units; larger weights may have slid along a direction in which the target is level
 FIRST_BOX = 3  # units
-MAX_SIMPLEX = 5000  # rows; the simplex method is the most accurate, and past this the slowest
 
 Formula = Callable[["cp.Expression"], tuple["cp.Expression", list["cp.Constraint"]]]
 
@@ -124,7 +124,7 @@ def maximise(target: Concave, function: Polyhedral, solver: str | None = None) -
 
     A box keeps the weights from drifting, and shows whether an "unbounded" program really is.
     """
-    small = function.rows.shape[0] <= MAX_SIMPLEX
+    small = function.rows.shape[0] <= switches.SIMPLEX_ROWS
     solvers = (solver,) if solver else SIMPLEX_FIRST if small else INTERIOR_FIRST
     outcomes: dict[str, str] = {}
     solve = partial(_best_answer, target, function, solvers, outcomes)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import EPSILON, Array, largest, row_maxima
-from cvxbirl.planning.linear import SMALL, Resolvent
+from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import backward_order, once_per_model
 
 MAX_SWEEPS = 15  # on a small model; so many cost about as much as evaluating a policy
@@ -39,7 +40,11 @@ def unavailable_pairs(mdp: MDP) -> Array:
 
 
 def bellman_operator(mdp: MDP, reward: Array) -> "Bellman":
-    return Bellman(mdp, reward) if mdp.n_states <= SMALL else CompiledBellman(mdp, reward)
+    return (
+        Bellman(mdp, reward)
+        if mdp.n_states <= switches.SMALL_MODEL
+        else CompiledBellman(mdp, reward)
+    )
 
 
 class Bellman:

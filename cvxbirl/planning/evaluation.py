@@ -11,6 +11,7 @@ from cvxbirl.model.endless import stopped, widened, with_stop
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy, ending_policy
 from cvxbirl.model.rewards import pair_reward
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import EPSILON, Array, entry_rows, first, shares
 from cvxbirl.planning.linear import NARROW_ATTEMPTS, Resolvent
 from cvxbirl.planning.long_run import long_run
@@ -18,7 +19,6 @@ from cvxbirl.planning.loops import CANCELS, cancelling_loop, gaining_loop
 
 UNDERFLOW = 1e-295  # a residual below this has lost its relative accuracy
 MAX_STEPS = 1e13  # in an episode; past it, rounding leaves a value fewer than three digits
-SOLVER_ERROR = 1e-7  # in an optimiser's answer, as a share of the reward
 CORRECTION = 1e-6  # the accuracy asked of each step of iterative refinement
 MAX_CORRECTIONS = 60  # enough, at six digits each, for values that span all of a float's range
 FULL_CORRECTION = 4  # every so many steps, even residuals that are only rounding are corrected
@@ -104,7 +104,9 @@ def advantages(resolvent: Resolvent, reward: Array) -> Array:
 def uniform_advantages(mdp: MDP, reward: Array) -> Array:
     """Advantages under the uniform policy; all zero if actions tie within a solver's error."""
     gains = advantages(Resolvent(mdp, mdp.uniform_policy), reward)
-    return 0 * gains if np.abs(gains).max() <= SOLVER_ERROR * np.abs(reward).max() else gains
+    return (
+        0 * gains if np.abs(gains).max() <= rounding.OF_AN_OPTIMUM * np.abs(reward).max() else gains
+    )
 
 
 def accurate_values(

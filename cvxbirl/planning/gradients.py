@@ -12,15 +12,16 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.model.features import Features
 from cvxbirl.model.lifting import pairs_of
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.planning.hard import optimise, q_values
-from cvxbirl.planning.linear import SMALL, Resolvent
+from cvxbirl.planning.linear import Resolvent
 
 CACHE_SIZE = 4  # regions; more were seldom met again
-ROUNDING = 1e-14  # a gain below this share of the values does not leave a region
 HESSIAN_ACCURACY = 1e-6  # of an iterative solve; it costs half as much as one to rounding
 PLAN_ACCURACY = 1e-10  # relative to the reward, before the horizon magnifies it
 
@@ -116,7 +117,9 @@ class Planner:
         self.features, self.plans, self.cache_hits = features, 0, 0
         self.factoriser = Factoriser()
         # On a large model a region's test costs as much as a warm plan, and almost never passes.
-        self._capacity = CACHE_SIZE if cache and features.mdp.n_states <= SMALL else 0
+        self._capacity = (
+            CACHE_SIZE if cache and features.mdp.n_states <= switches.SMALL_MODEL else 0
+        )
         self._regions: list[Region] = []
         self._policy: Array | None = None
         self._values: Array | None = None
@@ -135,7 +138,7 @@ class Planner:
         for region in self._regions:
             values = region.resolvent.values(reward)
             slack = values[:, None] - q_values(self.features.mdp, reward, values)
-            if slack.min() >= -ROUNDING * (np.abs(reward).max() + np.abs(values).max()):
+            if slack.min() >= -rounding.OF_A_BACKUP * (np.abs(reward).max() + np.abs(values).max()):
                 self.cache_hits += 1
                 return values, region
         return None

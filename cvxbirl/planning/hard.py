@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import positive
@@ -29,7 +30,6 @@ from cvxbirl.planning.evaluation import UNDERFLOW, accurate_values
 from cvxbirl.planning.inexact import inexact_policy_iteration
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.loops import CANCELS, cancelling_loop, keep_ending, tied_model
-from cvxbirl.planning.small import SMALL, TINY
 from cvxbirl.planning.width import backward_order, has_horizon, is_narrow
 
 TIE = 1e-14  # gains below this share of a state's value are rounding; proofs allow ten times more
@@ -194,10 +194,12 @@ def optimise(
         if _by_induction(mdp):
             _backward_induction(bellman, policy)
         return *_policy_iteration(bellman, policy, None, accurate_values), np.inf
-    if mdp.n_states > SMALL and backward_order(mdp) is not None:
+    if mdp.n_states > switches.SMALL_MODEL and backward_order(mdp) is not None:
         values = _backward_induction(bellman, policy)
         error = _error(bellman, values, policy)
-    elif mdp.n_states <= TINY or (mdp.n_states <= SMALL and is_narrow(mdp)):
+    elif mdp.n_states <= switches.TINY_MODEL or (
+        mdp.n_states <= switches.SMALL_MODEL and is_narrow(mdp)
+    ):
         values, policy = _policy_iteration(bellman, policy, None, _plain_values)
         error = _error(bellman, values, policy) if tolerance else np.inf
     else:
@@ -218,7 +220,7 @@ def _first_policy(mdp: MDP, reward: Array) -> Array:
 
 def _by_induction(mdp: MDP) -> bool:
     """Whether one compiled sweep solves the model, and every policy ends."""
-    return mdp.n_states > SMALL and has_horizon(mdp)
+    return mdp.n_states > switches.SMALL_MODEL and has_horizon(mdp)
 
 
 def _backward_induction(bellman: Bellman, policy: Array) -> Array:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, bicgstab
 
+from cvxbirl import switches
 from cvxbirl.numerics.arrays import Array, Sparse, with_data
-from cvxbirl.planning.small import SMALL
 
 Krylov = Callable[[Array, float], Array]  # (right side, accuracy) -> a solution, not yet checked
 
@@ -47,7 +47,7 @@ def krylov(chain: Sparse, discount: float, transposed: bool) -> Krylov:
         return bicgstab(operator, right, start, rtol=accuracy / 2, maxiter=RESTART)[0]
 
     matrix = chain.T.tocsr() if transposed else chain
-    if chain.shape[0] <= SMALL:
+    if chain.shape[0] <= switches.SMALL_MODEL:
         return lambda right, accuracy: run(lambda x: x - discount * (matrix @ x), right, accuracy)
     from cvxbirl.planning.kernels import raw, split, substitute
 

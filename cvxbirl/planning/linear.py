@@ -15,25 +15,25 @@ from typing import TypeVar
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import EPSILON, Array, Sparse, largest, overwrite_rows
 from cvxbirl.numerics.factor import Factoriser, Solve, singular
 from cvxbirl.numerics.threads import THREADS, in_threads
 from cvxbirl.planning.iterative import Krylov, extrapolate, krylov
-from cvxbirl.planning.small import SMALL, TINY, systems
+from cvxbirl.planning.small import systems
 from cvxbirl.planning.width import backward_order, is_narrow, once_per_model, width
 
 OnPairs = TypeVar("OnPairs", Array, Sparse)
 
 ACCURACY = 1e-13  # of a solve by default: its residual, as a share of the right side
 BEST_ACCURACY = 1e-14  # all that one run of BiCGSTAB can reach
-ROUNDING = 16 * EPSILON  # of a computed residual, as a share of the solution
+LEAST_RESIDUAL = 16 * EPSILON  # of a computed residual, as a share of the solution
 MANY_COLUMNS = 4  # right-hand sides from which factoring is considered
 FEW_CHANGES = 0.25  # the share of a chain's rows that is quicker to overwrite than to build anew
 # Runs of an iterative method before factoring instead: if the factors stay sparse, and if not.
 NARROW_ATTEMPTS, MAX_ATTEMPTS = 3, 40
-THREADED_STATES = 20_000  # below this, iterating in threads mostly waits for the interpreter's lock
 # BiCGSTAB takes about 0.8 / √(1 - γ) products for each digit, and a factorisation as long as 0.65
 # products for each state of the model's width. Factors would also serve a couple of later solves.
 PRODUCTS_PER_DIGIT, PRODUCTS_PER_WIDTH, LATER_SOLVES = 0.8, 0.65, 2
@@ -58,8 +58,8 @@ class Resolvent:
     def is_direct(self) -> bool:
         """Whether even a single right-hand side is solved without iterating."""
         mdp = self.mdp
-        if mdp.n_states <= SMALL:
-            if mdp.n_states <= TINY or mdp.discount == 1 or is_narrow(mdp):
+        if mdp.n_states <= switches.SMALL_MODEL:
+            if mdp.n_states <= switches.TINY_MODEL or mdp.discount == 1 or is_narrow(mdp):
                 return True
         elif backward_order(mdp) is not None or (mdp.discount == 1 and is_narrow(mdp)):
             return True
@@ -68,7 +68,7 @@ class Resolvent:
     @property
     def factors_cheaply(self) -> bool:
         """Whether the factors are sure to fit in memory."""
-        return self.mdp.n_states <= SMALL or is_narrow(self.mdp)
+        return self.mdp.n_states <= switches.SMALL_MODEL or is_narrow(self.mdp)
 
     @cached_property
     def _pairs(self) -> Array:
@@ -109,7 +109,7 @@ class Resolvent:
         mdp = self.mdp
         if self._factors is not None:
             return self._factors
-        if mdp.n_states <= SMALL:
+        if mdp.n_states <= switches.SMALL_MODEL:
             self._factors = systems(mdp).factor(self.policy)
         elif (order := backward_order(mdp)) is not None:
             self._factors = _substitution(self.chain, mdp.discount, order)
@@ -150,7 +150,7 @@ class Resolvent:
         changed = np.flatnonzero(actions != self.policy)
         if not len(changed):
             return self
-        if len(changed) <= FEW_CHANGES * len(actions) and self.mdp.n_states > SMALL:
+        if len(changed) <= FEW_CHANGES * len(actions) and self.mdp.n_states > switches.SMALL_MODEL:
             rows = self.mdp.transitions[other._pairs[changed]]
             if overwrite_rows(self.chain, changed, rows):
                 other.chain = self.chain
@@ -173,7 +173,7 @@ class Resolvent:
             residual = right - solution + discount * (chain @ solution)
         for attempt in range(MAX_ATTEMPTS):
             size = largest(residual)
-            if size <= target + ROUNDING * largest(solution):
+            if size <= target + LEAST_RESIDUAL * largest(solution):
                 return solution
             if not np.isfinite(size) or (attempt == NARROW_ATTEMPTS and self.factors_cheaply):
                 break
@@ -196,14 +196,14 @@ class Resolvent:
                 else:
                     solution[:, column] = found
 
-        threads = THREADS if len(right) >= THREADED_STATES else 1
+        threads = THREADS if len(right) >= switches.THREADED_STATES else 1
         in_threads(iterate, np.array_split(np.arange(right.shape[1]), threads))
         return None if stalled.is_set() else solution
 
 
 def _factoring_pays(mdp: MDP, columns: int, accuracy: float) -> bool:
     """Compare the costs, in products with the preconditioned matrix, as measured on grids."""
-    if mdp.n_states < THREADED_STATES or mdp.discount == 1:
+    if mdp.n_states < switches.THREADED_STATES or mdp.discount == 1:
         return True
     per_digit = PRODUCTS_PER_DIGIT / np.sqrt(1 - mdp.discount)
     in_turn = columns / min(THREADS, 2) + LATER_SOLVES

@@ -8,10 +8,10 @@ from cvxbirl.model import graph
 from cvxbirl.model.endless import HOW_TO_SAY
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import never_ending, one_hot
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, first
 from cvxbirl.numerics.factor import Factoriser
 
-ROUNDING = 1e-14  # of a loop's mean reward, as a share of the mean of its |R|
 CANCELS = 1e-12  # a loop's rewards cancel if it loses less than this share of the mean of its |R|
 
 
@@ -23,7 +23,7 @@ def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:
     while (lost := never_ending(mdp, one_hot(mdp, better))).any():
         states, time = _closed_class(mdp, better, lost)
         earned = reward[states, better[states]]
-        if time @ earned > ROUNDING * (time @ np.abs(earned)):
+        if time @ earned > rounding.OF_A_BACKUP * (time @ np.abs(earned)):
             loop = np.zeros(mdp.shape)
             loop[states, better[states]] = time
             raise gaining_loop(mdp, loop, float(time @ earned))

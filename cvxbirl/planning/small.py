@@ -7,6 +7,7 @@ its ordering and that linear map are worked out once, and each policy takes one 
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, entry_rows
@@ -19,8 +20,6 @@ from cvxbirl.numerics.factor import (
 )
 from cvxbirl.planning.width import once_per_model, width
 
-SMALL = 1500  # states; up to here numpy and a factorisation cost less than loading compiled loops
-TINY = 128  # states; up to here dense factors are the quickest for any pattern
 # Dense factors are also the quickest if the sparse ones would fill in: when the width is this
 # share of the states, or the matrix has this share of all possible entries.
 FULL_WIDTH, FULL_PATTERN = 0.25, 0.1
@@ -35,7 +34,7 @@ class Systems:
         pairs = entry_rows(moves)
         rows: Array = np.append(self._states, pairs // mdp.n_actions)  # of I's entries, then T's
         columns: Array = np.append(self._states, moves.indices)
-        place = None if size <= TINY else _sparse_places(mdp)
+        place = None if size <= switches.TINY_MODEL else _sparse_places(mdp)
         self._dense = place is None
         self._place: Array = self._states if place is None else place
         self._order = np.argsort(self._place)
@@ -72,7 +71,7 @@ class Systems:
         entries[self._diagonal] += 1
         used = int(np.count_nonzero(entries))
         deterministic = used <= 2 * size  # with one move from each state, nothing fills in
-        if self._dense and (size <= TINY or not deterministic):
+        if self._dense and (size <= switches.TINY_MODEL or not deterministic):
             dense = np.zeros(size * size)
             dense[self._cells] = entries
             if solve := factor_dense(dense.reshape(size, size)):

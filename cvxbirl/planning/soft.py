@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, largest, row_maxima
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.planning.small import SMALL
 from cvxbirl.planning.width import backward_order
 
 MAX_STEPS = 1e9  # at discount 1, longer episodes cannot be told from endless ones
@@ -56,7 +56,7 @@ def soft_plan(
     `near` belongs to a similar policy. The call may factor it, and changes it in no other way.
     """
     near = near and near.borrowed()
-    if mdp.n_states > SMALL and (order := backward_order(mdp)) is not None:
+    if mdp.n_states > switches.SMALL_MODEL and (order := backward_order(mdp)) is not None:
         guess = _backward_induction(mdp, reward, order, guess)
     if mdp.discount < 1:
         return _newton(mdp, reward, np.zeros(mdp.n_states) if guess is None else guess, near)

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
@@ -19,7 +20,6 @@ from cvxbirl.planning.gradients import Region, StateRows
 from cvxbirl.planning.width import is_narrow
 
 NEGLIGIBLE = 1e-12  # a state with less than this share of the largest amount is left out
-MAX_FACTORED = 300_000  # states; past this the preconditioner's factors take gigabytes
 MAX_SUCCESSORS = 30  # of a state, as a root mean square; the factors hold their square
 
 
@@ -102,7 +102,7 @@ class QVariance(Symmetric):
         """With a weight for each state, w = LV for L = I - γT^π, and the matrix in V is sparse."""
         features, mdp = self.region.features, self.region.features.mdp
         one_each = features.per_state and features.given.shape[1] == mdp.n_states
-        if not one_each or mdp.n_states > MAX_FACTORED or not is_narrow(mdp):
+        if not one_each or mdp.n_states > switches.PRECONDITIONED_STATES or not is_narrow(mdp):
             return None
         identity = sp.eye_array(mdp.n_states, format="csr")
         successors = np.diff(graph.moves(mdp.transitions, mdp.available).indptr).astype(float)

@@ -19,6 +19,7 @@ from typing import Protocol
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError, UnboundedError
 from cvxbirl.model import graph
 from cvxbirl.model.features import Features
@@ -34,9 +35,6 @@ from cvxbirl.regions.visits import or_else, replan, visits_of
 GAP = 1e-8  # of the size of a return's terms: the most by which an answer misses its bound
 TAILS = 2  # the solver starts with this many times the draws that the tail holds
 RARELY = 1e-9  # the share of random behaviour that leads a policy into a loop that it needs
-SMALL_MODEL = 1000  # states; up to here one program over all flows is quicker than mixtures
-SMALL_PROGRAM = 20_000  # entries; simplex gives cleaner policies, but past this is far slower
-FEW_FEATURES = 64  # with more, mixtures take too many rounds
 
 
 @dataclass(frozen=True)
@@ -175,7 +173,11 @@ class Search:
     def _first_guess(self) -> tuple[_Visits, Array]:
         """The choice of policies, and the worst draws for the best policy on average."""
         features, mdp, count = self.features, self.features.mdp, len(self.weights)
-        large = mdp.n_states > SMALL_MODEL and len(features) <= FEW_FEATURES and mdp.discount < 1
+        large = (
+            mdp.n_states > switches.ONE_PROGRAM_STATES
+            and len(features) <= switches.FEW_WEIGHTS
+            and mdp.discount < 1
+        )
         visits: _Visits = (_Mixtures if large else _Flows)(features, self.start)
         _, policy = self._bound(np.full(count, 1 / count))
         visits.offer(policy)
@@ -197,7 +199,7 @@ class Search:
 
     def _solvers(self, posed: Array) -> tuple[str, ...]:
         entries = posed.sum() * len(self.features) + self.features.mdp.transitions.nnz
-        return SIMPLEX_FIRST if entries <= SMALL_PROGRAM else INTERIOR_FIRST
+        return SIMPLEX_FIRST if entries <= switches.SIMPLEX_ENTRIES else INTERIOR_FIRST
 
     def _returns(self, totals: Array) -> Array:
         return self.weights @ totals - self.offsets

@@ -20,6 +20,7 @@ from typing import TypeVar
 import numpy as np
 from scipy.sparse.linalg import lsqr
 
+from cvxbirl import switches
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
@@ -38,7 +39,6 @@ T = TypeVar("T")
 EXACT = 1e-10  # the accuracy of a least-squares guess
 DOUBLINGS = 6  # of that guess, before a solver is asked
 RIDGE = 1e-6  # prefers small weights among those with enough room
-MAX_STACKED = 200_000  # transitions in all the goals' copies; past this no program is tried on them
 PROOF_REACH = 100  # a proof of no room covers this many times the solver's own weights
 LEAST_ROOM = 1e-6  # with less, the soft agent loops a million times before it ends
 CUT_ROOM = 3e-8  # a cut is drawn this share of the way inside, to leave room for rounding
@@ -143,7 +143,10 @@ class FiniteValues:
         """The model's loops, and then those that the goals leave open, which may be fewer."""
         problem = self.problem
         yield _Loops(problem, self.prior, is_exact=not problem.has_goals)
-        if problem.has_goals and problem.n_goals * problem.mdp.transitions.nnz <= MAX_STACKED:
+        if (
+            problem.has_goals
+            and problem.n_goals * problem.mdp.transitions.nnz <= switches.FINITE_VALUE_TRANSITIONS
+        ):
             yield _Loops(problem.stacked, self.prior, is_exact=True)
 
 

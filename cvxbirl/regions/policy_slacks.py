@@ -13,6 +13,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy.linalg
 
+from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
@@ -25,8 +26,6 @@ from cvxbirl.regions.optimality import bellman_slack, rival_pairs
 from cvxbirl.regions.polyhedron import FEASIBLE, Cut, Margins, multipliers
 from cvxbirl.regions.support import SearchBox
 
-FEW_FEATURES = 64  # up to here the rows are worked out on a model of any size
-SMALL_MATRIX = 2_000_000  # and with more features, if they have at most so many entries
 FACTORED_ROUNDING = 2e-15  # of a slack's own terms: factors make each value accurate to its size
 ITERATED_ROUNDING = 1e-14  # of the largest terms of any slack
 VISIBLE = 1000  # a slack that no weights lift this far above its rounding is a tie
@@ -41,7 +40,9 @@ ROWS_PER_WEIGHT = 10  # admitted at a time; one for each weight binds at a verte
 
 def policy_slacks(features: Features, policy: Array) -> PolicySlacks:
     size = len(features)
-    few = size <= FEW_FEATURES or size * features.mdp.available.sum() <= SMALL_MATRIX
+    few = (
+        size <= switches.FEW_WEIGHTS or size * features.mdp.available.sum() <= switches.SMALL_MATRIX
+    )
     return (SlackMatrix if few else _SlackProgram)(features, policy)
 
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cvxbirl import switches
 from cvxbirl.errors import UnboundedError
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
@@ -29,10 +30,6 @@ from cvxbirl.regions.optimality import slack_matrix, value_upper_bound
 from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Cut, Extremum, Margins, multipliers
 from cvxbirl.regions.support import SearchBox
 from cvxbirl.regions.visits import replan
-
-FEW_FEATURES = 64  # with more, planes take too many rounds
-SMALL_MODEL = 1000  # states; up to here one program with V in it is quicker than planes
-SIMPLEX_MODEL = 300  # states; past this an interior point is many times quicker
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,14 +53,18 @@ class Scale:
 
 def value_solvers(mdp: MDP) -> tuple[str, ...]:
     """In the order that suits a program with a variable for each state."""
-    return INTERIOR_FIRST if mdp.n_states > SIMPLEX_MODEL else SIMPLEX_FIRST
+    return INTERIOR_FIRST if mdp.n_states > switches.SIMPLEX_STATES else SIMPLEX_FIRST
 
 
 def shortfall(
     features: Features, start: Array, expert: Array, slack: float, scale: Scale
 ) -> Shortfall:
     mdp = features.mdp
-    planes = len(features) <= FEW_FEATURES and mdp.n_states > SMALL_MODEL and not is_narrow(mdp)
+    planes = (
+        len(features) <= switches.FEW_WEIGHTS
+        and mdp.n_states > switches.ONE_PROGRAM_STATES
+        and not is_narrow(mdp)
+    )
     return (_Planes if planes else _ValueProgram)(features, start, expert, slack, scale)
 
 

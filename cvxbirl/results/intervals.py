@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import fdtri
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.model.checks import check_level, floats
 from cvxbirl.model.labels import listing
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 
 
 STEP = 1e-3  # of a finite difference, in standard errors
-MAX_SLOPES = 200  # finite differences; past this, a random sketch is used
 FEW = 8  # a function of no more weights than this needs no sketch
 MAX_DIRECTIONS = 50  # in which the ellipsoid's edge is visited, for all entries together
 MAX_TURNED = 10  # weights, up to which each of a few entries' directions is corrected once
@@ -104,7 +104,7 @@ def interval(
     if unknown.any() and not partly:
         raise _refusal(fit, uncertainty, unknown)
     changes, whole = replace(changes, wanted=~unknown), uncertainty.whole
-    if whole and (root := _root(whole)).shape[1] <= MAX_SLOPES:
+    if whole and (root := _root(whole)).shape[1] <= switches.MAX_SLOPES:
         ends = np.array(_range(changes, root * multiplier(level, whole.degrees)))
     else:
         ends = np.outer([-1, 1], _half_widths(uncertainty, changes, level))

@@ -16,7 +16,7 @@ from cvxbirl.results.uncertainty import exceeds_chance
 if TYPE_CHECKING:
     import pandas as pd
 
-ROUNDING = 1e-6  # of a maximised log-likelihood, as a share of it
+UNRESOLVED_GAIN = 1e-6  # of a maximised log-likelihood, as a share of it
 
 CLUSTERED = (
     "Clustered by trajectory: p is that of the statistic over {:.3g}, among {:g} trajectories."
@@ -126,7 +126,7 @@ def likelihood_ratio(smaller: Fit, larger: Fit, degrees: int | None = None) -> L
     _check_comparable(smaller, larger)
     degrees = _degrees(smaller, larger) if degrees is None else whole(degrees, "degrees", 1)
     gain = larger.log_likelihood - smaller.log_likelihood
-    if gain < -ROUNDING * max(1, abs(larger.log_likelihood)):
+    if gain < -UNRESOLVED_GAIN * max(1, abs(larger.log_likelihood)):
         raise InputError(
             f"likelihood_ratio: the smaller model fits better ({smaller.log_likelihood:.3f} to "
             f"{larger.log_likelihood:.3f}), so the larger does not contain it, or its fit missed "
@@ -136,7 +136,7 @@ def likelihood_ratio(smaller: Fit, larger: Fit, degrees: int | None = None) -> L
     plain = LikelihoodRatio(statistic, degrees, float(chdtrc(degrees, statistic)))
     if smaller.sample is None or larger.sample is None:
         return replace(plain, notes=(NOT_CLUSTERED,)) if larger.error_kind == "clustered" else plain
-    if larger.provenance["errors"] in ("scores", "hessian") or gain <= ROUNDING:
+    if larger.provenance["errors"] in ("scores", "hessian") or gain <= UNRESOLVED_GAIN:
         return plain
     gains, copies = larger.sample[0] - smaller.sample[0], larger.sample[1]
     return _clustered(plain, gains, copies, larger.error_kind == "clustered")

@@ -7,10 +7,11 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import null_space
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, widening
 from cvxbirl.fitting.determination import within
-from cvxbirl.fitting.identification import MAX_DENSE_CELLS, MAX_DENSE_WEIGHTS, is_dense
+from cvxbirl.fitting.identification import is_dense
 from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
 from cvxbirl.fitting.standard_errors import standard_errors
 from cvxbirl.likelihoods.base import Likelihood, Posterior
@@ -126,9 +127,10 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
 
 
 def _check(problem: Problem, likelihood: Likelihood) -> None:
-    if not is_dense(problem, MAX_DENSE_WEIGHTS):
+    if not is_dense(problem, switches.MAX_DENSE_WEIGHTS):
         raise InputError(
-            f"Sampling takes at most {MAX_DENSE_WEIGHTS:,} weights, and {MAX_DENSE_CELLS:,} "
+            f"Sampling takes at most {switches.MAX_DENSE_WEIGHTS:,} weights, and "
+            f"{switches.MAX_DENSE_CELLS:,} "
             f"weights times states (times goals). This problem has {len(problem.features):,} "
             "weights. Give it fewer features, or use `fit` and its standard errors."
         )

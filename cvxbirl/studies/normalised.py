@@ -8,17 +8,16 @@ import numpy as np
 
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
+from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.results.fit import Fit
-
-ROUNDING = 1e-7  # of a reward's size: what a solver may leave of a reward that is constant
 
 
 def normalised_reward(mdp: MDP, reward: Array) -> Array:
     """An (S, A) reward with a root mean square of 1, and a mean of 0 if nothing ends."""
     shown = reward if mdp.ends.any() else (reward - reward[mdp.available].mean()) * mdp.available
     size = _size(mdp, shown)
-    return shown / size if size > ROUNDING * _size(mdp, reward) else 0 * shown
+    return shown / size if size > rounding.OF_AN_OPTIMUM * _size(mdp, reward) else 0 * shown
 
 
 def normalised_weights(problem: Problem, fit: Fit) -> tuple[Array, Array]:
@@ -30,14 +29,16 @@ def normalised_weights(problem: Problem, fit: Fit) -> tuple[Array, Array]:
     features, directions = problem.features, fit.unidentified.T
     weights = fit.weights
     if directions.size:
-        ridge = ROUNDING * features.sizes
+        ridge = rounding.OF_AN_OPTIMUM * features.sizes
         moved = np.vstack([features.matrix @ directions, ridge[:, None] * directions])
         current = np.append(features.matrix @ weights, ridge * weights)
         weights = weights - directions @ np.linalg.lstsq(moved, current)[0]
     reward = features.reward(weights)
     unit = normalised_reward(problem.mdp, reward)
     errors = np.full(len(weights), np.nan)
-    if not unit.any() or _size(problem.mdp, reward) <= ROUNDING * _size(problem.mdp, fit.reward):
+    if not unit.any() or _size(problem.mdp, reward) <= rounding.OF_AN_OPTIMUM * _size(
+        problem.mdp, fit.reward
+    ):
         return np.zeros(len(weights)), errors
     if fit.standard_errors is not None:
         errors = np.where(directions.any(axis=1), np.nan, fit.standard_errors)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import cvxbirl as cb
-from cvxbirl.agents import links, shortest_routes, soft
+from cvxbirl import switches
+from cvxbirl.agents import links, shortest_routes
 from cvxbirl.agents.base import Agent
 from cvxbirl.agents.demand import DRAWN
 from cvxbirl.agents.optimal import Optimal
@@ -28,8 +29,7 @@ def any_size(request, monkeypatch):
     """Several batches, by the code for small networks and by that for large ones."""
     monkeypatch.setattr(links, "GOALS_AT_A_TIME", 6)
     if request.param == "compiled":
-        for module in (links, soft, shortest_routes):
-            monkeypatch.setattr(module, "SMALL", 0)
+        monkeypatch.setattr(switches, "SMALL_MODEL", 0)
 
 
 def untidy_trips(horizon=False):

@@ -5,7 +5,7 @@ import pytest
 from oracles import DATA, dense, feature_array, needs_data, random_problem
 
 import cvxbirl as cb
-from cvxbirl.fitting import routes
+from cvxbirl import switches
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.optimise import solvers
 from cvxbirl.studies.metrics import Truth
@@ -36,7 +36,7 @@ def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, mo
     problem = problem.replace(features=None) if per_state else problem
     posterior = cb.methods.METHODS[method]() * prior
     whole = cb.fit(problem, posterior, optimiser="convex")
-    monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
+    monkeypatch.setattr(switches, "SMALL_PROGRAM", 0)
     fast = cb.fit(problem, posterior)
     assert fast.route == "interior-point"
     assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
@@ -108,7 +108,7 @@ def test_the_dual_bound_respects_a_constrained_prior(seed, optimiser):
 @pytest.mark.parametrize("successors", [3, 40])
 def test_dense_factors_of_an_interlinked_model_agree_with_cvxpy(method, successors, monkeypatch):
     problem = cb.worlds.demonstrate(cb.worlds.random_model(100, 2, successors), 30, 20, noise=0.1)
-    monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
+    monkeypatch.setattr(switches, "SMALL_PROGRAM", 0)
     monkeypatch.setattr("cvxbirl.fitting.convex.is_narrow", lambda mdp: False)
     fast, whole = cb.fit(problem, method), cb.fit(problem, method, optimiser="convex")
     assert fast.route == "interior-point"

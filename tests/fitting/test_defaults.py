@@ -5,7 +5,7 @@ import pytest
 from oracles import DATA, feature_array, needs_data, random_problem
 
 import cvxbirl as cb
-from cvxbirl.fitting import identification
+from cvxbirl import switches
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.parsing import parse_prior
 
@@ -193,8 +193,8 @@ def test_products_alone_reach_the_same_decision(method, count, monkeypatch):
         features=None
     )
     dense = cb.fit(problem, method, restarts=0)
-    monkeypatch.setattr(identification, "FEW_WEIGHTS", 0)
-    monkeypatch.setattr(identification, "MAX_DENSE_CELLS", 0)
+    monkeypatch.setattr(switches, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(switches, "MAX_DENSE_CELLS", 0)
     free = cb.fit(problem, method, restarts=0)
     assert (dense.prior == "Flat()") == (free.prior == "Flat()") == (count == 400)
     assert bool(free.undetermined) == bool(dense.undetermined)

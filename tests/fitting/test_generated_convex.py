@@ -17,7 +17,7 @@ from generator import PriorCase, case
 from oracles import feature_array
 
 import cvxbirl as cb
-from cvxbirl.fitting import routes
+from cvxbirl import switches
 
 L = cb.likelihoods
 METHODS = {
@@ -76,7 +76,7 @@ def test_a_fit_is_the_optimum_of_its_program_or_there_is_none(seed, monkeypatch)
     made, method, prior, large = draw(seed)
     (likelihood, program), prior, problem = METHODS[method], priors(made)[prior], made.problem
     if large:
-        monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
+        monkeypatch.setattr(switches, "SMALL_PROGRAM", 0)
     weights = cp.Variable(len(problem.features))
     try:
         fit = cb.fit(problem, likelihood * prior.prior)

@@ -5,7 +5,7 @@ from oracles import feature_array, random_problem
 from scipy.stats import binom
 
 import cvxbirl as cb
-from cvxbirl.fitting import identification
+from cvxbirl import switches
 
 L, P = cb.likelihoods, cb.priors
 
@@ -88,8 +88,8 @@ def test_default_intervals_cover_under_an_equality():
 def test_errors_on_demand_equal_those_worked_out_at_once(method, errors, monkeypatch):
     problem, prior = random_problem(0, features=6), P.Gaussian(3) * P.Box(-0.4, np.inf)
     whole = cb.fit(problem, method, prior=prior, errors=errors, restarts=0)
-    monkeypatch.setattr(identification, "FEW_WEIGHTS", 0)
-    monkeypatch.setattr(identification, "MAX_DENSE_CELLS", 0)
+    monkeypatch.setattr(switches, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(switches, "MAX_DENSE_CELLS", 0)
     fit = cb.fit(problem, method, prior=prior, errors=errors, restarts=0)
     assert fit.standard_errors is None and "fit.table(features=" in str(fit)
     assert (whole.weights < -0.4 + 1e-9).any()

@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, log_expit
 
 import cvxbirl as cb
-from cvxbirl.fitting import identification
+from cvxbirl import switches
 
 P = cb.priors
 
@@ -54,8 +54,8 @@ def test_errors_are_those_of_the_weakest_strength_that_the_evidence_does_not_rej
 def test_errors_on_demand_allow_for_the_strength_too(monkeypatch):
     problem = logits([5, 5, 6, 4, 5, 5, 6, 4, 5, 5])
     whole = cb.fit(problem, "causal-maxent")
-    monkeypatch.setattr(identification, "FEW_WEIGHTS", 0)
-    monkeypatch.setattr(identification, "MAX_DENSE_CELLS", 0)
+    monkeypatch.setattr(switches, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(switches, "MAX_DENSE_CELLS", 0)
     fit = cb.fit(problem, "causal-maxent")
     found = fit.table(features=fit.feature_names).standard_error
     np.testing.assert_allclose(found, whole.standard_errors, rtol=0.15)

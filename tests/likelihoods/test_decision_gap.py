@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oracles import feature_array
 
 import cvxbirl as cb
-from cvxbirl.fitting import routes
+from cvxbirl import switches
 from cvxbirl.likelihoods.free_loops import free_pairs
 from cvxbirl.model.rewards import pair_reward
 
@@ -19,7 +19,7 @@ named = pytest.mark.parametrize("method", ["ng-russell", "max-margin"])
 @pytest.fixture(params=["cvxpy", "interior-point"])
 def route(request, monkeypatch):
     if request.param == "interior-point":
-        monkeypatch.setattr(routes, "SMALL_PROGRAM", 0)
+        monkeypatch.setattr(switches, "SMALL_PROGRAM", 0)
     return request.param
 
 

@@ -3,7 +3,7 @@ import pytest
 from oracles import random_problem
 
 import cvxbirl as cb
-from cvxbirl.fitting import identification
+from cvxbirl import switches
 from cvxbirl.likelihoods.route_choice import Trips
 
 L = cb.likelihoods
@@ -54,8 +54,8 @@ def test_curvature_as_an_operator_gives_the_same_fit(likelihood, monkeypatch):
     )
     posterior = likelihood * cb.priors.Gaussian(1)
     dense = cb.fit(problem, posterior, restarts=0)
-    monkeypatch.setattr(identification, "FEW_WEIGHTS", 0)
-    monkeypatch.setattr(identification, "MAX_DENSE_CELLS", 0)
+    monkeypatch.setattr(switches, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(switches, "MAX_DENSE_CELLS", 0)
     free = cb.fit(problem, posterior, restarts=0)
     assert free.objective == pytest.approx(dense.objective, rel=1e-4)
     np.testing.assert_allclose(free.unidentified, np.ones((1, 70)), atol=1e-6)

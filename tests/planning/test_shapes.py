@@ -13,6 +13,7 @@ from scipy.sparse.linalg import spsolve
 from scipy.special import logsumexp
 
 import cvxbirl as cb
+from cvxbirl import switches
 from cvxbirl.numerics import factor
 from cvxbirl.planning import linear
 from cvxbirl.planning.bellman import Bellman, CompiledBellman
@@ -164,7 +165,7 @@ assert "numba" not in sys.modules
 @pytest.mark.parametrize("stalls", [False, True])
 def test_columns_iterated_in_threads_agree_with_a_direct_solver(stalls, monkeypatch):
     mdp = cb.worlds.gridworld(40, 0.9).mdp
-    monkeypatch.setattr(linear, "THREADED_STATES", 0)
+    monkeypatch.setattr(switches, "THREADED_STATES", 0)
     monkeypatch.setattr(linear, "PRODUCTS_PER_WIDTH", np.inf)
     if stalls:
         monkeypatch.setattr(linear, "MAX_ATTEMPTS", 1)

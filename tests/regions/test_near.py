@@ -9,6 +9,7 @@ from oracles import all_policies, dense, feature_array, random_actions, random_p
 from scipy.optimize import linprog
 
 import cvxbirl as cb
+from cvxbirl import switches
 from cvxbirl.regions import shortfall
 
 CASES = int(os.environ.get("CVXBIRL_CASES", 4))
@@ -18,10 +19,10 @@ Box = cb.priors.Box
 @pytest.fixture(params=["simplex", "interior point", "planes"])
 def form(request, monkeypatch):
     if request.param == "planes":
-        monkeypatch.setattr(shortfall, "SMALL_MODEL", 0)
+        monkeypatch.setattr(switches, "ONE_PROGRAM_STATES", 0)
         monkeypatch.setattr(shortfall, "is_narrow", lambda mdp: False)
     elif request.param == "interior point":
-        monkeypatch.setattr(shortfall, "SIMPLEX_MODEL", 0)
+        monkeypatch.setattr(switches, "SIMPLEX_STATES", 0)
 
 
 def totals(problem, policy):

@@ -7,8 +7,9 @@ from oracles import dense, feature_array, random_actions, random_mdp
 from scipy.optimize import linprog, minimize
 
 import cvxbirl as cb
+from cvxbirl import switches
 from cvxbirl.priors import Box, Constrained, Fixed
-from cvxbirl.regions import policy_slacks, polyhedron
+from cvxbirl.regions import polyhedron
 
 
 def case(seed, size=3, discount=0.9, states=6):
@@ -243,8 +244,8 @@ def test_the_sparse_form_agrees_with_the_matrix(seed, monkeypatch):
     mdp, features, policy = case(seed, discount=[0.9, 1][seed % 2])
     prior = Box([-1, -np.inf, -1e6], [1, np.inf, 1e6])
     matrix = cb.RewardSet(mdp, policy, features, prior)
-    monkeypatch.setattr(policy_slacks, "FEW_FEATURES", 0)
-    monkeypatch.setattr(policy_slacks, "SMALL_MATRIX", 0)
+    monkeypatch.setattr(switches, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(switches, "SMALL_MATRIX", 0)
     sparse = cb.RewardSet(mdp, policy, features, prior)
     for query in ("ranges", "relative_ranges"):
         np.testing.assert_allclose(getattr(sparse, query)(), getattr(matrix, query)(), atol=1e-7)

@@ -7,7 +7,7 @@ from oracles import all_policies, dense, random_actions, random_mdp
 from scipy.optimize import linprog
 
 import cvxbirl as cb
-from cvxbirl.regions import cvar
+from cvxbirl import switches
 from cvxbirl.regions.robust import bound_of, regrets, robust_policy
 
 CASES = int(os.environ.get("CVXBIRL_CASES", 8))
@@ -47,12 +47,12 @@ def test_the_published_occupancies_of_brown_niekum_and_petrik():
 
 
 @pytest.mark.parametrize(
-    "limits", [[], ["SMALL_PROGRAM"], ["SMALL_MODEL", "SMALL_PROGRAM"]], ids=str
+    "limits", [[], ["SIMPLEX_ENTRIES"], ["ONE_PROGRAM_STATES", "SIMPLEX_ENTRIES"]], ids=str
 )
 @pytest.mark.parametrize("seed", range(CASES))
 def test_no_mixture_of_policies_does_better(seed, limits, monkeypatch):
     for limit in limits:  # so that a small case takes the way of a large one
-        monkeypatch.setattr(cvar, limit, 0)
+        monkeypatch.setattr(switches, limit, 0)
     mdp, features, weights, every = small_case(seed)
     rng = np.random.default_rng(seed)
     tail, share = rng.choice([1, 4, 10, 40]), rng.choice([0, 0, 0.3, 1])
