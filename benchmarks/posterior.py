@@ -37,10 +37,8 @@ def policy_walk(problem, rng):
     One weight at a time moves up or down by a step. The walk has this package's warm plans, a
     tuned step and a start at the mode, and only the walk itself is timed.
     """
-    generator, objective = (
-        np.random.default_rng(rng),
-        POSTERIOR.likelihood.objective(problem, False),
-    )
+    generator, objective = np.random.default_rng(rng), POSTERIOR.likelihood.objective(problem)
+    objective.forget_regions()
     weights, step, path = np.array(cb.fit(problem, POSTERIOR, errors=None).weights), 0.1, []
     value = objective.at(weights).value - weights @ weights / 2
     for index in range(-WALK_TUNING, WALK_STEPS):

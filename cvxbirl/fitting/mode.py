@@ -72,14 +72,16 @@ def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
     density = posterior.prior.density_in(problem)
     if (density.low > density.high).any():
         raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
-    objective = posterior.likelihood.objective(problem, options.cache)
+    objective = posterior.likelihood.objective(problem)
     objective.check_prior(density)
     if isinstance(objective, Differentiable):
         conditioned = condition(problem, density, objective.ignores_constant)
     else:
         conditioned = as_given(problem)
     if conditioned.problem is not problem:
-        objective = posterior.likelihood.objective(conditioned.problem, options.cache)
+        objective = posterior.likelihood.objective(conditioned.problem)
+    if not options.cache:
+        objective.forget_regions()
     task: Task[Any] = Task(
         posterior.likelihood,
         objective,

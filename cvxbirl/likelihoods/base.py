@@ -21,7 +21,7 @@ class Likelihood(ABC):
     reads_preferences: ClassVar[bool] = False
 
     @abstractmethod
-    def objective(self, problem: Problem, cache: bool = True) -> Objective:
+    def objective(self, problem: Problem) -> Objective:
         """The log-likelihood of this problem's expert, as a function of the weights."""
 
     def data(self, problem: Problem) -> Problem:
@@ -61,14 +61,14 @@ class Joint(Likelihood):
             twice = "preferences" if self.choices.reads_preferences else "demonstrations"
             raise InputError(f"{self} would count the {twice} twice. {_PRODUCTS}")
 
-    def objective(self, problem: Problem, cache: bool = True) -> Sum:
+    def objective(self, problem: Problem) -> Sum:
         if problem.demos is None:
             raise InputError(
                 f"{self} needs demonstrations (demonstrations.csv); a policy is no sample to "
                 "weigh against preferences. To fit the preferences alone, use bradley-terry."
             )
         choices, comparisons = (
-            _probability(part, problem, cache) for part in (self.choices, self.comparisons)
+            _probability(part, problem) for part in (self.choices, self.comparisons)
         )
         return Sum(choices, comparisons)
 
@@ -76,8 +76,8 @@ class Joint(Likelihood):
         return f"{self.choices} * {self.comparisons}"
 
 
-def _probability(factor: Likelihood, problem: Problem, cache: bool) -> Differentiable:
-    objective = factor.objective(problem, cache)
+def _probability(factor: Likelihood, problem: Problem) -> Differentiable:
+    objective = factor.objective(problem)
     if not (isinstance(objective, Differentiable) and objective.is_probability):
         raise InputError(
             f"{factor} is not a probability, so nothing says how to weigh it against another "

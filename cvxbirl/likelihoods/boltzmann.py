@@ -39,8 +39,8 @@ class Boltzmann(QLikelihood):
         policy = softmax(self.beta * point.q)[0]
         return point.variance(self.beta**2 * _expected(policy, point.counts), policy)
 
-    def objective(self, problem: Problem, cache: bool = True) -> SoftmaxChoices:
-        return SoftmaxChoices(self, Noisy(self.beta), problem, cache)
+    def objective(self, problem: Problem) -> SoftmaxChoices:
+        return SoftmaxChoices(self, Noisy(self.beta), problem)
 
 
 def _expected(policy: Array, counts: Array) -> Array:

@@ -48,8 +48,8 @@ class BradleyTerry(Likelihood):
     def __post_init__(self) -> None:
         positive(self.beta, "BradleyTerry: beta")
 
-    def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
-        return Comparisons(problem, self.beta, cache)
+    def objective(self, problem: Problem) -> Differentiable:
+        return Comparisons(problem, self.beta)
 
 
 class Comparisons(Differentiable):
@@ -58,7 +58,7 @@ class Comparisons(Differentiable):
     loop_cost = 0.0
     is_probability = ignores_shaping = True
 
-    def __init__(self, problem: Problem, beta: float, cache: bool) -> None:
+    def __init__(self, problem: Problem, beta: float) -> None:
         if problem.preferences is None:
             raise InputError(
                 "The problem has no preferences for Bradley-Terry to fit. Give some "
@@ -70,7 +70,7 @@ class Comparisons(Differentiable):
         if problem.demos is None and mdp.discount == 1 and backward_order(mdp) is None:
             # No policy is best if a loop gains, and no other likelihood is there to forbid it.
             # Planning finds such a loop, and the ascent for kinks cuts it off.
-            self.planner, self.loop_cost = Planner(problem.features, cache), 1.0
+            self.planner, self.loop_cost = Planner(problem.features), 1.0
             self.kinked, self.guarantee = True, "stationary"
 
     def at(self, weights: Array, warm: Point | None = None) -> "ComparisonPoint":

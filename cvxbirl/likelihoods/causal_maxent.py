@@ -21,7 +21,7 @@ class CausalMaxEnt(Likelihood):
 
     default_prior = Auto()
 
-    def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
+    def objective(self, problem: Problem) -> Differentiable:
         if Trips.suits(problem):
             return Trips(problem)
-        return SoftmaxChoices(Boltzmann(), Soft(), problem, cache)
+        return SoftmaxChoices(Boltzmann(), Soft(), problem)

@@ -50,12 +50,12 @@ class ChoiceObjective(Differentiable):
     agent: Optimal | Soft
     planner: Planner
 
-    def __init__(self, loss: Loss, agent: Optimal | Soft, problem: Problem, cache: bool) -> None:
+    def __init__(self, loss: Loss, agent: Optimal | Soft, problem: Problem) -> None:
         self.loss, self.agent, self.problem, self.stacked = loss, agent, problem, problem.stacked
         self.beta, self.kinked = agent.beta, not agent.temperature
         self.soft = not self.kinked
         self.loop_cost = 1 + self.soft * np.log(problem.mdp.n_actions)  # the most entropy there is
-        self.planner = Planner(self.stacked.features, cache)
+        self.planner = Planner(self.stacked.features)
         visits = self.stacked.counts @ np.ones(problem.mdp.n_actions)
         self.visited = StateRows(self.stacked.features, np.flatnonzero(visits))
         self.everywhere = StateRows(self.stacked.features)

@@ -54,7 +54,7 @@ class DecisionGap(Likelihood):
         if self.scale not in ("pin", "margin"):
             raise InputError(f'DecisionGap: scale must be "pin" or "margin", not {self.scale!r}.')
 
-    def objective(self, problem: Problem, cache: bool = True) -> DecisionGapForm:
+    def objective(self, problem: Problem) -> DecisionGapForm:
         return DecisionGapForm(problem, self.scale == "pin")
 
 

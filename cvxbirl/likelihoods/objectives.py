@@ -28,6 +28,11 @@ class Objective:
     loop_cost = 1.0  # at discount 1, values are finite if every step of a loop costs this much
     soft = False  # whether those values count the entropy of the choices too
 
+    def forget_regions(self) -> None:
+        """From now on, plan for all weights afresh."""
+        if self.planner:
+            self.planner.capacity = 0
+
     def check_prior(self, prior: LogDensity) -> None:
         """Refuse a prior that makes no sense with this likelihood."""
 

@@ -41,7 +41,7 @@ class PolicyMargin(Likelihood):
         if self.penalty is not None:
             positive(self.penalty, "PolicyMargin: penalty", or_zero=True)
 
-    def objective(self, problem: Problem, cache: bool = True) -> PolicyMarginForm:
+    def objective(self, problem: Problem) -> PolicyMarginForm:
         if problem.policy is None:
             raise InputError(
                 "ng-russell-lp needs the expert's policy in every state. Give `policy` "

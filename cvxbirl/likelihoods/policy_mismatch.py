@@ -49,8 +49,8 @@ class PolicyMismatch(QLikelihood):
         policy = softmax(self.beta * point.q)[0]
         return point.variance(2 * _visit_shares(point.counts) * (self.beta * policy) ** 2, policy)
 
-    def objective(self, problem: Problem, cache: bool = True) -> ChoiceObjective:
-        return _Mismatch(self, Noisy(self.beta), problem, cache)
+    def objective(self, problem: Problem) -> ChoiceObjective:
+        return _Mismatch(self, Noisy(self.beta), problem)
 
 
 class _Mismatch(ChoiceObjective):

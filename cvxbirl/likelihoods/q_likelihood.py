@@ -41,8 +41,8 @@ class QLikelihood(Likelihood):
 
         return Implicit(product, entries)
 
-    def objective(self, problem: Problem, cache: bool = True) -> ChoiceObjective:
-        return ChoiceObjective(self, Optimal(), problem, cache)
+    def objective(self, problem: Problem) -> ChoiceObjective:
+        return ChoiceObjective(self, Optimal(), problem)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -66,7 +66,7 @@ class Trips(Differentiable):
     def barriers(self) -> Iterator[Differentiable]:
         """These count decisions in every state, and so need a copy of the model for each goal."""
         if self.problem.can_stack:
-            yield from SoftmaxChoices(Boltzmann(), Soft(), self.problem, cache=True).barriers()
+            yield from SoftmaxChoices(Boltzmann(), Soft(), self.problem).barriers()
 
     def at(self, weights: Array, warm: Point | None = None) -> Point:
         """If the Hessian was read at `warm`, the pass for the value finds it here too."""

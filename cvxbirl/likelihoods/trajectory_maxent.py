@@ -55,7 +55,7 @@ class TrajectoryMaxEnt(Likelihood):
                 "The discount itself is the model's."
             )
 
-    def objective(self, problem: Problem, cache: bool = True) -> Differentiable:
+    def objective(self, problem: Problem) -> Differentiable:
         if problem.demos is None:
             raise InputError(
                 "maxent is a distribution over whole trajectories, so it cannot fit a policy. "

@@ -52,22 +52,22 @@ class ValueGap(Likelihood):
         positive(self.margin, "ValueGap: margin", or_zero=True)
         positive(self.beta, "ValueGap: beta")
 
-    def objective(self, problem: Problem, cache: bool = True) -> ValueGapForm:
-        return ValueGapForm(problem, Link(self.power, self.beta), self.margin, cache)
+    def objective(self, problem: Problem) -> ValueGapForm:
+        return ValueGapForm(problem, Link(self.power, self.beta), self.margin)
 
 
 class ValueGapForm(Objective, ConvexForm):
     planner: Planner
     expert_occupancy: Callable[[Problem], Array] = staticmethod(sampled_occupancy)
 
-    def __init__(self, problem: Problem, link: Link, margin: float, cache: bool = True) -> None:
+    def __init__(self, problem: Problem, link: Link, margin: float) -> None:
         require_few_goals(problem)
         self.problem, self.link, self.margin, self.loop_cost = problem, link, margin, 1 + margin
         stacked = problem.stacked
         self.mdp, self.features, self.start = stacked.mdp, stacked.features, stacked.start
         self.loss = margin * ((stacked.counts == 0) & self.mdp.available)
         self.expert = self.features.totals(self.expert_occupancy(stacked))  # V^E = expert·w
-        self.planner, self.oracle = Planner(self.features, cache), self.evaluate
+        self.planner, self.oracle = Planner(self.features), self.evaluate
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Maximise V^E - α·V with δ >= loss, which pushes V down to V* (Theorem 2)."""

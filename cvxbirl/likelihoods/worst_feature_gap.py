@@ -30,8 +30,8 @@ class WorstFeatureGap(Likelihood):
     policy for the tail that they miss.
     """
 
-    def objective(self, problem: Problem, cache: bool = True) -> GameForm:
-        return GameForm(problem, Link(), 0, cache)
+    def objective(self, problem: Problem) -> GameForm:
+        return GameForm(problem, Link(), 0)
 
 
 class GameForm(ValueGapForm):

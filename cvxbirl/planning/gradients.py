@@ -111,15 +111,16 @@ class Planner:
 
     It keeps the last few regions. If one of their policies is still optimal, V* is its value.
     Otherwise policy iteration starts from the last policy.
+
+    Attributes:
+        capacity: how many regions it keeps. At 0 it plans every time.
     """
 
-    def __init__(self, features: Features, cache: bool = True) -> None:
+    def __init__(self, features: Features) -> None:
         self.features, self.plans, self.cache_hits = features, 0, 0
         self.factoriser = Factoriser()
         # On a large model a region's test costs as much as a warm plan, and almost never passes.
-        self._capacity = (
-            CACHE_SIZE if cache and features.mdp.n_states <= switches.SMALL_MODEL else 0
-        )
+        self.capacity = CACHE_SIZE if features.mdp.n_states <= switches.SMALL_MODEL else 0
         self._regions: list[Region] = []
         self._policy: Array | None = None
         self._values: Array | None = None
@@ -130,7 +131,7 @@ class Planner:
         """V* and an optimal region, for an (S, A) reward. Its policy may lose up to `slack`."""
         values, region = self._known(reward) or self._plan(reward, guess, slack)
         others = [other for other in self._regions if other is not region]
-        self._regions = [region, *others][: self._capacity]
+        self._regions = [region, *others][: self.capacity]
         self._policy, self._values = region.policy, values
         return values, region
 

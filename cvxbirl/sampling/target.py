@@ -53,7 +53,8 @@ class Evaluator:
 
     def __init__(self, target: LogPosterior) -> None:
         # A chain seldom comes back to an optimality region, so remembering them does not pay.
-        objective = target.likelihood.objective(target.problem, False)
+        objective = target.likelihood.objective(target.problem)
+        objective.forget_regions()
         assert isinstance(objective, Differentiable)
         self.target, self.objective, self.count = target, objective, 0
         self._last: Point | None = None
