@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.files.atomic import PathLike, last_whole
+from cvxbirl.files.atomic import PathLike
 from cvxbirl.files.reading import from_tables
 from cvxbirl.files.settings import read_settings, saved_notes
 from cvxbirl.files.sheets import sheet_names
 from cvxbirl.files.sources import COMPRESSED, STATA, WORKBOOK
+from cvxbirl.files.stored import StoredFormat, folder_entries
 from cvxbirl.files.workbook import sheet_settings
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import checked_endless
 from cvxbirl.model.problem import Problem
 
-FORMAT = 3
 EARLIER_FORMATS = (1, 2)  # in these only policies that end count, and names are exact
 TABLES = (
     "transitions",
@@ -35,6 +35,15 @@ _LISTS = ("terminal", "states", "actions")
 _NUMBERS = ("discount", "format", "step_length")
 _WORDS = ("endless", "exact_names")
 _NEAR_NAME = 0.8  # difflib's similarity of a misspelt sheet's name, as "rewards" is to "reward"
+
+PROBLEM = StoredFormat(
+    "problem",
+    "problem.toml",
+    version=3,
+    companions=tuple(table + suffix for table in TABLES for suffix in _SUFFIXES),
+    any_case=True,
+    marker=b"discount",  # other programs have a problem.toml too; ours gives a discount
+)
 
 # What a folder or workbook holds: the settings, each table's file, and notes on the data.
 _Contents = tuple[dict[str, Any], dict[str, Path], list[str]]
@@ -74,12 +83,9 @@ def load(
 
 def own_files(folder: Path, suffixes: Sequence[str] = _SUFFIXES) -> dict[str, list[Path]]:
     """The folder's files for each table and for "problem", in any letter case."""
-    try:
-        paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+    paths = folder_entries(folder)
     names = {table: [table + suffix for suffix in suffixes] for table in TABLES}
-    names["problem"] = ["problem.toml"]
+    names["problem"] = [PROBLEM.head]
     return {
         table: [path for path in paths if path.name.lower() in known]
         for table, known in names.items()
@@ -87,8 +93,8 @@ def own_files(folder: Path, suffixes: Sequence[str] = _SUFFIXES) -> dict[str, li
 
 
 def _folder(folder: Path) -> _Contents:
-    if not own_files(folder)["problem"]:
-        folder = last_whole(folder / "problem.toml").parent
+    if folder.is_dir():
+        folder = PROBLEM.find(folder).parent
     found = own_files(folder)
     if not found["problem"]:
         raise InputError(
@@ -141,12 +147,8 @@ def _workbook(path: Path) -> _Contents:
 
 def _checked(settings: dict[str, Any], place: str) -> dict[str, Any]:
     """The settings as arguments of `from_tables`, with what an earlier format leaves unsaid."""
-    version = settings.pop("format", FORMAT)
-    if version not in (*EARLIER_FORMATS, FORMAT):
-        raise InputError(
-            f"{place} has format {version!r}, but this cvxbirl reads formats 1 to "
-            f"{FORMAT}. Upgrade cvxbirl."
-        )
+    version = settings.pop("format", PROBLEM.version)
+    PROBLEM.check_version(version, place)
     if version in EARLIER_FORMATS:
         settings = {"endless": "forbidden", "exact_names": True} | settings
     if not isinstance(settings.get("exact_names", False), bool):

@@ -6,17 +6,14 @@ import numpy as np
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files import cells
-from cvxbirl.files.atomic import PathLike, Writer, locked, was_interrupted, write_locked
-from cvxbirl.files.folder import FORMAT, own_files
+from cvxbirl.files.atomic import PathLike, Writer
+from cvxbirl.files.folder import PROBLEM
 from cvxbirl.files.preferences import named_trajectories
 from cvxbirl.files.settings import note_lines, toml_text
 from cvxbirl.files.sources import WORKBOOK
 from cvxbirl.files.writing import Sheets
-from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-
-SETTINGS = "problem.toml"
 
 
 @needs_memory("saving the problem", "features, states or trajectories")
@@ -33,31 +30,9 @@ def save(problem: Problem, folder: PathLike) -> None:
     folder = Path(folder)
     if folder.suffix.lower() == WORKBOOK and not folder.is_dir():
         raise InputError(f"{folder} names a workbook, but save writes a folder. Name a folder.")
-    contents: dict[str, Writer | str] = {SETTINGS: _settings_text(problem)}
+    contents: dict[str, Writer | str] = {PROBLEM.head: _settings_text(problem)}
     contents |= {f"{name}.csv": writer for name, writer in _tables(problem).items()}
-    with locked(folder / SETTINGS):
-        _replace_problem(folder, contents)
-
-
-def _replace_problem(folder: Path, contents: dict[str, Writer | str]) -> None:
-    earlier = [path for paths in own_files(folder).values() for path in paths]
-    # A file keeps the letter case of its name, and with it its mode and any link.
-    places = {path.name.lower(): path for path in earlier}
-    if earlier and not _holds_problem(places.get(SETTINGS, folder / SETTINGS)):
-        raise InputError(
-            f"{folder} holds no problem, so saving there would replace or remove your own "
-            f"{listing([path.name for path in earlier])}. Choose another folder, or move them."
-        )
-    files = {places.get(name, folder / name): content for name, content in contents.items()}
-    write_locked(files, obsolete=[path for path in earlier if path not in files])
-
-
-def _holds_problem(settings: Path) -> bool:
-    """Other programs have a problem.toml too. Ours gives a discount, even if it has a typo."""
-    try:
-        return was_interrupted(settings) or b"discount" in settings.read_bytes().lower()
-    except OSError:
-        return False
+    PROBLEM.write_folder(folder, contents)
 
 
 def _tables(problem: Problem) -> dict[str, Writer]:
@@ -83,7 +58,7 @@ def _tables(problem: Problem) -> dict[str, Writer]:
 
 
 def _settings_text(problem: Problem) -> str:
-    lines = [f"format = {FORMAT}", f"discount = {problem.mdp.discount!r}"]
+    lines = [f"format = {PROBLEM.version}", f"discount = {problem.mdp.discount!r}"]
     if problem.mdp.endless is not None:
         lines.append(f"endless = {toml_text(problem.mdp.endless)}")
     if problem.demos is not None and problem.demos.step_length != 1:

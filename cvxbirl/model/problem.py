@@ -14,6 +14,7 @@ from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
+from cvxbirl.model.notes import Note, as_notes
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.preferences import Preferences, as_preferences
 from cvxbirl.model.rewards import checked_reward
@@ -46,7 +47,7 @@ class Problem:
     policy: Array | None
     preferences: Preferences | None
     allow_impossible: bool
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     @needs_memory("building the problem", "features, states or trajectories")
     def __init__(
@@ -77,7 +78,7 @@ class Problem:
             policy=None if policy is None else frozen(checked_policy(mdp, policy)),
             preferences=as_preferences(mdp, preferences, allow_impossible),
             allow_impossible=allow_impossible,
-            notes=tuple(notes),
+            notes=as_notes(notes),
         )
 
     @property
