@@ -5,16 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
+from scipy.optimize import brentq
 
 from cvxbirl import switches
 from cvxbirl.agents.base import Agent, Behaviour, softmax_policy
-from cvxbirl.agents.response import Valuation
 from cvxbirl.model.mdp import MDP
+from cvxbirl.model.outliers import GAP
 from cvxbirl.model.policies import one_hot
-from cvxbirl.numerics.arrays import Array
-from cvxbirl.planning.gradients import Planner, Region
+from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.planning.gradients import Planner, Region, Valuation
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
+from cvxbirl.planning.soft import softmax
 
 # A convex solver leaves leads of this share of the largest where there are none.
 SOLVER_NOISE = 1e-5
@@ -81,3 +83,57 @@ class Mixed(Optimal):
 
     def in_another_model(self) -> Agent:
         return Optimal()
+
+
+@dataclass(frozen=True)
+class Lapsing(Noisy):
+    """Takes a softmax of βQ*, but now and then acts at random.
+
+    Attributes:
+        rate: ε, the chance of a random action.
+        reach: in log-odds. Not even by chance does it take an action that loses more than this,
+            such as a closed link priced at 9999.
+    """
+
+    rate: float = 0
+    reach: float = np.inf
+
+    @classmethod
+    def fitted(cls, beta: float, q: Array, counts: Array) -> "Lapsing":
+        """For the (n, A) counts of the visited states, and Q* there."""
+        losses, taken = _losses(beta * q), counts > 0
+        worse = losses[np.isfinite(losses) & (losses > 0)]
+        reach = GAP * max(losses[taken].max(), np.median(worse)) if len(worse) else np.inf
+        intent, uniform = softmax(beta * q)[0], _uniform_within(losses, reach)
+        return cls(beta, fit_random_rate(intent[taken], uniform[taken], counts[taken])[0], reach)
+
+    @property
+    def details(self) -> dict[str, float]:
+        return {"random_actions": self.rate}
+
+    def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
+        intent = super()._choose(mdp, values, q, best)
+        uniform = _uniform_within(_losses(intent.q), self.reach) * mdp.available
+        return replace(intent, policy=(1 - self.rate) * intent.policy + self.rate * uniform)
+
+
+def _losses(q: Array) -> Array:
+    return q.max(axis=1, keepdims=True) - q
+
+
+def _uniform_within(losses: Array, reach: float) -> Array:
+    return shares(1.0 * (np.isfinite(losses) & (losses <= reach)))
+
+
+def fit_random_rate(intent: Array, uniform: Array, counts: Array) -> tuple[float, float]:
+    """The ε that maximises Σ count log((1 - ε) intent + ε uniform) + log ε, and the mean loss.
+
+    The last term stands for one more decision, taken at random, so that no action is ruled out.
+    """
+
+    def slope(rate: float) -> float:
+        return counts @ ((uniform - intent) / (intent + rate * (uniform - intent))) + 1 / rate
+
+    least = 1 / (counts.sum() + 2)  # the slope is positive here, whatever the intent
+    rate = 1.0 if slope(1) >= 0 else brentq(slope, least, 1)
+    return rate, float(-counts @ np.log(intent + rate * (uniform - intent)) / counts.sum())

@@ -11,12 +11,11 @@ from cvxbirl.agents import route_trips
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.demand import Assignment
 from cvxbirl.agents.links import Links
-from cvxbirl.agents.response import Valuation
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.planning.gradients import Planner, Region
+from cvxbirl.planning.gradients import Planner, Region, Valuation
 from cvxbirl.planning.soft import soft_plan
 
 

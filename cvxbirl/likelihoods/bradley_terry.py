@@ -23,8 +23,7 @@ from cvxbirl.likelihoods.scores import Scores
 from cvxbirl.model.checks import positive
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
-from cvxbirl.numerics.gram import Gram
-from cvxbirl.numerics.symmetric import Symmetric
+from cvxbirl.numerics.symmetric import Gram, Symmetric
 from cvxbirl.planning.gradients import Planner
 from cvxbirl.planning.width import backward_order
 from cvxbirl.priors import Auto

@@ -15,7 +15,6 @@ import scipy.sparse as sp
 
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.optimal import Optimal
-from cvxbirl.agents.response import Valuation
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.objectives import Differentiable, Point
@@ -23,7 +22,7 @@ from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
-from cvxbirl.planning.gradients import Planner, StateRows
+from cvxbirl.planning.gradients import Planner, StateRows, Valuation
 from cvxbirl.planning.soft import softmax
 from cvxbirl.planning.variance import QVariance, centred
 

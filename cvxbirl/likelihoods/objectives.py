@@ -9,13 +9,12 @@ from collections.abc import Iterator
 
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.optimal import Optimal
-from cvxbirl.agents.response import Valuation
 from cvxbirl.likelihoods.scores import Scores
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.planning.gradients import Planner
+from cvxbirl.planning.gradients import Planner, Valuation
 
 
 class Objective:

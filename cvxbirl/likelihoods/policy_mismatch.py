@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from cvxbirl.agents.base import Agent
-from cvxbirl.agents.lapses import Lapsing
-from cvxbirl.agents.optimal import Noisy
+from cvxbirl.agents.optimal import Lapsing, Noisy
 from cvxbirl.likelihoods.boltzmann import Boltzmann
 from cvxbirl.likelihoods.choices import ChoiceObjective, ChoicePoint, SoftmaxChoices
 from cvxbirl.likelihoods.objectives import Point

@@ -7,6 +7,7 @@ Within the region where π is optimal, V* = V^π is linear in the reward:
 The inverse is applied by solves. The same formulas hold for soft values, with the soft policy.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +16,7 @@ import scipy.sparse as sp
 from cvxbirl import switches
 from cvxbirl.model.features import Features
 from cvxbirl.model.lifting import pairs_of
+from cvxbirl.model.policies import one_hot
 from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
@@ -24,6 +26,8 @@ from cvxbirl.planning.linear import Resolvent
 CACHE_SIZE = 4  # regions; more were seldom met again
 HESSIAN_ACCURACY = 1e-6  # of an iterative solve; it costs half as much as one to rounding
 PLAN_ACCURACY = 1e-10  # relative to the reward, before the horizon magnifies it
+
+GUESS_ACCURACY = 1e-4  # of the solve behind a first guess
 
 
 class StateRows:
@@ -154,3 +158,38 @@ class Planner:
         guess = self._values if guess is None else guess
         values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)
         return values, Region(self.features, policy, self.factoriser)
+
+
+@dataclass(frozen=True, eq=False)
+class Valuation:
+    """V = τ log Σ_a exp(Q/τ) at temperature τ, and max_a Q at τ = 0.
+
+    The first derivatives are those of Theorem 3, in `region`. The second derivative of V solves
+    the same linear system, with Cov_π[∇Q]/τ in place of the reward; at τ = 0 it vanishes.
+    """
+
+    reward: Array  # (S, A)
+    values: Array  # (S,)
+    q: Array  # (S, A)
+    region: Region
+    temperature: float = 0
+
+    @property
+    def policy(self) -> Array:
+        """(S, A): the policy whose values these are."""
+        policy = self.region.policy
+        return policy if policy.ndim == 2 else one_hot(self.region.features.mdp, policy)
+
+    def values_near(self, reward: Array) -> Array:
+        """The values for another reward, to first order."""
+        resolvent = self.region.resolvent
+        change = resolvent.average((reward - self.reward).ravel())
+        return self.values + resolvent.solve(change, accuracy=GUESS_ACCURACY)
+
+    def second_derivative(self, carried: Array) -> Array:
+        """The amounts for which Σ amounts·∇A∇Aᵀ is minus Σ slope·∇²Q, with A = Q - V.
+
+        Args:
+            carried: (S, A), the visits that follow from a slope in Q, its own pairs left out.
+        """
+        return -carried / self.temperature if self.temperature else np.zeros(carried.shape)

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cvxbirl.agents.base import Agent
-from cvxbirl.agents.lapses import Lapsing
-from cvxbirl.agents.optimal import Mixed, Noisy, Optimal
+from cvxbirl.agents.optimal import Lapsing, Mixed, Noisy, Optimal
 from cvxbirl.agents.soft import Soft
 from cvxbirl.agents.trajectories import Trajectories
 from cvxbirl.errors import InputError, needs_memory

@@ -18,7 +18,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
-from cvxbirl.agents.lapses import fit_random_rate
+from cvxbirl.agents.optimal import fit_random_rate
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import SolverError, UnboundedError

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
-from cvxbirl.agents.lapses import fit_random_rate
+from cvxbirl.agents.optimal import fit_random_rate
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP

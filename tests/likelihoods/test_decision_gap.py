@@ -10,7 +10,7 @@ from oracles import feature_array
 
 import cvxbirl as cb
 from cvxbirl import switches
-from cvxbirl.likelihoods.free_loops import free_pairs
+from cvxbirl.likelihoods.decision_gap import free_pairs
 from cvxbirl.model.rewards import pair_reward
 
 named = pytest.mark.parametrize("method", ["ng-russell", "max-margin"])
