@@ -20,6 +20,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.support import Support
 
 __all__ = [
     "Auto",
@@ -125,7 +126,7 @@ class Fixed(Prior):
             if name not in column:
                 raise InputError(f'Fixed: there is no feature "{name}". {suggestion(name, column)}')
             low[column[name]] = high[column[name]] = value
-        return LogDensity.flat(len(features), low=low, high=high)
+        return _uniform(features, low=low, high=high)
 
     def __repr__(self) -> str:
         return f"Fixed({self.weights})"
@@ -147,7 +148,7 @@ class Box(Prior):
 
     def density(self, features: Features) -> LogDensity:
         low, high = _each(self.low, features, "Box: low"), _each(self.high, features, "Box: high")
-        return LogDensity.flat(len(features), low=low, high=high)
+        return _uniform(features, low=low, high=high)
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,8 @@ class Simplex(Prior):
 
     def density(self, features: Features) -> LogDensity:
         if self.signed:
-            return LogDensity.flat(len(features), unit_ball=True)
-        return LogDensity.flat(len(features), low=np.zeros(len(features)), sums_to_one=True)
+            return _uniform(features, unit_ball=True)
+        return _uniform(features, low=np.zeros(len(features)), sums_to_one=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -247,10 +248,14 @@ class Constrained(Prior):
             raise InputError("Constrained takes a function, such as lambda w: [w[0] >= w[1]].")
 
     def density(self, features: Features) -> LogDensity:
-        return LogDensity.flat(len(features), custom=(self.function,))
+        return _uniform(features, custom=(self.function,))
 
     def __repr__(self) -> str:
         return f"Constrained({getattr(self.function, '__name__', 'function')})"
+
+
+def _uniform(features: Features, **constraints: Any) -> LogDensity:
+    return LogDensity.uniform(Support.of(len(features), **constraints))
 
 
 def _require_positive(value: Any, name: str) -> None:

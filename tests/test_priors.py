@@ -32,7 +32,10 @@ def test_a_centred_norm_still_holds_a_constant_that_the_features_can_express():
 def test_fixed_names_its_features():
     features = cb.worlds.machine_replacement().features
     density = P.Fixed({"upkeep_cost": 2}).density(features)
-    assert (density.low.tolist(), density.high.tolist()) == ([-np.inf, 2], [np.inf, 2])
+    assert (density.support.low.tolist(), density.support.high.tolist()) == (
+        [-np.inf, 2],
+        [np.inf, 2],
+    )
     with pytest.raises(cb.InputError, match='Did you mean "upkeep_cost"'):
         P.Fixed({"upkeep": 2}).density(features)
     with pytest.raises(cb.InputError, match="finite number"):

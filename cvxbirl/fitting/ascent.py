@@ -13,7 +13,6 @@ from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.bundle import bundle
 from cvxbirl.optimise.concave import OutsideDomain
-from cvxbirl.optimise.density import nearest
 from cvxbirl.optimise.newton import newton
 from cvxbirl.optimise.target import Maximum, Target
 
@@ -102,7 +101,7 @@ def _best_of_starts(task: Task[Differentiable], climb: Climb) -> Solution:
     origin, prior = task.origin, task.prior
     best = task.first_answer
     if best is None and task.start is not None:
-        best = climb(task, nearest(prior, task.start, 1 / task.identification.spread))
+        best = climb(task, prior.support.nearest(task.start, 1 / task.identification.spread))
     best = best or climb(task, origin.weights)
     if best is None:
         raise SolverError("The likelihood cannot be climbed from any start. Rescale the features.")
@@ -141,7 +140,7 @@ def _random_start(task: Task[Differentiable], best: Array) -> Array:
     x = task.generator.standard_normal(len(spread))
     x -= ignored @ (ignored.T @ x)
     x *= np.clip(np.linalg.norm(best * spread), *RESTART_LENGTHS) / (np.linalg.norm(x) + 1e-8)
-    return nearest(task.prior, task.origin.weights + x / spread, 1 / spread)
+    return task.prior.support.nearest(task.origin.weights + x / spread, 1 / spread)
 
 
 def _is_better(task: Task[Differentiable], other: Solution, best: Solution) -> bool:
@@ -158,7 +157,7 @@ def _value(task: Task[Differentiable], solution: Solution) -> float:
 
 
 def _relative_tolerance(task: Task[Differentiable]) -> float:
-    kinked = min(KINKED_TOLERANCE * len(task.prior.low), MAX_KINKED_TOLERANCE)
+    kinked = min(KINKED_TOLERANCE * task.prior.support.size, MAX_KINKED_TOLERANCE)
     return max(task.rough_tolerance, kinked if task.objective.kinked else SMOOTH_TOLERANCE)
 
 
@@ -200,7 +199,7 @@ def _is_dense(task: Task[Differentiable]) -> bool:
     affordable = is_dense(problem, switches.MAX_DENSE_WEIGHTS)
     if not (prior.is_boxed_quadratic or affordable):
         raise InputError(
-            f"With {len(prior.low):,} weights on this model, Laplace, Simplex and Constrained "
+            f"With {prior.support.size:,} weights on this model, Laplace, Simplex and Constrained "
             f"cannot be used: they need a dense step, which is limited to "
             f"{switches.MAX_DENSE_WEIGHTS:,} "
             "weights. Use Box, Gaussian or RewardNorm, or fewer features."
@@ -211,7 +210,7 @@ def _is_dense(task: Task[Differentiable]) -> bool:
 
 def _may_grow(task: Task[Differentiable], weights: Array) -> bool:
     """Whether the prior is indifferent to scaling these weights up."""
-    return task.prior.is_uniform and task.prior.contains(1e3 * weights)
+    return task.prior.is_uniform and task.prior.support.contains(1e3 * weights)
 
 
 def _solution(

@@ -201,7 +201,7 @@ def _judge(task: Task[Differentiable]) -> Task[Differentiable]:
     evidence = task.objective.evidence
     assert evidence is not None
     if (
-        len(task.prior.low) > switches.BUNDLE_WEIGHTS
+        task.prior.support.size > switches.BUNDLE_WEIGHTS
     ):  # rounding kinks off costs λ little, and saves much
         evidence = next(evidence.smoothings(), evidence)
     return task if evidence is task.objective else replace(task, objective=evidence)

@@ -5,8 +5,7 @@ and a Hessian, which squares that, cannot tell them apart. So such a feature is 
 residual on the others, and the weights are changed back afterwards: w = basis·(the new weights).
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
@@ -48,15 +47,7 @@ class Conditioned:
 
     def density(self, user: LogDensity) -> LogDensity:
         """The same prior, on the new weights."""
-        if (basis := self.basis) is None:
-            return user
-
-        def support(weights: Any) -> list[Any]:
-            return user.constraints(np.zeros(len(basis)), np.ones(len(basis)), basis @ weights)
-
-        root = sp.csr_array(user.root @ basis)
-        custom = () if user.is_quadratic else (support,)
-        return replace(LogDensity.flat(len(basis)), root=root, target=user.target, custom=custom)
+        return user if self.basis is None else user.in_basis(self.basis)
 
 
 def as_given(problem: Problem) -> Conditioned:

@@ -14,7 +14,7 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise import cutting_planes, interior, polyhedral
 from cvxbirl.optimise.basis import better_basis
 from cvxbirl.optimise.concave import RELATIVE_GAP, BoundedMaximum, Concave, NoMaximum
-from cvxbirl.optimise.density import LogDensity, nearest
+from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.polyhedral import Infeasible, Polyhedral
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.finite_values import no_finite_values
@@ -39,9 +39,9 @@ def by_interior_point(task: Task) -> Solution:
 def by_cutting_planes(task: Task) -> Solution:
     """Each plan gives a plane above f, so no program over the states is ever solved."""
     target, oracle = _target(task), task.objective.oracle
-    origin = nearest(task.prior, 0 * target.unit, target.unit)
+    origin = task.prior.support.nearest(0 * target.unit, target.unit)
     start, _ = task.finite.first_finite(oracle, origin)
-    guess = None if task.start is None else nearest(task.prior, task.start, target.unit)
+    guess = None if task.start is None else task.prior.support.nearest(task.start, target.unit)
     return _solution(task, partial(cutting_planes.maximise, target, oracle, start, guess))
 
 
@@ -64,7 +64,8 @@ def _maximum(
     task: Task, maximise: Callable[[Concave, Polyhedral], BoundedMaximum]
 ) -> BoundedMaximum:
     form, target = task.objective, _target(task)
-    nearest(task.prior, 0 * target.unit, target.unit)  # an empty prior has a message of its own
+    # An empty prior has a message of its own.
+    task.prior.support.nearest(0 * target.unit, target.unit)
     function = Polyhedral.of(form.program, len(target.unit))
     function = replace(function, size=form.scales(task.prior)[1], oracle=form.oracle)
     terms = target.link.size(function.size) * np.abs(function.gain[: -len(target.unit)]).sum()
@@ -123,7 +124,7 @@ def _beats_zero(task: Task, answer: BoundedMaximum) -> bool:
         return not form.is_zero(answer.weights)
     spread, null = task.identification.spread, task.identification.null
     level = null @ (null.T @ (answer.weights * spread)) / spread
-    level = level / level.sum() if prior.sums_to_one and level.sum() > 0 else level
+    level = level / level.sum() if prior.support.sums_to_one and level.sum() > 0 else level
 
     def value(weights: Array) -> float:
         try:
@@ -131,7 +132,7 @@ def _beats_zero(task: Task, answer: BoundedMaximum) -> bool:
         except UnboundedError:
             return -np.inf
 
-    idle = max(map(value, filter(prior.contains, (0 * level, level))), default=-np.inf)
+    idle = max(map(value, filter(prior.support.contains, (0 * level, level))), default=-np.inf)
     return answer.value > idle + answer.gap + target.tolerance(answer.value) / 100
 
 

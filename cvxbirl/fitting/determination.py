@@ -52,7 +52,7 @@ def space_of(task: Task[Differentiable]) -> Space:
 def informative_directions(task: Task[Differentiable], solution: Solution) -> Array:
     """The free directions less those that the likelihood ignores, (K, F), orthonormal in x."""
     assert solution.point is not None
-    gradient = solution.point.gradient if task.prior.custom else 0 * solution.weights
+    gradient = solution.point.gradient if task.prior.support.needs_solver else 0 * solution.weights
     gradient = gradient + task.prior.gradient(solution.weights)
     free = free_directions(space_of(task), solution.weights, gradient)
     idle = within(free, task.origin.ignored)

@@ -161,15 +161,7 @@ def _target(mixed: Types, pooled: Fit, priors: list[Prior]) -> Target[TypesPoint
 
 def _placed(density: LogDensity, own: Array, size: int) -> LogDensity:
     """One type's prior, as a density on all the unknowns."""
-    pick = sp.eye_array(size, format="csr")[own]
-    placed = LogDensity.flat(
-        size, root=density.root @ pick, target=density.target, absolute=density.absolute @ pick
-    )
-    placed.low[own], placed.high[own] = density.low, density.high
-    if density.custom or density.sums_to_one or density.unit_ball:
-        zeros, ones = np.zeros(len(own)), np.ones(len(own))
-        return replace(placed, custom=(lambda all_: density.constraints(zeros, ones, all_[own]),))
-    return placed
+    return density.in_basis(sp.eye_array(size, format="csr")[own])
 
 
 def _ignored(layout: Layout, null: Array) -> Array:

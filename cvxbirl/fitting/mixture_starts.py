@@ -6,7 +6,6 @@ import numpy as np
 
 from cvxbirl.likelihoods.mixture import Types, TypesPoint
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.density import nearest
 from cvxbirl.optimise.target import Target
 from cvxbirl.results.fit import Fit
 
@@ -47,7 +46,7 @@ def split_starts(
             1, np.linalg.norm(move * target.spread) / (1 + np.linalg.norm(centre * target.spread))
         )
         guesses = (
-            nearest(target.density, centre + move / 2**k, 1 / target.spread)
+            target.density.support.nearest(centre + move / 2**k, 1 / target.spread)
             for k in range(HALVINGS)
         )
         yield next(filter(target.at, guesses), centre)

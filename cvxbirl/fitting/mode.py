@@ -70,7 +70,7 @@ def settled_prior(prior: Prior, norm_weight: float | None) -> Prior:
 def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
     problem = posterior.likelihood.data(problem)
     density = posterior.prior.density_in(problem)
-    if (density.low > density.high).any():
+    if (density.support.low > density.support.high).any():
         raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
     objective = posterior.likelihood.objective(problem)
     objective.check_prior(density)
@@ -97,7 +97,7 @@ def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
         if isinstance(objective, Differentiable) and objective.evidence:
             return _with_evidence(problem, posterior, task, conditioned, options)
     solution = solve(task, options.optimiser)
-    weights = density.project(conditioned.weights(solution.weights))
+    weights = density.support.project(conditioned.weights(solution.weights))
     errors = Errors(notes=[remarks.NO_PROBABILITY] if options.errors else [])
     return Mode(task, solution, conditioned, weights, conditioned.original.null, errors=errors)
 
@@ -136,7 +136,7 @@ def _with_evidence(
         errors = standard_errors(options.errors, cautious, conditioned, shift)
     weights = conditioned.weights(solution.weights)
     if conditioned.basis is not None:
-        weights = posterior.prior.density(problem.features).project(weights)
+        weights = posterior.prior.density(problem.features).support.project(weights)
     has_prior, has_choices = not task.prior.is_flat, posterior.likelihood.reads_demonstrations
     return Mode(
         task,

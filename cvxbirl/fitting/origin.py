@@ -9,7 +9,7 @@ from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.fitting.identification import Identification, is_dense
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.density import LogDensity, nearest
+from cvxbirl.optimise.density import LogDensity
 from cvxbirl.regions.finite_values import FiniteValues
 
 UNSEEN = 1e-9  # a direction that changes the likelihood by less than this share of it is ignored
@@ -26,15 +26,15 @@ class Origin:
         identification: Identification,
         finite: FiniteValues,
     ) -> None:
-        self.objective, self.evaluations, self._allows_zero = objective, 0, prior.contains
+        self.objective, self.evaluations, self._allows_zero = objective, 0, prior.support.contains
         self._last: tuple[Array, Point] | None = None
         spread = identification.spread
         self.weights, point = finite.first_finite(
-            self.evaluate, nearest(prior, 0 * spread, 1 / spread)
+            self.evaluate, prior.support.nearest(0 * spread, 1 / spread)
         )
         if objective.problem.has_outliers:
             with suppress(UnboundedError, SolverError):
-                shunning = nearest(prior, self._shunning_outliers(spread), 1 / spread)
+                shunning = prior.support.nearest(self._shunning_outliers(spread), 1 / spread)
                 point, self.weights = self.evaluate(shunning), shunning
         self.value, self.size = point.value, abs(point.value) if abs(point.value) > UNSEEN else 1.0
         self.ignored = self._ignored(point, identification)

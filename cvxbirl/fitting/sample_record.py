@@ -9,6 +9,7 @@ import numpy as np
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.support import Support
 from cvxbirl.priors import Flat, Prior
 
 NO_PART = 1e-7  # of a weight in a direction of length 1
@@ -20,7 +21,7 @@ def sample_record(
     """For a prior with `Auto` settled, and the (K, D) orthonormal unidentified directions."""
     constraints = [factor for factor in prior.factors if factor.is_constraint]
     densities = (factor.density(problem.features) for factor in constraints)
-    support = sum(densities, LogDensity.flat(len(null)))
+    support = sum(densities, LogDensity.flat(len(null))).support
     fixed, logs = support.low == support.high, [problem.demos] if problem.demos else []
     if problem.preferences is not None:
         logs += [problem.preferences.better, problem.preferences.worse]
@@ -41,9 +42,9 @@ def sample_record(
     }
 
 
-def _parameters(support: LogDensity, fixed: Array, null: Array) -> int | None:
+def _parameters(support: Support, fixed: Array, null: Array) -> int | None:
     """The number of free, identified weights. A user's own constraints cannot be counted."""
-    if support.custom:
+    if support.needs_solver:
         return None
     held = null[fixed]
     idle = null.shape[1] - (np.linalg.matrix_rank(held, NO_PART) if held.size else 0)

@@ -35,7 +35,8 @@ def determination_under(
         return examine(task, solution)
     if not is_dense(task.objective.problem) and not (found := examine(task, solution)).passes:
         return found
-    return _examine_under(task.prior.support, task, solution, maximise) or examine(task, solution)
+    uniform = LogDensity.uniform(task.prior.support)
+    return _examine_under(uniform, task, solution, maximise) or examine(task, solution)
 
 
 def undetermined(fit: Settled, conditioned: Conditioned, maximise: Maximise) -> tuple[Array, Array]:
@@ -46,13 +47,13 @@ def undetermined(fit: Settled, conditioned: Conditioned, maximise: Maximise) -> 
         return involved(conditioned.directions(directions), null, share)
 
     boundless = named(fit.determination.boundless, BOUNDLESS_SHARE)
-    support = replace(space_of(fit.task), density=fit.task.prior.support)
+    support = replace(space_of(fit.task), density=LogDensity.uniform(fit.task.prior.support))
     at_bound = support.movable & ~pinned(support, fit.solution.weights).movable
-    if at_bound.any() and is_dense(conditioned.problem) and not support.density.sums_to_one:
+    if at_bound.any() and is_dense(conditioned.problem) and not support.density.support.sums_to_one:
         # Only the bound may be keeping these finite.
-        low = np.where(support.movable, -np.inf, support.density.low)
-        high = np.where(support.movable, np.inf, support.density.high)
-        unbounded = replace(support.density, low=low, high=high)
+        low = np.where(support.movable, -np.inf, support.density.support.low)
+        high = np.where(support.movable, np.inf, support.density.support.high)
+        unbounded = support.density.with_bounds(low, high)
         if beyond := _examine_under(unbounded, fit.task, fit.solution, maximise):
             boundless |= at_bound & named(beyond.boundless, BOUNDLESS_SHARE)
     return named(fit.determination.weak, WEAK_SHARE) | boundless, boundless

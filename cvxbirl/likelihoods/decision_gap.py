@@ -131,7 +131,9 @@ class DecisionGapForm(Objective, ConvexForm):
         varies = np.bincount(self.features.matrix.indices, minlength=len(self.lead)) > 0
         sizes = np.where(varies, self.trimmed.sizes, self.problem.features.sizes)
         size = max(1, self.floor / np.abs(self.lead / sizes).sum())
-        return np.maximum(size / sizes, np.abs(np.clip(0, prior.low, prior.high))), size
+        return np.maximum(
+            size / sizes, np.abs(np.clip(0, prior.support.low, prior.support.high))
+        ), size
 
     def on(self, problem: Problem) -> DecisionGapForm:
         return DecisionGapForm(problem, self.pinned)
@@ -142,7 +144,9 @@ class DecisionGapForm(Objective, ConvexForm):
         return bool(self.floor < rounding.OF_A_SOLVE and size < ZERO)
 
     def check_prior(self, prior: LogDensity) -> None:
-        corner = np.where(self.lead > 0, prior.high, np.where(self.lead < 0, prior.low, 0))
+        corner = np.where(
+            self.lead > 0, prior.support.high, np.where(self.lead < 0, prior.support.low, 0)
+        )
         if self.lead @ corner < self.floor - rounding.OF_A_SOLVE:
             raise UnexplainedError(
                 "The features cannot explain the data with any weights that the prior allows: the "

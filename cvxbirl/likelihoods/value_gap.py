@@ -102,9 +102,13 @@ class ValueGapForm(Objective, ConvexForm):
             unit = balance if scale_free else np.minimum(unit, balance)
             unit = np.maximum(unit, np.abs(prior.gradient(0 * unit)) / curvatures)
         # A wide box says little about the weights if a loss or a density sets their size.
-        has_scale = curvatures.all() or (self.loss.any() and not prior.sums_to_one)
-        unit = np.minimum(unit, prior.extent(unit)) if has_scale else prior.extent(unit)
-        unit = np.maximum(unit, np.abs(np.clip(0, prior.low, prior.high)))
+        has_scale = curvatures.all() or (self.loss.any() and not prior.support.sums_to_one)
+        unit = (
+            np.minimum(unit, prior.support.extent(unit))
+            if has_scale
+            else prior.support.extent(unit)
+        )
+        unit = np.maximum(unit, np.abs(np.clip(0, prior.support.low, prior.support.high)))
         return unit, max((unit * sizes).max(), self.loss.max())
 
     def on(self, problem: Problem) -> ValueGapForm:

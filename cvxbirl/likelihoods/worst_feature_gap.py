@@ -38,7 +38,7 @@ class GameForm(ValueGapForm):
     expert_occupancy = staticmethod(completed_occupancy)
 
     def check_prior(self, prior: LogDensity) -> None:
-        if not prior.is_uniform or not (prior.is_bounded or prior.custom):
+        if not prior.is_uniform or not (prior.support.is_bounded or prior.support.needs_solver):
             raise InputError(
                 "WorstFeatureGap is a game against the worst weights in a bounded set, so its "
                 "prior must be such a set, with no density. Use Simplex or Box."

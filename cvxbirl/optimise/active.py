@@ -1,7 +1,5 @@
 """The directions in which the constraints that hold at a maximum leave it free to move."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.linalg import null_space
 
@@ -20,22 +18,25 @@ NUDGE = 1e-2  # of that push: how far it is then moved, to see if its projection
 def pinned(space: Space, weights: Array) -> Space:
     """The space with every weight fixed that lies on a bound, or at the corner of an |w| term."""
     density = space.density
-    room = np.minimum(weights - density.low, density.high - weights)
+    room = np.minimum(weights - density.support.low, density.support.high - weights)
     cornered = (density.absolute > 0) | _fills_the_ball(density, weights)
     room = np.where(cornered, np.minimum(room, np.abs(weights)), room)
     held = room * space.spread <= TOUCHING * (1 + np.abs(weights * space.spread).max())
-    low, high = np.where(held, weights, density.low), np.where(held, weights, density.high)
-    return Space(replace(density, low=low, high=high), space.spread, space.ignored)
+    low, high = (
+        np.where(held, weights, density.support.low),
+        np.where(held, weights, density.support.high),
+    )
+    return Space(density.with_bounds(low, high), space.spread, space.ignored)
 
 
 def free_directions(space: Space, weights: Array, gradient: Array) -> Array:
     """(K, F), orthonormal in x. `gradient` is that of the whole objective, in the weights."""
     density, movable = space.density, pinned(space, weights).movable
     normals = []
-    if density.sums_to_one or _fills_the_ball(density, weights):
+    if density.support.sums_to_one or _fills_the_ball(density, weights):
         normal = np.sign(weights) / space.spread
         normals.append(normal / np.linalg.norm(normal))
-    if density.custom:
+    if density.support.needs_solver:
         normals += list(_blocked(space, weights, gradient).T)
     free = np.eye(len(weights))[:, movable]
     if not normals or not movable.any():
@@ -47,7 +48,7 @@ def free_directions(space: Space, weights: Array, gradient: Array) -> Array:
 
 
 def _fills_the_ball(density: LogDensity, weights: Array) -> bool:
-    return density.unit_ball and np.abs(weights).sum() > 1 - TOUCHING
+    return density.support.unit_ball and np.abs(weights).sum() > 1 - TOUCHING
 
 
 def _blocked(space: Space, weights: Array, gradient: Array) -> Array:
@@ -59,12 +60,14 @@ def _blocked(space: Space, weights: Array, gradient: Array) -> Array:
     outward /= np.linalg.norm(outward) or 1
     unit = PUSH * (1 + np.abs(weights * space.spread).max()) / space.spread
     move, pushed = cp.Variable(len(weights)), cp.Parameter(len(weights))
-    constraints = space.density.constraints(weights, unit, move)
+    constraints = space.density.support.step_constraints(weights, unit, move)
 
     def projected(point: Array) -> Array:
         pushed.value = point
         for _, outcome in attempts(-cp.sum_squares(move - pushed), constraints, INTERIOR_FIRST):
-            if outcome == "solved" and space.density.contains(weights + unit * solved(move)):
+            if outcome == "solved" and space.density.support.contains(
+                weights + unit * solved(move)
+            ):
                 return solved(move)
         raise SolverError("No solver could project on the prior's constraints. Simplify them.")
 

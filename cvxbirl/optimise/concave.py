@@ -140,12 +140,18 @@ class Concave:
         prior = self.prior
         value, slope = plane(near) + prior.value(near), plane.slope + prior.gradient(near)
         gain = prior.linear_gain(slope, near, centre - radius, centre + radius)
-        if prior.custom and gain > self.tolerance(value) / 100:  # the closed form ignores them
+        if (
+            prior.support.needs_solver and gain > self.tolerance(value) / 100
+        ):  # the closed form ignores them
             step, size = cp.Variable(len(near)), self.size(value)
             rise = (plane.slope * radius) @ step + prior.change(near, radius, step)
             box = cp.abs(step + (near - centre) / radius) <= 1
             gain = min(
-                gain, size * dual_bound(rise / size, [box, *prior.constraints(near, radius, step)])
+                gain,
+                size
+                * dual_bound(
+                    rise / size, [box, *prior.support.step_constraints(near, radius, step)]
+                ),
             )
         # At power 2 neither the link nor the log prior is ever positive.
         return value + gain if self.link.power == 1 else min(value + gain, 0)
@@ -163,7 +169,7 @@ def widening(
         NoMaximum: if the target rises to the edge of the widest box.
     """
     best, widest = None, FAR * radius
-    extent = target.prior.extent(np.inf * radius)
+    extent = target.prior.support.extent(np.inf * radius)
     while True:
         answer = within(radius)
         if answer is not None:

@@ -93,7 +93,7 @@ def _with_density(target: Target, matrix: Symmetric) -> Array:
 
 def _has_bounds(target: Target) -> bool:
     density, movable = target.density, target.movable
-    bounds = np.append(density.low[movable], density.high[movable])
+    bounds = np.append(density.support.low[movable], density.support.high[movable])
     return not density.is_boxed_quadratic or bool(np.isfinite(bounds).any())
 
 

@@ -117,12 +117,17 @@ class _Search:
         step, f = cp.Variable(len(centre)), cp.Variable(1)
         below = rows / spans[:, None] @ cp.hstack([np.ones(1), step, f]) >= 0
         goal = link.expression(f[0], f_size) + prior.change(centre, radius, step)
-        constraints = [below, step <= 1, step >= -1, *prior.constraints(centre, radius, step)]
+        constraints = [
+            below,
+            step <= 1,
+            step >= -1,
+            *prior.support.step_constraints(centre, radius, step),
+        ]
         for _, outcome in attempts(goal / size, constraints, INTERIOR_FIRST):
             if outcome != "solved":
                 continue
-            weights = prior.project(centre + radius * solved(step))
-            if prior.contains(weights):
+            weights = prior.support.project(centre + radius * solved(step))
+            if prior.support.contains(weights):
                 value = target.value(min(plane(weights) for plane in self.planes), weights)
                 return _Proposal(weights, value, size * np.ravel(below.dual_value).clip(0) / spans)
         raise SolverError("No solver could take a step within the prior. Simplify its constraints.")

@@ -208,8 +208,8 @@ def _scaled(target: Concave, function: Polyhedral) -> tuple[QuadraticProgram, Ar
     lengths = np.sqrt(rows.power(2).sum(axis=1))
     lengths[lengths == 0] = 1
     step = sp.eye_array(len(scales), format="csr")[-len(unit) :]
-    sliver = SLIVER * (prior.low == prior.high)
-    bounds = np.append(prior.low / unit - sliver, -prior.high / unit - sliver)
+    sliver = SLIVER * (prior.support.low == prior.support.high)
+    bounds = np.append(prior.support.low / unit - sliver, -prior.support.high / unit - sliver)
     box = sp.vstack([step, -step], format="csr")[bounds > -FAR]
     root = prior.root @ sp.diags_array(unit) @ step
     gain = target.link.beta * function.gain * scales + prior.gradient(0 * unit) * unit @ step

@@ -101,8 +101,8 @@ def checked(
     `rate` is the link's slope at the point.
     """
     hidden, prior = len(x) - function.n_weights, target.prior
-    weights = target.repair(prior.project(x[hidden:]))
-    if weights is None or not prior.contains(weights):
+    weights = target.repair(prior.support.project(x[hidden:]))
+    if weights is None or not prior.support.contains(weights):
         return None
     x, signed = np.append(x[:hidden], weights), np.arange(len(multipliers)) < function.equalities
     multipliers = np.where(signed, multipliers, multipliers.clip(0))
@@ -160,7 +160,7 @@ class _Program:
         self.rows = [floors[:split] - rows[:split] @ y == 0] if split else []
         self.rows.append(floors[split:] <= rows[split:] @ y)
         self.f = function.constant / self.size + (function.gain * relative) @ y
-        self.constraints = [*self.rows, *prior.constraints(0 * unit, unit, step)]
+        self.constraints = [*self.rows, *prior.support.step_constraints(0 * unit, unit, step)]
         self.constraints += [] if radius is None else [step <= FIRST_BOX, step >= -FIRST_BOX]
         if link.power == 2:  # this constraint's multiplier is the link's slope
             shortfall = cp.Variable()

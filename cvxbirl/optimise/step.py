@@ -44,7 +44,7 @@ class LocalModel:
         target, density = self.target, self.target.density
         free = self._free_step(damping)
         weights = self.here.weights + free.move / target.spread
-        if density.is_boxed_quadratic and not target.cuts and density.contains(weights, 0):
+        if density.is_boxed_quadratic and not target.cuts and density.support.contains(weights, 0):
             return free
         if not isinstance(self.curvature, DenseCurvature):
             return self._step_in_box(damping, free)
@@ -80,7 +80,10 @@ class LocalModel:
     def _box(self) -> tuple[Array, Array]:
         """The bounds on a move."""
         density, spread = self.target.density, self.target.spread
-        return density.low * spread - self.here.x, density.high * spread - self.here.x
+        return (
+            density.support.low * spread - self.here.x,
+            density.support.high * spread - self.here.x,
+        )
 
     def _solver_step(self, damping: float, root: Array) -> TrialStep:
         target, density, centre = self.target, self.target.density, self.here.weights
@@ -88,7 +91,7 @@ class LocalModel:
         size = SOLVER_RANGE * tolerance
         # The solver's variable is the change in the weights, in a unit worth `size` of curvature.
         unit = np.sqrt(size) / np.linalg.norm(root, axis=0) / target.spread
-        unit = np.minimum(unit, density.extent(unit))
+        unit = np.minimum(unit, density.support.extent(unit))
         in_x, change, lowest = unit * target.spread, cp.Variable(len(unit)), cp.Variable(1)
         rows = np.column_stack(
             [self.offsets, self.slopes * in_x, np.full_like(self.offsets, -size)]
@@ -99,7 +102,7 @@ class LocalModel:
         if density.absolute.any():
             absolutes = cp.abs(centre / unit + change) - np.abs(centre / unit)
             goal -= (density.absolute * unit / size) @ absolutes
-        constraints = [below, *density.constraints(centre, unit, change)]
+        constraints = [below, *density.support.step_constraints(centre, unit, change)]
         if target.cuts:
             normals = np.array([cut.slope * unit for cut in target.cuts])
             room = -np.array([cut(centre) for cut in target.cuts])
@@ -108,10 +111,10 @@ class LocalModel:
         for _, outcome in attempts(goal, constraints, INTERIOR_FIRST):
             if outcome != "solved":
                 continue
-            weights = density.project(centre + unit * solved(change))
+            weights = density.support.project(centre + unit * solved(change))
             move = (weights - centre) * target.spread
             # Staying put gains nothing, so a step that loses is the solver's error.
-            if density.contains(weights) and (gain := self.gain(move, damping)) > -size:
+            if density.support.contains(weights) and (gain := self.gain(move, damping)) > -size:
                 duals = np.maximum(np.ravel(below.dual_value) / spans, TINY)
                 return TrialStep(move, gain, duals / duals.sum())
         raise SolverError("No solver could take a step within the prior. Simplify its constraints.")

@@ -67,7 +67,7 @@ class Space:
     @cached_property
     def movable(self) -> Array:
         """The weights that the density does not fix."""
-        return self.density.low < self.density.high
+        return self.density.support.low < self.density.support.high
 
     @cached_property
     def idle(self) -> Array:
@@ -108,7 +108,7 @@ class Target(Space, Generic[E]):
 
     def after(self, here: Iterate[E], move: Array) -> Iterate[E] | None:
         """The iterate that a move in x leads to."""
-        return self.at(self.density.project((here.x + move) / self.spread), here)
+        return self.at(self.density.support.project((here.x + move) / self.spread), here)
 
     def gradient(self, here: Iterate[E]) -> Array:
         """In x, of all but the density's absolute values."""

@@ -128,7 +128,7 @@ class FiniteValues:
             except UnboundedError as error:
                 gains.append(features.totals(error.loop) / features.sizes)
             scaled = weights * features.sizes
-            free = (self.prior.low < weights) & (weights < self.prior.high)
+            free = (self.prior.support.low < weights) & (weights < self.prior.support.high)
             scaled -= np.linalg.lstsq(np.array(gains) * free, np.array(gains) @ scaled)[0]
             scaled[np.abs(scaled) < NUDGES[0] * max(np.abs(scaled).max(), 1)] = 0
             weights = scaled / features.sizes
@@ -161,12 +161,12 @@ class _Loops:
 
     def guesses(self, cost: float) -> Iterator[Array]:
         """By least squares, weights that charge each step `cost`, and multiples of them."""
-        if self.pairs.any() and not self.prior.custom:
+        if self.pairs.any() and not self.prior.support.needs_solver:
             rows = self.trimmed.matrix[self.pairs.ravel()].multiply(self.unit).tocsr()
             guess = lsqr(rows, np.full(rows.shape[0], -cost), atol=EXACT, btol=EXACT)[0]
             if (rows @ guess).max() < -LEAST_ROOM * cost:
                 multiples = (self.unit * guess * 2**power for power in range(DOUBLINGS))
-                yield from filter(self.prior.contains, multiples)
+                yield from filter(self.prior.support.contains, multiples)
 
     def costly(self, cost: float) -> Iterator[Array]:
         """Weights that bring every pair's slack as near to `cost` as they can."""
@@ -199,7 +199,7 @@ class _Loops:
         step = cp.Variable(len(self.unit))
         reward = self.features.reward(cp.multiply(self.unit, step))
         _, slack = bellman_slack(self.features.mdp, reward, self.pairs)
-        return step, slack, self.prior.constraints(0 * self.unit, self.unit, step)
+        return step, slack, self.prior.support.step_constraints(0 * self.unit, self.unit, step)
 
     def _solutions(
         self, goal: cp.Expression, constraints: list[cp.Constraint], step: cp.Variable
@@ -208,8 +208,8 @@ class _Loops:
             goal - RIDGE * cp.sum_squares(step), constraints, INTERIOR_FIRST
         ):
             if outcome == "solved":
-                weights = self.prior.project(self.unit * solved(step))
-                yield from filter(self.prior.contains, [weights])
+                weights = self.prior.support.project(self.unit * solved(step))
+                yield from filter(self.prior.support.contains, [weights])
 
 
 def no_finite_values(example: str = "") -> UnboundedError:

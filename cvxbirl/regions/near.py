@@ -28,10 +28,10 @@ from cvxbirl.regions.expert import completed_occupancy, completed_policy, seen_o
 from cvxbirl.regions.optimality import value_upper_bound
 from cvxbirl.regions.partly_seen import Regret, SeenShortfall, value_ceiling
 from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Extremum, Polyhedron
+from cvxbirl.regions.search_space import SearchSpace
 from cvxbirl.regions.shortfall import PolicyCut, Scale, Shortfall, shortfall
-from cvxbirl.regions.support import support_of
 from cvxbirl.regions.visits import or_else, visits_of
-from cvxbirl.regions.weight_set import WeightSet, density_of, has_choices, only_ties
+from cvxbirl.regions.weight_set import WeightSet, has_choices, only_ties, support_of
 
 ByGoal = Mapping[int | None, ArrayLike]
 
@@ -54,9 +54,9 @@ class NearSet(WeightSet):
         # A huge cost that nobody pays must not widen the tolerances.
         ordinary = task.trimmed_features
         scale = Scale(ordinary.sizes, max(float(completed_occupancy(task).sum()), 1))
-        support = support_of(density_of(prior, self.features), scale.sizes)
-        support.require_some()
-        if not np.isfinite(support.outline).all():
+        space = SearchSpace.of(support_of(prior, self.features), scale.sizes)
+        space.require_some()
+        if not np.isfinite(space.outline).all():
             raise InputError(
                 f"The prior must bound every weight, and {prior} does not: a slack is measured in "
                 "reward, so it means nothing until the reward has a scale. Use Box or Simplex."
@@ -65,14 +65,14 @@ class NearSet(WeightSet):
         self.is_partial = bool(stops.any())
         self._shortfall: Shortfall | SeenShortfall
         if self.is_partial:
-            ceiling = value_ceiling(task.features, support)
+            ceiling = value_ceiling(task.features, space)
             self._shortfall = SeenShortfall(
                 task.features, task.start, seen, ceiling, self.slack, scale
             )
         else:
             self._shortfall = shortfall(task.features, task.start, seen, self.slack, scale)
-        support = replace(support, scales=(self.slack / scale.horizon,))
-        self._set = Polyhedron(self._shortfall, support, np.ones(1, bool))
+        space = replace(space, scales=(self.slack / scale.horizon,))
+        self._set = Polyhedron(self._shortfall, space, np.ones(1, bool))
 
     @cached_property
     @needs_memory("searching the reward set", "features or states")
@@ -158,9 +158,9 @@ class NearSet(WeightSet):
     @cached_property
     def _best_fit(self) -> Extremum:
         """The weights under which the expert falls least short."""
-        exact, support = self._shortfall.with_no_slack(), replace(self._set.support, scales=())
+        exact, space = self._shortfall.with_no_slack(), replace(self._set.space, scales=())
         try:
-            best = Polyhedron(exact, support, self._set.mask).widest()
+            best = Polyhedron(exact, space, self._set.mask).widest()
         except SolverError:
             self._require_finite_values()
             raise
@@ -171,7 +171,7 @@ class NearSet(WeightSet):
         task, step = self._task, cp.Variable(len(self.features))
         weights = cp.multiply(1 / task.features.sizes, step)
         _, bellman = value_upper_bound(task.mdp, task.features.reward(weights))
-        if is_infeasible([*bellman, *self._set.support.constraints(weights)]):
+        if is_infeasible([*bellman, *self._set.space.support.constraints(weights)]):
             raise UnboundedError(
                 "With discount 1, some loop gains for ever under all weights that the prior "
                 "allows. Let the prior give every loop a cost, or use a discount below 1."
@@ -194,7 +194,7 @@ class NearSet(WeightSet):
 
     def _value_size(self, answer: Extremum) -> float:
         scale = self._shortfall.scale
-        return float(scale.horizon * (scale.sizes @ answer.frame.span))
+        return float(scale.horizon * (scale.sizes @ answer.box.span))
 
     @property
     def _goals(self) -> list[int | None]:

@@ -28,8 +28,8 @@ from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix
 from cvxbirl.regions.polyhedron import VIOLATION, Cut, Extremum, Margins, Polyhedron, multipliers
+from cvxbirl.regions.search_space import SearchBox, SearchSpace
 from cvxbirl.regions.shortfall import PolicyCut, Scale, value_solvers
-from cvxbirl.regions.support import SearchBox, Support
 from cvxbirl.regions.visits import replan
 
 MAX_WIDE_STATES = 10_000  # the factors of a program on a wide model are dense in the states
@@ -40,16 +40,16 @@ LARGEST_UNIT = 1e9
 CEILING_ROOM = 1e-11  # of the ceiling: where V* reaches it, rounding must not put it below
 
 
-def value_ceiling(features: Features, support: Support) -> Array:
+def value_ceiling(features: Features, space: SearchSpace) -> Array:
     """(S,): the values if each pair had the greatest reward that a bounded prior allows it.
 
     They are infinite if, at discount 1, a loop would then gain.
     """
     mdp, matrix = features.mdp, features.matrix
-    low, high = support.outline
+    low, high = space.outline
     greatest = matrix.maximum(0) @ high + matrix.minimum(0) @ low
-    if support.whole.sums_to_one or support.whole.unit_ball:
-        corners = matrix if support.whole.sums_to_one else abs(matrix)
+    if space.support.limits_sum:
+        corners = matrix if space.support.sums_to_one else abs(matrix)
         greatest = np.minimum(greatest, corners.max(axis=1).toarray().ravel())
     try:
         values = optimise(mdp, greatest.reshape(mdp.shape))[0]
@@ -66,7 +66,7 @@ class SeenShortfall:
     Args:
         start: α, (S,).
         seen: d, (S, A).
-        scale: the size of a reward and of a value, within a frame.
+        scale: the size of a reward and of a value, within a box.
     """
 
     strict = np.ones(1, bool)
@@ -108,7 +108,7 @@ class SeenShortfall:
 
     def least_at(self, answer: Extremum) -> float:
         """The least d·δ under the weights of the widest margin that `with_no_slack` has."""
-        return float(-answer.margin * answer.rates[0] * self.scale.value(answer.frame))
+        return float(-answer.margin * answer.rates[0] * self.scale.value(answer.box))
 
     def constraints(self, weights: cp.Expression) -> list[cp.Constraint]:
         """The set, in the user's own units."""
@@ -127,26 +127,26 @@ class SeenShortfall:
         slacks = self.bellman @ rise
         return is_infeasible([slacks >= 0, self.seen @ slacks <= 0, self.start @ rise >= 1])
 
-    def lengths(self, frame: SearchBox) -> Array:
-        return np.array([self.scale.value(frame) + self.slack])
+    def lengths(self, box: SearchBox) -> Array:
+        return np.array([self.scale.value(box) + self.slack])
 
     def pose(
-        self, frame: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        constraints, read = self.pose_values(frame, step, floors)
-        return constraints, lambda: self.cut(frame, read())
+        constraints, read = self.pose_values(box, step, floors)
+        return constraints, lambda: self.cut(box, read())
 
     def pose_values(
-        self, frame: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], _Sum]]:
-        """The constraints, in units of the frame's reward, and their sum once they are solved."""
-        size = self.scale.reward(frame)
-        slacks = self.bellman @ self.values - self.rewards @ (frame.weights(step) / size)
-        floor = floors.margin * floors.rates[0] * self.lengths(frame)[0]
+        """The constraints, in units of the box's reward, and their sum once they are solved."""
+        size = self.scale.reward(box)
+        slacks = self.bellman @ self.values - self.rewards @ (box.weights(step) / size)
+        floor = floors.margin * floors.rates[0] * self.lengths(box)[0]
         optimal = slacks >= 0
         within = (self.slack - floor) / size - self.seen @ slacks >= 0
-        # A solver can tell nothing about a ceiling far beyond the frame.
-        capped = np.flatnonzero(self.ceiling < FAR * self.scale.value(frame))
+        # A solver can tell nothing about a ceiling far beyond the box.
+        capped = np.flatnonzero(self.ceiling < FAR * self.scale.value(box))
         below = [self.values[capped] <= self.ceiling[capped] / size] if len(capped) else []
 
         def read() -> _Sum:
@@ -158,27 +158,27 @@ class SeenShortfall:
                 on_rewards=mass * self.seen - flows,
                 on_values=(flows - mass * self.seen) @ self.bellman - prices,
                 flows=flows + mass * self.seen,
-                multipliers=mass * self.lengths(frame),
+                multipliers=mass * self.lengths(box),
             )
 
         return [optimal, within, *below], read
 
-    def cut(self, frame: SearchBox, total: _Sum) -> Cut | None:
+    def cut(self, box: SearchBox, total: _Sum) -> Cut | None:
         """The sum as an inequality on the weights alone; None unless V has dropped out of it."""
         if np.abs(total.on_values).sum() > VIOLATION * max(total.flows.sum(), 1):
             return None
-        size = self.scale.reward(frame)
+        size = self.scale.reward(box)
         slope = total.on_rewards @ self.rewards / size
         terms = total.flows @ abs(self.rewards) / size
         return Cut(total.height / size, slope, terms, total.multipliers / size)
 
-    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
-        size = self.scale.reward(frame)
+    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
+        size = self.scale.reward(box)
         values = size * solved(self.values)
         slacks = self.bellman @ values - self.rewards @ weights
         spare = self.slack - self.seen @ slacks.clip(0)
-        short = solved(floors.margin) * floors.rates[0] - spare / self.lengths(frame)[0]
-        too_high = (values - self.ceiling).max() / self.scale.value(frame)
+        short = solved(floors.margin) * floors.rates[0] - spare / self.lengths(box)[0]
+        too_high = (values - self.ceiling).max() / self.scale.value(box)
         return np.array([max(short, too_high, -slacks.min() / size)])
 
     def admit(self, violations: Array) -> bool:
@@ -214,30 +214,30 @@ class Regret:
 
     def greatest(self, rewards: Polyhedron) -> tuple[float, Extremum]:
         """The bound over a set that is not empty, and the weights that reach it."""
-        program = Polyhedron(self, rewards.support, np.ones(2, bool))
+        program = Polyhedron(self, rewards.space, np.ones(2, bool))
         while True:
             try:
-                best = program.widest(rewards.member.frame)
+                best = program.widest(rewards.member.box)
             except SolverError:
                 if self._unit >= LARGEST_UNIT:
                     raise
                 self._unit *= UNIT_GROWTH
                 continue
             assert best is not None  # the prior is bounded
-            return float(best.margin * best.rates[1] * self.lengths(best.frame)[1]), best
+            return float(best.margin * best.rates[1] * self.lengths(best.box)[1]), best
 
-    def lengths(self, frame: SearchBox) -> Array:
+    def lengths(self, box: SearchBox) -> Array:
         own = self.shortfall
-        taken = 0 if self._visits is None else self._visits @ (abs(own.rewards) @ frame.span)
-        return np.append(own.lengths(frame), self._unit * own.scale.value(frame) + taken)
+        taken = 0 if self._visits is None else self._visits @ (abs(own.rewards) @ box.span)
+        return np.append(own.lengths(box), self._unit * own.scale.value(box) + taken)
 
     def pose(
-        self, frame: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        own, length = self.shortfall, self.lengths(frame)[1]
-        constraints, read = own.pose_values(frame, step, floors)
-        size = own.scale.reward(frame)
-        rewards = own.rewards @ (frame.weights(step) / size)
+        own, length = self.shortfall, self.lengths(box)[1]
+        constraints, read = own.pose_values(box, step, floors)
+        size = own.scale.reward(box)
+        rewards = own.rewards @ (box.weights(step) / size)
         if self._visits is None:
             best = cp.Variable(len(own.start))
             optimal = own.bellman @ best - rewards >= 0
@@ -258,16 +258,16 @@ class Regret:
                 flows=total.flows + flows,
                 multipliers=np.append(total.multipliers, mass * length),
             )
-            found = own.cut(frame, total)
+            found = own.cut(box, total)
             visits = np.zeros(self._mdp.shape)
             visits[self._mdp.available] = flows
             return found and PolicyCut(**vars(found), visits=lambda: visits)
 
         return [*constraints, above], cut
 
-    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
+    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
         own = self.shortfall
-        size = own.scale.reward(frame)
+        size = own.scale.reward(box)
         if self._visits is not None:
             earned = self._visits @ (own.rewards @ weights)
         else:
@@ -277,8 +277,8 @@ class Regret:
                 return np.full(2, np.inf)
             earned = own.start @ values[~self._mdp.ends]
         regret = size * own.start @ solved(own.values) - earned
-        short = solved(floors.margin) * floors.rates[1] - regret / self.lengths(frame)[1]
-        return np.append(own.violations(frame, weights, floors), short)
+        short = solved(floors.margin) * floors.rates[1] - regret / self.lengths(box)[1]
+        return np.append(own.violations(box, weights, floors), short)
 
     def admit(self, violations: Array) -> bool:
         return False

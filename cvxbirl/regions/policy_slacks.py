@@ -24,7 +24,7 @@ from cvxbirl.planning.gradients import Region
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import bellman_slack, rival_pairs
 from cvxbirl.regions.polyhedron import FEASIBLE, Cut, Margins, multipliers
-from cvxbirl.regions.support import SearchBox
+from cvxbirl.regions.search_space import SearchBox
 
 FACTORED_ROUNDING = 2e-15  # of a slack's own terms: factors make each value accurate to its size
 ITERATED_ROUNDING = 1e-14  # of the largest terms of any slack
@@ -98,19 +98,19 @@ class PolicySlacks(ABC):
 
     @abstractmethod
     def _posed(
-        self, frame: SearchBox, step: cp.Variable, mask: Array
+        self, box: SearchBox, step: cp.Variable, mask: Array
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
         """The rows to give a solver, their slacks over their lengths, and what defines those."""
 
-    def lengths(self, frame: SearchBox) -> Array:
-        if frame not in self._by_frame:
-            self._by_frame[frame] = self._lengths(frame.span)
-        return self._by_frame[frame]
+    def lengths(self, box: SearchBox) -> Array:
+        if box not in self._by_frame:
+            self._by_frame[box] = self._lengths(box.span)
+        return self._by_frame[box]
 
     def pose(
-        self, frame: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut]]:
-        rows, slacks, definitions = self._posed(frame, step, floors.mask)
+        rows, slacks, definitions = self._posed(box, step, floors.mask)
         if not len(rows):
             return [], lambda: Cut(0, 0 * self.spread, 0 * self.spread, np.zeros(len(self.pairs)))
         above = slacks >= floors.margin * floors.rates[rows] - self._allowance(floors)[rows]
@@ -118,14 +118,14 @@ class PolicySlacks(ABC):
         def cut() -> Cut:
             duals = np.zeros(len(self.pairs))
             duals[rows] = multipliers(above)
-            amounts = duals / self.lengths(frame)
+            amounts = duals / self.lengths(box)
             return Cut(0, self.gradient(amounts), self._summed(amounts), duals)
 
         return [*definitions, above], cut
 
-    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
+    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
         least = solved(floors.margin) * floors.rates - self._allowance(floors)
-        return (least - self.slacks(weights) / self.lengths(frame)) * floors.mask
+        return (least - self.slacks(weights) / self.lengths(box)) * floors.mask
 
     def total(self, amounts: Array) -> Array:
         """The gradient of amounts·slacks, with zeros where its terms cancel."""
@@ -205,13 +205,13 @@ class SlackMatrix(PolicySlacks):
         return np.sqrt(np.einsum("ik,ik,k->i", self._rows, self._rows, span**2))
 
     def _posed(
-        self, frame: SearchBox, step: cp.Variable, mask: Array
+        self, box: SearchBox, step: cp.Variable, mask: Array
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
         rows = np.flatnonzero(self._admitted & mask)
         if not len(rows):
             return rows, cp.Constant(0), []
-        matrix = self._rows[rows] / self.lengths(frame)[rows, None]
-        return rows, matrix * frame.unit @ step + matrix @ frame.centre, []
+        matrix = self._rows[rows] / self.lengths(box)[rows, None]
+        return rows, matrix * box.unit @ step + matrix @ box.centre, []
 
 
 class _SlackProgram(PolicySlacks):
@@ -239,13 +239,13 @@ class _SlackProgram(PolicySlacks):
         return np.sqrt(np.mean([self.slacks(span * probe) ** 2 for probe in probes], axis=0))
 
     def _posed(
-        self, frame: SearchBox, step: cp.Variable, mask: Array
+        self, box: SearchBox, step: cp.Variable, mask: Array
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
         features, rows = self.features, np.flatnonzero(mask)
-        mdp, size = features.mdp, (features.sizes * frame.span).max()
-        _, slack = bellman_slack(mdp, features.reward(frame.weights(step) / size))
+        mdp, size = features.mdp, (features.sizes * box.span).max()
+        _, slack = bellman_slack(mdp, features.reward(box.weights(step) / size))
         # V is the policy's value when the slack of the policy's own actions averages zero.
         pairs = np.flatnonzero(mdp.available)
         followed = graph.mixture(self.region.policy)[~mdp.ends][:, pairs] @ slack == 0
         chosen = slack[np.searchsorted(pairs, self.pairs[rows])]
-        return rows, cp.multiply(size / self.lengths(frame)[rows], chosen), [followed]
+        return rows, cp.multiply(size / self.lengths(box)[rows], chosen), [followed]

@@ -25,23 +25,23 @@ from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
-from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.support import LinearRows, Support
 from cvxbirl.planning.evaluation import advantages
 from cvxbirl.priors import Box, Prior
 from cvxbirl.regions.near import NearSet
 from cvxbirl.regions.optimality import optimality_region
 from cvxbirl.regions.policy_slacks import CLEAR, SlackMatrix, policy_slacks
 from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Extremum, Polyhedron
-from cvxbirl.regions.support import LinearRows, Support, support_of
+from cvxbirl.regions.search_space import SearchSpace
 from cvxbirl.regions.visits import visits_of
 from cvxbirl.regions.weight_set import (
     MAX_RANGES,
     WeightSet,
-    density_of,
     has_choices,
     only_ties,
     ranges_in,
+    support_of,
 )
 
 MAX_MATRIX = 100_000_000  # pairs times features, for relative ranges: 800 MB
@@ -77,9 +77,9 @@ class RewardSet(WeightSet):
         refuse_endless(mdp, "A reward set")
         self.mdp, self.policy = mdp, ending_policy(mdp, policy)
         self.features = as_features(mdp, features, feature_names)
-        density = density_of(prior, self.features)
+        support = support_of(prior, self.features)
         self._slacks = policy_slacks(self.features, self.policy)
-        self._set = self._within(support_of(density, self._slacks.spread))
+        self._set = self._within(SearchSpace.of(support, self._slacks.spread))
 
     @staticmethod
     @needs_memory("building the reward set", "features or states")
@@ -134,8 +134,8 @@ class RewardSet(WeightSet):
         invisible = slacks.invisible() * ordinary.sizes**2
         scale = LinearRows.equations(mean_slack[None], np.ones(1))
         origin = LinearRows.equations(invisible, np.zeros(len(invisible)))
-        support = support_of(LogDensity.flat(size), slacks.spread, scale, origin)
-        section = Polyhedron(slacks, support, np.ones(len(slacks.pairs), bool))
+        space = SearchSpace.of(Support.of(size, rows=scale + origin), slacks.spread)
+        section = Polyhedron(slacks, space, np.ones(len(slacks.pairs), bool))
         if section.is_empty:
             raise only_ties()
         return ranges_in(section)
@@ -145,18 +145,18 @@ class RewardSet(WeightSet):
     def nearest(self, weights: ArrayLike) -> Array:
         """The weights in the set that are nearest to a guess, (K,)."""
         guess = self._checked(weights, "weights")
-        if self._set.support.surely_contains(guess) and self._slacks.are_clear(guess):
+        if self._set.space.surely_contains(guess) and self._slacks.are_clear(guess):
             return guess
         self._require_members()
 
         def distance(weights: Array) -> float:
             return float(np.linalg.norm(weights - guess))
 
-        support, best = self._set.support, self._step_inside(self._set.centre)
-        reach = distance(0 * guess if support.surely_contains(0 * guess) else best)
+        space, best = self._set.space, self._step_inside(self._set.centre)
+        reach = distance(0 * guess if space.surely_contains(0 * guess) else best)
         # A solver's error is a share of the box that it searches, so the box closes in.
         for _ in range(ZOOMS):
-            nearby = self._within(support.around(guess, 2 * reach or distance(best)))
+            nearby = self._within(space.around(guess, 2 * reach or distance(best)))
             best = min(best, *map(self._step_inside, nearby.towards(guess)), key=distance)
             if distance(best) > reach / ZOOM:
                 break
@@ -212,7 +212,7 @@ class RewardSet(WeightSet):
             return False
         if slacks.strict.any() and polyhedron.has_interior:
             return False
-        each_alike = slacks.strict / slacks.lengths(polyhedron.member.frame)
+        each_alike = slacks.strict / slacks.lengths(polyhedron.member.box)
         return polyhedron.most(slacks.total(each_alike)) <= RAY_GAIN
 
     @one_thread
@@ -242,8 +242,8 @@ class RewardSet(WeightSet):
                 "decisions at fault."
             )
 
-    def _within(self, support: Support) -> Polyhedron:
-        return Polyhedron(self._slacks, support, np.ones(len(self._slacks.pairs), bool))
+    def _within(self, space: SearchSpace) -> Polyhedron:
+        return Polyhedron(self._slacks, space, np.ones(len(self._slacks.pairs), bool))
 
     def _step_inside(self, answer: Extremum) -> Array:
         """Move an answer towards a centre of the set, just until it is clear of rounding.
@@ -253,10 +253,10 @@ class RewardSet(WeightSet):
         polyhedron, weights = self._set, answer.weights
         if not polyhedron.has_interior:
             return weights
-        centres = polyhedron.centre_of(answer.frame).weights, polyhedron.centre.weights
+        centres = polyhedron.centre_of(answer.box).weights, polyhedron.centre.weights
         moves = [*product((CLEAR, 0), SHORT_MOVES, centres), *product([0], LONG_MOVES, centres)]
         for room, share, centre in moves:
-            inside = polyhedron.support.project(weights + share * (centre - weights))
+            inside = polyhedron.space.project(weights + share * (centre - weights))
             if self._slacks.are_clear(inside, room):
                 return inside
         return weights

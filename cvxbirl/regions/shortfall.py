@@ -28,7 +28,7 @@ from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix, value_upper_bound
 from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Cut, Extremum, Margins, multipliers
-from cvxbirl.regions.support import SearchBox
+from cvxbirl.regions.search_space import SearchBox
 from cvxbirl.regions.visits import replan
 
 
@@ -44,11 +44,11 @@ class Scale:
     sizes: Array  # (K,), of the features
     horizon: float  # the discounted steps of an episode
 
-    def reward(self, frame: SearchBox) -> float:
-        return float((self.sizes * frame.span).max())
+    def reward(self, box: SearchBox) -> float:
+        return float((self.sizes * box.span).max())
 
-    def value(self, frame: SearchBox) -> float:
-        return self.horizon * self.reward(frame)
+    def value(self, box: SearchBox) -> float:
+        return self.horizon * self.reward(box)
 
 
 def value_solvers(mdp: MDP) -> tuple[str, ...]:
@@ -107,20 +107,20 @@ class Shortfall(ABC):
         values, self._policy = replan(features.mdp, features.reward(weights), size, self._policy)
         return float(self.start @ values - self.totals @ weights)
 
-    def lengths(self, frame: SearchBox) -> Array:
-        return np.array([self.scale.value(frame) + self.slack])
+    def lengths(self, box: SearchBox) -> Array:
+        return np.array([self.scale.value(box) + self.slack])
 
-    def violations(self, frame: SearchBox, weights: Array, floors: Margins) -> Array:
+    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
         try:
             spare = self.slack - self.at(weights)
         except UnboundedError as error:
             self._met(error.loop)
             return np.array([np.inf])
-        return solved(floors.margin) * floors.rates - spare / self.lengths(frame)
+        return solved(floors.margin) * floors.rates - spare / self.lengths(box)
 
     @abstractmethod
     def pose(
-        self, frame: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]: ...
 
     @abstractmethod
@@ -131,10 +131,10 @@ class Shortfall(ABC):
         """Take note of a loop that gained."""
 
     def _cut(
-        self, frame: SearchBox, multiplier: float, totals: Array, visits: Callable[[], Array]
+        self, box: SearchBox, multiplier: float, totals: Array, visits: Callable[[], Array]
     ) -> PolicyCut:
         """From the inequality's multiplier, and feature totals that are already scaled by it."""
-        amount = multiplier / self.lengths(frame)[0]
+        amount = multiplier / self.lengths(box)[0]
         terms = amount * self.scale.horizon * self.scale.sizes + np.abs(totals)
         slope = amount * self.totals - totals
         return PolicyCut(amount * self.slack, slope, terms, np.array([multiplier]), visits)
@@ -148,11 +148,11 @@ class _ValueProgram(Shortfall):
         self.solvers = value_solvers(features.mdp)
 
     def pose(
-        self, frame: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
         features, mdp = self.features, self.features.mdp
-        size, length = self.scale.reward(frame), self.lengths(frame)[0]
-        weights = frame.weights(step) / size
+        size, length = self.scale.reward(box), self.lengths(box)[0]
+        weights = box.weights(step) / size
         values, (bellman,) = value_upper_bound(mdp, features.reward(weights))
         spare = self.slack / size - (self.start @ values - self.totals @ weights)
         within = spare >= floors.margin * floors.rates[0] * length / size
@@ -164,7 +164,7 @@ class _ValueProgram(Shortfall):
             if visits is None:
                 return None
             totals = features.totals(visits) / size
-            return self._cut(frame, mass * length / size, totals, lambda: visits)
+            return self._cut(box, mass * length / size, totals, lambda: visits)
 
         return [bellman, within], cut
 
@@ -196,19 +196,19 @@ class _Planes(Shortfall):
         self._loop: Array | None = None
 
     def pose(
-        self, frame: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, floors: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        length, count = self.lengths(frame)[0], len(self._totals)
+        length, count = self.lengths(box)[0], len(self._totals)
         totals = np.array(self._totals + self._loops)
         is_policy = np.arange(len(totals)) < count
         rows = (np.outer(is_policy, self.totals) - totals) / length
-        spare = rows * frame.unit @ step + rows @ frame.centre + is_policy * self.slack / length
+        spare = rows * box.unit @ step + rows @ box.centre + is_policy * self.slack / length
         within = spare >= floors.margin * floors.rates[0] * is_policy
 
         def cut() -> Cut:
             duals = multipliers(within)
             mix = duals[:count]
-            return self._cut(frame, mix.sum(), duals @ totals / length, lambda: self._mixed(mix))
+            return self._cut(box, mix.sum(), duals @ totals / length, lambda: self._mixed(mix))
 
         return [within], cut
 

@@ -13,8 +13,8 @@ from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
-from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
+from cvxbirl.optimise.support import Support
 from cvxbirl.priors import Prior
 from cvxbirl.regions.polyhedron import Polyhedron
 
@@ -59,7 +59,7 @@ class WeightSet(ABC):
                 f"weights must be an affine cvxpy expression with one entry for each feature, "
                 f"such as cp.Variable({size})."
             )
-        return [*self._fitting(weights), *self._set.support.constraints(weights)]
+        return [*self._fitting(weights), *self._set.space.support.constraints(weights)]
 
     @abstractmethod
     def _fitting(self, weights: cp.Expression) -> list[cp.Constraint]:
@@ -77,10 +77,11 @@ class WeightSet(ABC):
         return array
 
 
-def density_of(prior: Prior, features: Features) -> LogDensity:
+def support_of(prior: Prior, features: Features) -> Support:
+    """The weights that a user's prior allows."""
     if not isinstance(prior, Prior):
         raise InputError(f"prior must be one of cvxbirl.priors, not {prior!r}.")
-    return prior.density(features)
+    return prior.density(features).support
 
 
 def has_choices(mdp: MDP) -> bool:
@@ -96,7 +97,7 @@ def only_ties() -> UnexplainedError:
 
 
 def ranges_in(polyhedron: Polyhedron) -> Array:
-    size = len(polyhedron.support.spread)
+    size = len(polyhedron.space.spread)
     if size > MAX_RANGES:
         raise InputError(
             f"ranges is limited to {MAX_RANGES:,} weights. Ask `range_of` for those that matter."

@@ -94,7 +94,7 @@ def _starts(
     # The mode may lie a rounding error outside a curved constraint, so none is tested.
     point, target = evaluate.objective.at(mode), evaluate.target
     axes = axes_at_mode(target, mode, point)
-    walls, size = target.walls.seen_from(mode, axes), axes.shape[1]
+    walls, size = target.boundary.seen_from(mode, axes), axes.shape[1]
     lowest = point.value + target.prior.value(mode) - MAX_DROP * size
 
     def scattered() -> Array:

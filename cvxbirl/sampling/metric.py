@@ -24,7 +24,7 @@ TRUST = 1.0  # the averaged curvature counts as this many draws for each weight
 
 def axes_at_mode(target: LogPosterior, mode: Array, point: Point) -> Array:
     """(K, F). A wall counts by its distance or, if the mode is on it, by the slope against it."""
-    walls, slope = target.walls, point.gradient + target.prior.gradient(mode)
+    walls, slope = target.boundary, point.gradient + target.prior.gradient(mode)
     normals = walls.normals @ target.free
     lengths = np.linalg.norm(normals, axis=1).clip(1e-300)
     gaps = (walls.room - walls.normals @ mode) / lengths
@@ -38,7 +38,7 @@ def axes_at_mode(target: LogPosterior, mode: Array, point: Point) -> Array:
 def adapted_axes(target: LogPosterior, old: Array, stretches: Sequence[Stretch]) -> Array:
     """(K, F), from a stretch of each chain's warm-up along the old axes."""
     weights = np.vstack([stretch.weights for stretch in stretches])
-    walls = target.walls
+    walls = target.boundary
     # For an exponential tail against a wall, the mean square gap is twice the variance.
     gaps = np.sqrt(np.mean((walls.room - weights @ walls.normals.T) ** 2, axis=0) / 2)
     normals = walls.normals @ target.free / gaps.clip(1e-150)[:, None]
@@ -58,7 +58,7 @@ def adapted_axes(target: LogPosterior, old: Array, stretches: Sequence[Stretch])
 
 def _whitening(target: LogPosterior, fisher: Array, walls: Array) -> Array:
     """From the roots of each part's precision, since their sum would lose half the digits."""
-    prior, free, ball = target.prior, target.free, target.walls.ball
+    prior, free, ball = target.prior, target.free, target.boundary.ball
     roots = [
         _apply(np.sqrt, free.T @ fisher @ free),
         np.sqrt(2) * (prior.root @ free),

@@ -54,10 +54,10 @@ class _System(EuclideanMetricSystem):
     def __init__(self, target: LogPosterior, start: Array, axes: Array) -> None:
         super().__init__(lambda z: self._potential(z)[1], grad_neg_log_dens=self._potential)
         self.evaluate, self.start, self.axes = Evaluator(target), start, axes
-        self.walls, self.spread = target.walls.seen_from(start, axes), target.spread
+        self.boundary, self.spread = target.boundary.seen_from(start, axes), target.spread
 
     def h2_flow(self, state: ChainState, dt: float) -> None:
-        if (moved := self.walls.move(state.pos, dt * state.mom)) is None:
+        if (moved := self.boundary.move(state.pos, dt * state.mom)) is None:
             raise IntegratorError("too many bounces")
         state.pos, state.mom = moved[0], moved[1] / dt
 

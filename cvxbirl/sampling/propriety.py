@@ -25,10 +25,10 @@ NAMED = 0.1  # a weight is named if it has this share of the largest part in the
 
 def require_proper(evaluate: Evaluator, mode: Array) -> None:
     target, at_mode = evaluate.target, evaluate.point(mode)
-    if target.walls.ball or at_mode is None or not (loose := target.loose).size:
+    if target.boundary.ball or at_mode is None or not (loose := target.loose).size:
         return
     information = loose.T @ at_mode.curvature.dense @ loose
-    normals = target.walls.normals / target.spread
+    normals = target.boundary.normals / target.spread
     normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-300)
     in_log_odds = loose * target.spread[:, None]
     aims = np.vstack([(mode * target.spread) @ in_log_odds, in_log_odds, -in_log_odds])

@@ -119,7 +119,7 @@ def sample_posterior(
     result = Draws(
         method=name,
         prior=repr(prepared.prior),
-        weights=np.clip(np.concatenate(kept), density.low, density.high),
+        weights=np.clip(np.concatenate(kept), density.support.low, density.support.high),
         chains=chains,
         ess=checks.ess,
         rhat=checks.rhat,

@@ -21,7 +21,7 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.priors import Prior
 from cvxbirl.results.uncertainty import exceeds_chance
-from cvxbirl.sampling.support import Curved, Support, Walls
+from cvxbirl.sampling.boundary import Boundary, Curved, equations
 
 DEPENDENT = 1e-11  # a singular value below this share of the largest is zero
 
@@ -33,7 +33,7 @@ class LogPosterior:
     likelihood: Likelihood
     problem: Problem
     prior: LogDensity  # without its constraints
-    walls: Walls
+    boundary: Boundary
     curved: Curved | None
     basis: Array  # (K, K), from these weights to the user's
     spread: Array  # (K,): how far a unit of each weight moves the log-odds
@@ -95,7 +95,8 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
     """Check that the posterior can be sampled, and find its mode."""
     problem = posterior.likelihood.data(problem)
     _check(problem, posterior.likelihood)
-    support = Support.of(posterior.prior.density(problem.features))
+    support = posterior.prior.density(problem.features).support
+    curved = Curved.of(support)
     mode = find_mode(problem, posterior, options)
     if (copies := _design_effect(mode) if mode.norm_weight else 1) > 1:
         assert problem.demos is not None
@@ -112,15 +113,15 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
         posterior.likelihood,
         conditioned.problem,
         LogDensity.flat(len(weights), root=own.root, target=own.target, absolute=own.absolute),
-        support.walls.seen_from(0 * weights, basis),
-        support.curved,
+        Boundary.of(support, basis),
+        curved,
         basis,
         spread,
-        _kernel(support.equalities @ basis, spread),
+        _kernel(equations(support, basis), spread),
     )
     if not target.free.size:
         raise InputError(f"{prior} fixes every weight, so there is nothing to draw. Free one.")
-    if norm_weight is not None and not density.is_bounded:
+    if norm_weight is not None and not density.support.is_bounded:
         target = _held(target, norm_weight)
     planner = mode.task.objective.planner
     evaluations = planner.plans + planner.cache_hits if planner else mode.task.origin.evaluations

@@ -144,7 +144,7 @@ def test_no_local_search_improves_a_constrained_fit(method, name):
         )
 
     assert fit.objective == pytest.approx(height(fit.weights), rel=1e-9)
-    assert prior.density(problem.features).contains(fit.weights)
+    assert prior.density(problem.features).support.contains(fit.weights)
     polished = minimize(lambda w: -height(w), fit.weights, method="SLSQP", tol=1e-12, **limits)
     assert -polished.fun <= fit.objective + 1e-6 * abs(fit.objective)
 

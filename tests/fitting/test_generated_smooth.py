@@ -95,8 +95,8 @@ def assert_no_neighbour_is_better(problem, likelihood, prior, fit):
     density, objective = prior.density(problem.features), likelihood.objective(problem)
     margin = 2 * fit.gap + 1e-4 * (1 + abs(fit.objective))
     for direction in np.random.default_rng(0).standard_normal((6, len(fit.weights))):
-        weights = density.project(fit.weights + 1e-3 * direction / problem.features.sizes)
-        if density.contains(weights, 0):
+        weights = density.support.project(fit.weights + 1e-3 * direction / problem.features.sizes)
+        if density.support.contains(weights, 0):
             try:
                 value = objective.at(weights).value + density.value(weights)
             except (cb.UnboundedError, cb.SolverError):

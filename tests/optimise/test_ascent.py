@@ -14,6 +14,7 @@ from cvxbirl.optimise.bundle import bundle
 from cvxbirl.optimise.concave import OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.newton import newton
+from cvxbirl.optimise.support import Support
 from cvxbirl.optimise.target import Target
 from cvxbirl.optimise.trace import Trace
 
@@ -32,8 +33,8 @@ class Plain:
         self.curvature = Implicit.of(lambda: (axes * np.abs(values)) @ axes.T)
 
 
-def target(function, size, dense=True, **density):
-    flat = LogDensity.flat(size, **density)
+def target(function, size, dense=True, **bounds):
+    flat = LogDensity.uniform(Support.of(size, **bounds))
     return Target(flat, np.ones(size), function=lambda w, warm: function(w), dense=dense)
 
 

@@ -1,7 +1,5 @@
 """The convex optimisers on plain functions, against cvxpy and closed forms."""
 
-from dataclasses import replace
-
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -47,7 +45,9 @@ def test_each_optimiser_brackets_the_optimum_of_a_ridge_regression(route, low, b
     w = cp.Variable(3)
     goal = beta * deviations(w)[0] - cp.sum_squares(w - 1)
     best = cp.Problem(cp.Maximize(goal), [w >= max(low, -99)]).solve(solver="CLARABEL")
-    answer = ROUTES[route](target(replace(RIDGE, low=np.full(3, low)), link=Link(1, beta)))
+    answer = ROUTES[route](
+        target(RIDGE.with_bounds(np.full(3, low), np.full(3, np.inf)), link=Link(1, beta))
+    )
     assert answer.converged and answer.gap <= 1e-6 * abs(best)
     assert answer.value - 1e-7 <= best <= answer.bound + 1e-7
 

@@ -20,7 +20,9 @@ def first_finite(problem, prior, soft, evaluate=None):
 
     density = prior.density(problem.features)
     finite = FiniteValues(problem, density, 2, soft)
-    return finite.first_finite(evaluate or plan, np.clip(0, density.low, density.high))[0]
+    return finite.first_finite(
+        evaluate or plan, np.clip(0, density.support.low, density.support.high)
+    )[0]
 
 
 def test_two_free_loops_need_a_cost_of_log_2_for_the_soft_agent_and_none_for_the_optimal():

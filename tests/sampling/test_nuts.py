@@ -7,7 +7,7 @@ import pytest
 from mici.states import ChainState
 
 from cvxbirl.sampling import nuts
-from cvxbirl.sampling.support import Walls
+from cvxbirl.sampling.boundary import Boundary
 
 DEPTH, POINTS = 3, 5
 
@@ -54,7 +54,7 @@ def outcomes(transition, start):
         ([0.05, 3], [0.05, -10], [0.02, 2.5], 2, True),
         ([1, 3], [0.5, -3], [1, 1], nuts.CORNER, False),
     ],
-    ids=["a steep ridge", "short corners", "off a wall"],
+    ids=["a steep ridge", "short corners", "off the boundary"],
 )
 def test_as_much_probability_flows_each_way_between_any_two_points(
     spreads, position, momentum, corner, cornered, monkeypatch
@@ -64,7 +64,7 @@ def test_as_much_probability_flows_each_way_between_any_two_points(
 
     monkeypatch.setattr(nuts, "Evaluator", lambda target: gaussian)
     monkeypatch.setattr(nuts, "CORNER", corner)
-    target = SimpleNamespace(walls=Walls(np.eye(1, 2), np.ones(1)), spread=np.ones(2))
+    target = SimpleNamespace(boundary=Boundary(np.eye(1, 2), np.ones(1)), spread=np.ones(2))
     system = nuts._System(target, np.zeros(2), np.eye(2))
     integrator = nuts._Leapfrog(system, 0.5)
     transition = nuts._Transition(system, integrator)

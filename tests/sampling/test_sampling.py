@@ -72,7 +72,7 @@ def test_means_and_spreads_agree_with_quadrature(case):
     draws = sample(problem, cb.likelihoods.Boltzmann() * prior)
     assert_agrees(draws, points, log_likelihood(problem, points) + (log_prior or np.size)(points))
     density = prior.density(problem.features)
-    assert all(density.contains(weights) for weights in draws.weights[::10])
+    assert all(density.support.contains(weights) for weights in draws.weights[::10])
 
 
 @pytest.mark.parametrize("method", ["causal-maxent", "maxent"])
