@@ -11,50 +11,62 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from cvxbirl import __version__
 from cvxbirl.errors import InputError
-from cvxbirl.files.atomic import write_files
+from cvxbirl.files.atomic import locked, write_files, write_locked
+from cvxbirl.files.stored import Record, StoredFormat, explaining_damage, parse_json
 from cvxbirl.studies.columns import BASIC, COLUMNS, OWN_SCORE, SCORES
 from cvxbirl.studies.identity import Identity, changes_since, identity
 from cvxbirl.studies.judge import Row
 from cvxbirl.studies.study import Demonstrator, Run, Study
 
-# Raise it whenever a default or a score changes, so that no table mixes the old with the new.
-FORMAT = 3
+SWEEP = StoredFormat(
+    "sweep",
+    "study.json",
+    # Raise it whenever a default or a score changes, so that no table mixes the old with the new.
+    version=3,
+    remedy="Restore it, or choose another folder.",
+    companions=("runs", "results.csv", "summary.csv"),
+)
 KEYS = ("world", "method", "trajectories", "seed")
 EXPERT_KEYS = tuple(asdict(Demonstrator()))
 NAME_LENGTH = 20  # hexadecimal digits: a million runs collide once in 1e12 studies
 _INFINITE = (float("inf"), float("-inf"))
 
-Record = dict[str, Any]  # the contents of a JSON file
-
 
 def read_record(out: Path) -> Record | None:
-    """study.json, or None if the folder is free for a new study."""
-    path = out / "study.json"
-    if not path.exists():
-        if any((out / name).exists() for name in ("runs", "results.csv", "summary.csv")):
-            raise InputError(f"{out} holds results of an unknown study. Choose another folder.")
-        return None
-    record = _read(path, "Restore it, or choose another folder.")
-    if record.get("format") not in range(1, FORMAT + 1) or not isinstance(
-        record.get("study"), dict
-    ):
-        raise InputError(
-            f"{path} is not format 1 to {FORMAT}. Upgrade cvxbirl, or choose another folder."
-        )
+    """The contents of study.json, or None if the folder has none."""
+    return SWEEP.read_json(out, _checked) if SWEEP.is_in(out) else None
+
+
+def _checked(record: Record) -> Record:
+    if not isinstance(record["study"], dict):
+        raise TypeError("its study is not a table of settings")
     return record
 
 
-def claim(out: Path, study: Study, record: Record | None) -> dict[Run, Path]:
+def claim(out: Path, study: Study) -> dict[Run, Path]:
     """Mark the folder as this study's, and name its runs' files. Every finished run must stay."""
     described = identity(study)
     paths = _paths(out, study, described)
-    if record is not None and set(_finished(out)) - set(paths.values()):
+    with locked(out / SWEEP.head):
+        SWEEP.guard(out)
+        record = read_record(out)
+        if record is not None:
+            _refuse_other_study(out, record, described, paths.values())
+        if record is None or record["study"] != described:
+            record = {"format": SWEEP.version, "cvxbirl": __version__, "study": described}
+            write_locked({out / SWEEP.head: json.dumps(record, indent=1)})
+    return paths
+
+
+def _refuse_other_study(
+    out: Path, record: Record, described: Identity, paths: Iterable[Path]
+) -> None:
+    if set(_finished(out)) - set(paths):
         changed = [
             axis
             for axis, items in record["study"].items()
@@ -65,10 +77,6 @@ def claim(out: Path, study: Study, record: Record | None) -> dict[Run, Path]:
             "changed. A study can be added to, but what has been run must stay in it. Restore "
             "that, or choose another folder."
         )
-    if record is None or record["study"] != described:
-        record = {"format": FORMAT, "cvxbirl": __version__, "study": described}
-        write_files({out / "study.json": json.dumps(record, indent=1)})
-    return paths
 
 
 def read_earlier(out: Path, study: Study, record: Record) -> pd.DataFrame:
@@ -135,12 +143,8 @@ def _numbered(out: Path, record: Record) -> list[Path]:
 
 
 def _frame(paths: Iterable[Path], columns: list[str]) -> pd.DataFrame:
-    rows = [_read(path, "Delete it, and run the sweep again.") for path in paths]
+    rows = []
+    for path in paths:
+        with explaining_damage(path, "run", "Delete it, and run the sweep again."):
+            rows.append(parse_json(path))
     return pd.DataFrame(rows, columns=columns)
-
-
-def _read(path: Path, remedy: str) -> Record:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({error}). {remedy}") from None

@@ -8,6 +8,7 @@ from rich.progress import track
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
+from cvxbirl.files.stored import Record
 from cvxbirl.files.writing import frame_writer
 from cvxbirl.model.checks import whole
 from cvxbirl.studies import store
@@ -43,11 +44,12 @@ def sweep(
     out = Path(out)
     processes = ALL_CORES if workers is None else whole(workers, "workers", 1)
     record = store.read_record(out)
-    if record is not None and record["format"] < store.FORMAT:
+    if record is not None and record["format"] < store.SWEEP.version:
         return _reopen(study, out, record)
     plan = read_study(study)
-    paths = store.claim(out, plan, record)
-    if left := [run for run, path in paths.items() if not path.exists()]:
+    paths = store.claim(out, plan)
+    left = [run for run, path in paths.items() if not path.exists()]
+    if left:
         finished = (
             run_on_cluster(plan, left, scheduler)
             if scheduler
@@ -78,7 +80,7 @@ def load_sweep(folder: PathLike) -> pd.DataFrame:
     return store.read_folder(folder, record)
 
 
-def _reopen(study: PathLike | Settings, out: Path, record: store.Record) -> pd.DataFrame:
+def _reopen(study: PathLike | Settings, out: Path, record: Record) -> pd.DataFrame:
     """A sweep of an earlier format. In the first, estimated models had unseen actions closed."""
     plan = read_study(study, unseen="closed" if record["format"] == 1 else None)
     results = store.read_earlier(out, plan, record)
