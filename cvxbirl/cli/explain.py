@@ -65,13 +65,14 @@ def explain(
         else:
             _check_slack_options(prior, nearest)
             problem = _load_expert(folder, estimate, options)
-        rival = ValuedTables(problem.mdp).policy(other) if other else None
+        tables = ValuedTables(problem.mdp)
+        rival = tables.policy(other) if other else None
         report: _Exact | _Near
         if slack is None:
             report = _explain_policy(problem, prior, nearest, rival)
         else:
             report = _explain_expert(problem, str(prior), slack, rival)
-    report.notes = list(dict.fromkeys([*problem.notes, *report.notes]))
+    report.notes = list(dict.fromkeys([*problem.notes, *tables.notes, *report.notes]))
     if json:
         return say_json(asdict(report))
     report.show()

@@ -81,3 +81,10 @@ def test_an_expert_seen_in_part_is_not_taken_to_act_at_random_elsewhere(tmp_path
     text = explain(tmp_path, "--slack", 0, "--prior", "box(-1, 1)")
     assert "loses at most inf" in text and "lets a loop gain" in text
     assert explain(tmp_path, "--slack", 0, "--prior", "box(-1, 1)", "--json")["ranges"]
+
+
+def test_unread_columns_of_the_other_policy_are_noted(tmp_path):
+    cb.save(cb.Problem(ONE_STATE, None, [[[1], [0]]], policy=[0]), tmp_path)
+    other = tmp_path / "other.csv"
+    other.write_text("state,action,chance\n0,rest,0.5\n")
+    assert 'other.csv: these columns are not read: "chance".' in explain(tmp_path, "--other", other)
