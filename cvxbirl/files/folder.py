@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from cvxbirl.files.sheets import sheet_names
 from cvxbirl.files.sources import COMPRESSED, STATA, WORKBOOK
 from cvxbirl.files.stored import StoredFormat, folder_entries
 from cvxbirl.files.workbook import sheet_settings
+from cvxbirl.model.estimate import POOLS_IN_SHORT
+from cvxbirl.model.estimation import NOTES_ON_ESTIMATE, Estimation
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import checked_endless
+from cvxbirl.model.notes import Note, NoteKind, of_kind
 from cvxbirl.model.problem import Problem
 
 EARLIER_FORMATS = (1, 2)  # in these only policies that end count, and names are exact
@@ -45,8 +49,24 @@ PROBLEM = StoredFormat(
     marker=b"discount",  # other programs have a problem.toml too; ours gives a discount
 )
 
-# What a folder or workbook holds: the settings, each table's file, and notes on the data.
-_Contents = tuple[dict[str, Any], dict[str, Path], list[str]]
+# Formats 1 and 2 recorded an estimate only in their notes, which hold these words. A stacked
+# problem has a group's name before them.
+_EARLIER_NOTES = {
+    "The model is estimated from": NoteKind.ESTIMATED,
+    "Each action's outcomes are shrunk toward a pool.": NoteKind.POOLS,
+    "where no action is ever taken. They are read as cut short.": NoteKind.CUT_SHORT,
+    "Actions that the log does not show in a state are closed there.": NoteKind.UNSEEN_CLOSED,
+}
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """What a folder or workbook holds."""
+
+    settings: dict[str, Any]  # as arguments of `from_tables`
+    files: dict[str, Path]  # of each table
+    notes: list[Note]
+    estimation: Estimation | None = None  # of the transitions table
 
 
 @needs_memory("loading the problem", "rows or columns")
@@ -71,14 +91,22 @@ def load(
     """
     path = Path(folder)
     is_workbook = path.suffix.lower() == WORKBOOK and not path.is_dir()
-    settings, files, notes = _workbook(path) if is_workbook else _folder(path)
-    given: dict[str, Any] = settings | files | tables
+    contents = _workbook(path) if is_workbook else _folder(path)
+    given: dict[str, Any] = contents.settings | contents.files | tables
     problem = from_tables(
         **given, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
     )
-    if not notes or "transitions" in tables:  # saved notes are about the saved model
+    if "transitions" in tables:  # what was saved is about the saved model
         return problem
-    return problem.replace(notes=dict.fromkeys([*notes, *problem.notes]))
+    notes = contents.notes
+    changes: dict[str, Any] = {}
+    if "transitions" not in contents.files:  # the model has just been estimated afresh
+        notes = [note for note in notes if note.kind not in NOTES_ON_ESTIMATE]
+    elif contents.estimation is not None:
+        changes["mdp"] = problem.mdp.replace(estimation=contents.estimation)
+    if notes:
+        changes["notes"] = dict.fromkeys([*notes, *problem.notes])
+    return problem.replace(**changes) if changes else problem
 
 
 def own_files(folder: Path, suffixes: Sequence[str] = _SUFFIXES) -> dict[str, list[Path]]:
@@ -102,8 +130,8 @@ def _folder(folder: Path) -> _Contents:
             "--save FOLDER` writes a folder to start from."
         )
     path = _only(found.pop("problem"))
-    settings = read_settings(path, (*_NUMBERS, *_LISTS, *_WORDS))
-    notes = saved_notes(path)
+    settings = read_settings(path, (*_NUMBERS, *_LISTS, *_WORDS, "estimation"))
+    notes, estimation = _notes_and_estimation(path, settings)
     others = own_files(folder, _OTHER_SUFFIXES)
     files = {}
     for name, paths in found.items():
@@ -111,13 +139,41 @@ def _folder(folder: Path) -> _Contents:
         if paths or (others[name] and "format" not in settings):
             files[name] = _only(paths or others[name])
         elif others[name]:  # the problem was saved without this table
-            notes.append(
+            unread = (
                 f"{others[name][0].name} is not read, since it is no part of the saved problem. "
                 f"To add it, convert it to {name}.csv."
             )
+            notes.append(Note(unread))
         elif workbook:
             raise InputError(f'{workbook} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
-    return _checked(settings, path.name), files, notes
+    return _Contents(_checked(settings, path.name), files, notes, estimation)
+
+
+def _notes_and_estimation(
+    path: Path, settings: dict[str, Any]
+) -> tuple[list[Note], Estimation | None]:
+    """What problem.toml says of the problem's origin. The key `estimation` leaves `settings`."""
+    notes = saved_notes(path)
+    record = settings.pop("estimation", None)
+    version = settings.get("format", PROBLEM.version)
+    PROBLEM.check_version(version, path.name)  # a later one may record more
+    if version in EARLIER_FORMATS:
+        notes = [_with_its_kind(note) for note in notes]
+        if record is None and of_kind(notes, NoteKind.ESTIMATED):
+            record = {"unseen": "closed" if of_kind(notes, NoteKind.UNSEEN_CLOSED) else "open"}
+    try:
+        return notes, None if record is None else Estimation.from_record(record)
+    except InputError as error:
+        raise InputError(f"{path.name}: {error}") from None
+
+
+def _with_its_kind(note: Note) -> Note:
+    """A note of format 1 or 2, as it would be written today."""
+    for words, kind in _EARLIER_NOTES.items():
+        group, found, _ = note.partition(words)
+        if found:
+            return Note(note, kind, group + POOLS_IN_SHORT if kind == NoteKind.POOLS else None)
+    return note
 
 
 def _only(paths: list[Path]) -> Path:
@@ -136,13 +192,13 @@ def _workbook(path: Path) -> _Contents:
         )
     absent = [name for name in TABLES if name not in sheets]
     notes = [
-        f'{path.name}: the sheet "{sheet}" is not read. If it is a table, name it "{near}".'
+        Note(f'{path.name}: the sheet "{sheet}" is not read. If it is a table, name it "{near}".')
         for name, sheet in sheets.items()
         for near in difflib.get_close_matches(name, absent, n=1, cutoff=_NEAR_NAME)
     ]
     place = f'{path.name}, sheet "{sheets["problem"]}"'
     settings = _checked(sheet_settings(path, place, _NUMBERS, _LISTS, _WORDS, TABLES), place)
-    return settings, {name: path for name in TABLES if name in sheets}, notes
+    return _Contents(settings, {name: path for name in TABLES if name in sheets}, notes)
 
 
 def _checked(settings: dict[str, Any], place: str) -> dict[str, Any]:

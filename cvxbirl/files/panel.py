@@ -286,4 +286,4 @@ def _respecting(mdp: MDP, demos: Demonstrations, grid: _Grid, endings: Array) ->
     target = grid.cell(np.where(fixed, places[state], places[target]))
     target = np.where(ends, grid.size, np.where(mdp.ends[target], state, target))
     outcomes = sp.csr_array((mdp.given.data, (pair, target)), shape=mdp.given.shape)
-    return mdp.replace(transitions=outcomes, counts=True)
+    return mdp.derived(outcomes)

@@ -9,7 +9,7 @@ from cvxbirl.files import cells
 from cvxbirl.files.atomic import PathLike, Writer
 from cvxbirl.files.folder import PROBLEM
 from cvxbirl.files.preferences import named_trajectories
-from cvxbirl.files.settings import note_lines, toml_text
+from cvxbirl.files.settings import note_line, toml_text
 from cvxbirl.files.sources import WORKBOOK
 from cvxbirl.files.writing import Sheets
 from cvxbirl.model.mdp import MDP
@@ -61,6 +61,9 @@ def _settings_text(problem: Problem) -> str:
     lines = [f"format = {PROBLEM.version}", f"discount = {problem.mdp.discount!r}"]
     if problem.mdp.endless is not None:
         lines.append(f"endless = {toml_text(problem.mdp.endless)}")
+    if problem.estimation is not None:
+        fields = (f"{key} = {toml_text(text)}" for key, text in problem.estimation.record().items())
+        lines.append(f"estimation = {{ {', '.join(fields)} }}")
     if problem.demos is not None and problem.demos.step_length != 1:
         lines.append(f"step_length = {problem.demos.step_length!r}")
     if _has_doubtful_names(problem):
@@ -70,7 +73,7 @@ def _settings_text(problem: Problem) -> str:
         for name, labels in _label_lists(problem.mdp).items()
         if labels
     ]
-    return "\n".join([*lines, *note_lines(problem.notes)]) + "\n"
+    return "\n".join([*lines, *map(note_line, problem.notes)]) + "\n"
 
 
 def _has_doubtful_names(problem: Problem) -> bool:

@@ -1,4 +1,4 @@
-"""TOML files of settings."""
+"""TOML files of settings, such as problem.toml, and the notes that are saved as comments there."""
 
 import json
 import re
@@ -9,9 +9,13 @@ from typing import Any
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.labels import choice
+from cvxbirl.model.notes import Note, NoteKind
 
 MAX_BYTES = 256 * 2**20
-_NOTE = re.compile(r'^# note: ("(?:[^"\\\x00-\x1f]|\\u[0-9a-f]{4})*")$', re.MULTILINE)
+_QUOTED = r'"(?:[^"\\\x00-\x1f]|\\u[0-9a-f]{4})*"'  # what `toml_text` writes, which is also JSON
+_NOTE = re.compile(
+    rf"^# note(?: \(([a-z-]+)\))?: ({_QUOTED})(?: in short ({_QUOTED}))?$", re.MULTILINE
+)
 
 
 def read_settings(path: Path, keys: Iterable[str]) -> dict[str, Any]:
@@ -47,11 +51,17 @@ def toml_text(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def note_lines(notes: Iterable[str]) -> list[str]:
-    """A problem's notes are comments, so that they need no key."""
-    return [f"# note: {toml_text(note)}" for note in notes]
+def note_line(note: Note) -> str:
+    """A note as a comment: `# note (kind): "text" in short "short"`, less what is by default."""
+    kind = "" if note.kind == NoteKind.OTHER else f" ({note.kind})"
+    short = "" if note.short == note else f" in short {toml_text(note.short)}"
+    return f"# note{kind}: {toml_text(note)}{short}"
 
 
-def saved_notes(settings: Path) -> list[str]:
-    """The notes that `save` wrote. Any other comment is passed over."""
-    return [json.loads(text) for text in _NOTE.findall(settings.read_text(encoding="utf-8-sig"))]
+def saved_notes(settings: Path) -> list[Note]:
+    """The notes that `note_line` wrote. Any other comment is passed over."""
+    notes = []
+    for kind, text, short in _NOTE.findall(settings.read_text(encoding="utf-8-sig")):
+        record = {"kind": kind, "text": json.loads(text), "short": json.loads(short or text)}
+        notes.append(Note.from_record(record))
+    return notes

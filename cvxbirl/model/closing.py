@@ -30,11 +30,10 @@ def without(mdp: "MDP", states: Any, pairs: Any) -> "MDP":
             "without: every state of `initial` is closed or a dead end. Close less, or first give "
             "other starts with mdp.replace(initial=...)."
         )
-    return mdp.replace(
-        transitions=_turned_back(mdp, offered, live),
+    return mdp.derived(
+        _turned_back(mdp, offered, live),
         terminal=mdp.ends | ~live,
         initial=None if mdp.initial is None else _among(mdp.initial, live),
-        counts=True,
     )
 
 

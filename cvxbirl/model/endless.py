@@ -50,7 +50,14 @@ def with_stop(mdp: MDP, where: Array, pairs: Array | None = None) -> MDP:
     shape = mdp.n_states * (n_actions + 1), mdp.n_states
     transitions = sp.csr_array((data, (rows, columns)), shape=shape)
     return MDP(
-        transitions, 1, mdp.initial, mdp.terminal, mdp.states, counts=True, endless="forbidden"
+        transitions,
+        1,
+        mdp.initial,
+        mdp.terminal,
+        mdp.states,
+        counts=True,
+        endless="forbidden",
+        estimation=mdp.estimation,
     )
 
 

@@ -14,18 +14,20 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.estimation import UNSEEN, Estimation
 from cvxbirl.model.labels import as_labels, choice, listing
 from cvxbirl.model.mdp import MDP, check_size
+from cvxbirl.model.notes import Note, NoteKind
 from cvxbirl.model.pools import OFF_GRID, shrink
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse, first
 
-UNSEEN = ("open", "closed")
-THIN = 5  # observations of one pair
-NOTED_ACTIONS = 12  # the most whose pools the notes list
-# Notes are what a problem keeps of its origin, through builders and saving. Comparisons read these.
-ESTIMATED = "The model is estimated from"
-SEEN_ONLY = "Actions that the log does not show in a state are closed there."
+THIN = 5  # a pair with fewer observations than this is counted in the note as thinly observed
+NOTED_ACTIONS = 12  # the most actions whose pools the note lists
+POOLS_IN_SHORT = "Each action's outcomes are shrunk toward a pool, which the full notes name."
+SEEN_ONLY = Note(
+    "Actions that the log does not show in a state are closed there.", NoteKind.UNSEEN_CLOSED
+)
 
 
 @needs_memory("estimating the model", "states or actions")
@@ -55,7 +57,8 @@ def estimate(
         endless: at discount 1, whether never ending is "allowed" or "forbidden"; see `MDP`.
 
     Returns:
-        A problem with a weight for each state. Its `notes` weigh the evidence, and name the pools.
+        A problem with a weight for each state. Its `notes` weigh the evidence and name the pools,
+        and its `estimation` records what became of the unseen pairs.
     """
     demos = demos if isinstance(demos, Demonstrations) else Demonstrations(demos)
     last_state = int(max(demos.state.max(), demos.next_state.max()))
@@ -110,11 +113,19 @@ def estimate_problem(
     outcomes, pools = _outcomes(log.moves, offered, live, _grids(coordinates, log.ends))
     if successors is not None:
         outcomes = _within(outcomes, successors + log.moves, live)
+    estimation = Estimation(log.fate_of_unseen(unseen, offered))
     mdp = MDP(
-        outcomes, discount, None, log.ends | ~live, states, actions, counts=True, endless=endless
+        outcomes,
+        discount,
+        terminal=log.ends | ~live,
+        states=states,
+        actions=actions,
+        counts=True,
+        endless=endless,
+        estimation=estimation,
     )
     notes = log.notes(offered, pools)
-    if unseen == "closed" and not offered[log.acted].all():
+    if estimation.unseen == "closed":
         notes.append(SEEN_ONLY)
     return Problem(mdp, demos, notes=notes)
 
@@ -159,24 +170,36 @@ class _Log:
             possible = self.chosen | (possible & self.stops[:, None])
         return possible & ~self.ends[:, None]
 
-    def notes(self, offered: Array, pools: dict[int, str]) -> list[str]:
+    def fate_of_unseen(self, asked: str | None, offered: Array) -> str | None:
+        """`Estimation.unseen`, given the caller's `unseen` and the mask of available pairs."""
+        if asked == "closed" and not offered[self.acted].all():
+            return "closed"
+        return "open" if (offered & ~self.chosen).any() else None
+
+    def notes(self, offered: Array, pools: dict[int, str]) -> list[Note]:
+        """The evidence for the estimate, each action's pool, and any trajectories cut short."""
         support = self.moves.sum(axis=1)[offered.ravel()]
-        described = [f'"{self.actions[action]}": {pool}' for action, pool in pools.items()]
-        if len(described) > NOTED_ACTIONS:
-            described[NOTED_ACTIONS:] = [f"and so on for {len(pools) - NOTED_ACTIONS} more"]
-        notes = [
-            f"{ESTIMATED} {support.sum():.12g} observed steps. Of its "
+        evidence = (
+            f"The model is estimated from {support.sum():.12g} observed steps. Of its "
             f"{len(support)} state-action pairs, {(support < THIN).sum()} rest on fewer than "
             f"{THIN} observations and {(support == 0).sum()} on none. "
             f"Unavailable pairs: {(~offered[~self.ends]).sum()}. Standard errors and "
-            "proofs take these probabilities as exact.",
-            f"Each action's outcomes are shrunk toward a pool. {'; '.join(described)}.",
+            "proofs take these probabilities as exact."
+        )
+        described = [f'"{self.actions[action]}": {pool}' for action, pool in pools.items()]
+        if len(described) > NOTED_ACTIONS:
+            described[NOTED_ACTIONS:] = [f"and so on for {len(pools) - NOTED_ACTIONS} more"]
+        shrinkage = f"Each action's outcomes are shrunk toward a pool. {'; '.join(described)}."
+        notes = [
+            Note(evidence, NoteKind.ESTIMATED),
+            Note(shrinkage, NoteKind.POOLS, POOLS_IN_SHORT),
         ]
         if self.stops.any():
-            notes.append(
+            cut_short = (
                 f"Trajectories stop in state {self._listing(self.stops)}, where no action is ever "
                 "taken. They are read as cut short. If episodes end there, list it in `terminal`."
             )
+            notes.append(Note(cut_short, NoteKind.CUT_SHORT))
         return notes
 
     def _refuse_stops(self, stops: Array, remedy: str) -> None:

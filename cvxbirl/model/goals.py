@@ -70,6 +70,7 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
         actions=mdp.actions,
         counts=True,
         endless=mdp.endless,
+        estimation=mdp.estimation,
     )
     offset = mdp.n_states * copy[demos.trajectory]
     return stacked, demos.replace(

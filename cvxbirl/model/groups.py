@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.estimation import combined
 from cvxbirl.model.features import joined
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP, check_size
@@ -54,7 +55,9 @@ def stack(groups: Mapping[Any, Problem]) -> Problem:
         _known(blocks, lambda problem: problem.policy),
         preferences=_preferences(blocks),
         allow_impossible=any(problem.allow_impossible for problem in problems),
-        notes=[note for block in blocks for note in block.labelled(block.problem.notes)],
+        notes=[
+            note.prefixed(f"{block.name}: ") for block in blocks for note in block.problem.notes
+        ],
     )
 
 
@@ -126,6 +129,7 @@ def _model(blocks: list[_Group], size: int, actions: dict[str, int]) -> MDP:
         actions=actions,
         counts=True,
         endless=_endless(blocks),
+        estimation=combined(mdp.estimation for mdp in models),
     )
 
 

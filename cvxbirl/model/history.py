@@ -46,6 +46,7 @@ def with_history(problem: "Problem", steps: int) -> "Problem":
         actions=old.actions,
         counts=True,
         endless=old.endless,
+        estimation=old.estimation,
     )
     return lifted(problem, mdp, paths.last, paths.follow)
 

@@ -17,6 +17,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.estimation import Estimation, combined
 from cvxbirl.model.features import Features, as_features, joined, masked
 from cvxbirl.model.lifting import lifted, padded
 from cvxbirl.model.mdp import HORIZON, MDP, checked_discount
@@ -56,7 +57,8 @@ def with_horizon(
         rows = sp.vstack([model.given for model in models], format="csr")
     else:
         rows = old.given[np.tile(np.arange(old.available.size), steps)]
-    mdp = _layered(problem, layout, rows)
+    estimation = combined(model.estimation for model in models or [old])
+    mdp = _layered(problem, layout, rows, estimation)
     changes: dict[str, Any] = {}
     if layers:
         changes["features"] = _varying(layout, layers, problem.preferences is not None)
@@ -82,7 +84,9 @@ class _Layout:
         return np.where(self.old.ends[state], self.dated[state] * step * size + state, running)
 
 
-def _layered(problem: "Problem", layout: _Layout, rows: Sparse) -> MDP:
+def _layered(
+    problem: "Problem", layout: _Layout, rows: Sparse, estimation: Estimation | None
+) -> MDP:
     """The model whose layers have these (steps*S*A, S) transitions."""
     old, pair = problem.mdp, entry_rows(rows)
     steps = layout.steps
@@ -100,6 +104,7 @@ def _layered(problem: "Problem", layout: _Layout, rows: Sparse) -> MDP:
         actions=old.actions,
         counts=True,
         endless=old.endless,
+        estimation=estimation,
     )
 
 
@@ -211,7 +216,9 @@ def _model(old: MDP, given: Any) -> MDP:
             f"transitions has shape {rows.shape}, but must have the model's: "
             f"{(*old.shape, old.n_states)}, or sparse {old.given.shape}."
         )
-    return _at_discount(old.replace(transitions=rows, counts=counts, discount=0), old.discount)
+    estimation = given.estimation if isinstance(given, MDP) else None
+    model = old.replace(transitions=rows, counts=counts, estimation=estimation, discount=0)
+    return _at_discount(model, old.discount)
 
 
 def _at_discount(mdp: MDP, discount: float) -> MDP:

@@ -12,6 +12,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import closing, graph
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
+from cvxbirl.model.estimation import Estimation
 from cvxbirl.model.labels import as_labels, listing
 from cvxbirl.numerics.arrays import (
     Array,
@@ -45,6 +46,8 @@ class MDP:
         endless: at discount 1, whether a policy may go on for ever. If "allowed", it earns what
             it collects. If "forbidden", only policies that end count. `plan` and `certify` ask
             for it where the two differ. It has no effect below discount 1.
+        estimation: how the transitions were estimated, or None if they are known. `estimate` and
+            the readers of logs and panels set it.
 
     Attributes:
         transitions: sparse (S*A, S), however they were given.
@@ -63,6 +66,7 @@ class MDP:
     states: tuple[str, ...]
     actions: tuple[str, ...]
     endless: str | None
+    estimation: Estimation | None
     available: Array  # (S, A) mask
     ends: Array  # (S,) mask of the terminal states
     # How often `replace` has set the discount. After `fit_discount` this tells a discount that the
@@ -81,7 +85,12 @@ class MDP:
         *,
         counts: bool = False,
         endless: str | None = None,
+        estimation: Estimation | None = None,
     ) -> None:
+        if not isinstance(estimation, Estimation | None):
+            raise InputError(
+                f"estimation must be another model's `estimation`, or None, not {estimation!r}."
+            )
         discount = checked_discount(discount)
         given = _matrix(transitions)
         n_states = given.shape[1]
@@ -94,6 +103,7 @@ class MDP:
             given=given,
             discount=discount,
             endless=checked_endless(endless),
+            estimation=estimation,
             terminal=frozen(np.flatnonzero(ends)),
             states=as_labels(states, n_states, "states"),
             actions=as_labels(actions, n_actions, "actions"),
@@ -152,10 +162,14 @@ class MDP:
         return (self.transitions @ (self.discount * values)).reshape(self.shape)
 
     def replace(self, **changes: Any) -> "MDP":
-        """The same model with other constructor arguments, such as `discount=0.5`."""
+        """The same model with other constructor arguments, such as `discount=0.5`.
+
+        It keeps its `estimation`, unless it is given other transitions.
+        """
         kept = ("discount", "initial", "terminal", "states", "actions", "endless")
         arguments = {name: getattr(self, name) for name in kept}
-        arguments.update(transitions=self.given, counts="transitions" not in changes)
+        if "transitions" not in changes:
+            arguments.update(transitions=self.given, counts=True, estimation=self.estimation)
         changed = MDP(**arguments | changes)
         vars(changed)["discount_changes"] = self.discount_changes + ("discount" in changes)
         return changed
@@ -177,7 +191,15 @@ class MDP:
     def restricted(self, pairs: Array) -> "MDP":
         """The model with only the masked pairs. States left with no action become terminal."""
         kept = with_data(self.given, self.given.data * pairs.ravel()[entry_rows(self.given)])
-        return self.replace(transitions=kept, terminal=~pairs.any(axis=1), counts=True)
+        return self.derived(kept, terminal=~pairs.any(axis=1))
+
+    def derived(self, transitions: Sparse, **changes: Any) -> "MDP":
+        """`replace`, for transitions that are made from this model's, so an estimate stays one.
+
+        Each row is divided by its sum.
+        """
+        kept = {"counts": True, "estimation": self.estimation}
+        return self.replace(transitions=transitions, **kept | changes)
 
     def __repr__(self) -> str:
         endless = f", endless {self.endless}" if self.endless and self.discount == 1 else ""

@@ -12,6 +12,7 @@ from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import goals, history, horizon, outliers
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
+from cvxbirl.model.estimation import NOTES_ON_ESTIMATE, Estimation
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note, as_notes
@@ -37,7 +38,7 @@ class Problem:
         policy: the expert's policy, if it is known.
         preferences: pairs of trajectories, (better, worse) or (better, worse, count).
         allow_impossible: accept demonstrated steps that have probability 0 in the model.
-        notes: remarks on the data, which every fit repeats.
+        notes: remarks on the data, which every fit repeats. No number depends on them.
     """
 
     mdp: MDP
@@ -86,6 +87,11 @@ class Problem:
         return self.features.names
 
     @property
+    def estimation(self) -> Estimation | None:
+        """How the model was estimated, or None if it was given."""
+        return self.mdp.estimation
+
+    @property
     def has_goals(self) -> bool:
         return self.demos is not None and bool((self.demos.goals != NONE).any())
 
@@ -114,10 +120,13 @@ class Problem:
             return frozen(self.demos.counts(self.mdp))
         if self.policy is not None:
             return frozen(shares(self.policy))
-        raise InputError(
+        message = (
             "The problem has no expert. Give demonstrations (demonstrations.csv) or a policy "
-            "(policy.csv)." + " To fit its preferences, use bradley-terry." * bool(self.preferences)
+            "(policy.csv)."
         )
+        if self.preferences:
+            message += " To fit its preferences, use bradley-terry."
+        raise InputError(message)
 
     @property
     def copies(self) -> Array:
@@ -168,10 +177,15 @@ class Problem:
         return stacked
 
     def replace(self, **changes: Any) -> "Problem":
-        """The same problem with other constructor arguments, such as `demos=training`."""
-        return Problem(
-            **{name: getattr(self, name) for name in self.__dataclass_fields__} | changes
-        )
+        """The same problem with other constructor arguments, such as `demos=training`.
+
+        The notes on an estimated model are dropped if `mdp` is not derived from that model.
+        """
+        arguments = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        mdp = changes.get("mdp", self.mdp)
+        if isinstance(mdp, MDP) and mdp.estimation is not self.estimation:
+            arguments["notes"] = [note for note in self.notes if note.kind not in NOTES_ON_ESTIMATE]
+        return Problem(**arguments | changes)
 
     @needs_memory("adding a horizon", "steps or states")
     def with_horizon(

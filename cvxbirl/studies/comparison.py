@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.model.endless import refuse_endless
-from cvxbirl.model.estimate import ESTIMATED
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.results.fit import Fit
@@ -109,7 +108,7 @@ def run_comparison(
 
 
 def _caveats(problem: Problem, judges: Sequence[Judge]) -> tuple[str, ...]:
-    if problem.demos is None or not any(ESTIMATED in note for note in problem.notes):
+    if problem.demos is None or problem.estimation is None:
         return ()
     caveats = [
         "The model was estimated from the whole log, so the held-out trajectories shaped its "

@@ -12,7 +12,6 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import positive, whole
 from cvxbirl.model.demonstrations import Demonstrations
-from cvxbirl.model.estimate import SEEN_ONLY
 from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
@@ -81,7 +80,7 @@ def scored_decisions(problem: Problem, split: Split) -> Array:
     demos = problem.demos
     if demos is None:
         return np.zeros(0, bool)
-    if not any(SEEN_ONLY in note for note in problem.notes):
+    if problem.estimation is None or problem.estimation.unseen != "closed":
         return np.ones(len(demos.state), bool)
     pairs = demos.pairs(problem.mdp)
     scored = np.isin(pairs, pairs[split.training[demos.trajectory] > 0])
