@@ -33,12 +33,21 @@ VERDICTS = ("optimal", "near-optimal", "suboptimal", "undecided")
 CLAIM = ("verdict", "regret_lower", "regret_upper", "tolerance", "radius", "witness", "endless")
 OTHER_KEYS = ("format", "version", "discount", "states", "actions", "initial", "policy", "pairs")
 INFINITE = "inf"  # the regret_lower of a policy that gets stuck
-VALID, INVALID, UNCHECKED = 0, 1, 2  # exit statuses
-BELOW, EQUAL, ABOVE = -1, 0, 1  # where a vector lies, beside a policy's values
+
+# Exit statuses.
+VALID = 0
+INVALID = 1
+UNCHECKED = 2
+
+# Where a vector lies, beside a policy's values.
+BELOW = -1
+EQUAL = 0
+ABOVE = 1
 
 # A gain is rounding error if it is below this share of the terms that make it up, or too small
 # for a float to hold with full precision.
-ROUNDING, UNDERFLOW = Fraction(1, 10**13), Fraction(1, 10**290)
+ROUNDING = Fraction(1, 10**13)
+UNDERFLOW = Fraction(1, 10**290)
 SPREAD_SHARE = Fraction(1, 10**9)  # of the rewards' spread: the most that rounding loses in a step
 LAST_BITS = Fraction(5, 10**16)  # rewards that agree to this share are one number, rounded
 
@@ -81,7 +90,8 @@ def check(file: dict[str, Any]) -> str:
         require(verdict == "suboptimal" and upper is None, "an infinite regret is misplaced")
         check_stuck(question)
         return verdict
-    proof, lower = Proof(question), number(file["regret_lower"])
+    proof = Proof(question)
+    lower = number(file["regret_lower"])
     require(lower > 0 or verdict != "suboptimal", "no regret is proved")
     if lower > 0:
         check_regret_lower(proof, lower)
@@ -160,14 +170,16 @@ def check_regret_upper(proof: Proof, upper: Fraction) -> None:
 
 def check_witness(proof: Proof, state: int, action: int) -> None:
     """Q^π - V^π >= R + γT·low - high > 0, or staying for ever from this pair beats high."""
-    row, high = proof.model.rows[state][action], proof.high.numerators[state]
+    row = proof.model.rows[state][action]
+    high = proof.high.numerators[state]
     gain, _ = proof.model.residual(row, proof.low, high)
     require(gain > 0 or (high < 0 and proof.model.is_staying(row)), "the witness fails")
 
 
 def check_optimal(proof: Proof, radius: Fraction | None) -> None:
     """No action gains. With a radius, each loses more than such a change of rewards can make up."""
-    model, margin = proof.model, Fraction(0)
+    model = proof.model
+    margin = Fraction(0)
     if radius and model.discount < 1:
         margin = 2 * radius / (1 - model.discount)
     elif radius:
@@ -188,9 +200,11 @@ def check_gains_are_rounding(proof: Proof, size: Vector) -> None:
 
 def allowance(rewards: list[Fraction], episodes_end: bool, steps: Fraction) -> Fraction:
     """The most regret that counts as rounding, over so many discounted steps."""
-    least, most = min(rewards), max(rewards)
+    least = min(rewards)
+    most = max(rewards)
     if episodes_end:
-        least, most = min(least, Fraction(0)), max(most, Fraction(0))
+        least = min(least, Fraction(0))
+        most = max(most, Fraction(0))
     last_bits = LAST_BITS * max(most, -least)
     each_step = 2 * last_bits if most - least <= last_bits else SPREAD_SHARE * (most - least)
     return each_step * steps + UNDERFLOW
@@ -229,7 +243,9 @@ class Proof:
 
     def __init__(self, question: Question) -> None:
         self.model = model = question.model
-        self.parts, self.part, self.start = question.parts, question.part, question.start
+        self.parts = question.parts
+        self.part = question.part
+        self.start = question.start
         chain = question.chain
         if self.start is not None:  # any policy may stand in where π never goes
             stand_in = model.chain(self.part("completion"))
@@ -242,7 +258,8 @@ class Proof:
 
     def allowance(self, size: Vector) -> Fraction:
         """At discount 1 it rests on a lower bound on π's steps, which `size` also gives."""
-        model, zero = self.model, Vector(1, [0] * self.model.size)
+        model = self.model
+        zero = Vector(1, [0] * self.model.size)
         rewards = [row.reward for _, row in model.pairs()]
         if model.discount < 1:
             steps = 1 / (1 - model.discount)
@@ -263,7 +280,8 @@ class Proof:
 
     def gains_above(self, level: Fraction) -> Iterator[tuple[int, Row, Row, Fraction]]:
         """(state, row, π's row, an upper bound on Q^π - V^π), wherever that may exceed `level`."""
-        model, exact = self.model, None
+        model = self.model
+        exact = None
         if self.parts.get("exact"):
             exact = model.bound(self.parts["exact"], EQUAL, self.chain)
         for state, taken in enumerate(self.chain):
@@ -282,7 +300,8 @@ class Proof:
             for successor, weight in zip(one.successors, one.weights):
                 change[successor] += weight * factor
         change = {successor: amount for successor, amount in change.items() if amount}
-        low, high = self.low, self.high
+        low = self.low
+        high = self.high
         if exact and all(exact.numerators[successor] is not None for successor in change):
             low = high = exact
         top = sum(c * (high if c > 0 else low).numerators[t] for t, c in change.items())
@@ -302,7 +321,8 @@ class Row(NamedTuple):
     weights: tuple[int, ...]
 
 
-STOP, STOP_ACTION = Row(Fraction(0), 1, [], ()), -1  # it pays nothing, and nothing follows
+STOP = Row(Fraction(0), 1, [], ())  # it pays nothing, and nothing follows
+STOP_ACTION = -1  # its key among a state's rows
 
 
 class Vector(NamedTuple):
@@ -314,7 +334,8 @@ class Model:
     """The discount, and for each state the row of each of its actions."""
 
     def __init__(self, file: dict[str, Any]) -> None:
-        self.discount, self.size = number(file["discount"]), len(typed(file["states"], list))
+        self.discount = number(file["discount"])
+        self.size = len(typed(file["states"], list))
         require(0 <= self.discount <= 1, "the discount is not between 0 and 1")
         for labels in (file["states"], typed(file["actions"], list)):
             require(len({typed(x, str) for x in labels}) == len(labels) > 0, "labels repeat")
@@ -353,7 +374,8 @@ class Model:
         free = [(state, row) for state, row in self.pairs() if not row.reward]
         entering = predecessors([row for _, row in free], self.size)
         left = Counter(state for state, _ in free)
-        waiting, closed = [state for state in range(self.size) if not left[state]], set()
+        waiting = [state for state in range(self.size) if not left[state]]
+        closed = set()
         while waiting:
             for pair in entering[waiting.pop()]:
                 if pair not in closed:
@@ -369,7 +391,8 @@ class Model:
         require(len(typed(policy, list)) == self.size, "a policy has the wrong length")
         chain: list[Row | None] = []
         for rows, texts in zip(self.rows, policy):
-            shares, stop = counts(*typed(texts, list)), rows.get(STOP_ACTION)
+            shares = counts(*typed(texts, list))
+            stop = rows.get(STOP_ACTION)
             complete = any(shares) or stop or not rows
             require(complete and len(shares) == len(rows) - bool(stop), "a policy is incomplete")
             taken = [(share, row) for share, row in zip(shares, rows.values()) if share]
@@ -400,7 +423,8 @@ class Model:
         return chain
 
     def vector(self, entry: dict[str, Any], partial: bool = False) -> Vector:
-        denominator, texts = hexadecimal(entry["denominator"]), typed(entry["numerators"], list)
+        denominator = hexadecimal(entry["denominator"])
+        texts = typed(entry["numerators"], list)
         x = [None if partial and text is None else hexadecimal(text) for text in texts]
         require(denominator > 0 and len(x) == self.size, "a vector has the wrong shape")
         at_ends = [value for value, rows in zip(x, self.rows) if not rows]
@@ -475,7 +499,8 @@ def predecessors(rows: Sequence[Row | None], size: int) -> list[list[int]]:
 
 def closure(sources: list[int], links: Sequence[Sequence[int]]) -> set[int]:
     """The sources, and every state that links lead to from them."""
-    seen, waiting = set(sources), list(sources)
+    seen = set(sources)
+    waiting = list(sources)
     while waiting:
         fresh = [other for other in links[waiting.pop()] if other not in seen]
         seen.update(fresh)
@@ -543,13 +568,17 @@ def main(arguments: list[str]) -> int:
         print("valid,", scope, json.dumps({key: file[key] for key in CLAIM}), flush=True)
         return VALID
     except Invalid as error:
-        status, message = INVALID, f"invalid: {error}"
+        status = INVALID
+        message = f"invalid: {error}"
     except Unreadable as error:
-        status, message = UNCHECKED, f"unreadable: {error}"
+        status = UNCHECKED
+        message = f"unreadable: {error}"
     except MemoryError:
-        status, message = UNCHECKED, "unchecked: there is not enough memory"
+        status = UNCHECKED
+        message = "unchecked: there is not enough memory"
     except Exception as error:  # left to Python, a closed pipe or a crash would exit with 1
-        status, message = UNCHECKED, f"unchecked: {error!r}"
+        status = UNCHECKED
+        message = f"unchecked: {error!r}"
     with suppress(OSError):
         print(message, file=sys.stderr)
     return status

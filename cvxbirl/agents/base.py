@@ -75,7 +75,8 @@ class Agent(ABC):
         self, mdp: MDP, reward: Array, starts: Array, goals: Array, counts: Array
     ) -> Assignment:
         """The values and flows of `counts` trips from each of `starts` to its goal, or to NONE."""
-        values, flows = np.zeros(len(starts)), np.zeros(mdp.shape)
+        values = np.zeros(len(starts))
+        flows = np.zeros(mdp.shape)
         for _, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
             values[rows] = self.worth(mdp, reward, behaviour)[starts[rows]]
             entering = np.bincount(starts[rows], counts[rows], mdp.n_states)
@@ -97,10 +98,13 @@ class Agent(ABC):
         One that starts where it ends has no decision, and is left out. With probability `noise`
         a decision is uniform over the open actions.
         """
-        parts, decisions = [], 0
+        parts = []
+        decisions = 0
         for goal, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
-            begin, acts = starts[rows], np.asarray(pairs.any(axis=1))
-            if (drawn := begin == DRAWN).any():
+            begin = starts[rows]
+            acts = np.asarray(pairs.any(axis=1))
+            drawn = begin == DRAWN
+            if drawn.any():
                 begin[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
             policy = shares((1 - noise) * behaviour.policy + noise * shares(1.0 * pairs))
             log = simulate(mdp, policy, begin[acts[begin]], horizon, generator)
@@ -114,7 +118,8 @@ class Agent(ABC):
     ) -> Iterator[tuple[int, Array, Array, Behaviour]]:
         """Each goal that some trip must move to reach: its rows, open pairs and behaviour."""
         for goal, rows in zip(*rows_by_goal(goals)):
-            pairs, given = open_pairs(mdp, goal), rows[starts[rows] != DRAWN]
+            pairs = open_pairs(mdp, goal)
+            given = rows[starts[rows] != DRAWN]
             arrived = arrivals(mdp, goal)[starts[given]]
             has_route = arrived | pairs[starts[given]].any(axis=1)
             check_routes(mdp, starts[given], goals[given], has_route)

@@ -17,7 +17,8 @@ class NoRouteError(InputError):
 
     def __init__(self, message: str, start: int | None = None, goal: int | None = None) -> None:
         super().__init__(message)
-        self.start, self.goal = start, goal
+        self.start = start
+        self.goal = goal
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,8 @@ def check_routes(mdp: MDP, starts: Array, goals: Array, has_route: Array) -> Non
     """Refuse the entries outside the mask, and those that start in a closed state."""
     wrong = ~has_route | mdp.closed[starts]
     if wrong.any():
-        start, goal = starts[first(wrong)], goals[first(wrong)]
+        start = starts[first(wrong)]
+        goal = goals[first(wrong)]
         end = "any end" if goal == NONE else f'the goal "{mdp.states[goal]}"'
         raise NoRouteError(
             f'No route from "{mdp.states[start]}" is sure to reach {end} in this model. Take '

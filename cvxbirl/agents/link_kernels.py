@@ -19,7 +19,8 @@ def substitute(triangle: Raw, table: Array, upper: bool) -> None:
         row = size - 1 - count if upper else count
         pivot = 1.0
         for entry in range(starts[row], starts[row + 1]):
-            column, factor = columns[entry], entries[entry]
+            column = columns[entry]
+            factor = entries[entry]
             if column == row:
                 pivot = factor
                 continue
@@ -35,12 +36,14 @@ def substitute(triangle: Raw, table: Array, upper: bool) -> None:
 def multiply(matrix: Raw, table: Array) -> Array:
     """matrix @ table."""
     starts, columns, entries = matrix
-    product, width = np.empty(table.shape), table.shape[1]
+    product = np.empty(table.shape)
+    width = table.shape[1]
     for row in range(len(table)):
         for goal in range(width):
             product[row, goal] = 0
         for entry in range(starts[row], starts[row + 1]):
-            column, factor = columns[entry], entries[entry]
+            column = columns[entry]
+            factor = entries[entry]
             if factor != 0:
                 for goal in range(width):
                     product[row, goal] += factor * table[column, goal]
@@ -52,7 +55,9 @@ def link_products(source: Array, target: Array, left: Array, right: Array) -> Ar
     """left[source]·right[target] for each link."""
     products = np.empty(len(source))
     for link in range(len(source)):
-        here, there, total = source[link], target[link], 0.0
+        here = source[link]
+        there = target[link]
+        total = 0.0
         for goal in range(left.shape[1]):
             total += left[here, goal] * right[there, goal]
         products[link] = total
@@ -76,10 +81,12 @@ def walk(
             break
         moved = running[:0]
         for trip, state in running:
-            draw, chosen = generator.random(), 0
+            draw = generator.random()
+            chosen = 0
             for link in range(firsts[state], firsts[state + 1]):
                 if chances[link] > 0 and draw >= 0:
-                    draw, chosen = draw - chances[link], int(link)
+                    draw = draw - chances[link]
+                    chosen = int(link)
             log.append((trip, step, chosen))
             onto = np.int64(target[chosen])
             if firsts[onto] < firsts[onto + 1]:

@@ -17,7 +17,8 @@ from cvxbirl.planning.width import backward_order, once_per_model
 
 GOALS_AT_A_TIME = 64  # fixed, so that no sum depends on how many cores there are
 # The steps from a few far-flung goals, the landmarks, place all goals on a map.
-LEAST_LANDMARKS, GOALS_A_LANDMARK = 4, 50
+LEAST_LANDMARKS = 4
+GOALS_A_LANDMARK = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +45,14 @@ class Links:
     """
 
     def __init__(self, mdp: MDP) -> None:
-        self.mdp, self.node, self.is_large = mdp, _nodes(mdp), mdp.n_states > switches.SMALL_MODEL
+        self.mdp = mdp
+        self.node = _nodes(mdp)
+        self.is_large = mdp.n_states > switches.SMALL_MODEL
         pairs = np.flatnonzero(mdp.available)
         source = self.node[pairs // mdp.n_actions]
         order = np.argsort(source, kind="stable")
-        self.pairs, self.source = pairs[order], source[order]
+        self.pairs = pairs[order]
+        self.source = source[order]
         self.target = self.node[mdp.transitions.indices[order]]
         self.firsts = np.searchsorted(self.source, np.arange(mdp.n_states + 1)).astype(np.int32)
         self.has_exit = np.diff(self.firsts) > 0
@@ -116,8 +120,10 @@ class Links:
         if len(goals) <= LEAST_LANDMARKS:
             return np.arange(len(goals))
         one_way = self.matrix(np.ones(len(self)))
-        streets, nodes = one_way + one_way.T, self.node[goals]
-        steps, landmark = np.empty((0, len(goals))), 0
+        streets = one_way + one_way.T
+        nodes = self.node[goals]
+        steps = np.empty((0, len(goals)))
+        landmark = 0
         for _ in range(LEAST_LANDMARKS + len(goals) // GOALS_A_LANDMARK):
             away = csgraph.dijkstra(streets, indices=nodes[landmark], unweighted=True)[nodes]
             steps = np.vstack([steps, away.clip(max=len(self))])
@@ -132,7 +138,7 @@ def _bisected(coordinates: Array, points: Array) -> Array:
     own = coordinates[:, points] - coordinates[:, points].mean(axis=1, keepdims=True)
     along = np.linalg.svd(own, full_matrices=False)[2][0]
     points = points[np.argsort(along, kind="stable")]
-    cut = 1 << (len(points) - 1).bit_length() - 1
+    cut = 2 ** ((len(points) - 1).bit_length() - 1)  # the largest power of two below their number
     return np.concatenate([_bisected(coordinates, side) for side in np.split(points, [cut])])
 
 

@@ -34,21 +34,23 @@ class Optimal(Agent):
         return self._choose(mdp, values, q_values(mdp, reward, values), actions)
 
     def respond(self, planner: Planner, weights: Array, warm: Valuation | None = None) -> Valuation:
-        features, mdp = planner.features, planner.features.mdp
+        features = planner.features
+        mdp = planner.features.mdp
         reward = features.reward(weights)
         if not reward.any():
             # Every policy is optimal here. The uniform one favours no action's gradient.
-            values, region = np.zeros(mdp.n_states), Region(features, mdp.uniform_policy)
+            values = np.zeros(mdp.n_states)
+            region = Region(features, mdp.uniform_policy)
         else:
-            # A small model is planned from the last policy alone.
-            guess = (
-                warm.values_near(reward) if warm and mdp.n_states > switches.SMALL_MODEL else None
-            )
+            guess = None  # a small model is planned from the last policy alone
+            if warm and mdp.n_states > switches.SMALL_MODEL:
+                guess = warm.values_near(reward)
             values, region = planner(reward, guess)
         return Valuation(reward, values, q_values(mdp, reward, values), region)
 
     def behaviour(self, response: Valuation) -> Behaviour:
-        mdp, actions = response.region.features.mdp, response.policy.argmax(axis=1)
+        mdp = response.region.features.mdp
+        actions = response.policy.argmax(axis=1)
         if not response.reward.any():  # the uniform policy stood in for a plan
             return self.act(mdp, response.reward)
         return self._choose(mdp, response.values, response.q, actions)
@@ -101,10 +103,12 @@ class Lapsing(Noisy):
     @classmethod
     def fitted(cls, beta: float, q: Array, counts: Array) -> "Lapsing":
         """For the (n, A) counts of the visited states, and Q* there."""
-        losses, taken = _losses(beta * q), counts > 0
+        losses = _losses(beta * q)
+        taken = counts > 0
         worse = losses[np.isfinite(losses) & (losses > 0)]
         reach = GAP * max(losses[taken].max(), np.median(worse)) if len(worse) else np.inf
-        intent, uniform = softmax(beta * q)[0], _uniform_within(losses, reach)
+        intent = softmax(beta * q)[0]
+        uniform = _uniform_within(losses, reach)
         return cls(beta, fit_random_rate(intent[taken], uniform[taken], counts[taken])[0], reach)
 
     @property

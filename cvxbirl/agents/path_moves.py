@@ -17,7 +17,8 @@ from cvxbirl.numerics.arrays import Array, Sparse
 Matrix = Array | sp.csr_array | sp.csc_array
 
 # A product with a sparse matrix costs as much as with a dense one of this many entries:
-SPARSE_CALL, SPARSE_ENTRY = 10_000, 6  # for the call, and for each stored entry
+SPARSE_CALL = 10_000
+SPARSE_ENTRY = 6  # for the call, and for each stored entry
 WORTH_CUTTING = 0.5  # the share of the states within reach, below which the rest are dropped
 
 
@@ -52,7 +53,8 @@ class Moves:
         within = graph.distances(owners @ self.transitions, sources) < horizon
         if within.mean() > WORTH_CUTTING:
             return self
-        kept, beyond = within[self.state], int(within.sum())
+        kept = within[self.state]
+        beyond = int(within.sum())
         state = np.where(within, np.cumsum(within) - 1, beyond)
         renumber = _ones(np.arange(len(state)), state, (len(state), beyond + 1))
         stays = sp.eye_array(1, beyond + 1, k=beyond, format="csr")

@@ -63,8 +63,11 @@ class Recursion:
     """For a reward on the moves, and horizons in ascending order."""
 
     def __init__(self, moves: Moves, reward: Array, horizons: Array) -> None:
-        self.moves, self.reward, self.horizons = moves, reward[:, None, None], horizons[:, None]
-        self._largest, self._shortest = float(np.abs(reward).max()), int(horizons[0])
+        self.moves = moves
+        self.reward = reward[:, None, None]
+        self.horizons = horizons[:, None]
+        self._largest = float(np.abs(reward).max())
+        self._shortest = int(horizons[0])
 
     def back(self, number: int, later: Partition) -> tuple[PathStep, Partition]:
         """The step with this number, and the partition function before it."""
@@ -78,21 +81,27 @@ class Recursion:
     def _by_product(
         self, discount: float, live: Array | None, later: Partition, reach: float
     ) -> tuple[PathStep, Partition]:
-        moves, log_scale = self.moves, later.log_scale
-        gain, ahead = np.exp(discount * self.reward), times(moves.outcomes, later.z)
+        moves = self.moves
+        log_scale = later.log_scale
+        gain = np.exp(discount * self.reward)
+        ahead = times(moves.outcomes, later.z)
         z = moves.sum_by_state(gain * ahead)
         if live is not None:
-            gain, z = gain * live, np.where(live, z, 1)
+            gain = gain * live
+            z = np.where(live, z, 1)
         if reach > MAX_LOG / 2:
             middle, reach = _middle(np.log(z))
-            gain, z, log_scale = gain / np.exp(middle), z / np.exp(middle), log_scale + middle
+            gain = gain / np.exp(middle)
+            z = z / np.exp(middle)
+            log_scale = log_scale + middle
         step = PathStep(discount, gain, ahead, moves.outcomes, moves.sources)
         return step, Partition(z, log_scale, reach)
 
     def _in_logs(
         self, discount: float, live: Array | None, later: Partition
     ) -> tuple[PathStep, Partition]:
-        moves, in_logs = self.moves, later.is_in_logs
+        moves = self.moves
+        in_logs = later.is_in_logs
         outcomes, ahead = tilted(self._tiled, (later.log_scale if in_logs else later.logs).ravel())
         if not in_logs:
             outcomes.data /= later.z.ravel()[outcomes.indices]
@@ -100,9 +109,11 @@ class Recursion:
         top = np.maximum.reduceat(q, moves.firsts)
         odds = np.exp(q - moves.by_move(top))
         total = moves.sum_by_state(odds)
-        policy, logs = odds / moves.by_move(total), top + np.log(total)
+        policy = odds / moves.by_move(total)
+        logs = top + np.log(total)
         if live is not None:
-            policy, logs = policy * live, logs * live
+            policy = policy * live
+            logs = logs * live
         return PathStep(discount, policy, np.ones(1), outcomes, outcomes.T), Partition.in_logs(logs)
 
     @cached_property
@@ -115,7 +126,8 @@ class Recursion:
 
 def tilted(transitions: Sparse, logs: Array) -> tuple[Sparse, Array]:
     """T·exp(logs) with each row divided by its sum, and the logs of those sums. No row is empty."""
-    starts, lengths = transitions.indptr[:-1], np.diff(transitions.indptr)
+    starts = transitions.indptr[:-1]
+    lengths = np.diff(transitions.indptr)
     odds = logs[transitions.indices]
     top = np.maximum.reduceat(odds, starts)
     odds = transitions.data * np.exp(odds - np.repeat(top, lengths))
@@ -125,15 +137,18 @@ def tilted(transitions: Sparse, logs: Array) -> tuple[Sparse, Array]:
 
 def rewarded_steps(discount: float, horizon: int) -> int:
     """How many steps come before those whose discounts sum to less than a rounding error."""
-    if discount in (0, 1):
-        return horizon if discount else min(horizon, 1)
+    if discount == 1:
+        return horizon
+    if discount == 0:
+        return min(horizon, 1)
     return min(horizon, math.ceil(math.log(EPSILON * (1 - discount), discount)))
 
 
 def unrewarded(moves: Moves, lengths: Sequence[int]) -> list[Array]:
     """log Z, (S, 1, 1), at a reward of zero, for each of these ascending numbers of steps."""
     recursion = Recursion(moves, np.zeros(len(moves)), np.array([1]))
-    partition, found = Partition.of(np.zeros((moves.n_states, 1, 1))), []
+    partition = Partition.of(np.zeros((moves.n_states, 1, 1)))
+    found = []
     for more in np.diff(lengths, prepend=0):
         for _ in range(more):
             partition = recursion.back(0, partition)[1]
@@ -143,5 +158,6 @@ def unrewarded(moves: Moves, lengths: Sequence[int]) -> list[Array]:
 
 def _middle(logs: Array) -> tuple[Array, float]:
     """The middle of the states' range for each horizon, and the farthest that any is from it."""
-    low, high = logs.min(axis=0, keepdims=True), logs.max(axis=0, keepdims=True)
+    low = logs.min(axis=0, keepdims=True)
+    high = logs.max(axis=0, keepdims=True)
     return (low + high) / 2, float((high - low).max()) / 2

@@ -53,7 +53,8 @@ class Starts:
     """Distinct starts, with how many paths set out from each. Nothing here depends on a reward."""
 
     def __init__(self, moves: Moves, states: Array, horizons: Array, counts: Array) -> None:
-        self.moves, self.counts = moves, counts
+        self.moves = moves
+        self.counts = counts
         delays = horizons.max() - horizons if moves.discount == 1 else np.zeros_like(horizons)
         distinct, column = np.unique(horizons + delays, return_inverse=True)
         steps = rewarded_steps(moves.discount, int(distinct[-1]))
@@ -62,9 +63,11 @@ class Starts:
         width = min(len(distinct), max(1, BATCH // len(moves)))
         self.batches = []
         for first in range(0, len(distinct), width):
-            own, members = distinct[first : first + width], column // width == first // width
+            own = distinct[first : first + width]
+            members = column // width == first // width
             places = states[members], column[members] - first
-            last, ends = min(steps, own[-1]), [tails[h] for h in own if h > steps]
+            last = min(steps, own[-1])
+            ends = [tails[h] for h in own if h > steps]
             self.batches.append(
                 _Batch(own, int(last), ends, np.flatnonzero(members), places, delays[members])
             )
@@ -95,7 +98,8 @@ class Paths:
     """For an (M,) reward. Sums over the starts weigh each by its count."""
 
     def __init__(self, starts: Starts, reward: Array) -> None:
-        self.starts, self.reward = starts, reward
+        self.starts = starts
+        self.reward = reward
         self._kept = list(self._new_chains()) if starts.are_kept else None
 
     @cached_property
@@ -129,7 +133,8 @@ class Paths:
 
     def moments(self, change: Array) -> tuple[Array, Array]:
         """`mean_returns`, and U @ change, (M, c), for a U with U + Uᵀ = Σ E[XXᵀ]."""
-        means, half = np.empty((len(self.starts), change.shape[1])), np.zeros(change.shape)
+        means = np.empty((len(self.starts), change.shape[1]))
+        half = np.zeros(change.shape)
         for members, chain in self._chains():
             for block in self.starts.blocks(change.shape[1]):
                 means[members, block] = chain.backward(change[:, block], half[:, block])
@@ -162,7 +167,8 @@ class _Chain:
     """
 
     def __init__(self, starts: Starts, batch: _Batch, reward: Array) -> None:
-        self.moves, self.length = starts.moves, batch.steps
+        self.moves = starts.moves
+        self.length = batch.steps
         self.departures = batch.departures
         self.counts = starts.counts[batch.members, None]
         self._recursion = Recursion(self.moves, reward, batch.horizons)
@@ -174,7 +180,8 @@ class _Chain:
         for number in reversed(range(self.length)):
             step, partition = self._recursion.back(number, partition)
             self._partitions[number] = partition
-            if starts.are_kept_in_logs if partition.is_in_logs else starts.are_kept:
+            is_kept = starts.are_kept_in_logs if partition.is_in_logs else starts.are_kept
+            if is_kept:
                 self._steps[number] = step
 
     @property
@@ -188,7 +195,8 @@ class _Chain:
     @cached_property
     def traffic(self) -> tuple[Array, list[Array]]:
         """Σ E[X], (M,), and how many paths are in each state at each step."""
-        here, presence = np.zeros((*self._shape, 1)), []
+        here = np.zeros((*self._shape, 1))
+        presence = []
         visits = np.zeros((len(self.moves), *here.shape[1:]))
         for number in range(self.length):
             step = self._step(number)

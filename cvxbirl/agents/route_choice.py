@@ -8,6 +8,7 @@ R + φ(s') - φ(s), which changes no choice and makes z = exp(V - φ). Goals tha
 share one potential, and so one factorisation.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -36,7 +37,8 @@ class RouteChoice:
     """The agent at one (S, A) reward. Raises `UnboundedError` if the values diverge."""
 
     def __init__(self, links: Links, reward: Array) -> None:
-        self.links, self.reward = links, reward.ravel()[links.pairs]
+        self.links = links
+        self.reward = reward.ravel()[links.pairs]
         self._refuse_free_loops()
         self.unshaped = self._system(np.zeros(links.mdp.n_states))
 
@@ -46,13 +48,15 @@ class RouteChoice:
 
     def blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
         """The batch, solved whole or in parts. The goals keep their order."""
-        block = self.unshaped and self.unshaped.block(batch)
+        block = self.unshaped.block(batch) if self.unshaped else None
         return iter([block]) if block else self._shaped_blocks(batch)
 
     def _refuse_free_loops(self) -> None:
         """These diverge so fast that the factors would overflow, and so prove nothing."""
-        links, free = self.links, self.reward >= 0
-        source, target = links.source[free], links.target[free]
+        links = self.links
+        free = self.reward >= 0
+        source = links.source[free]
+        target = links.target[free]
         moves = sp.csr_array((np.ones(len(source)), (source, target)), (len(links.node),) * 2)
         component = csgraph.connected_components(moves, connection="strong")[1]
         looping = source[component[source] == component[target]]
@@ -61,21 +65,25 @@ class RouteChoice:
 
     def _shaped_blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
         """A part too wide for one potential is cut. Until one succeeds, so are all the others."""
-        parts, any_solved = [batch], False
+        parts = [batch]
+        any_solved = False
         while parts:
-            part, size = parts[0], len(parts[0].goals)
+            part = parts[0]
+            size = len(parts[0].goals)
             block = self._shaped(part, self._best_routes(part.goals))
             if not block and size > 1:
-                cut = slice(1 if any_solved else None)
-                parts[cut] = [
-                    piece for wide in parts[cut] for piece in wide.split(-(-size // PARTS))
-                ]
+                too_wide = 1 if any_solved else len(parts)
+                smaller = math.ceil(size / PARTS)
+                pieces = [piece for wide in parts[:too_wide] for piece in wide.split(smaller)]
+                parts = pieces + parts[too_wide:]
                 continue
-            block = block or self._shaped(part, self._soft_values(part.goals[0]))
+            if not block:  # so many routes compete that the best one's cost is far from V
+                block = self._shaped(part, self._soft_values(part.goals[0]))
             if not block:
                 raise SolverError("The soft values are too large for a double. Rescale the reward.")
             yield block
-            parts, any_solved = parts[1:], True
+            parts = parts[1:]
+            any_solved = True
 
     def _shaped(self, batch: Batch, potential: Array) -> "GoalBlock | None":
         system = self._system(potential)
@@ -116,8 +124,10 @@ class System:
     """The factors of I - M, under one potential."""
 
     def __init__(self, routes: RouteChoice, potential: Array, odds: Array) -> None:
-        self.links, self.reward = routes.links, routes.reward
-        self.potential, self.odds = potential, odds
+        self.links = routes.links
+        self.reward = routes.reward
+        self.potential = potential
+        self.odds = odds
         # Those of the transpose, whose columns are the rows that substitution reads.
         self._factors = superlu((self.links.identity - self.links.matrix(odds)).T, "NATURAL")
         # The values are finite exactly when I - M is an M-matrix, whose pivots are all positive.
@@ -138,7 +148,8 @@ class System:
 
     def _is_in_range(self, z: Array) -> bool:
         """A node with a link to a positive entry has a route, so its own entry must be in range."""
-        links, top = self.links, z.max()
+        links = self.links
+        top = z.max()
         small = (z < top / RANGE) & links.has_exit[:, None]
         lost = small.any() and (small & (links.sums(np.ones(len(links)), z) > 0)).any()
         return top < RANGE and not lost
@@ -185,7 +196,8 @@ class GoalBlock:
 
     def policy(self, column: int) -> tuple[Array, Array]:
         """For one goal, each link's probability, and the mask of the nodes with a route."""
-        links, z = self.system.links, np.ascontiguousarray(self.z[:, column])
+        links = self.system.links
+        z = np.ascontiguousarray(self.z[:, column])
         before = np.where(z > 0, z, 1).take(links.source)
         return self.system.odds * z.take(links.target) / before, z > 0
 

@@ -28,7 +28,8 @@ def cores_for(links: Links) -> Cores:
 
 
 def behaviours(routes: RouteChoice, goals: Array) -> Iterator[Behaviour]:
-    links, numbers = routes.links, np.arange(len(goals))
+    links = routes.links
+    numbers = np.arange(len(goals))
     for batch in Batch(goals, numbers, numbers).split(GOALS_AT_A_TIME):
         for block in routes.blocks(batch):
             for column in range(len(block.batch.goals)):
@@ -53,10 +54,12 @@ def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
 
 
 def assign(routes: RouteChoice, starts: Array, goals: Array, counts: Array) -> Assignment:
-    links, values = routes.links, np.empty(len(starts))
+    links = routes.links
+    values = np.empty(len(starts))
 
     def flows(block: GoalBlock) -> Array:
-        rows, columns = block.batch.rows, block.batch.columns
+        rows = block.batch.rows
+        columns = block.batch.columns
         nodes = links.node[starts[rows]]
         values[rows] = block.values(nodes, columns)
         check_routes(links.mdp, starts[rows], goals[rows], values[rows] > -np.inf)
@@ -89,10 +92,13 @@ def simulate(
     """As `Agent.simulate`, on a large network."""
     from cvxbirl.agents.link_kernels import walk
 
-    mdp, logs, decisions = links.mdp, [], 0
+    mdp = links.mdp
+    logs = []
+    decisions = 0
     for goal, trips, chances, has_route in policies:
         begin = starts[trips]
-        if (drawn := begin == DRAWN).any():
+        drawn = begin == DRAWN
+        if drawn.any():
             acts = (has_route & links.has_exit).take(links.node)
             begin[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
         check_routes(mdp, begin, goals[trips], has_route[links.node[begin]])
@@ -101,7 +107,8 @@ def simulate(
             is_open = has_route[links.target]
             exits = np.bincount(links.source, is_open).clip(1)
             chances = (1 - noise) * chances + noise * is_open / exits[links.source]
-        policy, nodes = (links.firsts, links.target, chances), links.node[begin[~arrived]]
+        policy = (links.firsts, links.target, chances)
+        nodes = links.node[begin[~arrived]]
         log = walk(policy, nodes, horizon, MAX_DECISIONS - decisions, generator)
         log[:, 0] = trips[~arrived][log[:, 0]]
         logs.append(log)
@@ -115,7 +122,8 @@ def _demonstrations(links: Links, log: Array, goals: Array) -> Demonstrations:
         raise InputError("Every trip starts where it ends, so none has a step.")
     trip, step, taken = log[np.argsort(log[:, 0], kind="stable")].T
     state, action = np.divmod(links.pairs[taken], links.mdp.n_actions)
-    names, after = map(str, range(len(goals))), np.argsort(links.node)[links.target[taken]]
+    names = map(str, range(len(goals)))
+    after = np.argsort(links.node)[links.target[taken]]
     return from_log(trip, step, state, action, goals, names, next_state=after)
 
 

@@ -57,25 +57,29 @@ class Soft(Agent):
         generator: np.random.Generator,
         noise: float = 0,
     ) -> Demonstrations:
-        if (
-            len(goals)
-            and mdp.n_states > switches.SMALL_MODEL
-            and (routes := self._routes(mdp, reward))
-        ):
-            links, policies = routes.links, route_trips.soft_policies(routes, goals)
+        is_large = len(goals) > 0 and mdp.n_states > switches.SMALL_MODEL
+        routes = self._routes(mdp, reward) if is_large else None
+        if routes:
+            links = routes.links
+            policies = route_trips.soft_policies(routes, goals)
             return route_trips.simulate(links, policies, starts, goals, horizon, generator, noise)
         return super().simulate(mdp, reward, starts, goals, horizon, generator, noise)
 
     def respond(self, planner: Planner, weights: Array, warm: Valuation | None = None) -> Valuation:
-        features, heat = planner.features, self.temperature
+        features = planner.features
+        temperature = self.temperature
         reward = features.reward(weights)
         planner.plans += 1
-        guess, near = (
-            (warm.values_near(reward) / heat, warm.region.resolvent) if warm else (None,) * 2
-        )
-        plan = soft_plan(features.mdp, reward / heat, guess, near)
+        guess = None
+        near = None
+        if warm:
+            guess = warm.values_near(reward) / temperature
+            near = warm.region.resolvent
+        plan = soft_plan(features.mdp, reward / temperature, guess, near)
         region = Region(features, plan.policy, planner.factoriser)
-        return Valuation(reward, heat * plan.values, heat * plan.q, region, heat)
+        return Valuation(
+            reward, temperature * plan.values, temperature * plan.q, region, temperature
+        )
 
     def behaviour(self, response: Valuation) -> Behaviour:
         return Behaviour(response.values, response.q / self.temperature, response.policy)

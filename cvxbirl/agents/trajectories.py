@@ -42,7 +42,8 @@ class Trajectories(Agent):
 def check_horizon(horizon: int, states: int, goals: int = 1) -> None:
     """Refuse tables that would not fit in memory. Each goal has a copy of the states."""
     if horizon * states * goals > MAX_CELLS:
-        copies, remedy = (f" times {goals:,} goals", " fit fewer goals,") if goals > 1 else ("", "")
+        copies = f" times {goals:,} goals" if goals > 1 else ""
+        remedy = " fit fewer goals," if goals > 1 else ""
         raise InputError(
             f"maxent: {horizon:,} steps times {states:,} states{copies} is past the limit of "
             f"{MAX_CELLS:,}. Cut the trajectories into shorter ones,{remedy} or use causal-maxent."
@@ -53,8 +54,11 @@ class FirstStep:
     """The first choice of a path from each state: Q(s,a) = R(s,a) + log Σ_s' T(s,a,s') Z_1(s')."""
 
     def __init__(self, mdp: MDP, moves: Moves, weights: Array, horizon: int) -> None:
-        self.mdp, self.moves, self.pairs = mdp, moves, np.flatnonzero(mdp.available)
-        reward, everywhere = moves.features @ weights, np.ones(mdp.n_states, int)
+        self.mdp = mdp
+        self.moves = moves
+        self.pairs = np.flatnonzero(mdp.available)
+        reward = moves.features @ weights
+        everywhere = np.ones(mdp.n_states, int)
         seconds = Starts(moves, np.arange(mdp.n_states), (horizon - 1) * everywhere, everywhere)
         self.rest = Paths(seconds, moves.discount * reward)
         self.outcomes, later = tilted(mdp.transitions[self.pairs], self.rest.log_partitions)

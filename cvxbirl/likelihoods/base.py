@@ -67,10 +67,7 @@ class Joint(Likelihood):
                 f"{self} needs demonstrations (demonstrations.csv); a policy is no sample to "
                 "weigh against preferences. To fit the preferences alone, use bradley-terry."
             )
-        choices, comparisons = (
-            _probability(part, problem) for part in (self.choices, self.comparisons)
-        )
-        return Sum(choices, comparisons)
+        return Sum(_probability(self.choices, problem), _probability(self.comparisons, problem))
 
     def __repr__(self) -> str:
         return f"{self.choices} * {self.comparisons}"

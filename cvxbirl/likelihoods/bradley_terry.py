@@ -41,7 +41,8 @@ class BradleyTerry(Likelihood):
     """
 
     default_prior = Auto()
-    reads_demonstrations, reads_preferences = False, True
+    reads_demonstrations = False
+    reads_preferences = True
     beta: float = 1
 
     def __post_init__(self) -> None:
@@ -55,7 +56,8 @@ class Comparisons(Differentiable):
     agent: Optimal
     guarantee = "global"
     loop_cost = 0.0
-    is_probability = ignores_shaping = True
+    is_probability = True
+    ignores_shaping = True
 
     def __init__(self, problem: Problem, beta: float) -> None:
         if problem.preferences is None:
@@ -63,14 +65,18 @@ class Comparisons(Differentiable):
                 "The problem has no preferences for Bradley-Terry to fit. Give some "
                 "(preferences.csv, or Problem(preferences=...)), or use another method."
             )
-        self.problem, self.beta, self.counts = problem, beta, problem.preferences.counts
+        self.problem = problem
+        self.beta = beta
+        self.counts = problem.preferences.counts
         self.differences = beta * problem.preferences.differences(problem.features)
         mdp = problem.mdp
         if problem.demos is None and mdp.discount == 1 and backward_order(mdp) is None:
             # No policy is best if a loop gains, and no other likelihood is there to forbid it.
             # Planning finds such a loop, and the ascent for kinks cuts it off.
-            self.planner, self.loop_cost = Planner(problem.features), 1.0
-            self.kinked, self.guarantee = True, "stationary"
+            self.planner = Planner(problem.features)
+            self.loop_cost = 1.0
+            self.kinked = True
+            self.guarantee = "stationary"
 
     def at(self, weights: Array, warm: Point | None = None) -> "ComparisonPoint":
         point = ComparisonPoint(self, self.differences @ weights)
@@ -104,7 +110,8 @@ class Comparisons(Differentiable):
 
 class ComparisonPoint(Point):
     def __init__(self, objective: Comparisons, leads: Array) -> None:
-        self.objective, self.leads = objective, leads  # β d·w
+        self.objective = objective
+        self.leads = leads  # β d·w, the log-odds of each judgement
         self.value = float(objective.counts @ self.by_trajectory)
 
     @property
@@ -132,7 +139,8 @@ class ComparisonPoint(Point):
     @cached_property
     def scores(self) -> Scores:
         table = sp.diags_array(expit(-self.leads)) @ self.objective.differences
-        each, counts = sp.eye_array(len(self.leads), format="csr"), self.objective.counts
+        each = sp.eye_array(len(self.leads), format="csr")
+        counts = self.objective.counts
         return Scores(
             table.toarray, table.__matmul__, table.T.__matmul__, each, counts, each, counts
         )

@@ -17,7 +17,7 @@ from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.optimal import Optimal
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
-from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.likelihoods.objectives import Differentiable, Point, soft_loop_cost
 from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
@@ -30,7 +30,8 @@ COOLING = 3.0  # each smoothing is this many times colder than the last
 SMOOTHINGS = 15
 BARRIERS = 10.0 ** -np.arange(1, 11)  # made-up decisions for each real one
 # Of the solve behind a gradient. At a kink, more digits would tell nothing.
-KINKED_ACCURACY, SMOOTH_ACCURACY = 1e-7, 1e-13
+KINKED_ACCURACY = 1e-7
+SMOOTH_ACCURACY = 1e-13
 
 
 class Loss(Protocol):
@@ -50,10 +51,15 @@ class ChoiceObjective(Differentiable):
     planner: Planner
 
     def __init__(self, loss: Loss, agent: Optimal | Soft, problem: Problem) -> None:
-        self.loss, self.agent, self.problem, self.stacked = loss, agent, problem, problem.stacked
-        self.beta, self.kinked = agent.beta, not agent.temperature
+        self.loss = loss
+        self.agent = agent
+        self.problem = problem
+        self.stacked = problem.stacked
+        self.beta = agent.beta
+        self.kinked = agent.temperature == 0
         self.soft = not self.kinked
-        self.loop_cost = 1 + self.soft * np.log(problem.mdp.n_actions)  # the most entropy there is
+        if self.soft:
+            self.loop_cost = soft_loop_cost(problem)
         self.planner = Planner(self.stacked.features)
         visits = self.stacked.counts @ np.ones(problem.mdp.n_actions)
         self.visited = StateRows(self.stacked.features, np.flatnonzero(visits))
@@ -71,7 +77,8 @@ class ChoiceObjective(Differentiable):
         if self.kinked and self.stacked.mdp.discount < 1:  # at 1, entropy can make them diverge
             for power in range(1, SMOOTHINGS + 1):
                 smooth = copy(self)
-                smooth.agent, smooth.kinked = Soft(COOLING**-power / self.beta), False
+                smooth.agent = Soft(COOLING**-power / self.beta)
+                smooth.kinked = False
                 yield smooth
 
 
@@ -79,8 +86,11 @@ class ChoicePoint(Point):
     response: Valuation
 
     def __init__(self, objective: ChoiceObjective, response: Valuation) -> None:
-        self.objective, self.response, self.region = objective, response, response.region
-        self.visited, self.counts = objective.visited, objective.counts
+        self.objective = objective
+        self.response = response
+        self.region = response.region
+        self.visited = objective.visited
+        self.counts = objective.counts
         self.q = response.q[self.visited.states]
         value, slope = objective.loss.log_likelihood(self.q, self.counts)
         if np.shape(slope) != self.q.shape or np.isnan(value):
@@ -88,7 +98,8 @@ class ChoicePoint(Point):
                 f"{objective.loss}: log_likelihood must return a number (not NaN) and a gradient "
                 f"of shape {self.q.shape}. Mind that q is minus infinity for unavailable actions."
             )
-        self.value, self.slope = float(value), np.where(np.isfinite(self.q), slope, 0)
+        self.value = float(value)
+        self.slope = np.where(np.isfinite(self.q), slope, 0)
 
     @cached_property
     def gradient(self) -> Array:
@@ -103,7 +114,8 @@ class ChoicePoint(Point):
     def information(self) -> Symmetric:
         if not self.response.temperature:
             return self.curvature
-        amounts, everywhere = self._second_derivative, self.objective.everywhere
+        amounts = self._second_derivative
+        everywhere = self.objective.everywhere
         return self.curvature + QVariance.of(self.region, everywhere, amounts, self.response.policy)
 
     @cached_property
@@ -131,7 +143,9 @@ class ChoicePoint(Point):
 class SoftmaxChoices(ChoiceObjective):
     """The loss is Σ count·log softmax(βQ), so the likelihood is a probability."""
 
-    is_probability = ignores_constant = ignores_shaping = True
+    is_probability = True
+    ignores_constant = True
+    ignores_shaping = True
 
     def at(self, weights: Array, warm: Point | None = None) -> "SoftmaxPoint":
         return SoftmaxPoint(self, self.respond(weights, warm))
@@ -168,17 +182,21 @@ class SoftmaxPoint(ChoicePoint):
 
     @property
     def by_trajectory(self) -> Array:
-        demos, scaled = self.objective.stacked.demos, self.objective.beta * self.q
+        demos = self.objective.stacked.demos
+        scaled = self.objective.beta * self.q
         assert demos is not None
         logs = scaled - softmax(scaled)[1][:, None]
         return np.bincount(demos.trajectory, logs.ravel()[self.objective.taken])
 
     @cached_property
     def scores(self) -> Scores | None:
-        demos, beta = self.objective.stacked.demos, self.objective.beta
+        demos = self.objective.stacked.demos
+        beta = self.objective.beta
         if demos is None:
             return None
-        region, visited, policy = self.region, self.visited, softmax(beta * self.q)[0]
+        region = self.region
+        visited = self.visited
+        policy = softmax(beta * self.q)[0]
 
         def log_softmax_change(q_change: Array) -> Array:
             return beta * centred(policy, q_change).reshape(policy.size, -1)

@@ -68,8 +68,10 @@ class DecisionGapForm(Objective, ConvexForm):
 
     def __init__(self, problem: Problem, pinned: bool) -> None:
         require_few_goals(problem)
-        self.problem, self.pinned = problem, pinned
-        mdp, counts = problem.stacked.mdp, problem.stacked.counts
+        self.problem = problem
+        self.pinned = pinned
+        mdp = problem.stacked.mdp
+        counts = problem.stacked.counts
         self.features, twins = (
             _without_offsets(problem.stacked.features),
             problem.stacked.features.twins,
@@ -80,12 +82,14 @@ class DecisionGapForm(Objective, ConvexForm):
             self.trimmed = _without_offsets(problem.stacked.trimmed_features)
         random = _random_policy(problem.stacked)
         chance = counts.sum(axis=1, keepdims=True) * random  # a random expert's counts
-        self.counts, self.chance = (pooled(n, twins)[self.pairs] for n in (counts, chance))
+        self.counts = pooled(counts, twins)[self.pairs]
+        self.chance = pooled(chance, twins)[self.pairs]
         states = np.nonzero(self.pairs)[0]
         self.n_actions = (random > 0).sum(axis=1)[states]
         most = pooled(counts, twins).max(axis=1)[states]
         self.free = free_pairs(self.features)[self.pairs]
-        self.loss = (most - self.counts) / np.where(most > 0, most, 1) * ~self.free
+        self.loss = (most - self.counts) / np.where(most > 0, most, 1)
+        self.loss[self.free] = 0
         saved = (self.chance - self.counts) @ self.loss / counts.sum()
         self.floor = PINNED_LEAD if pinned else saved
         self.lead = _lead(self.trimmed, random, (counts - chance) / counts.sum())
@@ -111,14 +115,16 @@ class DecisionGapForm(Objective, ConvexForm):
         pin out of reach, it asks for half of what the rest can give.
         """
         choices = (self.chance > 0) & (self.n_actions > 1)
-        chance, n_actions = self.chance[choices], self.n_actions[choices]
-        capped, cap = cp.Variable(len(chance)), 2 * n_actions / (n_actions - 1)
+        chance = self.chance[choices]
+        n_actions = self.n_actions[choices]
+        capped = cp.Variable(len(chance))
+        cap = 2 * n_actions / (n_actions - 1)
         at_choices = sp.eye_array(len(choices), format="csr")[:, choices]
         least = SLIVER * self.loss[choices]  # on `capped`, so that δ needs no further rows
         reachable = chance @ (cap * ~self.free[choices])
-        needed = (
-            chance.sum() if reachable > (1 + rounding.OF_A_SOLVE) * chance.sum() else reachable / 2
-        )
+        needed = chance.sum()
+        if reachable <= (1 + rounding.OF_A_SOLVE) * needed:
+            needed = reachable / 2
         pin = [capped >= least, capped <= cap, chance @ capped >= needed]
         return -self.counts @ slack, [slack >= at_choices @ capped, *pin]
 
@@ -155,7 +161,8 @@ class DecisionGapForm(Objective, ConvexForm):
 
     def details(self, weights: Array) -> dict[str, float]:
         """V may exceed V*, so the program is a relaxation: give the slack under V* as well."""
-        mdp, counts = self.features.mdp, self.problem.stacked.counts
+        mdp = self.features.mdp
+        counts = self.problem.stacked.counts
         reward = self.features.reward(weights)
         values = optimise(mdp, reward, PLAN_ACCURACY * np.abs(reward).max())[0]
         slack = (values[:, None] - q_values(mdp, reward, values))[counts > 0].clip(0)
@@ -197,9 +204,8 @@ def _lead(features: Features, random: Array, excess: Array) -> Array:
     """The gradient of Σ excess·Q under the random policy."""
     slope = Resolvent(features.mdp, random).pull_back(excess)
     lead = features.totals(slope)
-    return np.where(
-        np.abs(lead) > rounding.OF_A_SOLVE * (1 + np.abs(slope).sum()) * features.sizes, lead, 0
-    )
+    error = rounding.OF_A_SOLVE * (1 + np.abs(slope).sum()) * features.sizes
+    return np.where(np.abs(lead) > error, lead, 0)
 
 
 def free_pairs(features: Features) -> Array:

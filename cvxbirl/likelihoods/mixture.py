@@ -52,8 +52,11 @@ class Types:
 
     def __init__(self, likelihood: Likelihood, problem: Problem, layout: Layout) -> None:
         assert problem.demos is not None
-        self.likelihood, self.problem, self.layout = likelihood, problem, layout
-        self.demos, self.objective = problem.demos, self._bound_to(problem)
+        self.likelihood = likelihood
+        self.problem = problem
+        self.layout = layout
+        self.demos = problem.demos
+        self.objective = self._bound_to(problem)
 
     def at(self, unknowns: Array, warm: "TypesPoint | None" = None) -> "TypesPoint":
         warms = warm.points if warm else [None] * len(self.layout.columns)
@@ -78,13 +81,17 @@ class Types:
 
 class TypesPoint:
     def __init__(self, types: Types, unknowns: Array, points: list[Point]) -> None:
-        self.types, self.unknowns, self.points = types, unknowns, points
-        self.layout, self.copies = types.layout, types.demos.weights
+        self.types = types
+        self.unknowns = unknowns
+        self.points = points
+        self.layout = types.layout
+        self.copies = types.demos.weights
         log_shares = log_softmax(np.append(0, unknowns[self.layout.odds]))
         joint = log_shares + np.column_stack([point.by_trajectory for point in points])
         by_trajectory = logsumexp(joint, axis=1)
         self.value = float(self.copies @ by_trajectory)
-        self.shares, self.membership = np.exp(log_shares), np.exp(joint - by_trajectory[:, None])
+        self.shares = np.exp(log_shares)
+        self.membership = np.exp(joint - by_trajectory[:, None])
 
     @cached_property
     def gradient(self) -> Array:
@@ -136,7 +143,9 @@ class TypesPoint:
         ]
 
     def _with_types_known(self, matrices: list[Symmetric]) -> Array:
-        total, odds, shares = np.zeros((self.layout.size,) * 2), self.layout.odds, self.shares[1:]
+        total = np.zeros((self.layout.size,) * 2)
+        odds = self.layout.odds
+        shares = self.shares[1:]
         for own, matrix in zip(self.layout.columns, matrices):
             total[np.ix_(own, own)] += matrix.dense
         total[odds, odds] = self.copies.sum() * (np.diag(shares) - np.outer(shares, shares))

@@ -7,6 +7,8 @@ weights. convex_form.py has the structures of the likelihoods that are convex pr
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+import numpy as np
+
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.optimal import Optimal
 from cvxbirl.likelihoods.scores import Scores
@@ -42,6 +44,11 @@ class Objective:
     def details(self, weights: Array) -> dict[str, float]:
         """Further figures about a fit, by name."""
         return {}
+
+
+def soft_loop_cost(problem: Problem) -> float:
+    """The `loop_cost` of a soft agent: 1 more than the most entropy that a step can earn."""
+    return 1 + np.log(problem.mdp.n_actions)
 
 
 class Point(ABC):

@@ -54,22 +54,26 @@ class PolicyMarginForm(Objective, ConvexForm):
     has_interior = False
 
     def __init__(self, problem: Problem, penalty: float | None) -> None:
-        mdp, features = problem.mdp, problem.features
-        self.problem, self.policy = problem, ending_policy(mdp, problem.policy)
+        mdp = problem.mdp
+        features = problem.features
+        self.problem = problem
+        self.policy = ending_policy(mdp, problem.policy)
         self.contested = rival_pairs(mdp, self.policy > 0, features.twins).any(axis=1)
-        self.entries = features.given[
-            np.flatnonzero(~mdp.closed if features.per_state else mdp.available)
-        ]
+        has_reward = ~mdp.closed if features.per_state else mdp.available
+        self.entries = features.given[np.flatnonzero(has_reward)]  # R = entries @ weights
         self.given_penalty = penalty
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
-        reward, (lead, region) = self.entries @ weights, self.lead(weights)
+        reward = self.entries @ weights
+        (lead, region) = self.lead(weights)
         return lead - self.penalty * cp.norm1(reward), [*region, reward <= 1, reward >= -1]
 
     def lead(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Σ margin, where in each state every other action loses by that state's margin."""
-        mdp, features = self.problem.mdp, self.problem.features
-        margin, reward = cp.Variable(mdp.n_states), features.reward(weights)
+        mdp = self.problem.mdp
+        features = self.problem.features
+        margin = cp.Variable(mdp.n_states)
+        reward = features.reward(weights)
         region = optimality_region(mdp, self.policy, reward, margin, twins=features.twins)
         return 1.0 * self.contested @ margin, [*region, margin >= 0]
 
@@ -92,7 +96,8 @@ class PolicyMarginForm(Objective, ConvexForm):
 
     def scales(self, prior: LogDensity) -> tuple[Array, float]:
         """|R| <= 1 sets them, unless a Gaussian holds a weight nearer zero than that."""
-        unit, curvatures = 1 / self.problem.features.sizes, prior.curvatures
+        unit = 1 / self.problem.features.sizes
+        curvatures = prior.curvatures
         if curvatures.all():
             mean_and_sigma = np.abs(prior.gradient(0 * unit)) / curvatures + curvatures**-0.5
             unit = np.minimum(unit, mean_and_sigma)

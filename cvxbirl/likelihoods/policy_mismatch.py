@@ -53,7 +53,8 @@ class PolicyMismatch(QLikelihood):
 
 
 class _Mismatch(ChoiceObjective):
-    ignores_constant = ignores_shaping = True
+    ignores_constant = True
+    ignores_shaping = True
 
     def fitted_agent(self, mode: Point | None) -> Agent:
         """A squared distance hardly minds ruling out a rare action, but a forecast must not."""

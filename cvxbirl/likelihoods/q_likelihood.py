@@ -28,7 +28,8 @@ class QLikelihood(Likelihood):
 
     def curvature(self, point: ChoicePoint) -> Symmetric:
         """∇Qᵀ·(minus the Hessian in `q`)·∇Q, by finite differences of the gradient."""
-        region, visited = point.region, point.visited
+        region = point.region
+        visited = point.visited
 
         def product(vectors: Array) -> Array:
             region.prepare()

@@ -38,16 +38,19 @@ class Decisions:
     """
 
     def __init__(self, problem: Problem) -> None:
-        demos, mdp = problem.demos, problem.mdp
+        demos = problem.demos
+        mdp = problem.mdp
         assert demos is not None
-        self.links, self.sizes = Links(mdp), problem.features.sizes
+        self.links = Links(mdp)
+        self.sizes = problem.features.sizes
         on_links = problem.features.matrix[self.links.pairs]
         self.features = (on_links @ sp.diags_array(1 / self.sizes)).T.tocsr()  # (K, links)
         taken = self.links.of_pairs(demos.pairs(mdp))
         keys = demos.goals[demos.trajectory] * len(self.links) + taken
         keys, self.row = np.unique(keys, return_inverse=True)  # of each demonstrated decision
         goals, self.taken = np.divmod(keys, len(self.links))
-        self.counts, self.batches = np.bincount(self.row, demos.copies), self.links.batches(goals)
+        self.counts = np.bincount(self.row, demos.copies)
+        self.batches = self.links.batches(goals)
         self._last: tuple[Array, RouteChoice] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -56,9 +59,11 @@ class Decisions:
 
     def routes(self, weights: Array) -> RouteChoice:
         """The last are kept, for the other batches and for the derivatives."""
-        if (last := self._last) is None or not np.array_equal(last[0], weights):
+        last = self._last
+        if last is None or not np.array_equal(last[0], weights):
             reward = self.links.on_pairs((weights * self.sizes) @ self.features)
-            self._last = last = weights, RouteChoice(self.links, reward)
+            last = weights, RouteChoice(self.links, reward)
+            self._last = last
         return last[1]
 
     def on_batch(
@@ -80,8 +85,10 @@ class Decisions:
         """The same, and its Hessian. With z' the derivative of z, V'' = z''/z - (z'/z)²."""
         nodes, columns, departures = self._departures(block.batch)
         adjoint = block.adjoint(nodes, columns, departures)
-        flows, size = block.flows(adjoint), len(self.sizes)
-        half, slopes = np.empty((size, size)), np.empty((size, len(nodes)))
+        flows = block.flows(adjoint)
+        size = len(self.sizes)
+        half = np.empty((size, size))
+        slopes = np.empty((size, len(nodes)))
         for k in range(size):
             feature = self._feature(k)
             change = block.change(feature)
@@ -94,7 +101,8 @@ class Decisions:
 
     def choices(self, block: GoalBlock) -> DecisionScores:
         """From all the links that were open where a decision was made."""
-        batch, width = block.batch, len(block.batch.goals)
+        batch = block.batch
+        width = len(block.batch.goals)
         taken = self.taken[batch.rows]
         cells = self.links.source[taken].astype(int) * width + batch.columns
         cells, cell = np.unique(cells, return_inverse=True)
@@ -127,7 +135,8 @@ class Decisions:
 
     def _departures(self, batch: Batch) -> tuple[Array, Array, Array]:
         """The nodes and columns of the cells that have any, and how many."""
-        taken, counts = self.taken[batch.rows], self.counts[batch.rows]
+        taken = self.taken[batch.rows]
+        counts = self.counts[batch.rows]
         size = self.links.mdp.n_states
         cells = batch.columns * size + [self.links.source[taken], self.links.target[taken]]
         net = np.bincount(cells.ravel(), np.append(counts, -counts))
@@ -146,7 +155,8 @@ class Decisions:
         """(K, n): the gradient of R + V(target) - V(source) on these open links."""
         ends = np.stack([self.links.source[options], self.links.target[options]])
         cells = np.ravel_multi_index((ends, columns), block.z.shape)
-        z, slopes = block.z.take(cells), np.empty((len(self.sizes), len(options)))
+        z = block.z.take(cells)
+        slopes = np.empty((len(self.sizes), len(options)))
         for k in range(len(slopes)):
             feature = self._feature(k)
             before, after = block.change(feature).take(cells) / z

@@ -19,7 +19,7 @@ from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.boltzmann import Boltzmann
 from cvxbirl.likelihoods.choices import SoftmaxChoices
-from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.likelihoods.objectives import Differentiable, Point, soft_loop_cost
 from cvxbirl.likelihoods.route_blocks import Decisions, DecisionScores
 from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
@@ -31,12 +31,16 @@ T = TypeVar("T")
 
 MAX_SCORES = 150_000_000  # decisions times weights; a table of so many takes 1.2 GB
 # The log-odds are averaged over evenly spread goals: enough for so many links, and at least these.
-SAMPLED_LINKS, SAMPLED_GOALS = 200_000, 8
+SAMPLED_LINKS = 200_000
+SAMPLED_GOALS = 8
 
 
 class Trips(Differentiable):
     agent = Soft()
-    is_probability = ignores_constant = ignores_shaping = soft = True
+    is_probability = True
+    ignores_constant = True
+    ignores_shaping = True
+    soft = True
 
     @staticmethod
     def suits(problem: Problem) -> bool:
@@ -50,17 +54,19 @@ class Trips(Differentiable):
             raise InputError(
                 f"With {problem.n_goals:,} goals on this model, route choice is limited to "
                 f"{switches.ROUTE_WEIGHTS} weights, and there are {len(problem.features):,}. "
-                f"Give the links "
-                "a few features, such as their length, or fit the trajectories of fewer goals."
+                "Give the links a few features, such as their length, or fit the trajectories of "
+                "fewer goals."
             )
-        self.problem, self.demos, self.decisions = problem, problem.demos, Decisions(problem)
+        self.problem = problem
+        self.demos = problem.demos
+        self.decisions = Decisions(problem)
         if len(self.decisions.taken) * len(problem.features) > MAX_SCORES:
             raise InputError(
                 f"{len(self.decisions.taken):,} distinct decisions times {len(problem.features)} "
                 f"weights is past route choice's limit of {MAX_SCORES:,}. Use fewer features, or "
                 "fit a sample of the trajectories."
             )
-        self.loop_cost = 1 + np.log(problem.mdp.n_actions)  # the most entropy there is
+        self.loop_cost = soft_loop_cost(problem)
         self.workers: Workers = cores_for(self.decisions.links)
 
     def barriers(self) -> Iterator[Differentiable]:
@@ -76,7 +82,9 @@ class Trips(Differentiable):
 
 class TripsPoint(Point):
     def __init__(self, trips: Trips, weights: Array, with_hessian: bool) -> None:
-        self.trips, self.decisions, self.weights = trips, trips.decisions, weights
+        self.trips = trips
+        self.decisions = trips.decisions
+        self.weights = weights
         self.hessian_was_read = False
         self._moments: Sequence[tuple[Array, Array]] = ()  # of each block, once they are known
         parts: Iterable[tuple[Array, Array]]
@@ -92,7 +100,8 @@ class TripsPoint(Point):
     @cached_property
     def gradient(self) -> Array:
         """The features' observed total, less their expected one."""
-        decisions, at_hand = self.decisions, [expected for expected, _ in self._moments]
+        decisions = self.decisions
+        at_hand = [expected for expected, _ in self._moments]
         expected = sum(at_hand or self._over_blocks(Decisions.expected))
         counts = np.bincount(decisions.taken, decisions.counts, len(decisions.links))
         return (decisions.features @ counts - expected) * decisions.sizes
@@ -111,7 +120,8 @@ class TripsPoint(Point):
 
     @cached_property
     def scores(self) -> Scores:
-        table, demos = self._choices.scores, self.trips.demos
+        table = self._choices.scores
+        demos = self.trips.demos
         return Scores(
             lambda: table,
             lambda vectors: table @ vectors,
@@ -149,16 +159,20 @@ class TripsPoint(Point):
 
     @cached_property
     def _choices(self) -> DecisionScores:
-        count, sizes = len(self.logs), self.decisions.sizes
-        scores, ties = np.empty((count, len(sizes))), np.empty(count, bool)
+        count = len(self.logs)
+        sizes = self.decisions.sizes
+        scores = np.empty((count, len(sizes)))
+        ties = np.empty(count, bool)
         fisher = np.zeros((len(sizes), len(sizes)))
         for part in self._over_blocks(Decisions.choices):
-            scores[part.rows], ties[part.rows] = part.scores * sizes, part.ties
+            scores[part.rows] = part.scores * sizes
+            ties[part.rows] = part.ties
             fisher += part.fisher
         return DecisionScores(np.arange(count), scores, ties, fisher)
 
     def _log_odds(self) -> Array:
-        decisions, routes = self.decisions, self.decisions.routes(self.weights)
+        decisions = self.decisions
+        routes = self.decisions.routes(self.weights)
         goals = np.concatenate([batch.goals for batch in decisions.batches])
         at_a_time = max(SAMPLED_LINKS // len(decisions.links), 1)
         count = min(max(at_a_time, SAMPLED_GOALS), len(goals))

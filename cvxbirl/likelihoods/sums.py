@@ -20,10 +20,16 @@ class Sum(Differentiable):
     is_probability = True
 
     def __init__(self, choices: Differentiable, comparisons: Differentiable) -> None:
-        self.choices, self.comparisons = choices, comparisons
-        self.problem, self.agent, self.planner = choices.problem, choices.agent, choices.planner
-        self.guarantee, self.kinked, self.beta = choices.guarantee, choices.kinked, choices.beta
-        self.loop_cost, self.soft = choices.loop_cost, choices.soft
+        self.choices = choices
+        self.comparisons = comparisons
+        self.problem = choices.problem
+        self.agent = choices.agent
+        self.planner = choices.planner
+        self.guarantee = choices.guarantee
+        self.kinked = choices.kinked
+        self.beta = choices.beta
+        self.loop_cost = choices.loop_cost
+        self.soft = choices.soft
         self.ignores_shaping = choices.ignores_shaping
 
     def at(self, weights: Array, warm: Point | None = None) -> "SumPoint":
@@ -47,8 +53,10 @@ class SumPoint(Point):
     """The comparisons' matrices come first in a sum, since they keep the other's preconditioner."""
 
     def __init__(self, choices: Point, comparisons: Point) -> None:
-        self.choices, self.comparisons = choices, comparisons
-        self.value, self.response = choices.value + comparisons.value, choices.response
+        self.choices = choices
+        self.comparisons = comparisons
+        self.value = choices.value + comparisons.value
+        self.response = choices.response
 
     @cached_property
     def gradient(self) -> Array:
@@ -81,7 +89,8 @@ class SumPoint(Point):
 
     @cached_property
     def scores(self) -> Scores:
-        upper, lower = self.choices.scores, self.comparisons.scores
+        upper = self.choices.scores
+        lower = self.comparisons.scores
         assert upper is not None and lower is not None
         height = upper.observations.shape[1]
         return Scores(

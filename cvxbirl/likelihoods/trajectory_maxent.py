@@ -85,9 +85,12 @@ class Observed:
 
     @classmethod
     def of(cls, mdp: MDP, demos: Demonstrations, moves: Moves) -> "Observed":
-        lengths, pairs = _lengths(mdp, demos), demos.pairs(mdp)
-        longest, lasts = int(lengths.max()), np.cumsum(lengths) - 1
-        firsts, path = lasts - lengths + 1, np.repeat(np.arange(len(lengths)), lengths)
+        lengths = _lengths(mdp, demos)
+        pairs = demos.pairs(mdp)
+        longest = int(lengths.max())
+        lasts = np.cumsum(lengths) - 1
+        firsts = lasts - lengths + 1
+        path = np.repeat(np.arange(len(lengths)), lengths)
 
         moves = moves.near(demos.state[firsts], longest)
         taken = moves.of_pair[pairs]
@@ -98,7 +101,8 @@ class Observed:
         visits.eliminate_zeros()
 
         # The last step counts only if the path ends there, before the horizon.
-        ending, final = (mdp.transitions @ mdp.ends)[pairs[lasts]], demos.next_state[lasts]
+        ending = (mdp.transitions @ mdp.ends)[pairs[lasts]]
+        final = demos.next_state[lasts]
         ended = (ending > 0) & ((final == NONE) | mdp.ends[final]) & (lengths < longest)
         chances = demos.chances(mdp).astype(float)
         chances[lasts] = np.where(ended, ending, 1)
@@ -138,10 +142,13 @@ class WholePaths(Differentiable):
     agent: Trajectories
     guarantee = "global"
     loop_cost = 0.0  # the horizon is finite
-    is_probability = ignores_constant = True
+    is_probability = True
+    ignores_constant = True
 
     def __init__(self, problem: Problem, agent: Trajectories) -> None:
-        self.problem, self.agent, stacked = problem, agent, problem.stacked
+        self.problem = problem
+        self.agent = agent
+        stacked = problem.stacked
         assert stacked.demos is not None
         self.mdp = stacked.mdp
         self.all_moves = Moves.of(self.mdp, stacked.features.matrix, agent.discounted)
@@ -170,8 +177,11 @@ class WholePaths(Differentiable):
 
 class PathPoint(Point):
     def __init__(self, objective: WholePaths, weights: Array) -> None:
-        self.objective, self.observed, self.weights = objective, objective.observed, weights.copy()
-        self.paths = paths = Paths(self.observed.starts, objective.reward(weights))
+        self.objective = objective
+        self.observed = objective.observed
+        self.weights = weights.copy()
+        paths = Paths(self.observed.starts, objective.reward(weights))
+        self.paths = paths
         visits, log_chances = self.observed.totals
         self.value = float(
             visits @ paths.reward + log_chances - paths.starts.counts @ paths.log_partitions
@@ -179,7 +189,8 @@ class PathPoint(Point):
 
     @property
     def by_trajectory(self) -> Array:
-        seen, paths = self.observed, self.paths
+        seen = self.observed
+        paths = self.paths
         logs = seen.visits @ paths.reward + seen.log_chances - paths.log_partitions[seen.start]
         return np.bincount(seen.trajectory, logs)
 
@@ -189,7 +200,9 @@ class PathPoint(Point):
 
     @cached_property
     def curvature(self) -> Symmetric:
-        objective, paths, moments = self.objective, self.paths, self._moments
+        objective = self.objective
+        paths = self.paths
+        moments = self._moments
         return Implicit(
             lambda vectors: objective.totals(paths.covariance_times(objective.reward(vectors))),
             lambda: moments()[1],
@@ -205,7 +218,9 @@ class PathPoint(Point):
 
     @cached_property
     def scores(self) -> Scores:
-        objective, paths, moments = self.objective, self.paths, self._moments
+        objective = self.objective
+        paths = self.paths
+        moments = self._moments
         visited, observations, counts, trajectories = self.observed.score_rows
 
         def entries() -> Array:
@@ -238,9 +253,11 @@ class PathPoint(Point):
 
 def _feature_moments(objective: WholePaths, paths: Paths) -> tuple[Array, Array]:
     """Each start's mean of ΦᵀX, (n, K), and the sum of their covariances, (K, K)."""
-    features, starts = objective.moves.features, paths.starts
+    features = objective.moves.features
+    starts = paths.starts
     size = features.shape[1]
-    means, half = np.empty((len(starts), size)), np.empty((size, size))
+    means = np.empty((len(starts), size))
+    half = np.empty((size, size))
     for block in starts.wide_blocks(size):
         means[:, block], after = paths.moments(objective.centred(features[:, block].toarray()))
         half[:, block] = objective.totals(after)

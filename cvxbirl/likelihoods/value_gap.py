@@ -62,12 +62,18 @@ class ValueGapForm(Objective, ConvexForm):
 
     def __init__(self, problem: Problem, link: Link, margin: float) -> None:
         require_few_goals(problem)
-        self.problem, self.link, self.margin, self.loop_cost = problem, link, margin, 1 + margin
+        self.problem = problem
+        self.link = link
+        self.margin = margin
+        self.loop_cost = 1 + margin
         stacked = problem.stacked
-        self.mdp, self.features, self.start = stacked.mdp, stacked.features, stacked.start
-        self.loss = margin * ((stacked.counts == 0) & self.mdp.available)
+        self.mdp = stacked.mdp
+        self.features = stacked.features
+        self.start = stacked.start
+        self.loss = np.where((stacked.counts == 0) & self.mdp.available, margin, 0)
         self.expert = self.features.totals(self.expert_occupancy(stacked))  # V^E = expert·w
-        self.planner, self.oracle = Planner(self.features), self.evaluate
+        self.planner = Planner(self.features)
+        self.oracle = self.evaluate
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Maximise V^E - α·V with δ >= loss, which pushes V down to V* (Theorem 2)."""
@@ -76,15 +82,15 @@ class ValueGapForm(Objective, ConvexForm):
 
     def evaluate(self, weights: Array, accuracy: float = 0) -> tuple[float, Plane]:
         """No policy's value is above V*, so V^E less that value is a plane above f_V."""
-        accuracy = (
-            accuracy if self.mdp.n_states > switches.SMALL_MODEL else 0
-        )  # a small model's plan is exact
+        if self.mdp.n_states <= switches.SMALL_MODEL:
+            accuracy = 0  # a small model's plan is exact
         try:
             _, region = self.planner(self.features.reward(weights) + self.loss, None, accuracy)
         except UnboundedError as error:
             loop = error.loop.reshape(self.mdp.shape)
-            gain = float(np.vdot(loop, self.loss)), self.features.totals(loop)
-            raise OutsideDomain(Plane(*gain, loop[self.mdp.available].copy), error) from None
+            loss = float(np.vdot(loop, self.loss))
+            gain = Plane(loss, self.features.totals(loop), loop[self.mdp.available].copy)
+            raise OutsideDomain(gain, error) from None
         visits = region.resolvent.occupancy(self.start, OCCUPANCY_ACCURACY)
         slope = self.expert - self.features.totals(visits)
         slope[np.abs(slope) < rounding.OF_A_SUM * visits.sum() * self.features.sizes] = 0
@@ -94,7 +100,8 @@ class ValueGapForm(Objective, ConvexForm):
 
     def scales(self, prior: LogDensity) -> tuple[Array, float]:
         """f_V has no scale of its own but the loss, so the prior sets it."""
-        sizes, curvatures = self.features.sizes, prior.curvatures
+        sizes = self.features.sizes
+        curvatures = prior.curvatures
         unit = max(1, self.margin) / sizes
         if curvatures.all():
             balance = self.link.beta * sizes / curvatures  # where the prior's slope meets f_V's

@@ -67,11 +67,13 @@ def row_maxima(table: Array) -> Array:
 
 def overwrite_rows(matrix: Sparse, rows: Array, new: Sparse) -> bool:
     """Put `new` in place of these rows. False, with nothing done, unless the lengths are equal."""
-    starts, lengths = matrix.indptr[rows], np.diff(new.indptr)
+    starts = matrix.indptr[rows]
+    lengths = np.diff(new.indptr)
     if (matrix.indptr[rows + 1] - starts != lengths).any():
         return False
     entries = np.repeat(starts - new.indptr[:-1], lengths) + np.arange(new.nnz)
-    matrix.indices[entries], matrix.data[entries] = new.indices, new.data
+    matrix.indices[entries] = new.indices
+    matrix.data[entries] = new.data
     return True
 
 

@@ -34,13 +34,18 @@ class Factoriser:
         if not same_hubs or abs(matrix.nnz - self._entries) > LIKE_PATTERN * matrix.nnz:
             if not crowded.any():
                 factors = superlu(matrix.tocsc(), "MMD_AT_PLUS_A")
-                self._entries, self._hubs, self._place = matrix.nnz, crowded, factors.perm_c.copy()
+                self._remember(matrix, crowded, factors.perm_c.copy())
                 return _solver(factors.solve, matrix.shape[0])
-            self._entries, self._hubs, self._place = matrix.nnz, crowded, elimination_places(matrix)
+            self._remember(matrix, crowded, elimination_places(matrix))
         order = np.argsort(self._place)
         rows = matrix.tocsr()[order]
         rows = sp.csr_array((rows.data, self._place[rows.indices], rows.indptr), rows.shape)
         return factor_in_order(rows.tocsc(), order, self._place)
+
+    def _remember(self, matrix: Sparse, crowded: Array, place: Array) -> None:
+        self._entries = matrix.nnz
+        self._hubs = crowded
+        self._place = place
 
 
 def elimination_places(matrix: Sparse) -> Array:

@@ -72,7 +72,8 @@ def triangular_root(blocks: Iterable[Array], width: int) -> Array:
     root: Array = np.zeros((width, width))
     for block in blocks:
         stacked = np.empty((width + len(block), width), order="F")
-        stacked[:width], stacked[width:] = root, block
+        stacked[:width] = root
+        stacked[width:] = block
         root = scipy.linalg.qr(stacked, overwrite_a=True, mode="raw", check_finite=False)[1]
     return root
 

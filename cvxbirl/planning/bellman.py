@@ -40,18 +40,17 @@ def unavailable_pairs(mdp: MDP) -> Array:
 
 
 def bellman_operator(mdp: MDP, reward: Array) -> "Bellman":
-    return (
-        Bellman(mdp, reward)
-        if mdp.n_states <= switches.SMALL_MODEL
-        else CompiledBellman(mdp, reward)
-    )
+    if mdp.n_states <= switches.SMALL_MODEL:
+        return Bellman(mdp, reward)
+    return CompiledBellman(mdp, reward)
 
 
 class Bellman:
     """For an (S, A) reward, in array operations."""
 
     def __init__(self, mdp: MDP, reward: Array) -> None:
-        self.mdp, self.reward = mdp, reward
+        self.mdp = mdp
+        self.reward = reward
         paid = np.where(mdp.available, reward, -np.inf)
         paid[mdp.terminal] = 0
         self._paid = paid.ravel()
@@ -69,7 +68,9 @@ class Bellman:
 
         `policy` becomes greedy for the values. Its resolvent, as `own`, can save work.
         """
-        discount, low, high = self.mdp.discount, values.min(), values.max()
+        discount = self.mdp.discount
+        low = values.min()
+        high = values.max()
         # Centred values round less. Rows sum to 1, so the centre comes back in closed form.
         centre = (low + high) / 2
         centred = values - centre
@@ -77,7 +78,9 @@ class Bellman:
         residual -= centred
         residual -= (1 - discount) * centre
         residual[self.mdp.terminal] = 0
-        least, most, size = residual.min(), residual.max(), max(high, -low)
+        least = residual.min()
+        most = residual.max()
+        size = max(high, -low)
         terms = high - low + (1 - discount) * size + max(most, -least)
         rounding = backup_rounding(self.mdp) * terms + EPSILON / 4 * size  # the last is γ's own
         horizon = 1 / (1 - discount)
@@ -104,7 +107,8 @@ class CompiledBellman(Bellman):
     def __init__(self, mdp: MDP, reward: Array) -> None:
         from cvxbirl.planning import kernels
 
-        self.mdp, self.reward = mdp, np.require(reward, float, ["C", "W"])
+        self.mdp = mdp
+        self.reward = np.require(reward, float, ["C", "W"])
         self._kernel = partial(
             kernels.sweep, kernels.raw(mdp.transitions), self.reward, mdp.discount
         )
@@ -124,13 +128,15 @@ class CompiledBellman(Bellman):
 
     def _backup(self, values: Array, policy: Array, own: Resolvent | None) -> Array:
         """If V moves by d, a gap between two actions closes by at most γ span(d)."""
-        states, out = self._states, np.empty(len(values))
+        states = self._states
+        out = np.empty(len(values))
         if own is not None and self._last_values is not None:
             rounding = 4 * backup_rounding(self.mdp) * (largest(values) + self._largest_reward)
             self._gaps -= self.mdp.discount * np.ptp(values - self._last_values) + rounding
             contested = self._gaps <= 0
             if np.count_nonzero(contested) <= FEW_STATES * len(values):
-                states, out = states[contested], own.chain @ values
+                states = states[contested]
+                out = own.chain @ values
                 out *= self.mdp.discount
                 out += own.average(self.reward.ravel())
         self._kernel(states, values, out, policy, self._no_margin, self._gaps)

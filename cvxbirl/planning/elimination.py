@@ -15,7 +15,8 @@ from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 DENSE = 0.03  # the share of all possible moves from which the rest are eliminated in a table
 BLOCK = 48  # states of that table whose paths are added up in one product of matrices
 FLOAT_SPAN = 650  # a product whose logarithm lies within this keeps its digits as a float
-MAX_ENTRIES, MAX_WORK = 20_000_000, 2_000_000_000  # in one round, and in all: a few minutes
+MAX_ENTRIES = 20_000_000
+MAX_WORK = 2_000_000_000  # in one round, and in all: a few minutes
 
 
 class _Moves(NamedTuple):
@@ -36,7 +37,8 @@ def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
     """
     # Two more states are never removed: the next to last leads to the starts, the last is the stop.
     size = len(start)
-    starts, stops = np.flatnonzero(start), np.flatnonzero(stopping)
+    starts = np.flatnonzero(start)
+    stops = np.flatnonzero(stopping)
     left = _merged(
         _Moves(
             np.concatenate([entry_rows(moves), stops, np.full(len(starts), size)]),
@@ -46,7 +48,9 @@ def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
         size + 2,
     )
     size += 2
-    rounds, work, generator = [], 0, np.random.default_rng(0)
+    rounds = []
+    work = 0
+    generator = np.random.default_rng(0)
     while size > BLOCK and (len(left.log) < DENSE * size**2 or size**2 > MAX_ENTRIES):
         gone = _apart(left, size, generator)
         links = np.bincount(left.source, minlength=size) * np.bincount(left.target, minlength=size)
@@ -61,7 +65,8 @@ def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
     if visits is None:
         return None
     for gone, into in reversed(rounds):
-        later, visits = visits, np.full(len(gone), -np.inf)
+        later = visits
+        visits = np.full(len(gone), -np.inf)
         visits[~gone] = later
         np.logaddexp.at(visits, into.target, visits[into.source] + into.log)
     return visits[:-2]
@@ -83,8 +88,10 @@ def _without(moves: _Moves, gone: Array) -> tuple[_Moves, _Moves]:
 
     The latter are divided by their targets' pivots, so they give visits for each visit.
     """
-    leaves, enters = gone[moves.source], gone[moves.target]
-    out, into = moves.where(leaves), moves.where(enters)
+    leaves = gone[moves.source]
+    enters = gone[moves.target]
+    out = moves.where(leaves)
+    into = moves.where(enters)
     pivots = np.full(len(gone), -np.inf)
     np.logaddexp.at(pivots, out.source, out.log)
     into = into._replace(log=into.log - pivots[into.target])
@@ -143,7 +150,9 @@ def _add_paths(table: Array, into: Array, onward: Array) -> int:
     """table += into·onward, all as logarithms. Returns the number of entries worked on."""
     rows = np.flatnonzero(np.isfinite(into).any(axis=1))
     columns = np.flatnonzero(np.isfinite(onward).any(axis=0))
-    linked, into, onward = np.ix_(rows, columns), into[rows], onward[:, columns]
+    linked = np.ix_(rows, columns)
+    into = into[rows]
+    onward = onward[:, columns]
     spans = [np.abs(part).max(initial=0, where=np.isfinite(part)) for part in (into, onward)]
     work = len(rows) * len(columns)
     if sum(spans) < FLOAT_SPAN:

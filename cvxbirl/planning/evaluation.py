@@ -58,7 +58,8 @@ def _totals(mdp: MDP, reward: Array, policy: Array) -> Array:
         return _values(mdp, reward, policy)
     earned = reward * (policy > 0) * looping[:, None]
     if (earned > 0).any():
-        _require_losses(mdp, reward, long_run(mdp, policy, 1.0 * (earned > 0).any(1)), component)
+        earners = (earned > 0).any(axis=1)
+        _require_losses(mdp, reward, long_run(mdp, policy, 1.0 * earners), component)
     paying = graph.reaching(chain, earned.any(axis=1))
     stops = looping | paying
     values = _values(with_stop(mdp, stops), widened(reward), stopped(policy, stops))
@@ -97,16 +98,17 @@ def occupancy(mdp: MDP, policy: Any, start: Any = None) -> Array:
 
 def advantages(resolvent: Resolvent, reward: Array) -> Array:
     """Q^π - V^π, (S, A), with zeros at unavailable pairs."""
-    mdp, values = resolvent.mdp, resolvent.values(reward)
+    mdp = resolvent.mdp
+    values = resolvent.values(reward)
     return (reward + mdp.expected(values) - values[:, None]) * mdp.available
 
 
 def uniform_advantages(mdp: MDP, reward: Array) -> Array:
     """Advantages under the uniform policy; all zero if actions tie within a solver's error."""
     gains = advantages(Resolvent(mdp, mdp.uniform_policy), reward)
-    return (
-        0 * gains if np.abs(gains).max() <= rounding.OF_AN_OPTIMUM * np.abs(reward).max() else gains
-    )
+    if np.abs(gains).max() <= rounding.OF_AN_OPTIMUM * np.abs(reward).max():
+        return np.zeros(gains.shape)
+    return gains
 
 
 def accurate_values(
@@ -122,7 +124,8 @@ def accurate_values(
         if not 0 < steps.min() <= steps.max() < MAX_STEPS:
             raise _too_long(mdp, int(np.abs(steps).argmax()))
     if resolvent.is_direct:
-        guess, earning = None, np.ones(mdp.n_states, bool)
+        guess = None
+        earning = np.ones(mdp.n_states, bool)
     else:  # iterations never reach the exact zero of a state that can earn nothing
         earning = graph.reaching(resolvent.chain, reward != 0)
     refinement = _Refinement(resolvent, earning & ~mdp.ends)
@@ -135,24 +138,26 @@ class _Refinement:
     """Iterative refinement, until the residual in each state is rounding beside its own size."""
 
     def __init__(self, resolvent: Resolvent, earning: Array) -> None:
-        self.resolvent, self.earning = resolvent, earning
+        self.resolvent = resolvent
+        self.earning = earning
         self.rows = entry_rows(resolvent.chain)
         # One rounding for each successor, and a few for the other terms and the solve.
         self.rounding = EPSILON * (8 + np.diff(resolvent.chain.indptr))
 
     def refine(self, reward: Array, values: Array, size: Array | None = None) -> Array:
         """With no `size`, the reward is not negative and the values are their own size."""
-        resolvent, values = self.resolvent, values * self.earning
+        resolvent = self.resolvent
+        values = values * self.earning
         for step in range(MAX_CORRECTIONS):
             residual = self._residual(reward, values)
             allowed = self.rounding * np.abs(values if size is None else size) + UNDERFLOW
             wrong = ~(np.abs(residual) <= allowed)
             # Values get one correction in any case: the horizon magnifies even a tiny residual.
-            if not wrong.any() and (step or size is None):
+            if not wrong.any() and (step > 0 or size is None):
                 return values
             if step == NARROW_ATTEMPTS and resolvent.factors_cheaply:
                 resolvent.factor()
-            if step % FULL_CORRECTION:
+            if step % FULL_CORRECTION != 0:
                 residual *= wrong  # so that the solve can see residuals far below the others
             values = (values + resolvent.solve(residual, accuracy=CORRECTION)) * self.earning
         raise _too_long(resolvent.mdp, first(wrong))
@@ -162,7 +167,8 @@ class _Refinement:
 
         That ignores the rounding of each row's sum, which a discount near 1 would magnify.
         """
-        mdp, chain = self.resolvent.mdp, self.resolvent.chain
+        mdp = self.resolvent.mdp
+        chain = self.resolvent.chain
         differences = values[chain.indices] - values[self.rows]
         rise = np.bincount(self.rows, chain.data * differences, len(values))
         return reward + mdp.discount * rise - np.where(mdp.ends, 1, 1 - mdp.discount) * values

@@ -37,10 +37,12 @@ class StateRows:
         mdp = features.mdp
         self.states = np.arange(mdp.n_states) if states is None else states
         self.shape = len(self.states), mdp.n_actions
-        self.transitions, self.features = mdp.transitions, features.matrix
+        self.transitions = mdp.transitions
+        self.features = features.matrix
         if len(self.states) < mdp.n_states:
             pairs = pairs_of(self.states, mdp.n_actions)
-            self.transitions, self.features = self.transitions[pairs], self.features[pairs]
+            self.transitions = self.transitions[pairs]
+            self.features = self.features[pairs]
 
     @cached_property
     def transposed(self) -> tuple[sp.csc_array, sp.csc_array]:
@@ -54,7 +56,8 @@ class Region:
     def __init__(
         self, features: Features, policy: Array, factoriser: Factoriser | None = None
     ) -> None:
-        self.features, self.policy = features, policy
+        self.features = features
+        self.policy = policy
         self.resolvent = Resolvent(features.mdp, policy, factoriser)
 
     @cached_property
@@ -121,7 +124,9 @@ class Planner:
     """
 
     def __init__(self, features: Features) -> None:
-        self.features, self.plans, self.cache_hits = features, 0, 0
+        self.features = features
+        self.plans = 0
+        self.cache_hits = 0
         self.factoriser = Factoriser()
         # On a large model a region's test costs as much as a warm plan, and almost never passes.
         self.capacity = CACHE_SIZE if features.mdp.n_states <= switches.SMALL_MODEL else 0
@@ -136,7 +141,8 @@ class Planner:
         values, region = self._known(reward) or self._plan(reward, guess, slack)
         others = [other for other in self._regions if other is not region]
         self._regions = [region, *others][: self.capacity]
-        self._policy, self._values = region.policy, values
+        self._policy = region.policy
+        self._values = values
         return values, region
 
     def _known(self, reward: Array) -> tuple[Array, Region] | None:

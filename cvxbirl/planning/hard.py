@@ -36,14 +36,15 @@ LEAST_GAIN = 100 * UNDERFLOW  # well above the error of values that underflow
 MAX_ITERATIONS = 100_000  # a guard against a fault: tens are usual
 USUAL_STEPS = 1000  # in an episode at discount 1: a first guess, which is raised if need be
 LARGE_CONSTANT = 100  # in the reward, as a multiple of the spread of the states' best rewards
-LOOSE_TIE = 1e-9  # every pair of a loop whose rewards cancel loses less than this share of V*
+LOOP_TIE = 1e-9  # every pair of a loop whose rewards cancel loses less than this share of V*
 STEPS_ERROR = 0.01  # generous, for the relative error of a computed number of steps
 
 # (a policy's resolvent, its reward, a guess) -> its values, and the size that their error is
 # relative to
 Evaluation = Callable[[Resolvent, Array, Array | None], tuple[Array, Array | float]]
 
-ROUGH, ROUGHEST = 0.03, 0.3  # the accuracy of a usual step, and the least that any step gets
+ROUGH = 0.03
+ROUGHEST = 0.3  # the accuracy of a usual step, and the least that any step gets
 ERROR_PER_CHANGE = 10  # times the share of actions that changed; from 3 to 30 do about as well
 PROGRESS = 0.9  # an error bound counts as better if it is below this share of the best so far
 MAX_STALLS = 20  # steps with no progress, after which accurate evaluations take over
@@ -118,7 +119,8 @@ def _without_constant(
         return optimise(mdp, reward, tolerance)
     shift = best[0] / (1 - mdp.discount)
     rounding = backup_rounding(mdp) * abs(shift)
-    tolerance = tolerance and max(tolerance - rounding, 0)
+    if tolerance:
+        tolerance = max(tolerance - rounding, 0)
     values, policy, bound = optimise(mdp, (reward - best[0]) * mdp.available, tolerance)
     return values + shift, policy, bound + rounding
 
@@ -126,7 +128,8 @@ def _without_constant(
 def best_total(mdp: MDP, reward: Array) -> tuple[Array, Array, tuple[MDP, Array]]:
     """V* at discount 1, its policy, and a model and reward in which a policy that ends earns it."""
     if not may_stay(mdp) or _by_induction(mdp):
-        return *optimise(mdp, reward)[:2], (mdp, reward)
+        values, policy, _ = optimise(mdp, reward)
+        return values, policy, (mdp, reward)
     staying = np.zeros(mdp.shape, bool)
     if mdp.endless and (reward < 0).any():
         staying = staying_pairs(mdp, reward == 0)
@@ -143,7 +146,10 @@ def best_total(mdp: MDP, reward: Array) -> tuple[Array, Array, tuple[MDP, Array]
 def _refuse_two_readings(mdp: MDP, reward: Array, values: Array, policy: Array) -> None:
     """Given the best policy that ends, refuse if staying for ever beats it beyond rounding."""
     free = (reward == 0) & (values < 0)[:, None]
-    if not free.any() or not (staying := staying_pairs(mdp, free)).any():
+    if not free.any():
+        return
+    staying = staying_pairs(mdp, free)
+    if not staying.any():
         return
     stopping = with_stop(mdp, row_maxima(staying))
     stays = optimise(stopping, widened(reward), policy=policy)[1] == mdp.n_actions
@@ -164,7 +170,7 @@ def _refuse_cancelling(mdp: MDP, reward: Array, values: Array) -> None:
     if not (reward > 0).any() or not (reward < 0).any():
         return
     gains = q_values(mdp, reward, values) - values[:, None]
-    tied = mdp.available & (gains >= -LOOSE_TIE * (largest(values) + np.abs(reward)))
+    tied = mdp.available & (gains >= -LOOP_TIE * (largest(values) + np.abs(reward)))
     tied &= (mdp.transitions @ mdp.ends == 0).reshape(mdp.shape)
     if not (reward[tied] > 0).any():
         return
@@ -198,13 +204,12 @@ def optimise(
     if mdp.discount == 1:
         if _by_induction(mdp):
             _backward_induction(bellman, policy)
-        return *_policy_iteration(bellman, policy, None, accurate_values), np.inf
+        values, policy = _policy_iteration(bellman, policy, None, accurate_values)
+        return values, policy, np.inf
     if mdp.n_states > switches.SMALL_MODEL and backward_order(mdp) is not None:
         values = _backward_induction(bellman, policy)
         error = _error(bellman, values, policy)
-    elif mdp.n_states <= switches.TINY_MODEL or (
-        mdp.n_states <= switches.SMALL_MODEL and is_narrow(mdp)
-    ):
+    elif _is_quick_to_factor(mdp):
         values, policy = _policy_iteration(bellman, policy, None, _plain_values)
         error = _error(bellman, values, policy) if tolerance else np.inf
     else:
@@ -213,6 +218,13 @@ def optimise(
         return values, policy, error
     values, policy = _policy_iteration(bellman, policy, values, accurate_values)
     return values, policy, _error(bellman, values, policy)
+
+
+def _is_quick_to_factor(mdp: MDP) -> bool:
+    """Whether exact evaluations cost so little that rough ones would save nothing."""
+    if mdp.n_states <= switches.TINY_MODEL:
+        return True
+    return mdp.n_states <= switches.SMALL_MODEL and is_narrow(mdp)
 
 
 def _first_policy(mdp: MDP, reward: Array) -> Array:
@@ -250,11 +262,13 @@ def _policy_iteration(
     bellman: Bellman, policy: Array, guess: Array | None, evaluate: Evaluation
 ) -> tuple[Array, Array]:
     """Evaluate and improve, until no gain is above rounding or a policy comes round again."""
-    mdp, seen = bellman.mdp, set()
+    mdp = bellman.mdp
+    seen = set()
     for _ in range(MAX_ITERATIONS):
         resolvent = Resolvent(mdp, policy)
         values, size = evaluate(resolvent, resolvent.average(bellman.reward.ravel()), guess)
-        better, guess = policy.copy(), values.copy()
+        better = policy.copy()
+        guess = values.copy()
         margin = TIE * size + LEAST_GAIN
         bellman.relax(guess, better, margin)
         if np.array_equal(better, policy):
@@ -303,12 +317,17 @@ def inexact_policy_iteration(
     mdp = bellman.mdp
     resolvent = Resolvent(mdp, policy.copy())
     values = _first_values(bellman, resolvent, policy) if values is None else values.copy()
-    best, stalls = np.inf, 0
+    best = np.inf
+    stalls = 0
     while True:
         residual, shift, error = bellman.bounds(values, policy, resolvent)
         floor = 4 * backup_rounding(mdp) * largest(values) / (1 - mdp.discount)
         target = max(tolerance, BELOW_FLOOR * floor)
-        best, stalls = (error, 0) if error < PROGRESS * best else (best, stalls + 1)
+        if error < PROGRESS * best:
+            best = error
+            stalls = 0
+        else:
+            stalls += 1
         if error <= target or stalls > (MAX_STALLS if error > floor else 0):
             return (values + shift) * ~mdp.ends, error
         accuracy = ROUGH

@@ -86,7 +86,8 @@ def sweep(
         best = second = -np.inf
         for action in range(n_actions):
             pair = Index(state * n_actions + action)
-            low, high = starts[pair], starts[pair + Index(1)]
+            low = starts[pair]
+            high = starts[pair + Index(1)]
             later = 0.0
             for j in range(low, high):
                 later += chances[j] * values[successors[j]]
@@ -111,7 +112,8 @@ def soft_sweep(moves: Raw, reward: Array, discount: float, states: Array, values
         best = -np.inf
         for action in range(n_actions):
             pair = Index(state * n_actions + action)
-            low, high = starts[pair], starts[pair + Index(1)]
+            low = starts[pair]
+            high = starts[pair + Index(1)]
             later = 0.0
             for j in range(low, high):
                 later += chances[j] * values[successors[j]]
@@ -130,7 +132,8 @@ def solve_acyclic(chain: Raw, discount: float, states: Array, x: Array) -> None:
     for state in states:
         diagonal = 1.0
         for j in range(starts[state], starts[state + Index(1)]):
-            successor, weight = successors[j], discount * chances[j]
+            successor = successors[j]
+            weight = discount * chances[j]
             if successor == state:
                 diagonal -= weight
             else:
@@ -158,16 +161,20 @@ def split(chain: Raw, discount: float) -> tuple[Triangle, Triangle, Array]:
 @compiled
 def _triangle(chain: Raw, discount: float, scale: Array, side: int) -> Triangle:
     starts, successors, chances = chain
-    cuts, adjacent = np.zeros(len(starts), Index), np.zeros(len(scale))
-    columns, entries = np.empty(len(chances), Index), np.empty(len(chances))
+    cuts = np.zeros(len(starts), Index)
+    adjacent = np.zeros(len(scale))
+    columns = np.empty(len(chances), Index)
+    entries = np.empty(len(chances))
     count = Index(0)
     for state in range(len(scale)):
         for j in range(starts[state], starts[state + 1]):
-            distance, entry = side * (successors[j] - state), discount * chances[j] * scale[state]
+            distance = side * (successors[j] - state)
+            entry = discount * chances[j] * scale[state]
             if distance == 1:
                 adjacent[state] += entry
             elif distance > 1:
-                columns[count], entries[count] = successors[j], entry
+                columns[count] = successors[j]
+                entries[count] = entry
                 count = Index(count + 1)
         cuts[state + 1] = count
     return cuts, columns, entries, adjacent
@@ -178,11 +185,13 @@ def substitute(triangle: Triangle, right: Array, upper: bool) -> Array:
     """(I - U)⁻¹b or (I - L)⁻¹b."""
     cuts, columns, entries, adjacent = triangle
     size = len(right)
-    solution, last = np.empty(size), 0.0
+    solution = np.empty(size)
+    last = 0.0
     for i in range(size):
         state = Index(size - 1 - i if upper else i)
         total = right[state]
-        j, stop = np.uint64(cuts[state]), cuts[state + Index(1)]
+        j = np.uint64(cuts[state])
+        stop = cuts[state + Index(1)]
         while j < stop:
             total += entries[j] * solution[columns[j]]
             j += np.uint64(1)

@@ -34,10 +34,13 @@ LEAST_RESIDUAL = 16 * EPSILON  # of a computed residual, as a share of the solut
 MANY_COLUMNS = 4  # right-hand sides from which factoring is considered
 FEW_CHANGES = 0.25  # the share of a chain's rows that is quicker to overwrite than to build anew
 # Runs of an iterative method before factoring instead: if the factors stay sparse, and if not.
-NARROW_ATTEMPTS, MAX_ATTEMPTS = 3, 40
+NARROW_ATTEMPTS = 3
+MAX_ATTEMPTS = 40
 # BiCGSTAB takes about 0.8 / √(1 - γ) products for each digit, and a factorisation as long as 0.65
 # products for each state of the model's width. Factors would also serve a couple of later solves.
-PRODUCTS_PER_DIGIT, PRODUCTS_PER_WIDTH, LATER_SOLVES = 0.8, 0.65, 2
+PRODUCTS_PER_DIGIT = 0.8
+PRODUCTS_PER_WIDTH = 0.65
+LATER_SOLVES = 2
 
 Krylov = Callable[[Array, float], Array]  # (right side, accuracy) -> a solution, not yet checked
 
@@ -50,7 +53,8 @@ class Resolvent:
     """(I - γT^π)⁻¹ for one policy, given as (S,) actions or (S, A) probabilities."""
 
     def __init__(self, mdp: MDP, policy: Array, factoriser: Factoriser | None = None) -> None:
-        self.mdp, self.policy = mdp, policy
+        self.mdp = mdp
+        self.policy = policy
         self.factoriser = factoriser or Factoriser()
         self.mixes = not len(mdp.terminal)  # until extrapolated sweeps prove slow
         self._factors: Solve | None = None
@@ -171,11 +175,13 @@ class Resolvent:
 
     @np.errstate(all="ignore")  # a breakdown shows in the residual
     def _iterate(self, right: Array, transpose: bool, accuracy: float) -> Array | None:
-        chain, discount = self.chain.T if transpose else self.chain, self.mdp.discount
+        chain = self.chain.T if transpose else self.chain
+        discount = self.mdp.discount
         target = accuracy * largest(right)
         solution = None if transpose else self.extrapolate(right, target)
         if solution is None:
-            solution, residual = np.zeros(len(right)), right
+            solution = np.zeros(len(right))
+            residual = right
         else:
             residual = right - solution + discount * (chain @ solution)
         for attempt in range(MAX_ATTEMPTS):
@@ -193,7 +199,8 @@ class Resolvent:
         return None
 
     def _iterate_columns(self, right: Array, transpose: bool, accuracy: float) -> Array | None:
-        solution, stalled = np.empty(right.shape, order="F"), threading.Event()
+        solution = np.empty(right.shape, order="F")
+        stalled = threading.Event()
 
         def iterate(columns: Array) -> None:
             for column in takewhile(lambda _: not stalled.is_set(), columns):
@@ -247,17 +254,21 @@ def extrapolate(chain: Sparse, discount: float, right: Array, span: float) -> Ar
 
     The rows of P must sum to 1. None if the states mix too slowly for this to pay.
     """
-    low, high = right.min(), right.max()
-    centre, scale = (low + high) / 2, high - low or 1.0
+    low = right.min()
+    high = right.max()
+    centre = (low + high) / 2
+    scale = high - low or 1.0
     precision = np.float32 if span > SINGLE_PRECISION * scale else np.float64
     step = with_data(chain, np.multiply(chain.data, discount, dtype=precision))
     term = ((right - centre) / scale).astype(precision)
-    total, current = term.copy(), np.ptp(term)
+    total = term.copy()
+    current = np.ptp(term)
     while current > span / scale:
         for _ in range(2):
             term = step @ term
             total += term
-        before, current = current, np.ptp(term)
+        before = current
+        current = np.ptp(term)
         if not current < MIXING * before:
             return None
     rest = float(term.max() + term.min()) / 2 * discount

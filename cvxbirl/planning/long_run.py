@@ -38,7 +38,8 @@ def long_run(mdp: MDP, policy: Array, start: Array) -> Array:
 
 @np.errstate(divide="ignore")  # the logarithm of no visits
 def _limit(moves: Sparse, start: Array, ends: Array) -> Array:
-    leaving, source = moves.sum(axis=1), entry_rows(moves)
+    leaving = moves.sum(axis=1)
+    source = entry_rows(moves)
     jumps = with_data(moves, moves.data / leaving[source])
     classes, recurrent = graph.closed_classes(jumps)
     if ends[recurrent].all():

@@ -30,7 +30,8 @@ def sample(mdp: MDP, policy: Any, count: int, horizon: int, rng: Seed = 0) -> De
         horizon: each stops after so many decisions, or at a terminal state.
         rng: a seed or generator.
     """
-    count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
+    count = whole(count, "count", 1)
+    horizon = whole(horizon, "horizon", 1)
     check_sample_size(mdp, count, horizon)
     start = mdp.start * ~mdp.ends
     if not start.any():
@@ -50,9 +51,13 @@ def simulate(
     """
     count = len(starts)
     check_sample_size(mdp, count, horizon)
-    choose, move = _Sampler(sp.csr_array(policy), generator), _Sampler(mdp.transitions, generator)
-    running, state = np.arange(count), starts
-    log, decisions, endless = [], 0, _endless(mdp, policy, count * horizon)
+    choose = _Sampler(sp.csr_array(policy), generator)
+    move = _Sampler(mdp.transitions, generator)
+    running = np.arange(count)
+    state = starts
+    log = []
+    decisions = 0
+    endless = _endless(mdp, policy, count * horizon)
     for step in range(horizon + 1):
         acting = ~mdp.ends[state] & (step < horizon)
         action = np.full(len(state), NONE)
@@ -62,7 +67,8 @@ def simulate(
             break
         decisions += int(acting.sum())
         _check_decisions(decisions + int(endless[state].sum()) * (horizon - step - 1))
-        running, state = running[acting], move((state * mdp.n_actions + action)[acting])
+        running = running[acting]
+        state = move((state * mdp.n_actions + action)[acting])
     rows = np.hstack(log)
     del log
     order = np.argsort(rows[0], kind="stable")
@@ -88,11 +94,13 @@ class _Sampler:
     """Draws a column from each of the given rows of a stochastic matrix."""
 
     def __init__(self, matrix: Sparse, generator: np.random.Generator) -> None:
-        self.matrix, self.generator = matrix, generator
+        self.matrix = matrix
+        self.generator = generator
         self.cumulative = np.append(0, np.cumsum(matrix.data))
 
     def __call__(self, rows: Array) -> Array:
-        low, high = self.matrix.indptr[rows], self.matrix.indptr[rows + 1]
+        low = self.matrix.indptr[rows]
+        high = self.matrix.indptr[rows + 1]
         draws = self.cumulative[low] + self.generator.random(len(rows))
         entries = np.searchsorted(self.cumulative, draws, side="right") - 1
         return self.matrix.indices[np.minimum(entries, high - 1)].astype(np.int64)

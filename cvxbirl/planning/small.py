@@ -22,15 +22,18 @@ from cvxbirl.planning.width import once_per_model, width
 
 # Dense factors are also the quickest if the sparse ones would fill in: when the width is this
 # share of the states, or the matrix has this share of all possible entries.
-FULL_WIDTH, FULL_PATTERN = 0.25, 0.1
+FULL_WIDTH = 0.25
+FULL_PATTERN = 0.1
 
 
 class Systems:
     """The matrices I - γT^π of one small model."""
 
     def __init__(self, mdp: MDP) -> None:
-        size, moves = mdp.n_states, mdp.transitions
-        self._shape, self._states = mdp.shape, np.arange(size)
+        size = mdp.n_states
+        moves = mdp.transitions
+        self._shape = mdp.shape
+        self._states = np.arange(size)
         pairs = entry_rows(moves)
         rows: Array = np.append(self._states, pairs // mdp.n_actions)  # of I's entries, then T's
         columns: Array = np.append(self._states, moves.indices)
@@ -58,11 +61,13 @@ class Systems:
         """
         if policy.ndim == 2:
             return self._factor(policy)
-        key, last = policy.tobytes(), self._last
+        key = policy.tobytes()
+        last = self._last
         if last is None or last[0] != key:
             probabilities = np.zeros(self._shape)
             probabilities[self._states, policy] = 1
-            self._last = last = key, self._factor(probabilities)
+            last = key, self._factor(probabilities)
+            self._last = last
         return last[1]
 
     def _factor(self, probabilities: Array) -> Solve:
@@ -88,7 +93,8 @@ class Systems:
 
 def _sparse_places(mdp: MDP) -> Array | None:
     """An ordering that keeps every policy's factors sparse, or None if they would fill in."""
-    links, size = graph.moves(mdp.transitions, mdp.available), mdp.n_states
+    links = graph.moves(mdp.transitions, mdp.available)
+    size = mdp.n_states
     if links.nnz > FULL_PATTERN * size**2 or width(mdp) > FULL_WIDTH * size:
         return None
     # Any matrix with this pattern will do, and a dominant diagonal makes it safe to factor.

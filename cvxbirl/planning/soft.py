@@ -19,15 +19,20 @@ from cvxbirl.planning.width import backward_order
 
 MAX_STEPS = 1e9  # at discount 1, longer episodes cannot be told from endless ones
 MAX_ITERATIONS = 200  # tens are usual. A discounted model, sure to converge, gets one more a state
-ABSOLUTE, RELATIVE = 1e-11, 2e-14  # the final residual: in log-odds, and the rounding of values
+ABSOLUTE = 1e-11
+RELATIVE = 2e-14  # the final residual: in log-odds, and the rounding of values
 # An earlier resolvent is kept while the residual is this small, falls by this factor at each
 # step, and has risen no more than so many times.
-NEARBY, FAST_DECREASE, MAX_SETBACKS = 0.1, 4, 2
+NEARBY = 0.1
+FAST_DECREASE = 4
+MAX_SETBACKS = 2
 # The range of an iterative solve's accuracy. Past the finest, a further step is cheaper.
-FINEST, COARSEST = 1e-3, 0.03
+FINEST = 1e-3
+COARSEST = 0.03
 # The horizon magnifies a rough step's error. So steps are all but exact at discount 1, and once
 # the residual has risen so many times. Exact steps are policy iteration, which always converges.
-EXACT, ROUGH_SETBACKS = 1e-10, 5
+EXACT = 1e-10
+ROUGH_SETBACKS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +60,8 @@ def soft_plan(
 
     `near` belongs to a similar policy. The call may factor it, and changes it in no other way.
     """
-    near = near and near.borrowed()
+    if near is not None:
+        near = near.borrowed()
     if mdp.n_states > switches.SMALL_MODEL and (order := backward_order(mdp)) is not None:
         guess = _backward_induction(mdp, reward, order, guess)
     if mdp.discount < 1:
@@ -78,12 +84,15 @@ def _backward_induction(mdp: MDP, reward: Array, order: Array, guess: Array | No
 
 def _newton(mdp: MDP, reward: Array, values: Array, resolvent: Resolvent | None) -> SoftPlan:
     undiscounted = mdp.discount == 1
-    before, setbacks = np.inf, 0
+    before = np.inf
+    setbacks = 0
     for _ in range(MAX_ITERATIONS + (0 if undiscounted else mdp.n_states)):
         plan = _backup(mdp, reward, values)
         residual = plan.values - values
-        size, tolerance = largest(residual), ABSOLUTE + RELATIVE * largest(values)
-        setbacks += size > before
+        size = largest(residual)
+        tolerance = ABSOLUTE + RELATIVE * largest(values)
+        if size > before:
+            setbacks += 1
         slow = size > min(NEARBY, before / FAST_DECREASE) or setbacks > MAX_SETBACKS
         if resolvent is None or undiscounted or (slow and size > tolerance):
             resolvent = Resolvent(mdp, plan.policy, resolvent.factoriser if resolvent else None)
@@ -93,14 +102,16 @@ def _newton(mdp: MDP, reward: Array, values: Array, resolvent: Resolvent | None)
             return plan
         exact = undiscounted or setbacks > ROUGH_SETBACKS
         accuracy = EXACT if exact else _accuracy(size, tolerance)
-        values, before = values + resolvent.solve(residual, accuracy=accuracy), size
+        values = values + resolvent.solve(residual, accuracy=accuracy)
+        before = size
     raise SolverError("The soft values did not settle. Rescale the reward, or lower the discount.")
 
 
 def _backup(mdp: MDP, reward: Array, values: Array) -> SoftPlan:
     q = q_values(mdp, reward, values)
     policy, backed_up = softmax(q)
-    policy[mdp.terminal] = backed_up[mdp.terminal] = 0
+    policy[mdp.terminal] = 0
+    backed_up[mdp.terminal] = 0
     return SoftPlan(backed_up, q, policy)
 
 

@@ -37,7 +37,8 @@ class _Term:
 
     @cached_property
     def dense(self) -> Array:
-        features, (height, n_actions) = self.region.features, self.rows.shape
+        features = self.region.features
+        (height, n_actions) = self.rows.shape
         size = len(features)
         blocks = row_blocks(height, size, n_actions)
         if len(blocks) == 1:
@@ -61,7 +62,8 @@ class _Term:
 
     def in_values(self) -> Sparse:
         """The positive part of the term as a matrix in V, for a reward on states alone."""
-        moves, n_actions = self.rows.transitions, self.rows.shape[1]
+        moves = self.rows.transitions
+        n_actions = self.rows.shape[1]
         means = graph.mixture(self.policy) @ moves
         used = np.flatnonzero(self.amounts > NEGLIGIBLE * np.abs(self.amounts).max())
         root = self.region.features.mdp.discount * np.sqrt(self.amounts.flat[used])
@@ -100,15 +102,16 @@ class QVariance(Symmetric):
 
     def preconditioner(self, shift: Callable[[], Sparse]) -> Product | None:
         """With a weight for each state, w = LV for L = I - γT^π, and the matrix in V is sparse."""
-        features, mdp = self.region.features, self.region.features.mdp
+        features = self.region.features
+        mdp = self.region.features.mdp
         one_each = features.per_state and features.given.shape[1] == mdp.n_states
         if not one_each or mdp.n_states > switches.PRECONDITIONED_STATES or not is_narrow(mdp):
             return None
         identity = sp.eye_array(mdp.n_states, format="csr")
+        if (features.given - identity).count_nonzero():
+            return None
         successors = np.diff(graph.moves(mdp.transitions, mdp.available).indptr).astype(float)
-        if (features.given - identity).count_nonzero() or np.mean(
-            successors**2
-        ) > MAX_SUCCESSORS**2:
+        if np.mean(successors**2) > MAX_SUCCESSORS**2:
             return None
         to_weights = identity - mdp.discount * self.region.resolvent.chain
         from_weights = to_weights.T.tocsr()

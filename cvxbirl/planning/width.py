@@ -65,7 +65,8 @@ def backward_order(mdp: MDP) -> Array | None:
     if not (len(mdp.terminal) or _may_absorb(mdp)):
         return None
     links = graph.moves(mdp.transitions, mdp.available)
-    sources, targets = entry_rows(links), links.indices
+    sources = entry_rows(links)
+    targets = links.indices
     if ((sources <= targets) | mdp.ends[targets]).all():  # this order reads memory in sequence
         return np.append(mdp.terminal, np.flatnonzero(~mdp.ends)[::-1]).astype(np.uint32)
     # The search numbers a component once it is done with it. scipy does not promise that, so check.
@@ -85,7 +86,9 @@ def has_horizon(mdp: MDP) -> bool:
 
 def _may_absorb(mdp: MDP) -> bool:
     """A quick test that most models fail: some state's first and last moves both stay put."""
-    moves, states = mdp.transitions, np.arange(mdp.n_states)
+    moves = mdp.transitions
+    states = np.arange(mdp.n_states)
     bounds = moves.indptr[:: mdp.n_actions]
-    first, last = moves.indices[bounds[:-1]], moves.indices[bounds[1:] - 1]
+    first = moves.indices[bounds[:-1]]
+    last = moves.indices[bounds[1:] - 1]
     return bool(((first == states) & (last == states)).any())

@@ -26,7 +26,8 @@ class Bracket:
     """Whole numbers with low <= V^π·scale <= high in every state."""
 
     def __init__(self, policy: ExactPolicy) -> None:
-        self.policy, self.mdp = policy, policy.model.mdp
+        self.policy = policy
+        self.mdp = policy.model.mdp
         self.resolvent = Resolvent(self.mdp, shares(policy.given))
         self.steps = self._steps()
         self._begin(policy.rows)
@@ -58,7 +59,9 @@ class Bracket:
         """
         if self.scale.bit_length() > MAX_SCALE_BITS:
             return False
-        values, scale, residual = self.values, self.scale, self._largest_residual
+        values = self.values
+        scale = self.scale
+        residual = self._largest_residual
         top, bottom = self._own_residuals
         _, bits = math.frexp(np.abs((top / bottom).astype(float)).max() or 1.0)
         shift = max(0, RESIDUAL_BITS - bits)
@@ -94,8 +97,10 @@ class Bracket:
         model = self.policy.model
         leads_to_earning = (self.mdp.transitions @ self.earning)[model.pairs] > 0
         error = where_else_zero(self.earning[model.state] | leads_to_earning, 2 * self.error)
-        least, most = self.residuals[0] - error, self.residuals[1] + error
-        least[self.policy.certain] = most[self.policy.certain] = 0
+        least = self.residuals[0] - error
+        most = self.residuals[1] + error
+        least[self.policy.certain] = 0
+        most[self.policy.certain] = 0
         return least, most
 
     def floats(self, numerators: Array) -> Array:
@@ -115,15 +120,18 @@ class Bracket:
         self.refine()
 
     def _move_to(self, values: Array, scale: int) -> None:
-        self.values, self.scale = values, scale
-        self._own_residuals = top, bottom = self.rows.residuals(values, scale)
+        self.values = values
+        self.scale = scale
+        top, bottom = self.rows.residuals(values, scale)
+        self._own_residuals = top, bottom
         self._largest_residual = divide_up(np.abs(top), bottom).max()
         for cached in ("residuals", "gains"):
             vars(self).pop(cached, None)
 
     def _steps(self) -> Array:
         """Whole numbers h with h >= 1 + γT^π h: a checked bound on the discounted steps to come."""
-        mdp, rows = self.mdp, self.policy.rows
+        mdp = self.mdp
+        rows = self.policy.rows
         if rows.discount < 1:
             return where_else_zero(~mdp.ends, math.ceil(1 / (1 - rows.discount)))
         guess = self.resolvent.solve(1.0 * ~mdp.ends) * ~mdp.ends

@@ -60,7 +60,8 @@ class Certificate:
     def summary(self) -> dict[str, Any]:
         """The claim, by label and ready for JSON, with None for an infinite number."""
         question = self._proof.question
-        mdp, tolerance = question.reading.mdp, question.tolerance
+        mdp = question.reading.mdp
+        tolerance = question.tolerance
         return {
             "verdict": self.verdict,
             "regret_lower": _finite(self.regret_lower),
@@ -81,7 +82,8 @@ class Certificate:
 
     def _labelled(self, mistake: Mistake) -> dict[str, Any]:
         question = self._proof.question
-        mdp, chances = question.reading.mdp, question.policy[mistake.state].tolist()
+        mdp = question.reading.mdp
+        chances = question.policy[mistake.state].tolist()
         return {
             "state": mdp.states[mistake.state],
             "action": mdp.actions[mistake.action],
@@ -111,7 +113,8 @@ def _finite(number: float) -> float | None:
 
 
 def _in_words(mistake: dict[str, Any]) -> str:
-    place, taken = f'  In state "{mistake["state"]}"', _choice(mistake["policy"])
+    place = f'  In state "{mistake["state"]}"'
+    taken = _choice(mistake["policy"])
     better = f'"{mistake["better"]}"'
     if mistake["stays"]:
         better = f"staying for ever, by way of {better},"

@@ -35,7 +35,8 @@ WITNESS_DIGITS = 10  # to which the largest gain is known before its pair is nam
 MAX_IMPROVEMENTS = 30  # of a policy that is optimal to within rounding; one or two are usual
 # Where every gain is rounding, a bound on the regret is worth stating once it is this share of
 # the values. The second number serves where the values are all 0.
-NEGLIGIBLE_SHARE, NEGLIGIBLE = Fraction(1, 10**9), Fraction(1, 10**280)
+NEGLIGIBLE_SHARE = Fraction(1, 10**9)
+NEGLIGIBLE = Fraction(1, 10**280)
 
 
 @one_thread
@@ -85,7 +86,8 @@ def certify(
     reading = Reading.of(ExactRows(mdp, checked_reward(mdp, reward)), budget)
     question = Question(reading, given, exact_start(mdp) if from_initial else None, limit)
     scope = visited(mdp, given) if from_initial else ~mdp.ends
-    model, stopping = reading.model, reading.policy(given)
+    model = reading.model
+    stopping = reading.policy(given)
     trapped = never_ending(model.mdp, stopping) & scope
     if trapped.any():
         best = best_policy(model)
@@ -115,7 +117,8 @@ def assert_optimal(
 
 def _decide(proof: Findings, scope: Array, budget: int) -> Certificate:
     """The first verdict that applies to a policy whose values are finite."""
-    rounding, tolerance = Rounding(proof.own), proof.question.tolerance
+    rounding = Rounding(proof.own)
+    tolerance = proof.question.tolerance
     if optimal := prove_optimal(proof.own, rounding, budget):
         proof.exact = optimal.exact
         radius = outward(optimal.radius or Fraction(0), -1) or None
@@ -140,7 +143,8 @@ def _completed(model: ExactRows, given: Array, scope: Array) -> Bracket:
     own = Bracket(ExactPolicy(model, np.where(scope[:, None], given, best_policy(model))))
     for _ in range(MAX_IMPROVEMENTS):
         refuted = (own.gains[0][scope[model.state]] > 0).any()
-        if refuted or not (better := improved(own, ~scope)):
+        better = None if refuted else improved(own, ~scope)
+        if better is None:
             break
         own = better
     return own
@@ -181,7 +185,8 @@ def _judge(
     proof: Findings, regret: Regret, tolerance: Fraction | None, scope: Array
 ) -> Certificate:
     """The verdict on a policy which is not proved optimal."""
-    lower, upper = outward(regret.lower, -1), outward(regret.upper, 1)
+    lower = outward(regret.lower, -1)
+    upper = outward(regret.upper, 1)
     if regret.is_within(tolerance):
         upper = min(upper, float(proof.question.tolerance or upper))
         return certificate_of("near-optimal", lower, upper, proof)

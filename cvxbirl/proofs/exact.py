@@ -77,13 +77,17 @@ class ExactRows:
         return self.total * (self.discount.denominator * self.unit)
 
     def select(self, rows: Array) -> "ExactRows":
-        chosen, lengths = copy.copy(self), np.diff(self.starts)[rows]
+        chosen = copy.copy(self)
+        lengths = np.diff(self.starts)[rows]
         chosen.starts = np.append(0, np.cumsum(lengths))
         offsets = np.repeat(self.starts[rows] - chosen.starts[:-1], lengths)
         entries = offsets + np.arange(len(offsets))
-        chosen.successors, chosen.weights = self.successors[entries], self.weights[entries]
-        chosen.pairs, chosen.state = self.pairs[rows], self.state[rows]
-        chosen.total, chosen.paid = self.total[rows], self.paid[rows]
+        chosen.successors = self.successors[entries]
+        chosen.weights = self.weights[entries]
+        chosen.pairs = self.pairs[rows]
+        chosen.state = self.state[rows]
+        chosen.total = self.total[rows]
+        chosen.paid = self.paid[rows]
         return chosen
 
     def mixed(self, probabilities: Array) -> "ExactRows":
@@ -96,7 +100,8 @@ class ExactRows:
         )
         factor = decimals(probabilities)[0] * (common // self.total)
         mixed = copy.copy(self)
-        mixed.pairs, mixed.state = self.pairs[firsts], self.state[firsts]
+        mixed.pairs = self.pairs[firsts]
+        mixed.state = self.state[firsts]
         mixed.starts = np.append(self.starts[firsts], self.starts[-1])
         mixed.weights = self.weights * np.repeat(factor, np.diff(self.starts))
         mixed.total = np.add.reduceat(self.total * factor, firsts)
@@ -175,7 +180,8 @@ class ExactPolicy:
     """A policy on an exact model, with one mixed row for each state that is not terminal."""
 
     def __init__(self, model: ExactRows, given: Array) -> None:
-        self.model, self.given = model, given
+        self.model = model
+        self.given = given
         probabilities = given.ravel()[model.pairs]
         taken = probabilities > 0
         self.rows = model.select(np.flatnonzero(taken)).mixed(probabilities[taken])
@@ -185,8 +191,10 @@ class ExactPolicy:
 
     def gain(self, row: int) -> Gain:
         """R - R^π + γ(T - T^π)·V^π for a row of the model, with what the two share cancelled."""
-        model, own = self.model, self.row_of[self.model.state[row]]
-        total, own_total = model.total[row], self.rows.total[own]
+        model = self.model
+        own = self.row_of[self.model.state[row]]
+        total = model.total[row]
+        own_total = self.rows.total[own]
         change: dict[int, int] = defaultdict(int)
         for successor, weight in model.moves(row):
             change[successor] += weight * own_total

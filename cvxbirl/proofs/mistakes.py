@@ -38,13 +38,15 @@ class Mistakes(NamedTuple):
 
 def largest_gains(reading: Reading, given: Array, own: Bracket, scope: Array) -> Mistakes:
     """The states with the largest proved gains, the largest first."""
-    model, least = own.policy.model, own.gains[0]
+    model = own.policy.model
+    least = own.gains[0]
     stop = reading.mdp.n_actions
     # To stop is no advice where the policy's own actions are all staying ones.
     leaves = given * ~reading.staying
     useful = (model.pairs % own.mdp.n_actions != stop) | (row_maxima(leaves) > 0)[model.state]
     gaining = np.flatnonzero((least > 0) & scope[model.state] & useful)
-    worst, staying = [], set()
+    worst = []
+    staying = set()
     for row in best_in_each_state(model, gaining, least)[:MAX_MISTAKES]:
         state, better = divmod(int(model.pairs[row]), own.mdp.n_actions)
         action = _most_to_blame(own, row)
@@ -73,7 +75,8 @@ def ways_out(reading: Reading, given: Array, trapped: Array, best: Array) -> Mis
 
 def _most_to_blame(own: Bracket, better: int) -> int:
     """The action with the largest term in the better row's gain, Σ_a π(a) (Q(better) - Q(a))."""
-    model, least = own.policy.model, own.gains[0]
+    model = own.policy.model
+    least = own.gains[0]
     state = model.state[better]
     rows = range(*np.searchsorted(model.state, [state, state + 1]))
     chances = own.policy.given.ravel()[model.pairs[rows]]

@@ -20,7 +20,8 @@ TIE = 1e-50  # a gain still in doubt at this share of its terms is handed to an 
 FEW_PAIRS = 1000  # so many can be tested for twins, one by one, at every refinement
 # Shares of the checker's limit on rounding. A gain below the first is safely within it, and one
 # above the second counts as past it. The two overlap, so refining soon settles one or the other.
-WITHIN, PAST = 0.999, 0.99
+WITHIN = 0.999
+PAST = 0.99
 
 
 class Optimality(NamedTuple):
@@ -64,7 +65,8 @@ class Rounding:
 
     def terms(self, rows: Array, bound: Array) -> Array:
         """|R| + γT·size + size for these rows, from the low or the high bound on the size."""
-        model, size = self.own.policy.model, self.size.floats(bound)
+        model = self.own.policy.model
+        size = self.size.floats(bound)
         later = self.own.mdp.expected(size).ravel()[model.pairs[rows]]
         return np.abs(model.select(rows).rewards()) + later + size[model.state[rows]]
 
@@ -119,7 +121,8 @@ def _decide_ties(own: Bracket, ties: list[Gain], budget: int) -> Optimality | No
 
 def _radius(own: Bracket) -> Fraction | None:
     """Moving rewards by ρ moves a gain by at most 2ρ/(1 - γ), or ρ(3 + 2·steps) at discount 1."""
-    most, discount = own.gains[1], own.policy.model.discount
+    most = own.gains[1]
+    discount = own.policy.model.discount
     losses = -most[most < 0]
     if not len(losses):
         return None

@@ -28,10 +28,12 @@ def exact_values(policy: ExactPolicy, wanted: Array, budget: int) -> tuple[Array
     blocks = _blocks(graph.moves(mdp.transitions, policy.given)[states][:, states])
     if sum(len(block) ** 3 for block in blocks if len(block) > 1) > budget**3:
         return None
-    known, scale = dict.fromkeys(mdp.terminal.tolist(), flint.fmpq(0)), flint.fmpz(1)
+    known = dict.fromkeys(mdp.terminal.tolist(), flint.fmpq(0))
+    scale = flint.fmpz(1)
     for block in blocks:
         for state, value in _solve_block(policy, states[block].tolist(), known):
-            known[state], scale = value, scale.lcm(value.q)
+            known[state] = value
+            scale = scale.lcm(value.q)
         if scale.bit_length() > min(MAX_BITS, MAX_TOTAL_BITS // len(states)):
             return None
     values = np.full(mdp.n_states, None, object)
@@ -58,9 +60,11 @@ def _solve_block(
 
     Each equation is multiplied by its row's total and γ's denominator, to make the matrix whole.
     """
-    rows, place = policy.rows, {state: at for at, state in enumerate(states)}
+    rows = policy.rows
+    place = {state: at for at, state in enumerate(states)}
     numerator, denominator = rows.discount.as_integer_ratio()
-    matrix, right = flint.fmpq_mat(len(states), len(states)), flint.fmpq_mat(len(states), 1)
+    matrix = flint.fmpq_mat(len(states), len(states))
+    right = flint.fmpq_mat(len(states), 1)
     for state, at in place.items():
         row = policy.row_of[state]
         matrix[at, at] = denominator * rows.total[row]

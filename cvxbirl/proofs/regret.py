@@ -21,7 +21,8 @@ TIE_DIGITS = 60  # doubt that outlasts so many is almost surely a tie, which nee
 MAX_ROUNDS = 200  # past them the bounds still hold, and are reported as they stand
 # For a ceiling at discount 1: the bonuses to try, as multiples of the values' error, and the loss,
 # in bonuses, within which an action counts as tied. A wrong choice only fails the exact check.
-BONUSES, TIED_WITHIN = (10, 10**4, 10**7), 10**6
+BONUSES = (10, 10**4, 10**7)
+TIED_WITHIN = 10**6
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,9 @@ class Regret:
 
     def is_within(self, tolerance: Fraction | None) -> bool:
         """Whether the regret is proved to be at most a positive tolerance."""
-        return self.upper is not None and tolerance is not None and 0 < tolerance >= self.upper
+        if self.upper is None or tolerance is None:
+            return False
+        return tolerance > 0 and self.upper <= tolerance
 
     @property
     def is_tight(self) -> bool:
@@ -94,8 +97,12 @@ def narrow_regret(
 
 def improved(bracket: Bracket, where: Array | None = None) -> Bracket | None:
     """The policy with every proved gain taken (in the masked states), or None if there is none."""
-    model, least = bracket.policy.model, bracket.gains[0]
-    rows = np.flatnonzero((least > 0) & (True if where is None else where[model.state]))
+    model = bracket.policy.model
+    least = bracket.gains[0]
+    gaining = least > 0
+    if where is not None:
+        gaining &= where[model.state]
+    rows = np.flatnonzero(gaining)
     if not len(rows):
         return None
     rows = best_in_each_state(model, rows, least)
@@ -142,7 +149,8 @@ def _with_bonus(bracket: Bracket, bonus: int) -> Array:
     Each tied step then has a residual of minus a bonus or less, except along a loop that pays
     nothing. There the candidate is made level, so that the residual is exactly 0.
     """
-    model, mdp = bracket.policy.model, bracket.mdp
+    model = bracket.policy.model
+    mdp = bracket.mdp
     tied = model.on_pairs(bracket.residuals[1] >= -bonus * TIED_WITHIN)
     tied |= bracket.policy.given > 0
     steps = optimise(*tied_model(mdp, tied)[:2])[0]

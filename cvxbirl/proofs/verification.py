@@ -73,10 +73,12 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
     Raises:
         InvalidCertificateError: if the proof fails, or is about another problem.
     """
-    file, matches = _checked(path), []
+    file = _checked(path)
+    matches = []
     if problem is not None:
         matches = _compare(file, problem if isinstance(problem, Problem) else load(problem), path)
-    witness, upper = file["witness"] and tuple(file["witness"]), _float(file["regret_upper"])
+    witness = file["witness"] and tuple(file["witness"])
+    upper = _float(file["regret_upper"])
     return Claim(
         verdict=file["verdict"],
         regret_lower=_float(file["regret_lower"]) or 0.0,
@@ -122,7 +124,9 @@ def _compare(file: dict[str, Any], problem: Problem, path: PathLike) -> list[str
                 f"{path} is a valid proof, but about another problem: {part} differs."
             )
 
-    mdp, states, actions = problem.mdp, file["states"], file["actions"]
+    mdp = problem.mdp
+    states = file["states"]
+    actions = file["actions"]
     require(Fraction(file["discount"]) == Fraction(repr(mdp.discount)), "the discount")
     if mdp.discount == 1 and mdp.endless:
         require(file["endless"] == mdp.endless, f'endless, which it takes as "{file["endless"]}",')
@@ -149,7 +153,8 @@ def _by_label(
     entries: list[Any], policy: list[str], states: Sequence[str], actions: Sequence[str]
 ) -> dict[str, Any]:
     """One state's moves, rewards and policy, in a form that is equal if their meaning is."""
-    moves, rewards = {}, {}
+    moves = {}
+    rewards = {}
     for action, reward, _, successors, weights in entries:
         moves[actions[action]] = _lowest_terms([states[t] for t in successors], weights)
         rewards[actions[action]] = checker.number(reward)

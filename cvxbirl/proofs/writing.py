@@ -46,7 +46,9 @@ class Findings:
 
     def parts(self, claim: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         """Those that the claim needs, by name."""
-        own, regret, undiscounted = self.own, self.regret, self.own.mdp.discount == 1
+        own = self.own
+        regret = self.regret
+        undiscounted = self.own.mdp.discount == 1
         yield "low", _vector(own.low, own.scale)
         yield "high", _vector(own.high, own.scale)
         if self.question.start is not None:
@@ -126,10 +128,12 @@ def pair_entries(model: ExactRows) -> Iterator[list[Any]]:
 
 
 def _row_entries(model: ExactRows) -> Iterator[list[Any]]:
-    starts, actions = model.starts.tolist(), (model.pairs % model.mdp.n_actions).tolist()
+    starts = model.starts.tolist()
+    actions = (model.pairs % model.mdp.n_actions).tolist()
     divisors = np.gcd.reduceat(model.weights, model.starts[:-1])
     common = np.gcd(model.paid, model.denominators)
-    tops, bottoms = model.paid // common, model.denominators // common
+    tops = model.paid // common
+    bottoms = model.denominators // common
     for row, divisor in enumerate(divisors):
         moves = slice(starts[row], starts[row + 1])
         yield [
@@ -143,7 +147,8 @@ def _row_entries(model: ExactRows) -> Iterator[list[Any]]:
 
 def policy_entries(model: ExactRows, policy: Array) -> list[list[str]]:
     """For each state, a whole weight for each of its pairs, in lowest terms."""
-    weights, counts = decimals(policy.ravel()[model.pairs])[0], model.mdp.available.sum(axis=1)
+    weights = decimals(policy.ravel()[model.pairs])[0]
+    counts = model.mdp.available.sum(axis=1)
     starts = np.cumsum(counts) - counts
     divisors = np.maximum(np.gcd.reduceat(weights, starts[counts > 0]), 1)
     weights //= np.repeat(divisors, counts[counts > 0])
