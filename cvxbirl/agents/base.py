@@ -20,7 +20,6 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.sampling import check_sample_size, simulate
-from cvxbirl.planning.soft import softmax
 
 EVEN_ODDS = 1e-6  # log-odds below this are a tie
 
@@ -77,7 +76,7 @@ class Agent(ABC):
         """The values and flows of `counts` trips from each of `starts` to its goal, or to NONE."""
         values = np.zeros(len(starts))
         flows = np.zeros(mdp.shape)
-        for _, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
+        for _, rows, pairs, behaviour in self._by_goal(mdp, reward, starts, goals):
             values[rows] = self.worth(mdp, reward, behaviour)[starts[rows]]
             entering = np.bincount(starts[rows], counts[rows], mdp.n_states)
             flows += Resolvent(mdp, behaviour.policy * pairs).occupancy(entering).clip(0)
@@ -100,7 +99,7 @@ class Agent(ABC):
         """
         parts = []
         decisions = 0
-        for goal, rows, pairs, behaviour in self._serving(mdp, reward, starts, goals):
+        for goal, rows, pairs, behaviour in self._by_goal(mdp, reward, starts, goals):
             begin = starts[rows]
             acts = np.asarray(pairs.any(axis=1))
             drawn = begin == DRAWN
@@ -113,7 +112,7 @@ class Agent(ABC):
             check_sample_size(mdp, decisions, 1)
         return joined(parts, goals)
 
-    def _serving(
+    def _by_goal(
         self, mdp: MDP, reward: Array, starts: Array, goals: Array
     ) -> Iterator[tuple[int, Array, Array, Behaviour]]:
         """Each goal that some trip must move to reach: its rows, open pairs and behaviour."""
@@ -129,7 +128,3 @@ class Agent(ABC):
     def in_another_model(self) -> "Agent":
         """Itself, unless it was fitted together with its policy."""
         return self
-
-
-def softmax_policy(mdp: MDP, q: Array) -> Array:
-    return softmax(q)[0] * mdp.available

@@ -7,7 +7,7 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first, shares
+from cvxbirl.numerics.arrays import Array, first, grouped, shares
 
 DRAWN = -1  # in place of a start state: draw one
 
@@ -31,9 +31,7 @@ class Assignment:
 
 def rows_by_goal(goals: Array) -> tuple[Array, list[Array]]:
     """The distinct goals in rising order, and the rows at which each stands."""
-    order = np.argsort(goals, kind="stable")
-    distinct, firsts = np.unique(goals[order], return_index=True)
-    return distinct, np.split(order, firsts)[1:]
+    return grouped(goals)
 
 
 def check_goals(mdp: MDP, goals: Array) -> None:
@@ -78,10 +76,14 @@ def drawn_starts(
     return generator.choice(states, count, p=shares(mdp.initial[states]))
 
 
+def no_steps() -> InputError:
+    return InputError("Every trip starts where it ends, so none has a step.")
+
+
 def joined(parts: list[tuple[Array, Demonstrations]], goals: Array) -> Demonstrations:
     """One log, in the order of `goals`, from logs that each come with their trips' numbers."""
     if not parts:
-        raise InputError("Every trip starts where it ends, so none has a step.")
+        raise no_steps()
     number = np.concatenate([numbers[log.trajectory] for numbers, log in parts])
     order = np.argsort(number, kind="stable")
     columns = {

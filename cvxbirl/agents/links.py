@@ -10,8 +10,8 @@ from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse
-from cvxbirl.numerics.factor import elimination_places
+from cvxbirl.numerics.arrays import Array, Sparse, ranges
+from cvxbirl.numerics.factor import places_for_graph
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.width import backward_order, once_per_model
 
@@ -28,6 +28,12 @@ class Batch:
     goals: Array
     rows: Array
     columns: Array  # for each row, the index of its goal in `goals`; in rising order
+
+    @classmethod
+    def of(cls, goals: Array) -> "Batch":
+        """With one row for each goal."""
+        numbers = np.arange(len(goals))
+        return cls(goals, numbers, numbers)
 
     def split(self, size: int) -> list["Batch"]:
         """Into batches of so many goals."""
@@ -82,7 +88,7 @@ class Links:
         """The links that leave these nodes, and for each its node's index among them."""
         exits = self.firsts[nodes + 1] - self.firsts[nodes]
         owner = np.repeat(np.arange(len(nodes)), exits)
-        return np.arange(len(owner)) + (self.firsts[nodes + 1] - np.cumsum(exits))[owner], owner
+        return ranges(self.firsts[nodes], exits), owner
 
     def ends(self, goals: Array) -> tuple[Array, Array]:
         """The nodes where a trip may end, each with the index of its goal."""
@@ -146,6 +152,4 @@ def _bisected(coordinates: Array, points: Array) -> Array:
 def _nodes(mdp: MDP) -> Array:
     if (order := backward_order(mdp)) is not None:  # then the matrix is triangular as it stands
         return np.argsort(order).astype(np.int32)
-    moves = graph.moves(mdp.transitions, mdp.available)
-    dominant = sp.eye_array(mdp.n_states, format="csr") - moves / (2 * mdp.n_actions)
-    return elimination_places(sp.csr_array(dominant)).astype(np.int32)
+    return places_for_graph(graph.moves(mdp.transitions, mdp.available))

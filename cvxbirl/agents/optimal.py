@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from cvxbirl import switches
-from cvxbirl.agents.base import Agent, Behaviour, softmax_policy
+from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.outliers import GAP
 from cvxbirl.model.policies import one_hot
@@ -33,7 +33,9 @@ class Optimal(Agent):
         values, actions, _ = optimise(mdp, reward)
         return self._choose(mdp, values, q_values(mdp, reward, values), actions)
 
-    def respond(self, planner: Planner, weights: Array, warm: Valuation | None = None) -> Valuation:
+    def valuation_at(
+        self, planner: Planner, weights: Array, warm: Valuation | None = None
+    ) -> Valuation:
         features = planner.features
         mdp = planner.features.mdp
         reward = features.reward(weights)
@@ -48,12 +50,12 @@ class Optimal(Agent):
             values, region = planner(reward, guess)
         return Valuation(reward, values, q_values(mdp, reward, values), region)
 
-    def behaviour(self, response: Valuation) -> Behaviour:
-        mdp = response.region.features.mdp
-        actions = response.policy.argmax(axis=1)
-        if not response.reward.any():  # the uniform policy stood in for a plan
-            return self.act(mdp, response.reward)
-        return self._choose(mdp, response.values, response.q, actions)
+    def behaviour(self, valuation: Valuation) -> Behaviour:
+        mdp = valuation.region.features.mdp
+        actions = valuation.policy.argmax(axis=1)
+        if not valuation.reward.any():  # the uniform policy stood in for a plan
+            return self.act(mdp, valuation.reward)
+        return self._choose(mdp, valuation.values, valuation.q, actions)
 
     def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
         widest = (values[:, None] - q)[mdp.available].max()
@@ -69,7 +71,8 @@ class Noisy(Optimal):
         return Resolvent(mdp, behaviour.policy).values(reward)
 
     def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
-        return Behaviour(values, self.beta * q, softmax_policy(mdp, self.beta * q))
+        scaled = self.beta * q
+        return Behaviour(values, scaled, softmax(scaled)[0] * mdp.available)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import Array, Sparse, incidence
 
 Matrix = Array | sp.csr_array | sp.csc_array
 
@@ -40,23 +40,22 @@ class Moves:
         kept, move = distinct_rows(features[pairs], pairs // mdp.n_actions)
         of_pair = np.zeros(mdp.available.size, np.int32)
         of_pair[pairs] = move
-        merged = _ones(move, pairs, (len(kept), len(of_pair))) @ mdp.transitions
-        transitions = merged + _ones(of_pair[stays], mdp.terminal, merged.shape)
+        merged = incidence(move, pairs, (len(kept), len(of_pair))) @ mdp.transitions
+        transitions = merged + incidence(of_pair[stays], mdp.terminal, merged.shape)
         state = pairs[kept] // mdp.n_actions
         discount = mdp.discount if discounted else 1.0
         return cls(transitions, features[pairs[kept]], state, of_pair, discount)
 
     def near(self, origins: Array, horizon: int) -> "Moves":
         """Enough for the paths from these states: those out of reach become one terminal state."""
-        owners = _ones(self.state, np.arange(len(self)), (self.n_states, len(self)))
         sources = np.bincount(origins, minlength=self.n_states) > 0
-        within = graph.distances(owners @ self.transitions, sources) < horizon
+        within = graph.distances(self._moves_of_states() @ self.transitions, sources) < horizon
         if within.mean() > WORTH_CUTTING:
             return self
         kept = within[self.state]
         beyond = int(within.sum())
         state = np.where(within, np.cumsum(within) - 1, beyond)
-        renumber = _ones(np.arange(len(state)), state, (len(state), beyond + 1))
+        renumber = incidence(np.arange(len(state)), state, (len(state), beyond + 1))
         stays = sp.eye_array(1, beyond + 1, k=beyond, format="csr")
         nothing = sp.csr_array((1, self.features.shape[1]))
         return Moves(
@@ -106,7 +105,11 @@ class Moves:
     def _owners(self) -> Matrix | None:
         if len(self) == self.n_states:
             return None
-        return _fastest(_ones(self.state, np.arange(len(self)), (self.n_states, len(self))))
+        return _fastest(self._moves_of_states())
+
+    def _moves_of_states(self) -> Sparse:
+        """(S, M), with a 1 at each of a state's moves."""
+        return incidence(self.state, np.arange(len(self)), (self.n_states, len(self)))
 
 
 def times(matrix: Matrix, block: Array) -> Array:
@@ -126,11 +129,6 @@ def distinct_rows(matrix: Sparse, group: Array) -> tuple[Array, Array]:
     like[differs] = differs
     is_kept = like == np.arange(len(like))
     return np.flatnonzero(is_kept), (np.cumsum(is_kept) - 1)[like]
-
-
-def _ones(rows: Array, columns: Array, shape: tuple[int, int]) -> Sparse:
-    places = rows.astype(np.int32), columns.astype(np.int32)
-    return sp.csr_array((np.ones(len(rows)), places), shape=shape)
 
 
 def _fastest(matrix: Sparse) -> Matrix:

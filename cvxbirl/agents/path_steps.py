@@ -29,12 +29,16 @@ class Partition(NamedTuple):
 
     z: Array
     log_scale: Array  # (1, G, 1); or in logs, where z is 1, (S, G, 1)
-    reach: float  # at least |log z|; infinite in logs
+    log_bound: float  # at least |log z|; infinite in logs
 
     @classmethod
     def of(cls, logs: Array) -> "Partition":
-        middle, reach = _middle(logs)
-        return cls(np.exp(logs - middle), middle, reach) if reach < MAX_LOG else cls.in_logs(logs)
+        middle, log_bound = _middle(logs)
+        return (
+            cls(np.exp(logs - middle), middle, log_bound)
+            if log_bound < MAX_LOG
+            else cls.in_logs(logs)
+        )
 
     @classmethod
     def in_logs(cls, logs: Array) -> "Partition":
@@ -42,7 +46,7 @@ class Partition(NamedTuple):
 
     @property
     def is_in_logs(self) -> bool:
-        return self.reach == np.inf
+        return self.log_bound == np.inf
 
     @property
     def logs(self) -> Array:
@@ -73,13 +77,13 @@ class Recursion:
         """The step with this number, and the partition function before it."""
         discount = self.moves.discount**number
         live = self.horizons > number if number >= self._shortest else None
-        reach = later.reach + discount * self._largest + self.moves.log_actions
-        if reach > MAX_LOG:
+        log_bound = later.log_bound + discount * self._largest + self.moves.log_actions
+        if log_bound > MAX_LOG:
             return self._in_logs(discount, live, later)
-        return self._by_product(discount, live, later, reach)
+        return self._by_product(discount, live, later, log_bound)
 
     def _by_product(
-        self, discount: float, live: Array | None, later: Partition, reach: float
+        self, discount: float, live: Array | None, later: Partition, log_bound: float
     ) -> tuple[PathStep, Partition]:
         moves = self.moves
         log_scale = later.log_scale
@@ -89,13 +93,13 @@ class Recursion:
         if live is not None:
             gain = gain * live
             z = np.where(live, z, 1)
-        if reach > MAX_LOG / 2:
-            middle, reach = _middle(np.log(z))
+        if log_bound > MAX_LOG / 2:
+            middle, log_bound = _middle(np.log(z))
             gain = gain / np.exp(middle)
             z = z / np.exp(middle)
             log_scale = log_scale + middle
         step = PathStep(discount, gain, ahead, moves.outcomes, moves.sources)
-        return step, Partition(z, log_scale, reach)
+        return step, Partition(z, log_scale, log_bound)
 
     def _in_logs(
         self, discount: float, live: Array | None, later: Partition

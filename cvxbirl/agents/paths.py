@@ -15,12 +15,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from cvxbirl.agents.path_moves import Moves, times
 from cvxbirl.agents.path_steps import Partition, PathStep, Recursion, rewarded_steps, unrewarded
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, grouped
 
 BATCH = 2048  # moves times horizons run side by side: enough to outweigh the cost of a call
 BLOCK = 50_000  # numbers in one step's changes, so that a few such arrays stay in the cache
@@ -29,8 +30,8 @@ KEPT = 16_000_000  # numbers kept between passes (128 MB); past this, steps are 
 
 
 @dataclass(frozen=True, eq=False)
-class _Batch:
-    """The starts of a few horizons."""
+class _Horizons:
+    """A batch of the starts: those of a few horizons, whose recursions run side by side."""
 
     horizons: Array  # (G,)
     steps: int  # those in which a reward counts
@@ -43,13 +44,14 @@ class _Batch:
     def departures(self) -> dict[int, tuple[Array, tuple[Array, Array]]]:
         """For each step at which some set out: their positions in `members`, and their places."""
         states, columns = self.places
-        order = np.argsort(self.delays, kind="stable")
-        steps, firsts = np.unique(self.delays[order], return_index=True)
-        groups = zip(steps.tolist(), np.split(order, firsts[1:]))
-        return {step: (group, (states[group], columns[group])) for step, group in groups}
+        steps, groups = grouped(self.delays)
+        return {
+            step: (group, (states[group], columns[group]))
+            for step, group in zip(steps.tolist(), groups)
+        }
 
 
-class Starts:
+class PathStarts:
     """Distinct starts, with how many paths set out from each. Nothing here depends on a reward."""
 
     def __init__(self, moves: Moves, states: Array, horizons: Array, counts: Array) -> None:
@@ -69,7 +71,7 @@ class Starts:
             last = min(steps, own[-1])
             ends = [tails[h] for h in own if h > steps]
             self.batches.append(
-                _Batch(own, int(last), ends, np.flatnonzero(members), places, delays[members])
+                _Horizons(own, int(last), ends, np.flatnonzero(members), places, delays[members])
             )
         self.columns = max(FEWEST_COLUMNS, BLOCK // (width * len(moves)))
         cells = sum(batch.steps * len(batch.horizons) for batch in self.batches)
@@ -97,7 +99,7 @@ def _slices(length: int, about: int) -> list[slice]:
 class Paths:
     """For an (M,) reward. Sums over the starts weigh each by its count."""
 
-    def __init__(self, starts: Starts, reward: Array) -> None:
+    def __init__(self, starts: PathStarts, reward: Array) -> None:
         self.starts = starts
         self.reward = reward
         self._kept = list(self._new_chains()) if starts.are_kept else None
@@ -113,7 +115,7 @@ class Paths:
     @cached_property
     def visits(self) -> Array:
         """(M,): Σ E[X]."""
-        return np.sum([chain.traffic[0] for _, chain in self._chains()], axis=0)
+        return np.sum([chain.traffic.visits for _, chain in self._chains()], axis=0)
 
     def mean_returns(self, change: Array) -> Array:
         """(n, c): E[X]·change for each start."""
@@ -159,6 +161,11 @@ class Paths:
             yield batch.members, _Chain(self.starts, batch, self.reward)
 
 
+class _Traffic(NamedTuple):
+    visits: Array  # (M,): Σ E[X]
+    presence: list[Array]  # for each step, the paths that are in each state, over its z
+
+
 class _Chain:
     """The paths of one batch, as a Markov chain that differs from step to step.
 
@@ -166,7 +173,7 @@ class _Chain:
     are expectations and no step needs a division.
     """
 
-    def __init__(self, starts: Starts, batch: _Batch, reward: Array) -> None:
+    def __init__(self, starts: PathStarts, batch: _Horizons, reward: Array) -> None:
         self.moves = starts.moves
         self.length = batch.steps
         self.departures = batch.departures
@@ -193,8 +200,8 @@ class _Chain:
         return logs
 
     @cached_property
-    def traffic(self) -> tuple[Array, list[Array]]:
-        """Σ E[X], (M,), and how many paths are in each state at each step."""
+    def traffic(self) -> _Traffic:
+        """By one pass forward from the starts."""
         here = np.zeros((*self._shape, 1))
         presence = []
         visits = np.zeros((len(self.moves), *here.shape[1:]))
@@ -205,7 +212,7 @@ class _Chain:
             flow = step.gain * self.moves.by_move(here)
             visits += step.discount * step.ahead * flow
             here = times(step.sources, flow)
-        return visits.sum(axis=(1, 2)), presence
+        return _Traffic(visits.sum(axis=(1, 2)), presence)
 
     @cached_property
     def squared_visits(self) -> Array:
@@ -257,7 +264,7 @@ class _Chain:
 
     def _flow(self, number: int, step: PathStep) -> Array:
         """The discounted visits to each move at this step, divided by `step.ahead`."""
-        return step.discount * step.gain * self.moves.by_move(self.traffic[1][number])
+        return step.discount * step.gain * self.moves.by_move(self.traffic.presence[number])
 
     def _set_out(self, number: int, amounts: Array, here: Array) -> None:
         """Add to `here` the amounts of the starts that set out at this step."""

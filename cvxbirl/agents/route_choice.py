@@ -15,14 +15,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.sparse import csgraph
 
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.errors import SolverError
 from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse, first
+from cvxbirl.numerics.arrays import Array, Sparse, first, incidence
 from cvxbirl.numerics.factor import superlu
 from cvxbirl.planning.soft import MAX_STEPS, divergence, soft_plan
 
@@ -57,7 +56,7 @@ class RouteChoice:
         free = self.reward >= 0
         source = links.source[free]
         target = links.target[free]
-        moves = sp.csr_array((np.ones(len(source)), (source, target)), (len(links.node),) * 2)
+        moves = incidence(source, target, (links.mdp.n_states, links.mdp.n_states))
         component = csgraph.connected_components(moves, connection="strong")[1]
         looping = source[component[source] == component[target]]
         if len(looping):
@@ -108,7 +107,7 @@ class RouteChoice:
         potential[links.node[arrivals(links.mdp, goal)]] = 0
         return potential
 
-    def _system(self, potential: Array) -> "System | None":
+    def _system(self, potential: Array) -> "RouteSystem | None":
         """None if the odds overflow. The potential is 0 at the goals, and -∞ with no route."""
         links = self.links
         with np.errstate(invalid="ignore", over="ignore"):
@@ -116,11 +115,11 @@ class RouteChoice:
             odds = np.exp(shaped, out=np.zeros(len(links)), where=shaped > np.log(NEGLIGIBLE))
         if odds.max() < RANGE:
             with suppress(SolverError):
-                return System(self, potential, odds)
+                return RouteSystem(self, potential, odds)
         return None
 
 
-class System:
+class RouteSystem:
     """The factors of I - M, under one potential."""
 
     def __init__(self, routes: RouteChoice, potential: Array, odds: Array) -> None:
@@ -178,7 +177,7 @@ class GoalBlock:
     A *cell* is a node and a column. z is 0 exactly in the cells with no route.
     """
 
-    system: System
+    system: RouteSystem
     batch: Batch
     z: Array
 

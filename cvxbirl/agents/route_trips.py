@@ -6,10 +6,9 @@ from typing import TypeVar
 import numpy as np
 
 from cvxbirl.agents.base import Behaviour
-from cvxbirl.agents.demand import DRAWN, Assignment, check_routes, drawn_starts
+from cvxbirl.agents.demand import DRAWN, Assignment, check_routes, drawn_starts, no_steps
 from cvxbirl.agents.links import GOALS_AT_A_TIME, Batch, Links
 from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
-from cvxbirl.errors import InputError
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.workers import Cores
@@ -29,8 +28,7 @@ def cores_for(links: Links) -> Cores:
 
 def behaviours(routes: RouteChoice, goals: Array) -> Iterator[Behaviour]:
     links = routes.links
-    numbers = np.arange(len(goals))
-    for batch in Batch(goals, numbers, numbers).split(GOALS_AT_A_TIME):
+    for batch in Batch.of(goals).split(GOALS_AT_A_TIME):
         for block in routes.blocks(batch):
             for column in range(len(block.batch.goals)):
                 values = block.values(links.node, column)
@@ -119,7 +117,7 @@ def simulate(
 
 def _demonstrations(links: Links, log: Array, goals: Array) -> Demonstrations:
     if not len(log):
-        raise InputError("Every trip starts where it ends, so none has a step.")
+        raise no_steps()
     trip, step, taken = log[np.argsort(log[:, 0], kind="stable")].T
     state, action = np.divmod(links.pairs[taken], links.mdp.n_actions)
     names = map(str, range(len(goals)))

@@ -65,7 +65,9 @@ class Soft(Agent):
             return route_trips.simulate(links, policies, starts, goals, horizon, generator, noise)
         return super().simulate(mdp, reward, starts, goals, horizon, generator, noise)
 
-    def respond(self, planner: Planner, weights: Array, warm: Valuation | None = None) -> Valuation:
+    def valuation_at(
+        self, planner: Planner, weights: Array, warm: Valuation | None = None
+    ) -> Valuation:
         features = planner.features
         temperature = self.temperature
         reward = features.reward(weights)
@@ -81,8 +83,8 @@ class Soft(Agent):
             reward, temperature * plan.values, temperature * plan.q, region, temperature
         )
 
-    def behaviour(self, response: Valuation) -> Behaviour:
-        return Behaviour(response.values, response.q / self.temperature, response.policy)
+    def behaviour(self, valuation: Valuation) -> Behaviour:
+        return Behaviour(valuation.values, valuation.q / self.temperature, valuation.policy)
 
     def _routes(self, mdp: MDP, reward: Array) -> RouteChoice | None:
         """If this is route choice, where one factorisation serves many goals."""

@@ -13,11 +13,11 @@ from scipy.special import entr
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.path_moves import Moves
 from cvxbirl.agents.path_steps import tilted
-from cvxbirl.agents.paths import Paths, Starts
+from cvxbirl.agents.paths import Paths, PathStarts
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import Array, Sparse, run_starts
 from cvxbirl.numerics.symmetric import Implicit, Symmetric, row_blocks
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.soft import softmax
@@ -59,8 +59,10 @@ class FirstStep:
         self.pairs = np.flatnonzero(mdp.available)
         reward = moves.features @ weights
         everywhere = np.ones(mdp.n_states, int)
-        seconds = Starts(moves, np.arange(mdp.n_states), (horizon - 1) * everywhere, everywhere)
-        self.rest = Paths(seconds, moves.discount * reward)
+        second_states = PathStarts(
+            moves, np.arange(mdp.n_states), (horizon - 1) * everywhere, everywhere
+        )
+        self.rest = Paths(second_states, moves.discount * reward)
         self.outcomes, later = tilted(mdp.transitions[self.pairs], self.rest.log_partitions)
         self.reward = np.zeros(mdp.shape)
         self.reward[mdp.available] = reward[moves.of_pair[self.pairs]]
@@ -94,7 +96,7 @@ class FirstStep:
         later = self.rest.mean_returns(self.moves.discount * change)
         q = self._features @ vectors + self.outcomes @ later
         advantages = (q - (self._policy @ q)[self._state]) / len(q)
-        totals = np.add.reduceat(advantages, np.flatnonzero(np.diff(self._state, prepend=-1)))
+        totals = np.add.reduceat(advantages, run_starts(self._state))
         slopes = advantages - self._policy[~self.mdp.ends].T @ totals
         visits = self.rest.visits_from(self.moves.discount * (self.outcomes.T @ slopes))
         return self._features.T @ slopes + self.moves.features.T @ visits

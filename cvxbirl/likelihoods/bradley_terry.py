@@ -81,8 +81,8 @@ class Comparisons(Differentiable):
     def at(self, weights: Array, warm: Point | None = None) -> "ComparisonPoint":
         point = ComparisonPoint(self, self.differences @ weights)
         if self.planner:
-            near = warm.response if warm else None
-            point.response = self.agent.respond(self.planner, weights, near)
+            near = warm.valuation if warm else None
+            point.valuation = self.agent.valuation_at(self.planner, weights, near)
         return point
 
     def details(self, weights: Array) -> dict[str, float]:
@@ -134,13 +134,11 @@ class ComparisonPoint(Point):
 
     @property
     def behaviour(self) -> Behaviour | None:
-        return self.objective.agent.behaviour(self.response) if self.response else None
+        return self.objective.agent.behaviour(self.valuation) if self.valuation else None
 
     @cached_property
     def scores(self) -> Scores:
         table = sp.diags_array(expit(-self.leads)) @ self.objective.differences
         each = sp.eye_array(len(self.leads), format="csr")
         counts = self.objective.counts
-        return Scores(
-            table.toarray, table.__matmul__, table.T.__matmul__, each, counts, each, counts
-        )
+        return Scores.of_table(table, counts, each, counts)

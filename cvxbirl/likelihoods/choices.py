@@ -67,10 +67,10 @@ class ChoiceObjective(Differentiable):
         self.counts = self.stacked.counts[self.visited.states]
 
     def at(self, weights: Array, warm: Point | None = None) -> "ChoicePoint":
-        return ChoicePoint(self, self.respond(weights, warm))
+        return ChoicePoint(self, self.valuation_at(weights, warm))
 
-    def respond(self, weights: Array, warm: Point | None) -> Valuation:
-        return self.agent.respond(self.planner, weights, warm.response if warm else None)
+    def valuation_at(self, weights: Array, warm: Point | None) -> Valuation:
+        return self.agent.valuation_at(self.planner, weights, warm.valuation if warm else None)
 
     def smoothings(self) -> Iterator[Differentiable]:
         """The same loss on soft Q-values, which tend to Q* as their temperature falls."""
@@ -83,15 +83,15 @@ class ChoiceObjective(Differentiable):
 
 
 class ChoicePoint(Point):
-    response: Valuation
+    valuation: Valuation
 
-    def __init__(self, objective: ChoiceObjective, response: Valuation) -> None:
+    def __init__(self, objective: ChoiceObjective, valuation: Valuation) -> None:
         self.objective = objective
-        self.response = response
-        self.region = response.region
+        self.valuation = valuation
+        self.region = valuation.region
         self.visited = objective.visited
         self.counts = objective.counts
-        self.q = response.q[self.visited.states]
+        self.q = valuation.q[self.visited.states]
         value, slope = objective.loss.log_likelihood(self.q, self.counts)
         if np.shape(slope) != self.q.shape or np.isnan(value):
             raise InputError(
@@ -103,8 +103,8 @@ class ChoicePoint(Point):
 
     @cached_property
     def gradient(self) -> Array:
-        direct = self.visited.transposed[1] @ self.slope.ravel()
-        return direct + self.objective.everywhere.transposed[1] @ self._carried.ravel()
+        direct = self.visited.features_transposed @ self.slope.ravel()
+        return direct + self.objective.everywhere.features_transposed @ self._carried.ravel()
 
     @cached_property
     def curvature(self) -> Symmetric:
@@ -112,15 +112,17 @@ class ChoicePoint(Point):
 
     @cached_property
     def information(self) -> Symmetric:
-        if not self.response.temperature:
+        if not self.valuation.temperature:
             return self.curvature
         amounts = self._second_derivative
         everywhere = self.objective.everywhere
-        return self.curvature + QVariance.of(self.region, everywhere, amounts, self.response.policy)
+        return self.curvature + QVariance.of(
+            self.region, everywhere, amounts, self.valuation.policy
+        )
 
     @cached_property
     def behaviour(self) -> Behaviour:
-        return self.objective.agent.behaviour(self.response)
+        return self.objective.agent.behaviour(self.valuation)
 
     def variance(self, amounts: Array, policy: Array) -> QVariance:
         """Σ amounts·(∇Q less its mean under the policy)², over the visited pairs."""
@@ -129,12 +131,12 @@ class ChoicePoint(Point):
     @property
     def _second_derivative(self) -> Array:
         self.region.prepare()
-        return self.response.second_derivative(self._carried)
+        return self.valuation.second_derivative(self._carried)
 
     @cached_property
     def _carried(self) -> Array:
         """(S, A): the slope, carried forward from the successors along the agent's policy."""
-        arrivals = self.visited.transposed[0] @ self.slope.ravel()
+        arrivals = self.visited.transitions_transposed @ self.slope.ravel()
         accuracy = KINKED_ACCURACY if self.objective.kinked else SMOOTH_ACCURACY
         resolvent = self.region.resolvent
         return resolvent.occupancy(resolvent.mdp.discount * arrivals, accuracy)
@@ -148,7 +150,7 @@ class SoftmaxChoices(ChoiceObjective):
     ignores_shaping = True
 
     def at(self, weights: Array, warm: Point | None = None) -> "SoftmaxPoint":
-        return SoftmaxPoint(self, self.respond(weights, warm))
+        return SoftmaxPoint(self, self.valuation_at(weights, warm))
 
     def barriers(self) -> Iterator[Differentiable]:
         """As values diverge, some action's chance vanishes. So count a trace of every action."""

@@ -58,7 +58,7 @@ class Point(ABC):
     """
 
     value: float
-    response: Valuation | None = None  # a warm start for a point nearby
+    valuation: Valuation | None = None  # a warm start for a point nearby
 
     @property
     @abstractmethod

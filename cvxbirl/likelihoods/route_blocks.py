@@ -16,7 +16,7 @@ from cvxbirl.agents.base import EVEN_ODDS
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, run_starts
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ class Decisions:
     def with_moments(self, block: GoalBlock) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         return self.log_probabilities(block), self.moments(block)
 
-    def choices(self, block: GoalBlock) -> DecisionScores:
+    def scores(self, block: GoalBlock) -> DecisionScores:
         """From all the links that were open where a decision was made."""
         batch = block.batch
         width = len(block.batch.goals)
@@ -108,7 +108,7 @@ class Decisions:
         cells, cell = np.unique(cells, return_inverse=True)
         options, owner, columns = self._open_links(block, *np.divmod(cells, width))
         logs = block.log_probabilities(options, columns)
-        firsts = np.flatnonzero(np.diff(owner, prepend=-1))
+        firsts = run_starts(owner)
         lead = np.maximum.reduceat(logs, firsts) - np.minimum.reduceat(logs, firsts)
         ties = (lead <= EVEN_ODDS) & (np.bincount(owner) > 1)
         slopes = self._advantage_slopes(block, options, columns)

@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvxbirl import switches
 from cvxbirl.agents.links import Batch
@@ -112,7 +111,7 @@ class TripsPoint(Point):
 
     @cached_property
     def curvature(self) -> Symmetric:
-        return self._unscaled(lambda: self._choices.fisher)
+        return self._unscaled(lambda: self._decision_scores.fisher)
 
     @cached_property
     def log_odds(self) -> Symmetric:
@@ -120,13 +119,10 @@ class TripsPoint(Point):
 
     @cached_property
     def scores(self) -> Scores:
-        table = self._choices.scores
+        table = self._decision_scores.scores
         demos = self.trips.demos
-        return Scores(
-            lambda: table,
-            lambda vectors: table @ vectors,
-            lambda vectors: table.T @ vectors,
-            sp.eye_array(len(table), format="csr"),
+        return Scores.of_table(
+            table,
             self.decisions.counts,
             membership(demos.trajectory, self.decisions.row, len(table)),
             demos.weights,
@@ -134,7 +130,7 @@ class TripsPoint(Point):
 
     @property
     def ties(self) -> Array:
-        return self._choices.ties[self.decisions.row]
+        return self._decision_scores.ties[self.decisions.row]
 
     @property
     def by_trajectory(self) -> Array:
@@ -158,13 +154,13 @@ class TripsPoint(Point):
         return np.sum([hessian for _, hessian in self._moments], axis=0)
 
     @cached_property
-    def _choices(self) -> DecisionScores:
+    def _decision_scores(self) -> DecisionScores:
         count = len(self.logs)
         sizes = self.decisions.sizes
         scores = np.empty((count, len(sizes)))
         ties = np.empty(count, bool)
         fisher = np.zeros((len(sizes), len(sizes)))
-        for part in self._over_blocks(Decisions.choices):
+        for part in self._over_blocks(Decisions.scores):
             scores[part.rows] = part.scores * sizes
             ties[part.rows] = part.ties
             fisher += part.fisher
@@ -176,8 +172,7 @@ class TripsPoint(Point):
         goals = np.concatenate([batch.goals for batch in decisions.batches])
         at_a_time = max(SAMPLED_LINKS // len(decisions.links), 1)
         count = min(max(at_a_time, SAMPLED_GOALS), len(goals))
-        numbers = np.arange(count)
-        sample = Batch(goals[numbers * len(goals) // count], numbers, numbers).split(at_a_time)
+        sample = Batch.of(goals[np.arange(count) * len(goals) // count]).split(at_a_time)
         blocks = (block for batch in sample for block in routes.blocks(batch))
         totals, counts = zip(*map(decisions.log_odds, blocks))
         return np.sum(totals, axis=0) / sum(counts)

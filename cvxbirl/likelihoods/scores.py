@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import Array, Sparse, incidence
 from cvxbirl.numerics.symmetric import Implicit, Product, Symmetric, row_blocks
 
 
@@ -25,6 +25,21 @@ class Scores:
     counts: Array  # (N,): how often each was seen
     trajectories: Sparse  # (n, m): likewise for one copy of each trajectory
     copies: Array  # (n,): the trajectories' weights
+
+    @classmethod
+    def of_table(
+        cls, table: Array | Sparse, counts: Array, trajectories: Sparse, copies: Array
+    ) -> "Scores":
+        """From a table that is at hand, and has one row for each distinct observation."""
+        return cls(
+            lambda: table if isinstance(table, np.ndarray) else table.toarray(),
+            lambda vectors: table @ vectors,
+            lambda vectors: table.T @ vectors,
+            sp.eye_array(table.shape[0], format="csr"),
+            counts,
+            trajectories,
+            copies,
+        )
 
     @cached_property
     def table(self) -> Array:
@@ -63,4 +78,4 @@ class Scores:
 
 def membership(group: Array, row: Array, n_rows: int) -> Sparse:
     """(groups, n_rows): how often each group holds each row."""
-    return sp.csr_array((np.ones(len(row)), (group, row)), shape=(group.max() + 1, n_rows))
+    return incidence(group, row, (group.max() + 1, n_rows))

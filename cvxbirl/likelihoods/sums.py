@@ -56,7 +56,7 @@ class SumPoint(Point):
         self.choices = choices
         self.comparisons = comparisons
         self.value = choices.value + comparisons.value
-        self.response = choices.response
+        self.valuation = choices.valuation
 
     @cached_property
     def gradient(self) -> Array:

@@ -15,7 +15,7 @@ import scipy.sparse as sp
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.path_moves import Moves, distinct_rows
 from cvxbirl.agents.path_steps import rewarded_steps
-from cvxbirl.agents.paths import Paths, Starts
+from cvxbirl.agents.paths import Paths, PathStarts
 from cvxbirl.agents.trajectories import FirstStep, Trajectories, check_horizon
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
@@ -81,7 +81,7 @@ class Observed:
     start: Array  # (N,): an index of `starts`
     trajectory: Array  # (N,): the one that each is part of
     weights: Array  # of the trajectories
-    starts: Starts
+    starts: PathStarts
 
     @classmethod
     def of(cls, mdp: MDP, demos: Demonstrations, moves: Moves) -> "Observed":
@@ -111,7 +111,7 @@ class Observed:
         keys = np.where(ended, longest, lengths) * mdp.n_states + moves.state[taken[firsts]]
         keys, start = np.unique(keys, return_inverse=True)
         horizons, states = np.divmod(keys, mdp.n_states)
-        starts = Starts(moves, states, horizons, np.bincount(start, demos.copies[firsts]))
+        starts = PathStarts(moves, states, horizons, np.bincount(start, demos.copies[firsts]))
         return cls(visits, log_chances, start, demos.trajectory[firsts], demos.weights, starts)
 
     @cached_property

@@ -39,6 +39,31 @@ def entry_rows(matrix: Sparse) -> Array:
     return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
 
 
+def incidence(rows: Array, columns: Array, shape: tuple[int, int]) -> Sparse:
+    """The matrix that counts how often each (row, column) is listed."""
+    places = rows.astype(np.int32), columns.astype(np.int32)
+    return sp.csr_array((np.ones(len(rows)), places), shape=shape)
+
+
+def run_starts(keys: Array) -> Array:
+    """Where each run of equal keys begins. No key is negative."""
+    return np.flatnonzero(np.diff(keys, prepend=-1))
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """The ranges of these lengths from these starts, end to end: the entries of some CSR rows."""
+    places = np.cumsum(lengths) - lengths  # of each range in the result
+    offsets = np.repeat(starts - places, lengths)
+    return offsets + np.arange(len(offsets))
+
+
+def grouped(keys: Array) -> tuple[Array, list[Array]]:
+    """The distinct keys in rising order, and the indices at which each stands."""
+    order = np.argsort(keys, kind="stable")
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return distinct, np.split(order, firsts)[1:]
+
+
 def frozen(array: Array) -> Array:
     array.flags.writeable = False
     return array
@@ -71,7 +96,7 @@ def overwrite_rows(matrix: Sparse, rows: Array, new: Sparse) -> bool:
     lengths = np.diff(new.indptr)
     if (matrix.indptr[rows + 1] - starts != lengths).any():
         return False
-    entries = np.repeat(starts - new.indptr[:-1], lengths) + np.arange(new.nnz)
+    entries = ranges(starts, lengths)
     matrix.indices[entries] = new.indices
     matrix.data[entries] = new.data
     return True

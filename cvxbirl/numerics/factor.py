@@ -64,6 +64,13 @@ def elimination_places(matrix: Sparse) -> Array:
     return places
 
 
+def places_for_graph(links: Sparse) -> Array:
+    """`elimination_places` for every matrix with the pattern of I + links, which are positive."""
+    # Any matrix with this pattern will do, and a dominant diagonal makes it safe to factor.
+    diagonal = 1 + links.sum(axis=1).max()
+    return elimination_places(links + diagonal * sp.eye_array(links.shape[0], format="csr"))
+
+
 def factor_in_order(permuted: sp.csc_array, order: Array, place: Array) -> Solve:
     """Solves with a matrix, given as `matrix[order][:, order]`. `place` inverts `order`."""
     factors = superlu(permuted, "NATURAL")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, ranges, run_starts
 
 DENSE = 0.03  # the share of all possible moves from which the rest are eliminated in a table
 BLOCK = 48  # states of that table whose paths are added up in one product of matrices
@@ -98,8 +98,8 @@ def _without(moves: _Moves, gone: Array) -> tuple[_Moves, _Moves]:
     # Each move in, followed by each move out.
     counts = np.bincount(out.source, minlength=len(gone))
     repeats = counts[into.target]
-    offsets = (np.cumsum(counts) - counts)[into.target] - (np.cumsum(repeats) - repeats)
-    second = np.repeat(offsets, repeats) + np.arange(repeats.sum())
+    first_out = np.cumsum(counts) - counts
+    second = ranges(first_out[into.target], repeats)
     through = _Moves(
         np.repeat(into.source, repeats),
         out.target[second],
@@ -115,7 +115,7 @@ def _merged(moves: _Moves, size: int) -> _Moves:
     """In order, with the moves that join the same two states added up."""
     keys = moves.source * size + moves.target
     order = np.argsort(keys, kind="stable")
-    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    firsts = run_starts(keys[order])
     kept = order[firsts]
     sums = np.logaddexp.reduceat(moves.log[order], firsts)
     return _Moves(moves.source[kept], moves.target[kept], sums)

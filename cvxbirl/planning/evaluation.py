@@ -19,6 +19,7 @@ from cvxbirl.planning.loops import CANCELS, cancelling_loop, gaining_loop
 
 UNDERFLOW = 1e-295  # a residual below this has lost its relative accuracy
 MAX_STEPS = 1e13  # in an episode; past it, rounding leaves a value fewer than three digits
+STEPS_ACCURACY = 1e-3  # of the solve that counts those steps
 CORRECTION = 1e-6  # the accuracy asked of each step of iterative refinement
 MAX_CORRECTIONS = 60  # enough, at six digits each, for values that span all of a float's range
 FULL_CORRECTION = 4  # every so many steps, even residuals that are only rounding are corrected
@@ -120,7 +121,7 @@ def accurate_values(
     """
     mdp = resolvent.mdp
     if mdp.discount == 1:  # a small residual means little once episodes are astronomically long
-        steps = resolvent.solve(np.ones(mdp.n_states), accuracy=1e-3)
+        steps = resolvent.steps(STEPS_ACCURACY)
         if not 0 < steps.min() <= steps.max() < MAX_STEPS:
             raise _too_long(mdp, int(np.abs(steps).argmax()))
     if resolvent.is_direct:

@@ -27,6 +27,7 @@ CACHE_SIZE = 4  # regions; more were seldom met again
 HESSIAN_ACCURACY = 1e-6  # of an iterative solve; it costs half as much as one to rounding
 PLAN_ACCURACY = 1e-10  # relative to the reward, before the horizon magnifies it
 
+LEAST_STOPPING = 1e-9  # stands in for 1 - γ at discount 1, where no tolerance is used
 GUESS_ACCURACY = 1e-4  # of the solve behind a first guess
 
 
@@ -45,9 +46,14 @@ class StateRows:
             self.features = self.features[pairs]
 
     @cached_property
-    def transposed(self) -> tuple[sp.csc_array, sp.csc_array]:
-        """Views of both, which on a small model take longer to make than to multiply by."""
-        return self.transitions.T, self.features.T
+    def transitions_transposed(self) -> sp.csc_array:
+        """A view, which on a small model takes longer to make than to multiply by."""
+        return self.transitions.T
+
+    @cached_property
+    def features_transposed(self) -> sp.csc_array:
+        """Likewise."""
+        return self.features.T
 
 
 class Region:
@@ -95,22 +101,25 @@ class Region:
         gradient -= self.jacobian[states, None]
         return gradient.reshape(-1, len(self.features))
 
-    def push_forward(self, blocks: list[StateRows], directions: Array) -> list[Array]:
-        """∇Q·directions at each block of states, (n, A, m), by one solve with m columns."""
+    def push_forward(self, row_sets: list[StateRows], directions: Array) -> list[Array]:
+        """∇Q·directions at each set of states, (n, A, m), by one solve with m columns."""
         later = self.features.mdp.discount * self.resolvent.solve(self.earned @ directions)
         return [
             (rows.features @ directions + rows.transitions @ later).reshape(*rows.shape, -1)
-            for rows in blocks
+            for rows in row_sets
         ]
 
-    def pull_back(self, blocks: list[StateRows], slopes: list[Array]) -> Array:
+    def pull_back(self, row_sets: list[StateRows], slopes: list[Array]) -> Array:
         """The transpose of `push_forward`: Σ ∇Qᵀ·slopes, (K, m)."""
         flat = [slope.reshape(-1, slope.shape[2]) for slope in slopes]
-        arrivals = sum(rows.transposed[0] @ slope for rows, slope in zip(blocks, flat))
-        visits = self.resolvent.solve(self.features.mdp.discount * np.asarray(arrivals), True)
-        return sum(
-            (rows.transposed[1] @ s for rows, s in zip(blocks, flat)), self.earned.T @ visits
+        arrivals = sum(rows.transitions_transposed @ slope for rows, slope in zip(row_sets, flat))
+        visits = self.resolvent.solve(
+            self.features.mdp.discount * np.asarray(arrivals), transpose=True
         )
+        gradient = self.earned.T @ visits
+        for rows, slope in zip(row_sets, flat):
+            gradient = gradient + rows.features_transposed @ slope
+        return gradient
 
 
 class Planner:
@@ -135,10 +144,10 @@ class Planner:
         self._values: Array | None = None
 
     def __call__(
-        self, reward: Array, guess: Array | None = None, slack: float = 0
+        self, reward: Array, guess: Array | None = None, allowed_loss: float = 0
     ) -> tuple[Array, Region]:
         """V* and an optimal region, for an (S, A) reward. Its policy may lose up to `slack`."""
-        values, region = self._known(reward) or self._plan(reward, guess, slack)
+        values, region = self._known(reward) or self._plan(reward, guess, allowed_loss)
         others = [other for other in self._regions if other is not region]
         self._regions = [region, *others][: self.capacity]
         self._policy = region.policy
@@ -159,7 +168,7 @@ class Planner:
     ) -> tuple[Array, Region]:
         mdp = self.features.mdp
         self.plans += 1
-        horizon = 1 / max(1 - mdp.discount, 1e-9)
+        horizon = 1 / max(1 - mdp.discount, LEAST_STOPPING)
         tolerance = max(allowed_loss / 2, PLAN_ACCURACY * np.abs(reward).max() * horizon**1.5)
         guess = self._values if guess is None else guess
         values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)

@@ -97,9 +97,13 @@ class Resolvent:
         """V^π, (S,), for a reward on pairs."""
         return self.solve(self.average(reward.ravel()))
 
-    def jacobian(self, features: Sparse, accuracy: float = ACCURACY) -> Array:
-        """∇V^π, (S, K): the value of each feature."""
-        return self.solve(self.average(features).toarray(), accuracy=accuracy)
+    def steps(self, accuracy: float) -> Array:
+        """(S,): the expected discounted number of states that an episode visits, its last included.
+
+        At discount 1 this bounds how far a solve magnifies errors. A system that is singular in
+        double precision shows as entries that are huge, negative or NaN.
+        """
+        return self.solve(np.ones(self.mdp.n_states), accuracy=accuracy)
 
     def occupancy(self, start: Array, accuracy: float = ACCURACY) -> Array:
         """Discounted visits to each pair, (S, A), from any weights on the states."""

@@ -57,9 +57,9 @@ def _masses(jumps: Sparse, classes: Array, recurrent: Array, start: Array) -> Ar
     """How much of the start comes to each class for good."""
     entering = 1.0 * recurrent
     if len(np.unique(classes[recurrent])) > 1:
-        visits = _solved(jumps, recurrent, start)
+        visits = _visits_by_solving(jumps, recurrent, start)
         if visits is None:
-            visits = _eliminated(jumps, recurrent, start)
+            visits = _visits_by_elimination(jumps, recurrent, start)
         arrives = recurrent[jumps.indices]
         flows = np.exp(visits[entry_rows(jumps)[arrives]] + np.log(jumps.data[arrives]))
         entering *= start + np.bincount(jumps.indices[arrives], flows, len(start))
@@ -71,15 +71,17 @@ def _log_returns(jumps: Sparse, classes: Array, recurrent: Array) -> Array:
 
     An ordinary solve needs a state to which the chain soon returns from anywhere.
     """
-    for crowding in (_soon, _at_length):
+    for crowding in (_crowd_soon, _crowd_at_length):
         anchors = _busiest(crowding(jumps), classes) & recurrent
-        visits = _solved(jumps, anchors | ~recurrent, anchors @ jumps)
+        visits = _visits_by_solving(jumps, anchors | ~recurrent, anchors @ jumps)
         if visits is not None:
             return np.where(anchors, 0, visits)
-    return np.where(anchors, 0, _eliminated(jumps, anchors | ~recurrent, anchors @ jumps))
+    return np.where(
+        anchors, 0, _visits_by_elimination(jumps, anchors | ~recurrent, anchors @ jumps)
+    )
 
 
-def _soon(jumps: Sparse) -> Array:
+def _crowd_soon(jumps: Sparse) -> Array:
     """Where an even crowd gathers in a few moves. That is cheap, but may be a shallow well."""
     crowd = np.ones(jumps.shape[0])
     for _ in range(SWEEPS):
@@ -87,7 +89,7 @@ def _soon(jumps: Sparse) -> Array:
     return crowd
 
 
-def _at_length(jumps: Sparse) -> Array:
+def _crowd_at_length(jumps: Sparse) -> Array:
     """Where an even crowd spends a very long time."""
     mdp = MDP(jumps, 1 - 1 / LONG_TIME, terminal=np.diff(jumps.indptr) == 0)
     resolvent = Resolvent(mdp, np.zeros(mdp.n_states, int))
@@ -102,19 +104,19 @@ def _busiest(crowd: Array, classes: Array) -> Array:
     return mask
 
 
-def _solved(jumps: Sparse, stops: Array, start: Array) -> Array | None:
+def _visits_by_solving(jumps: Sparse, stops: Array, start: Array) -> Array | None:
     """The logarithm of each state's visits before a masked stop. None if they are too many."""
     if stops.all():
         return np.full(len(stops), -np.inf)
     with suppress(SolverError):
         resolvent = Resolvent(MDP(jumps, 1, terminal=stops), np.zeros(len(stops), int))
-        lengths = resolvent.solve(np.ones(len(stops)), accuracy=ROUGHLY)
+        lengths = resolvent.steps(ROUGHLY)
         if 0 < lengths.min() <= lengths.max() < MAX_MOVES:
             return np.log(resolvent.occupancy(start)[:, 0].clip(0))
     return None
 
 
-def _eliminated(jumps: Sparse, stops: Array, start: Array) -> Array:
+def _visits_by_elimination(jumps: Sparse, stops: Array, start: Array) -> Array:
     """The same, however many they are."""
     rows = jumps[~stops]
     found = log_visits(rows[:, ~stops], rows @ stops, start[~stops])

@@ -14,9 +14,9 @@ from cvxbirl.numerics.arrays import Array, entry_rows
 from cvxbirl.numerics.factor import (
     Factoriser,
     Solve,
-    elimination_places,
     factor_dense,
     factor_in_order,
+    places_for_graph,
 )
 from cvxbirl.planning.width import once_per_model, width
 
@@ -97,8 +97,7 @@ def _sparse_places(mdp: MDP) -> Array | None:
     size = mdp.n_states
     if links.nnz > FULL_PATTERN * size**2 or width(mdp) > FULL_WIDTH * size:
         return None
-    # Any matrix with this pattern will do, and a dominant diagonal makes it safe to factor.
-    return elimination_places(links + (mdp.n_actions + 1) * sp.eye_array(size, format="csr"))
+    return places_for_graph(links)
 
 
 systems = once_per_model(Systems)

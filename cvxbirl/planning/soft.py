@@ -18,6 +18,7 @@ from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import backward_order
 
 MAX_STEPS = 1e9  # at discount 1, longer episodes cannot be told from endless ones
+STEPS_ACCURACY = 1e-6  # of the solve that counts those steps
 MAX_ITERATIONS = 200  # tens are usual. A discounted model, sure to converge, gets one more a state
 ABSOLUTE = 1e-11
 RELATIVE = 2e-14  # the final residual: in log-odds, and the rounding of values
@@ -124,7 +125,7 @@ def _require_finite(resolvent: Resolvent, values: Array) -> None:
     """Soft values diverge when the entropy of a loop outweighs its cost: episodes never end."""
     mdp = resolvent.mdp
     with suppress(SolverError):
-        steps = resolvent.solve(np.ones(mdp.n_states), accuracy=1e-6)
+        steps = resolvent.steps(STEPS_ACCURACY)
         if steps.min() > 0 and steps.max() < MAX_STEPS:
             return
         values = np.abs(steps)

@@ -95,10 +95,10 @@ class QVariance(Symmetric):
 
     def __matmul__(self, vectors: Array) -> Array:
         self.region.prepare()
-        blocks = [term.rows for term in self.terms]
-        changes = self.region.push_forward(blocks, vectors)
+        row_sets = [term.rows for term in self.terms]
+        changes = self.region.push_forward(row_sets, vectors)
         slopes = [term.product_in_q(change) for term, change in zip(self.terms, changes)]
-        return self.region.pull_back(blocks, slopes)
+        return self.region.pull_back(row_sets, slopes)
 
     def preconditioner(self, shift: Callable[[], Sparse]) -> Product | None:
         """With a weight for each state, w = LV for L = I - γT^π, and the matrix in V is sparse."""

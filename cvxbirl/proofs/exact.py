@@ -16,7 +16,7 @@ import numpy as np
 
 from cvxbirl.model.endless import with_stop
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, ranges, run_starts
 
 _BLOCK = 200_000  # rows multiplied at a time, to bound the memory held in big integers
 whole_numbers = np.frompyfunc(int, 1, 1)
@@ -80,8 +80,7 @@ class ExactRows:
         chosen = copy.copy(self)
         lengths = np.diff(self.starts)[rows]
         chosen.starts = np.append(0, np.cumsum(lengths))
-        offsets = np.repeat(self.starts[rows] - chosen.starts[:-1], lengths)
-        entries = offsets + np.arange(len(offsets))
+        entries = ranges(self.starts[rows], lengths)
         chosen.successors = self.successors[entries]
         chosen.weights = self.weights[entries]
         chosen.pairs = self.pairs[rows]
@@ -92,7 +91,7 @@ class ExactRows:
 
     def mixed(self, probabilities: Array) -> "ExactRows":
         """One row for each state: the mean of its rows, weighted by their probabilities."""
-        firsts = np.flatnonzero(np.diff(self.state, prepend=-1))
+        firsts = run_starts(self.state)
         if len(firsts) == len(self.state):
             return self
         common = np.repeat(
