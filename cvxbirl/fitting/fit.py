@@ -28,8 +28,8 @@ from cvxbirl.optimise.solvers import installed
 from cvxbirl.priors import Prior
 from cvxbirl.results import remarks
 from cvxbirl.results.fit import Fit
-from cvxbirl.results.prediction import Setting
 from cvxbirl.results.preference_score import preference_record
+from cvxbirl.results.setting import Setting
 from cvxbirl.results.weights import checked_weights
 
 MOST = 0.5  # a fit is degenerate if more than this share of the choices tie

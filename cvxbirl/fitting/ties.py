@@ -9,7 +9,7 @@ from cvxbirl.agents.optimal import SOLVER_NOISE
 from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.results.prediction import Setting
+from cvxbirl.results.setting import Setting
 
 
 def share_of_ties(

@@ -23,12 +23,12 @@ from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, frozen, top_indices
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.regions.robust import bound_of, checked_share
+from cvxbirl.results.averages import PosteriorForecast, central
 from cvxbirl.results.fit import MAX_SHOWN, finite
 from cvxbirl.results.forecast import Forecast
-from cvxbirl.results.prediction import Setting
-from cvxbirl.results.predictive import PosteriorForecast, central
 from cvxbirl.results.preference_score import comparisons_beta
 from cvxbirl.results.regret import Policies, regrets_from
+from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Start, as_demand
 from cvxbirl.results.weights import checked_weights, matching_order
 

@@ -16,8 +16,8 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, frozen, top_indices
 from cvxbirl.results import intervals, remarks, transfer
 from cvxbirl.results.forecast import Forecast, forecast_of
-from cvxbirl.results.prediction import Setting
 from cvxbirl.results.preference_score import asks_for_preferences, preference_score
+from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Start
 from cvxbirl.results.uncertainty import Covariance, Uncertainty, multiplier
 from cvxbirl.results.weights import columns

@@ -19,8 +19,8 @@ from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.sampling import check_sample_size
 from cvxbirl.results import remarks, transfer
-from cvxbirl.results.equal_fits import Doubts, doubts
-from cvxbirl.results.prediction import Setting
+from cvxbirl.results.doubts import Doubts, doubts
+from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Demand, Start, as_demand
 from cvxbirl.results.weights import checked_weights
 

@@ -4,7 +4,7 @@ import pytest
 import cvxbirl as cb
 from cvxbirl.agents.optimal import Optimal
 from cvxbirl.agents.soft import Soft
-from cvxbirl.results.prediction import Setting
+from cvxbirl.results.setting import Setting
 
 # From a: to b at a cost of 1, or to x at 3. From b: to x at 1, or to y at 1. From c: only to y.
 MOVES = np.zeros((5, 2, 5))

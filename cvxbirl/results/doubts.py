@@ -19,7 +19,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.results import transfer
-from cvxbirl.results.prediction import Setting
+from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Demand
 from cvxbirl.results.uncertainty import RESTS_ON
 from cvxbirl.results.weights import columns
