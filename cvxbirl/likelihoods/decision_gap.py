@@ -25,7 +25,7 @@ from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import SIMPLEX_FIRST, solve, solved
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack
@@ -239,13 +239,14 @@ def _by_program(features: Features, loops: Array) -> Array | None:
     """
     weights = cp.multiply(1 / features.sizes, cp.Variable(len(features)))
     _, slack = bellman_slack(features.mdp, features.reward(weights), loops)
-    for _, outcome in attempts(cp.sum(cp.minimum(slack, 1)), [slack >= 0], SIMPLEX_FIRST):
-        if outcome != "solved":
-            continue
+
+    def check() -> Array | None:
         found = solved(slack)
         is_zero = np.abs(found) < SOLVER_ERROR
-        if (is_zero | (found > 1 - SOLVER_ERROR)).all():
-            free = loops.copy()
-            free[loops] = is_zero
-            return free
-    return None
+        if not (is_zero | (found > 1 - SOLVER_ERROR)).all():
+            return None
+        free = loops.copy()
+        free[loops] = is_zero
+        return free
+
+    return solve(cp.sum(cp.minimum(slack, 1)), [slack >= 0], check, SIMPLEX_FIRST)

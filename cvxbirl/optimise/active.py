@@ -7,7 +7,7 @@ from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import solve, solved
 from cvxbirl.optimise.target import Space
 
 TOUCHING = 1e-6  # in x, relative to the largest weight: a solver stops this short of a bound
@@ -62,14 +62,16 @@ def _blocked(space: Space, weights: Array, gradient: Array) -> Array:
     move, pushed = cp.Variable(len(weights)), cp.Parameter(len(weights))
     constraints = space.density.support.step_constraints(weights, unit, move)
 
+    def check() -> Array | None:
+        inside = space.density.support.contains(weights + unit * solved(move))
+        return solved(move) if inside else None
+
     def projected(point: Array) -> Array:
         pushed.value = point
-        for _, outcome in attempts(-cp.sum_squares(move - pushed), constraints, INTERIOR_FIRST):
-            if outcome == "solved" and space.density.support.contains(
-                weights + unit * solved(move)
-            ):
-                return solved(move)
-        raise SolverError("No solver could project on the prior's constraints. Simplify them.")
+        found = solve(-cp.sum_squares(move - pushed), constraints, check)
+        if found is None:
+            raise SolverError("No solver could project on the prior's constraints. Simplify them.")
+        return found
 
     centre = projected(outward)
     jacobian = np.array([projected(outward + NUDGE * e) - centre for e in np.eye(len(weights))])

@@ -17,7 +17,7 @@ from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.concave import BoundedMaximum, Concave, Oracle, OutsideDomain, Plane, widening
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import solve, solved
 
 ROUGHNESS = 0.002  # an evaluation may be off by this share of the present gap
 FIRST_CAUTION = 0.5  # the best point's share of the next one
@@ -123,14 +123,20 @@ class _Search:
             step >= -1,
             *prior.support.step_constraints(centre, radius, step),
         ]
-        for _, outcome in attempts(goal / size, constraints, INTERIOR_FIRST):
-            if outcome != "solved":
-                continue
+
+        def check() -> _Proposal | None:
             weights = prior.support.project(centre + radius * solved(step))
-            if prior.support.contains(weights):
-                value = target.value(min(plane(weights) for plane in self.planes), weights)
-                return _Proposal(weights, value, size * np.ravel(below.dual_value).clip(0) / spans)
-        raise SolverError("No solver could take a step within the prior. Simplify its constraints.")
+            if not prior.support.contains(weights):
+                return None
+            value = target.value(min(plane(weights) for plane in self.planes), weights)
+            return _Proposal(weights, value, size * np.ravel(below.dual_value).clip(0) / spans)
+
+        proposal = solve(goal / size, constraints, check)
+        if proposal is None:
+            raise SolverError(
+                "No solver could take a step within the prior. Simplify its constraints."
+            )
+        return proposal
 
     def answer(self, proposal: _Proposal, radius: Array) -> BoundedMaximum:
         """The master only proposes multipliers. The bound that they imply is worked out here."""

@@ -19,7 +19,14 @@ from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse, compressed
 from cvxbirl.optimise.concave import BoundedMaximum, Concave, Oracle, OutsideDomain, Plane, widening
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts, is_infeasible, solved
+from cvxbirl.optimise.solvers import (
+    INTERIOR_FIRST,
+    SIMPLEX_FIRST,
+    Status,
+    checked_answers,
+    is_infeasible,
+    solved,
+)
 
 FEASIBLE = 1e-7  # a row's violation, relative to its terms, that is put down to rounding
 DRIFTED = 100  # units; larger weights may have slid along a direction in which the target is level
@@ -185,14 +192,24 @@ def _best_answer(
     outcomes: dict[str, str],
     radius: Array | None,
 ) -> BoundedMaximum | None:
-    program, best = _Program(target, function, radius), None
-    for name, outcome in attempts(program.goal, program.constraints, solvers):
-        outcomes.setdefault(name, "failed" if outcome == "failed" else f'said "{outcome}"')
-        if outcome == "solved" and (answer := checked(target, function, *program.solution())):
-            target.trace.tick(answer.value, answer.gap)
-            if answer.converged:
-                return answer
-            best = _better(best, answer)
+    """The first solver's answer that converges, or else the one with the least gap, if any.
+
+    Each solver's first status is written to `outcomes`, for the message if all fail.
+    """
+    program = _Program(target, function, radius)
+
+    def record(solver: str, status: Status) -> None:
+        outcomes.setdefault(solver, "failed" if status == "failed" else f'said "{status}"')
+
+    def check() -> BoundedMaximum | None:
+        return checked(target, function, *program.solution())
+
+    best = None
+    for answer in checked_answers(program.goal, program.constraints, check, solvers, record):
+        target.trace.tick(answer.value, answer.gap)
+        if answer.converged:
+            return answer
+        best = _better(best, answer)
     return best
 
 

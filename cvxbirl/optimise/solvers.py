@@ -1,17 +1,28 @@
-"""The one place that calls a cvxpy solver. Every solver can be wrong, so callers check."""
+"""The one place that calls a cvxpy solver.
+
+Every solver can be wrong, so no status is taken as proof. `solve` tries one solver after another
+until the caller's own check accepts an answer. `constraint_generation` does the same for a program
+with too many constraints to write out. `dual_bound` proves what no answer can: an upper bound, or
+that there is no answer.
+"""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.thread_warnings import thread_warnings
 from cvxbirl.optimise.lazy import cp
+
+T = TypeVar("T")
+# What a solver says. "solved" means only that the variables hold a candidate.
+Status = Literal["solved", "infeasible", "unbounded", "failed"]
 
 FAR = 1e7  # in a solver's units, where answers are near 1: it can tell nothing about points so far
 
@@ -33,6 +44,12 @@ _INTERRUPTED: dict[str, Callable[[Any], bool]] = {
     "OSQP": lambda answer: answer.info.status == "interrupted",
     "SCS": lambda answer: answer["info"]["status_val"] == -5,
 }
+_STATUSES: dict[str, Status] = {  # by cvxpy's word
+    "optimal": "solved",
+    "user_limit": "solved",
+    "infeasible": "infeasible",
+    "unbounded": "unbounded",
+}
 INTERIOR_FIRST = ("CLARABEL", "ECOS", "HIGHS")
 SIMPLEX_FIRST = ("HIGHS", "CLARABEL", "ECOS")  # the most accurate on small linear programs
 
@@ -47,14 +64,73 @@ def solved(expression: cp.Expression) -> Array:
     return np.asarray(expression.value, dtype=float)
 
 
-def attempts(
-    goal: cp.Expression, constraints: list[cp.Constraint], solvers: tuple[str, ...]
-) -> Iterator[tuple[str, str]]:
-    """Maximise with each solver in turn, and yield its name and outcome.
+def solve(
+    objective: cp.Expression,
+    constraints: list[cp.Constraint],
+    check: Callable[[], T | None],
+    solvers: tuple[str, ...] = INTERIOR_FIRST,
+    on_status: Callable[[str, Status], T | None] | None = None,
+) -> T | None:
+    """Maximise with each solver in turn. The first answer that passes its check, or else None.
 
-    The outcome is "solved" (the variables hold a candidate), "infeasible", "unbounded" or
-    "failed". None of them is proof: the caller stops iterating once an answer passes its own check.
+    Args:
+        check: reads a candidate from the variables, and returns the answer, or None to refuse it.
+        on_status: hears each solver's name and status first, and may answer in the check's place.
     """
+    return next(checked_answers(objective, constraints, check, solvers, on_status), None)
+
+
+def checked_answers(
+    objective: cp.Expression,
+    constraints: list[cp.Constraint],
+    check: Callable[[], T | None],
+    solvers: tuple[str, ...] = INTERIOR_FIRST,
+    on_status: Callable[[str, Status], T | None] | None = None,
+) -> Iterator[T]:
+    """As `solve`, for a caller that may want a second opinion. Each solver runs when asked for."""
+    for name, status in _attempts(objective, constraints, solvers):
+        answer = on_status(name, status) if on_status else None
+        if answer is None and status == "solved":
+            answer = check()
+        if answer is not None:
+            yield answer
+
+
+@dataclass(frozen=True, eq=False)
+class Relaxation(Generic[T]):
+    """A program with only the constraints that are known so far, as arguments of `solve`."""
+
+    objective: cp.Expression
+    constraints: list[cp.Constraint]
+    check: Callable[[], T | None]  # may raise `Extended`
+    solvers: tuple[str, ...]
+
+
+class Extended(Exception):
+    """A check has found rows or columns that the program lacked, and the next one will have."""
+
+
+def constraint_generation(pose: Callable[[], Relaxation[T]]) -> Iterator[T]:
+    """Solve, add what the answer shows to be missing, and solve again. The checked answers.
+
+    The check is the separation oracle, which in a model is a plan under the candidate's reward.
+    It must raise `Extended` only for something new, so that the loop ends.
+    """
+    while True:
+        program = pose()
+        try:
+            yield from checked_answers(
+                program.objective, program.constraints, program.check, program.solvers
+            )
+        except Extended:
+            continue
+        return
+
+
+def _attempts(
+    goal: cp.Expression, constraints: list[cp.Constraint], solvers: tuple[str, ...]
+) -> Iterator[tuple[str, Status]]:
+    """Maximise with each installed solver in turn, and yield its name and status."""
     for name in solvers:
         if name not in installed():
             continue
@@ -64,15 +140,11 @@ def attempts(
             continue  # its quadratic solver can cycle
         try:
             with thread_warnings("ignore"):  # of inaccuracy, which the caller checks itself
-                _solve(problem, name)
+                _run(problem, name)
         except (cp.SolverError, ValueError):  # cvxpy's ValueError: a status it cannot unpack
             yield name, "failed"
             continue
-        status = problem.status.removesuffix("_inaccurate")
-        if status in ("optimal", "user_limit"):
-            yield name, "solved"
-        else:
-            yield name, status if status in ("infeasible", "unbounded") else "failed"
+        yield name, _STATUSES.get(problem.status.removesuffix("_inaccurate"), "failed")
 
 
 def dual_bound(goal: cp.Expression, constraints: list[cp.Constraint], reach: float = 2) -> float:
@@ -111,7 +183,7 @@ def _ecos_saw_ctrl_c() -> bool:
     return flag is not None and bool(flag())
 
 
-def _solve(problem: cp.Problem, name: str) -> None:
+def _run(problem: cp.Problem, name: str) -> None:
     """`problem.solve` in its three steps, since only the solver's raw answer shows a Ctrl-C."""
     options = dict(_OPTIONS.get(name, {}))
     data, chain, inverse = problem.get_problem_data(name, solver_opts=options)

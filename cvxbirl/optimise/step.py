@@ -15,7 +15,7 @@ from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.curvature import Curvature, DenseCurvature
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import solve, solved
 from cvxbirl.optimise.target import Iterate, Target
 
 TINY, HUGE = 1e-300, 1e100
@@ -108,16 +108,24 @@ class LocalModel:
             room = -np.array([cut(centre) for cut in target.cuts])
             lengths = np.abs(normals).max(axis=1) + np.abs(room) + TINY
             constraints.append((normals / lengths[:, None]) @ change <= room / lengths)
-        for _, outcome in attempts(goal, constraints, INTERIOR_FIRST):
-            if outcome != "solved":
-                continue
+
+        def check() -> TrialStep | None:
             weights = density.support.project(centre + unit * solved(change))
+            if not density.support.contains(weights):
+                return None
             move = (weights - centre) * target.spread
-            # Staying put gains nothing, so a step that loses is the solver's error.
-            if density.support.contains(weights) and (gain := self.gain(move, damping)) > -size:
-                duals = np.maximum(np.ravel(below.dual_value) / spans, TINY)
-                return TrialStep(move, gain, duals / duals.sum())
-        raise SolverError("No solver could take a step within the prior. Simplify its constraints.")
+            gain = self.gain(move, damping)
+            if not gain > -size:  # staying put gains nothing, so a loss is the solver's error
+                return None
+            duals = np.maximum(np.ravel(below.dual_value) / spans, TINY)
+            return TrialStep(move, gain, duals / duals.sum())
+
+        step = solve(goal, constraints, check)
+        if step is None:
+            raise SolverError(
+                "No solver could take a step within the prior. Simplify its constraints."
+            )
+        return step
 
     def _step_in_box(self, damping: float, free: TrialStep) -> TrialStep:
         """With products alone, for the mixture of planes that the free step chose."""

@@ -20,7 +20,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.numerics.arrays import Array, Sparse, compressed
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import FAR, INTERIOR_FIRST, attempts, is_infeasible, solved
+from cvxbirl.optimise.solvers import FAR, is_infeasible, solve, solved
 
 SUM_ROUNDING = 1e-9  # how far Σ|w| may miss 1 and still count as 1; `project` leaves far less
 
@@ -207,15 +207,18 @@ class Support:
         if not self.custom and self.contains(clipped):
             return clipped
         step = cp.Variable(self.size)
+
+        def check(scale: Array) -> Array | None:
+            found = self.project(weights + scale * solved(step))
+            return found if self.contains(found) else None
+
         is_empty = True
         # A user's constraints may be well scaled in the features' units, or in the weights' own.
         for scale in (self.extent(unit), np.ones(self.size)):
             constraints = self.step_constraints(weights, scale, step)
-            for _, outcome in attempts(-cp.sum_squares(step), constraints, INTERIOR_FIRST):
-                if outcome == "solved":
-                    found = self.project(weights + scale * solved(step))
-                    if self.contains(found):
-                        return found
+            found = solve(-cp.sum_squares(step), constraints, partial(check, scale))
+            if found is not None:
+                return found
             is_empty = is_empty and is_infeasible(constraints)
         if is_empty:
             raise no_weights()

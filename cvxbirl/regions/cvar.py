@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Protocol
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy.sparse as sp
@@ -26,7 +26,15 @@ from cvxbirl.model.features import Features
 from cvxbirl.model.policies import never_ending, one_hot
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import (
+    INTERIOR_FIRST,
+    SIMPLEX_FIRST,
+    Extended,
+    Relaxation,
+    constraint_generation,
+    solve,
+    solved,
+)
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import slack_matrix
 from cvxbirl.regions.polyhedron import FEASIBLE, multipliers
@@ -127,6 +135,14 @@ class _Mixtures:
         return Resolvent(self.features.mdp, policy).occupancy(self.start)
 
 
+class CheckedPolicy(NamedTuple):
+    """A policy whose objective meets a bound on all policies."""
+
+    policy: Array  # (S, A)
+    returns: Array  # (n,): under each draw, less the baseline's
+    gap: float  # no policy's objective is higher by more than this
+
+
 @dataclass(eq=False)
 class Search:
     """Solve, then give the solver the draws and the policy that it lacked, until none is left."""
@@ -137,33 +153,49 @@ class Search:
     offsets: Array  # (n,): the baseline's returns
     risk: Risk
     _optimal: Array | None = None  # the last plan's policy
+    _visits: _Visits = field(init=False)  # the policies that the solver may choose from
+    _posed: Array = field(init=False)  # the (n,) mask of the draws that it sees
 
-    def run(self) -> tuple[Array, Array, float]:
+    def run(self) -> CheckedPolicy:
         """The best policy, its returns, and the gap to its bound."""
-        visits, posed = self._first_guess()
-        while True:
-            totals, constraints = visits.pose()
-            goal, (link, in_tail) = self._program(totals, posed, self.offsets)
-            for _, outcome in attempts(goal, [*constraints, link, in_tail], self._solvers(posed)):
-                if outcome != "solved":
-                    continue
-                returns = self._returns(solved(totals) * self.features.sizes)
-                new_draws = self._worst(returns, tails=1) & ~posed
-                duals = np.zeros(len(posed))
-                duals[posed] = multipliers(in_tail)
-                bound, optimal = self._bound(self.risk.chances(duals))
-                allowed = GAP * self._size * max(np.abs(solved(totals)).max(), 1)
-                if bound - self.risk(returns) <= allowed:
-                    for policy, earned in self._policies(visits, optimal):
-                        if (gap := bound - self.risk(earned)) <= 2 * allowed:
-                            return policy, earned, max(gap, 0)
-                if visits.offer(optimal) | new_draws.any():
-                    posed = posed | new_draws
-                    break
-            else:
-                if self.features.mdp.discount < 1 or posed.all():
-                    raise self._failure()
-                posed = np.ones(len(posed), bool)  # a loop may gain under these draws alone
+        self._visits, self._posed = self._first_guess()
+        best = next(constraint_generation(self._pose), None)
+        if best is None and self.features.mdp.discount == 1 and not self._posed.all():
+            self._posed[:] = True  # a loop may gain under the posed draws alone
+            best = next(constraint_generation(self._pose), None)
+        if best is None:
+            raise self._failure()
+        return best
+
+    def _pose(self) -> Relaxation[CheckedPolicy]:
+        """The program on the draws and policies that are known so far."""
+        totals, constraints = self._visits.pose()
+        goal, (link, in_tail) = self._program(totals, self._posed, self.offsets)
+        check = partial(self._check, totals, in_tail)
+        return Relaxation(goal, [*constraints, link, in_tail], check, self._solvers(self._posed))
+
+    def _check(self, totals: cp.Expression, in_tail: cp.Constraint) -> CheckedPolicy | None:
+        """The solved policy, if its objective meets the bound that the multipliers give.
+
+        Raises:
+            Extended: if it does not, and the solver lacked a draw of the tail or a better policy.
+        """
+        returns = self._returns(solved(totals) * self.features.sizes)
+        duals = np.zeros(len(self._posed))
+        duals[self._posed] = multipliers(in_tail)
+        bound, optimal = self._bound(self.risk.chances(duals))
+        allowed = GAP * self._size * max(np.abs(solved(totals)).max(), 1)
+        if bound - self.risk(returns) <= allowed:
+            for policy, earned in self._policies(self._visits, optimal):
+                gap = bound - self.risk(earned)
+                if gap <= 2 * allowed:
+                    return CheckedPolicy(policy, earned, max(gap, 0))
+        new_draws = self._worst(returns, tails=1) & ~self._posed
+        is_new_policy = self._visits.offer(optimal)
+        if is_new_policy or new_draws.any():
+            self._posed |= new_draws
+            raise Extended
+        return None
 
     @cached_property
     def _size(self) -> float:
@@ -248,11 +280,11 @@ class Search:
         totals, balanced = loops.pose()
         goal, constraints = self._program(totals, posed, 0 * self.offsets)
         constraints += [*balanced, cp.sum(loops.flows) == 1]
-        for _, outcome in attempts(goal, constraints, self._solvers(posed)):
-            if outcome == "solved":
-                loop = next(loops.chosen())
-                leak = np.abs(loops.balance @ loop[self.features.mdp.available]).sum()
-                gain = self.risk(self.weights @ self.features.totals(loop))
-                if leak <= FEASIBLE and gain > GAP * self._size:
-                    return loop
-        return None
+
+        def check() -> Array | None:
+            loop = next(loops.chosen())
+            leak = np.abs(loops.balance @ loop[self.features.mdp.available]).sum()
+            gain = self.risk(self.weights @ self.features.totals(loop))
+            return loop if leak <= FEASIBLE and gain > GAP * self._size else None
+
+        return solve(goal, constraints, check, self._solvers(posed))

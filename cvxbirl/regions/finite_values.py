@@ -29,7 +29,7 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.concave import Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, attempts, dual_bound, solved
+from cvxbirl.optimise.solvers import checked_answers, dual_bound, solved
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack
@@ -204,12 +204,14 @@ class _Loops:
     def _solutions(
         self, goal: cp.Expression, constraints: list[cp.Constraint], step: cp.Variable
     ) -> Iterator[Array]:
-        for _, outcome in attempts(
-            goal - RIDGE * cp.sum_squares(step), constraints, INTERIOR_FIRST
-        ):
-            if outcome == "solved":
-                weights = self.prior.support.project(self.unit * solved(step))
-                yield from filter(self.prior.support.contains, [weights])
+        """Each solver's weights for this goal, if they are in the prior's support."""
+        support = self.prior.support
+
+        def check() -> Array | None:
+            weights = support.project(self.unit * solved(step))
+            return weights if support.contains(weights) else None
+
+        return checked_answers(goal - RIDGE * cp.sum_squares(step), constraints, check)
 
 
 def no_finite_values(example: str = "") -> UnboundedError:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -19,7 +19,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import attempts, solved
+from cvxbirl.optimise.solvers import Extended, Relaxation, constraint_generation, solved
 from cvxbirl.regions.search_space import SearchBox, SearchSpace
 
 # All are shares of the size of the terms in question.
@@ -221,24 +221,28 @@ class Polyhedron:
         prior, prior_cut = _pose_support(space, box, step)
         prior.append(floors.margin == 0 if goal else floors.margin <= 1)
         objective = goal(step) if goal else floors.margin
-        while True:
+
+        def check(read_cut: Callable[[], Cut | None]) -> Extremum | None:
+            moves = np.where(np.abs(solved(step)) > DUST, solved(step), 0)
+            weights = space.project(box.centre + box.unit * moves)
+            violations = inequalities.violations(box, weights, floors)
+            if inequalities.admit(violations):
+                raise Extended
+            missed = space.rows.violations(weights) / space.rows.lengths(box.span)
+            worst = max(violations.max(initial=0), missed.max(initial=0))
+            if not (worst <= VIOLATION and space.rest.contains(weights)):
+                return None
+            cut = read_cut()
+            margin = float(solved(floors.margin))
+            return Extremum(weights, margin, box, cut and prior_cut(cut), floors.rates)
+
+        def pose() -> Relaxation[Extremum]:
             constraints, read_cut = inequalities.pose(box, step, floors)
-            for _, outcome in attempts(objective, [*prior, *constraints], inequalities.solvers):
-                if outcome != "solved":
-                    continue
-                moves = np.where(np.abs(solved(step)) > DUST, solved(step), 0)
-                weights = space.project(box.centre + box.unit * moves)
-                violations = inequalities.violations(box, weights, floors)
-                if inequalities.admit(violations):
-                    break
-                missed = space.rows.violations(weights) / space.rows.lengths(box.span)
-                worst = max(violations.max(initial=0), missed.max(initial=0))
-                if worst <= VIOLATION and space.rest.contains(weights):
-                    cut = read_cut()
-                    margin = float(solved(floors.margin))
-                    yield Extremum(weights, margin, box, cut and prior_cut(cut), floors.rates)
-            else:
-                return
+            return Relaxation(
+                objective, [*prior, *constraints], partial(check, read_cut), inequalities.solvers
+            )
+
+        return constraint_generation(pose)
 
     def _reduced(self, cut: Cut, slope: Array) -> Array:
         """The slope of the Lagrangian, slope + cut.slope, less what is only rounding."""

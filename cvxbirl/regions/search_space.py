@@ -16,7 +16,7 @@ from cvxbirl.model.checks import floats
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, attempts, solved
+from cvxbirl.optimise.solvers import SIMPLEX_FIRST, Status, solve, solved
 from cvxbirl.optimise.support import LinearRows, Support, no_weights
 
 # These four are multiples of the effects at which the prior's constraints begin to bind.
@@ -203,7 +203,9 @@ def _tightened(support: Support, rows: LinearRows) -> tuple[Array, Array]:
 
 def _greatest(goal: cp.Expression, constraints: list[cp.Constraint]) -> float:
     """A maximum, or infinity, which claims nothing, if no solver finds one."""
-    for _, outcome in attempts(goal, constraints, SIMPLEX_FIRST):
-        if outcome != "failed":
-            return float(solved(goal)) if outcome == "solved" else np.inf
-    return np.inf
+
+    def without_maximum(solver: str, status: Status) -> float | None:
+        return np.inf if status in ("unbounded", "infeasible") else None
+
+    most = solve(goal, constraints, lambda: float(solved(goal)), SIMPLEX_FIRST, without_maximum)
+    return np.inf if most is None else most

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cvxbirl.optimise import cutting_planes, interior, polyhedral
+from cvxbirl.optimise import cutting_planes, interior, polyhedral, solvers
 from cvxbirl.optimise.basis import better_basis
 from cvxbirl.optimise.concave import Concave, Link, NoMaximum, OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
@@ -77,8 +77,8 @@ def test_no_maximum_and_no_solution_are_told_apart():
 
 
 def test_a_solver_that_wrongly_says_unbounded_is_not_believed(monkeypatch):
-    honest, lies = polyhedral.attempts, [[("LIAR", "unbounded")]]
-    monkeypatch.setattr(polyhedral, "attempts", lambda *a: lies.pop() if lies else honest(*a))
+    honest, lies = solvers._attempts, [[("LIAR", "unbounded")]]
+    monkeypatch.setattr(solvers, "_attempts", lambda *a: lies.pop() if lies else honest(*a))
     far = Polyhedral.of(lambda w: (cp.sum(w), [w <= 2000]), 3)
     assert polyhedral.maximise(target(LogDensity.flat(3)), far).value == pytest.approx(6000)
 

@@ -27,7 +27,7 @@ def test_ctrl_c_inside_a_solver_is_passed_on(name, monkeypatch):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            list(solvers.attempts(-misfit, [], (name,)))
+            solvers.solve(-misfit, [], lambda: x.value, (name,))
     finally:
         signal_soon.cancel()
         signal.signal(signal.SIGINT, inherited)
@@ -53,3 +53,37 @@ def test_only_constraints_that_cannot_be_met_are_called_infeasible():
     assert solvers.is_infeasible([cp.norm(x) <= 1, x[0] >= 1.001])
     assert not solvers.is_infeasible([cp.norm(x) <= 1, x[0] >= 1])
     assert not solvers.is_infeasible([1e-5 * x[0] >= 1])
+
+
+def test_a_refused_answer_goes_to_the_next_solver_and_zero_is_an_answer():
+    x, heard, verdicts = cp.Variable(), [], [None, 0.0]
+    program = -x, [x >= 0]
+    found = solvers.solve(*program, lambda: verdicts.pop(0), on_status=lambda *s: heard.append(s))
+    assert found == 0 and len(heard) == 2 and heard[0] == ("CLARABEL", "solved")
+    assert solvers.solve(*program, lambda: None) is None
+
+
+def test_an_unsolved_program_is_never_checked():
+    x = cp.Variable()
+    assert solvers.solve(x, [x >= 0], lambda: "checked") is None
+    assert solvers.solve(x, [x >= 1, x <= 0], lambda: "checked") is None
+
+
+def test_constraint_generation_finds_a_polygons_corner_from_a_few_of_its_sides():
+    angles = 2 * np.pi * (np.arange(100) + 0.5) / 100
+    sides, x, known = np.column_stack([np.cos(angles), np.sin(angles)]), cp.Variable(2), [50]
+
+    def check():
+        excess = sides @ x.value - 1
+        if excess.max() > 1e-9:
+            known.append(excess.argmax())
+            raise solvers.Extended
+        return x.value
+
+    def pose():
+        constraints = [sides[known] @ x <= 1, cp.abs(x) <= 2]
+        return solvers.Relaxation(x[0], constraints, check, solvers.SIMPLEX_FIRST)
+
+    corner = next(solvers.constraint_generation(pose))
+    assert corner == pytest.approx([1 / np.cos(np.pi / 100), 0], abs=1e-8)
+    assert len(known) < 20

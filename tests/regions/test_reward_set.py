@@ -8,8 +8,8 @@ from scipy.optimize import linprog, minimize
 
 import cvxbirl as cb
 from cvxbirl import switches
+from cvxbirl.optimise import solvers
 from cvxbirl.priors import Box, Constrained, Fixed
-from cvxbirl.regions import polyhedron
 
 
 def case(seed, size=3, discount=0.9, states=6):
@@ -224,7 +224,7 @@ def test_a_prior_that_gives_no_convex_set_is_refused(prior, message):
 
 def test_a_solver_that_only_says_infeasible_is_not_believed(monkeypatch):
     world, policy, _ = machines()
-    monkeypatch.setattr(polyhedron, "attempts", lambda *program: [("HIGHS", "infeasible")])
+    monkeypatch.setattr(solvers, "_attempts", lambda *program: [("HIGHS", "infeasible")])
     with pytest.raises(cb.SolverError, match="passed its check"):
         cb.RewardSet(world.mdp, policy, world.features).conflict()
 
