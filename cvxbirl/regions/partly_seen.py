@@ -99,7 +99,15 @@ class SeenShortfall:
         self.seen = seen.ravel()[pairs]
         self.start = start[~mdp.ends]
         self.ceiling = ceiling[~mdp.ends]
-        self.values = cp.Variable(len(self.start))
+
+    @cached_property
+    def values(self) -> cp.Variable:
+        """V, in units of the box's reward. The checks read it after each solve."""
+        return cp.Variable(len(self.start))
+
+    def __getstate__(self) -> dict[str, object]:
+        """cvxpy knows a variable by a number, which in another process may be another's."""
+        return {name: value for name, value in vars(self).items() if name != "values"}
 
     def with_no_slack(self) -> SeenShortfall:
         exact = copy(self)
@@ -261,7 +269,7 @@ class Regret:
             found = own.cut(box, total)
             visits = np.zeros(self._mdp.shape)
             visits[self._mdp.available] = flows
-            return found and PolicyCut(**vars(found), visits=lambda: visits)
+            return found and PolicyCut(**vars(found), visits=visits.copy)
 
         return [*constraints, above], cut
 

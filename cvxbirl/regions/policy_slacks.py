@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import scipy.linalg
@@ -60,12 +61,11 @@ class PolicySlacks(ABC):
     solvers: tuple[str, ...] = SIMPLEX_FIRST
 
     def __init__(self, features: Features, policy: Array) -> None:
-        self.features, self.region = features, Region(features, policy)
+        self.features = features
+        self.policy = policy
         rivals = rival_pairs(features.mdp, policy > 0, features.twins).ravel()
         self.pairs = np.flatnonzero(rivals | ((policy > 0) & (policy < 1)).ravel())
         self._factored = is_narrow(features.mdp)
-        if self._factored:
-            self.region.resolvent.factor()
         rounding = self._prepare()
         lengths = self._lengths(1 / features.sizes)
         visible = lengths > VISIBLE * rounding + UNDERFLOW
@@ -77,6 +77,18 @@ class PolicySlacks(ABC):
         used = np.bincount(features.matrix.indices, minlength=len(features)) > 0
         self._sizes = features.sizes * used  # a feature that is zero adds no rounding
         self._by_frame: dict[SearchBox, Array] = {}
+
+    @cached_property
+    def region(self) -> Region:
+        """The policy, with its linear solves."""
+        region = Region(self.features, self.policy)
+        if self._factored:
+            region.resolvent.factor()
+        return region
+
+    def __getstate__(self) -> dict[str, object]:
+        """Factors cannot be pickled, so a copy makes its own."""
+        return {name: value for name, value in vars(self).items() if name != "region"}
 
     @abstractmethod
     def slacks(self, weights: Array) -> Array: ...
@@ -224,7 +236,7 @@ class _SlackProgram(PolicySlacks):
     def gradient(self, amounts: Array) -> Array:
         mdp = self.features.mdp
         on_pairs = np.bincount(self.pairs, amounts, mdp.available.size).reshape(mdp.shape)
-        in_q = on_pairs.sum(axis=1, keepdims=True) * self.region.policy - on_pairs
+        in_q = on_pairs.sum(axis=1, keepdims=True) * self.policy - on_pairs
         return self.features.totals(self.region.resolvent.pull_back(in_q))
 
     def admit(self, violations: Array) -> bool:
@@ -246,6 +258,6 @@ class _SlackProgram(PolicySlacks):
         _, slack = bellman_slack(mdp, features.reward(box.weights(step) / size))
         # V is the policy's value when the slack of the policy's own actions averages zero.
         pairs = np.flatnonzero(mdp.available)
-        followed = graph.mixture(self.region.policy)[~mdp.ends][:, pairs] @ slack == 0
+        followed = graph.mixture(self.policy)[~mdp.ends][:, pairs] @ slack == 0
         chosen = slack[np.searchsorted(pairs, self.pairs[rows])]
         return rows, cp.multiply(size / self.lengths(box)[rows], chosen), [followed]

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -164,7 +165,7 @@ class _ValueProgram(Shortfall):
             if visits is None:
                 return None
             totals = features.totals(visits) / size
-            return self._cut(box, mass * length / size, totals, lambda: visits)
+            return self._cut(box, mass * length / size, totals, visits.copy)
 
         return [bellman, within], cut
 
@@ -208,7 +209,7 @@ class _Planes(Shortfall):
         def cut() -> Cut:
             duals = multipliers(within)
             mix = duals[:count]
-            return self._cut(box, mix.sum(), duals @ totals / length, lambda: self._mixed(mix))
+            return self._cut(box, mix.sum(), duals @ totals / length, partial(self._mixed, mix))
 
         return [within], cut
 
