@@ -22,8 +22,8 @@ from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.planning.gradients import Planner
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.regions.expert import sampled_occupancy
 from cvxbirl.regions.optimality import bellman_slack
+from cvxbirl.regions.visits import sampled_occupancy
 
 OCCUPANCY_ACCURACY = 1e-11  # far below the relative gap at which a fit stops
 

@@ -15,8 +15,8 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.concave import Link
 from cvxbirl.optimise.density import LogDensity
-from cvxbirl.regions.expert import completed_occupancy
 from cvxbirl.regions.finite_values import entering_loops
+from cvxbirl.regions.visits import completed_occupancy
 
 
 @dataclass(frozen=True)

@@ -24,13 +24,18 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import is_infeasible
 from cvxbirl.priors import Prior
-from cvxbirl.regions.expert import completed_occupancy, completed_policy, seen_occupancy
 from cvxbirl.regions.optimality import value_upper_bound
 from cvxbirl.regions.partly_seen import Regret, SeenShortfall, value_ceiling
 from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Extremum, Polyhedron
 from cvxbirl.regions.search_space import SearchSpace
 from cvxbirl.regions.shortfall import PolicyCut, Scale, Shortfall, shortfall
-from cvxbirl.regions.visits import or_else, visits_of
+from cvxbirl.regions.visits import (
+    completed_occupancy,
+    completed_policy,
+    or_else,
+    seen_occupancy,
+    visits_of,
+)
 from cvxbirl.regions.weight_set import WeightSet, has_choices, only_ties, support_of
 
 ByGoal = Mapping[int | None, ArrayLike]

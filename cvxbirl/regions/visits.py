@@ -1,11 +1,16 @@
-"""The two sides of a regret: a given policy's discounted visits, and the best policy's value."""
+"""The two sides of a regret: the best policy's value, and a given policy's or the expert's.
+
+A policy's discounted visits x, (S, A), give its value under any reward: α·V^π = x·R. The expert's
+are estimated in three ways, each from a problem without goals; with goals, pass `problem.stacked`.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.policies import checked_policy, ending_policy
+from cvxbirl.model.policies import checked_policy, ending_policy, never_ending, require_ending
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.linear import Resolvent
@@ -37,3 +42,60 @@ def replan(mdp: MDP, reward: Array, size: float, last: Array | None) -> tuple[Ar
         return optimise(mdp, reward, None, last)[:2]
     _, policy, _ = optimise(mdp, reward - STEP_COST * size * mdp.available, None, last)
     return Resolvent(mdp, policy).values(reward), policy
+
+
+def sampled_occupancy(problem: Problem) -> Array:
+    """The trajectories' mean discounted visits, as in the paper. A cut one misses its tail."""
+    mdp, demos = problem.mdp, problem.demos
+    if demos is None:
+        return completed_occupancy(problem)
+    elapsed = demos.step - demos.step[demos.firsts][demos.trajectory]
+    return demos.counts(mdp, mdp.discount**elapsed / demos.weights.sum())
+
+
+def completed_occupancy(problem: Problem) -> Array:
+    """The discounted visits of `completed_policy` from `problem.start`.
+
+    They meet the flow equations, so V^E <= α·V* for every reward.
+    """
+    return Resolvent(problem.mdp, completed_policy(problem)).occupancy(problem.start).clip(0)
+
+
+def completed_policy(problem: Problem) -> Array:
+    """The demonstrated frequencies, (S, A), and a uniform choice in states with no decision.
+
+    At discount 1 a record may stop inside a loop. Each state from which the frequencies would
+    never end then gets one more decision, shared evenly among its actions.
+    """
+    mdp, counts = problem.mdp, problem.counts
+    if problem.demos is None:
+        require_ending(mdp, counts)
+    counts = counts + ~counts.any(axis=1, keepdims=True) * mdp.uniform_policy
+    return shares(counts + never_ending(mdp, counts)[:, None] * mdp.uniform_policy)
+
+
+def seen_occupancy(problem: Problem) -> tuple[Array, Array]:
+    """The demonstrated frequencies' discounted visits, until they first leave what is known.
+
+    The expert's choice is known where it was seen, and where there is only one action. At discount
+    1 a record may stop inside a loop. The frequencies there would never end, so they are not known.
+
+    Returns:
+        The visits, (S, A), and the (S,) mask of the states that they stop in.
+    """
+    mdp, counts = problem.mdp, problem.counts
+    is_forced = mdp.available.sum(axis=1, keepdims=True) == 1
+    policy = shares(counts + is_forced * mdp.available)
+    unknown = ~policy.any(axis=1) & ~mdp.ends
+    if mdp.discount == 1:
+        lost = np.isinf(graph.steps_to(mdp.transitions, policy, mdp.ends | unknown))
+        looping, _ = graph.end_components(mdp.transitions, (policy > 0) & lost[:, None])
+        unknown |= looping.any(axis=1)
+    policy[unknown] = 0
+    stops = unknown & graph.reached(mdp.transitions, policy * mdp.discount, problem.start > 0)
+    if not stops.any():
+        return completed_occupancy(problem), stops
+    if not policy.any():
+        return policy, stops
+    stopped = mdp.replace(terminal=mdp.ends | unknown)
+    return Resolvent(stopped, policy).occupancy(problem.start).clip(0), stops

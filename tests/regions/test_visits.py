@@ -4,7 +4,7 @@ from generator import case
 from oracles import dense
 
 import cvxbirl as cb
-from cvxbirl.regions.expert import completed_occupancy
+from cvxbirl.regions.visits import completed_occupancy
 
 
 @pytest.mark.parametrize("seed", range(30))
