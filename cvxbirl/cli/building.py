@@ -132,7 +132,8 @@ def _keep_inputs(out: Path, *inputs: Path | None) -> None:
 
 def _write(problem: "cb.Problem", out: Path, as_json: bool) -> None:
     cb.save(problem, out)
-    mdp, demos = problem.mdp, problem.demos
+    mdp = problem.mdp
+    demos = problem.demos
     sizes = {
         "states": mdp.n_states,
         "actions": mdp.n_actions,

@@ -13,8 +13,10 @@ from cvxbirl.errors import InputError
 if TYPE_CHECKING:
     from cvxbirl.numerics.arrays import Array
 
-SIZE, SEED = 8, 3
-WALKS, STEPS = 200, 100
+SIZE = 8
+SEED = 3
+WALKS = 200
+STEPS = 100
 METHODS = ("ng-russell", "max-margin")
 UP = 0  # the grid's first action
 

@@ -157,7 +157,8 @@ def _explain_policy(
 ) -> _Exact:
     from cvxbirl.fitting.parsing import parse_prior
 
-    mdp, names = problem.mdp, problem.feature_names
+    mdp = problem.mdp
+    names = problem.feature_names
     if problem.policy is None:
         raise InputError(
             "The folder has no policy.csv. Add one, give --policy FILE, or explain its "

@@ -51,7 +51,8 @@ def say_table(rows: list[list[str]], left: int = 1) -> None:
 def _header_lines(titles: list[str]) -> list[list[str]]:
     """Each title's last word, under a line with its other words if any title has some."""
     parts = [title.rpartition(" ") for title in titles]
-    upper, lower = [rest for rest, _, _ in parts], [last for _, _, last in parts]
+    upper = [rest for rest, _, _ in parts]
+    lower = [last for _, _, last in parts]
     return [line for line in (upper, lower) if any(line)]
 
 

@@ -14,7 +14,10 @@ from contextlib import contextmanager, suppress
 
 import typer
 
-REFUTED, BAD_INPUT, UNDECIDED, FAILED = 1, 2, 3, 4
+REFUTED = 1
+BAD_INPUT = 2
+UNDECIDED = 3
+FAILED = 4
 INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 OUT_OF_MEMORY = (
@@ -52,7 +55,8 @@ def _chosen_status(program: Callable[[], object]) -> int:
     try:
         program()
     except SystemExit as stop:
-        status, cause = stop.code or 0, stop.__context__
+        status = stop.code or 0
+        cause = stop.__context__
         if status == INTERRUPTED:
             raise KeyboardInterrupt from None
         if isinstance(status, int) and (status != REFUTED or isinstance(cause, typer.Exit)):

@@ -43,9 +43,11 @@ def from_gymnasium(env: Any, discount: float, *, endless: str | None = None) -> 
     outcomes, initial = wrapped(bare, layers)
     state, action, probability, successor, paid, ends = map(np.array, zip(*outcomes))
     end = len(table)
-    n_states, n_actions = end + 1, action.max() + 1
+    n_states = end + 1
+    n_actions = action.max() + 1
     check_size(n_states, n_actions)
-    pair, shape = state * n_actions + action, (n_states * n_actions, n_states)
+    pair = state * n_actions + action
+    shape = (n_states * n_actions, n_states)
     transitions = sp.csr_array((probability, (pair, np.where(ends, end, successor))), shape=shape)
     shown = ends & (successor >= 0) & (successor < end)
     final_states = sp.csr_array((probability[shown], (pair[shown], successor[shown])), shape=shape)
@@ -63,7 +65,8 @@ def from_gymnasium(env: Any, discount: float, *, endless: str | None = None) -> 
 
 def _table_of(env: Any) -> _Table:
     """The table `P` of a bare environment, if it is the whole of its dynamics."""
-    name, table = type(env).__name__, getattr(env, "P", env)
+    name = type(env).__name__
+    table = getattr(env, "P", env)
     if hasattr(env, "transition_matrix") and not isinstance(table, _Table):
         raise InputError(
             f"{name} has its model in `transition_matrix`, not in a table `P`. If the axes are "
@@ -178,10 +181,13 @@ def from_quantecon(model: Any, **options: Any) -> tuple[MDP, Array]:
     paid = floats(model.R, "R").ravel()
     if getattr(model, "s_indices", None) is None:
         n_states, n_actions = np.shape(model.R)
-        pairs, rows = np.arange(len(paid)), np.reshape(model.Q, (-1, n_states))
+        pairs = np.arange(len(paid))
+        rows = np.reshape(model.Q, (-1, n_states))
     else:
-        n_states, n_actions = model.Q.shape[1], int(np.max(model.a_indices)) + 1
-        pairs, rows = np.asarray(model.s_indices) * n_actions + model.a_indices, model.Q
+        n_states = model.Q.shape[1]
+        n_actions = int(np.max(model.a_indices)) + 1
+        pairs = np.asarray(model.s_indices) * n_actions + model.a_indices
+        rows = model.Q
     kept = np.flatnonzero(paid != -np.inf)
     place = sp.csr_array(
         (np.ones(len(kept)), (pairs[kept], kept)), shape=(n_states * n_actions, len(paid))

@@ -77,7 +77,8 @@ class Column:
 
     def fault(self, row: int, header: str, points: bool) -> str:
         """Why this row holds no usable number."""
-        cell, cause = self.values[self.codes[row]], "must be a finite number within 1e100"
+        cell = self.values[self.codes[row]]
+        cause = "must be a finite number within 1e100"
         try:
             self._number(cell, points)
         except ValueError as error:

@@ -29,14 +29,18 @@ def estimated_problem(
     log: Log, features: Table | None, settings: Settings, unseen: str | None
 ) -> Problem:
     """The estimated model, with the log's demonstrations and the notes on the estimate."""
-    states, actions = _states(log, features, settings), _actions(log, features, settings)
+    states = _states(log, features, settings)
+    actions = _actions(log, features, settings)
     check_size(len(states), len(actions))
-    terminal, end = log.terminal(states, settings.terminal_among(states)), NONE
+    terminal = log.terminal(states, settings.terminal_among(states))
+    end = NONE
     if log.ends_unnamed(states).any():
-        end, label = len(states), END
+        end = len(states)
+        label = END
         while not states.lacking([label]):
             label += " of episode"
-        states, terminal = Vocabulary([*states.labels, label], "state"), np.append(terminal, end)
+        states = Vocabulary([*states.labels, label], "state")
+        terminal = np.append(terminal, end)
     demos = log.demonstrations(states, actions, end)
     if not known_actions(settings, features):
         log.notes += rare_notes(log.table, demos, actions.labels)

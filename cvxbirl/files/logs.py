@@ -80,8 +80,10 @@ class Log:
         action = np.where(self.stops, NONE, self.table.indices("action", actions, optional=True))
         successor = self._successors(states)
         successor[self.ends_unnamed(states)] = end
-        table, trajectories = self.table, self.trajectories
-        names, goals = trajectories.names, np.full(len(trajectories.names), NONE)
+        table = self.table
+        trajectories = self.trajectories
+        names = trajectories.names
+        goals = np.full(len(trajectories.names), NONE)
         if "goal" in table:
             goal = table.indices("goal", states, optional=True)
             goals = trajectories.one_each(goal, goal != NONE, "goal")
@@ -128,7 +130,8 @@ class Log:
 
     def _refuse_doubtful_actions(self) -> None:
         """NA with an outcome is an action of that name, or one that was not recorded."""
-        table, has_outcome = self.table, self.following != NONE
+        table = self.table
+        has_outcome = self.following != NONE
         if self.has_successors:
             has_outcome |= ~table.blanks("next_state")
         words = self.stops & ~table.holds("action", {""})
@@ -157,7 +160,8 @@ class Log:
             self.trajectories = trajectories = Sequences(table, "trajectory", names, member)
         if step is None:
             step = pd.Series(trajectories.member).groupby(trajectories.member).cumcount().to_numpy()
-        self.step, self.order = step, trajectories.order(step, "step")
+        self.step = step
+        self.order = trajectories.order(step, "step")
         before = trajectories.previous(self.order)
         table.refuse(
             (before != NONE) & (self.ended | self.cut)[before] & ~self.stops,
@@ -188,7 +192,8 @@ class Log:
 
     def _successors(self, states: Vocabulary) -> Array:
         """The state that each row led to, or NONE."""
-        table, state = self.table, self.table.indices("state", states)
+        table = self.table
+        state = self.table.indices("state", states)
         implied = np.where(self.following == NONE, NONE, state[self.following])
         if not self.has_successors:
             return implied

@@ -30,7 +30,8 @@ class ValuedTables:
     """
 
     def __init__(self, mdp: MDP, strict: bool = True) -> None:
-        self.mdp, self.strict = mdp, strict
+        self.mdp = mdp
+        self.strict = strict
         self.notes: list[str] = []
         self.states = Vocabulary(mdp.states, "state")
         self.actions = Vocabulary(mdp.actions, "action")
@@ -53,7 +54,8 @@ class ValuedTables:
         return values if layout.per_state else values.reshape(self.mdp.shape)
 
     def policy(self, source: Any) -> Array:
-        table, mdp = Table(source, "policy", ["state", "action"]), self.mdp
+        table = Table(source, "policy", ["state", "action"])
+        mdp = self.mdp
         read = ["state", "action", "probability"]
         self.notes += unread_notes(
             table,
@@ -67,7 +69,8 @@ class ValuedTables:
         table.refuse(
             acting & (action < 0), lambda row: self.actions.unknown(table.cell(row, "action"))
         )
-        rows, pair = np.flatnonzero(acting), state * mdp.n_actions + action
+        rows = np.flatnonzero(acting)
+        pair = state * mdp.n_actions + action
         has_chances = "probability" in table
         chance = table.numbers("probability", acting) if has_chances else np.ones(len(table))
         policy = _scatter(table, rows, pair[rows], chance, mdp.available.size, "probability")
@@ -82,7 +85,8 @@ class ValuedTables:
     def initial(self, source: Any) -> Array:
         table = Table(source, "initial", ["state", "probability"])
         self.notes += unread_notes(table, ["state", "probability"], harmless=["count"])
-        state, chance = table.indices("state", self.states), table.amounts("probability")
+        state = table.indices("state", self.states)
+        chance = table.amounts("probability")
         rows = np.arange(len(table))
         initial = _scatter(table, rows, state, chance, self.mdp.n_states, "probability")
         (initial,) = _without_rounding(table, initial[None], np.zeros_like(state))
@@ -99,7 +103,8 @@ class _Layout:
     """
 
     def __init__(self, owner: ValuedTables, table: Table, with_arrivals: bool = False) -> None:
-        self.table, self.mdp = table, owner.mdp
+        self.table = table
+        self.mdp = owner.mdp
         self.per_move = bool(table.filled("next_state"))
         self.per_state = not table.filled("action", "next_state")
         self.arrivals = np.zeros(len(table), bool)
@@ -108,7 +113,8 @@ class _Layout:
             self.arrivals = table.blanks("action") & (state >= 0) & self.mdp.ends[state]
             self.arrivals &= table.indices("action", owner.actions, True, strict=False) < 0
         slot, needed = self._slots(owner)
-        self.rows, self.size = np.flatnonzero(slot >= 0), len(needed)
+        self.rows = np.flatnonzero(slot >= 0)
+        self.size = len(needed)
         self.slots = slot[self.rows]
         # A terminal state needs no row, but the value in one counts.
         self.counts = (slot >= 0) & (needed[slot] | self.per_state | self.arrivals)
@@ -121,13 +127,15 @@ class _Layout:
 
     def values(self, place: int, advice: str = "") -> Array:
         """A column's value for each state or pair. Values on moves are averaged."""
-        table, numbers = self.table, self.table.numbers(place, self.counts, advice)
+        table = self.table
+        numbers = self.table.numbers(place, self.counts, advice)
         values = _scatter(table, self.rows, self.slots, numbers, self.size, table.headers[place])
         return mean_over_successors(self.mdp, values) if self.per_move else values
 
     def _slots(self, owner: ValuedTables) -> tuple[Array, Array]:
         """Each row's slot, or -1 if the model has none for it; and the slots that need a row."""
-        table, mdp = self.table, self.mdp
+        table = self.table
+        mdp = self.mdp
         state = table.indices("state", owner.states, strict=owner.strict)
         if self.per_state:
             return state, ~mdp.ends

@@ -68,7 +68,8 @@ def from_network(
             allowed = listed
         else:
             notes += _unlisted_note(table, turn_names, len(allowed) - len(listed))
-        names, features = names + turn_names, sp.hstack([features, roads.on_pairs(listed, values)])
+        names = names + turn_names
+        features = sp.hstack([features, roads.on_pairs(listed, values)])
     if not names:
         raise InputError(f'{roads.table.name} has no column of numbers. Add one, such as "length".')
     mdp = roads.model(allowed)
@@ -101,7 +102,8 @@ class _Roads:
         shape = len(self.junctions), len(self.links)
         leaving = sp.csr_array((np.ones(len(entered)), (self.tail[entered], entered)), shape=shape)
         exits = np.diff(leaving.indptr)
-        self.n_states, self.n_actions = sum(shape), int(exits.max()) + 1
+        self.n_states = sum(shape)
+        self.n_actions = int(exits.max()) + 1
         self._check_size(exits)
         self.exit = np.zeros(len(self.links), int)
         self.exit[leaving.indices] = np.arange(leaving.nnz) - np.repeat(leaving.indptr[:-1], exits)
@@ -110,7 +112,8 @@ class _Roads:
 
     def model(self, allowed: Array) -> MDP:
         """The model with the turns that have these pairs."""
-        kept, n_links = np.isin(self.turn_pairs, allowed), len(self.links)
+        kept = np.isin(self.turn_pairs, allowed)
+        n_links = len(self.links)
         arriving = np.arange(1, n_links + 1) * self.n_actions - 1
         pairs = np.append(self.turn_pairs[kept], arriving)
         successors = np.append(self.onto[kept], n_links + self.head)
@@ -141,9 +144,11 @@ class _Roads:
 
     def trips(self, table: Table, mdp: MDP) -> Demonstrations:
         """Each trip's turns, and then its arrival."""
-        trips, steps = Sequences.of(table, "trip"), in_time_order(table, "step")
+        trips = Sequences.of(table, "trip")
+        steps = in_time_order(table, "step")
         trips.refuse_slips(steps)
-        link, order = self._find(table, "link"), trips.order(steps, "step")
+        link = self._find(table, "link")
+        order = trips.order(steps, "step")
         earlier, later = trips.neighbours(order)
         remedy = "Add the links between them, or split the trip in two."
         self._refuse_breaks(table, later, link[earlier], link[later], remedy, trips)
@@ -151,13 +156,16 @@ class _Roads:
         action[earlier] = self.exit[link[later]]
         banned = ~mdp.available[link[earlier], action[earlier]]
         if banned.any():
-            before, row = earlier[first(banned)], later[first(banned)]
+            before = earlier[first(banned)]
+            row = later[first(banned)]
             raise table.error(
                 row,
                 f'{trips.name(row)} turns from link "{mdp.states[link[before]]}" to link '
                 f'"{mdp.states[link[row]]}", which is not listed. Add it to the turns.',
             )
-        trip, link, action = trips.member[order], link[order], action[order]
+        trip = trips.member[order]
+        link = link[order]
+        action = action[order]
         step = np.arange(len(trip)) - np.searchsorted(trip, trip)
         arrives = action == self.n_actions - 1
         goals = len(self.links) + self.head[link[arrives]]

@@ -76,7 +76,8 @@ def from_panel(
         A problem with a state for each cell, the last column varying fastest, labelled like
         "miles 0 to 5000, depot north". If a choice is final, the terminal state "end" follows.
     """
-    discount, edges = checked_discount(discount), _state_columns(state)
+    discount = checked_discount(discount)
+    edges = _state_columns(state)
     table = Table(frame, "panel", [id, time, choice, *edges])
     unread = unread_notes(
         table,
@@ -122,7 +123,8 @@ class _Grid:
     """Every combination of the columns' levels."""
 
     def __init__(self, axes: dict[str, Levels], n_actions: int) -> None:
-        self.axes, self.shape = axes, tuple(len(axis.labels) for axis in axes.values())
+        self.axes = axes
+        self.shape = tuple(len(axis.labels) for axis in axes.values())
         self.size = math.prod(self.shape)
         if self.size * n_actions > MAX_PAIRS:
             raise InputError(
@@ -279,8 +281,10 @@ def _respecting(mdp: MDP, demos: Demonstrations, grid: _Grid, endings: Array) ->
     moved = (demos.next_state != NONE) & ~endings[demos.action]
     places = grid.coordinates
     fixed = (places[demos.state[moved]] == places[demos.next_state[moved]]).all(axis=0)
-    pair, successor = entry_rows(mdp.given), mdp.given.indices
-    state, ends = pair // mdp.n_actions, endings[pair % mdp.n_actions]
+    pair = entry_rows(mdp.given)
+    successor = mdp.given.indices
+    state = pair // mdp.n_actions
+    ends = endings[pair % mdp.n_actions]
     # An outcome that is ruled out stays put, as does one that would enter a closed state.
     target = np.where(successor < grid.size, successor, state)
     target = grid.cell(np.where(fixed, places[state], places[target]))

@@ -339,7 +339,8 @@ class _Clock:
     def _refuse_pair(self, wrong: Array, cause: str) -> None:
         """Raise an error about the first pair of rows under this mask."""
         if wrong.any():
-            before, row = self.earlier[first(wrong)], self.later[first(wrong)]
+            before = self.earlier[first(wrong)]
+            row = self.later[first(wrong)]
             start, end = (self.table.cell(each, self.column) for each in (before, row))
             raise self.table.error(
                 row,

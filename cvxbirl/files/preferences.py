@@ -60,7 +60,8 @@ def named_trajectories(
     A trajectory keeps its name unless another one has it, and then gets its side's after it.
     """
     known = dict(zip(demos.names, _contents(demos))) if demos else {}
-    pool, count = _pooled([preferences.better, preferences.worse]), len(preferences)
+    pool = _pooled([preferences.better, preferences.worse])
+    count = len(preferences)
     names: list[str] = []
     new: dict[str, int] = {}
     for number, (name, content) in enumerate(zip(pool.names, _contents(pool))):
@@ -68,7 +69,8 @@ def named_trajectories(
         while known.get(name, content) != content or name == rival:
             name += f" {SIDES[number // count]}"
         if name not in known:
-            known[name], new[name] = content, number
+            known[name] = content
+            new[name] = number
         names.append(name)
     sides = dict(zip(SIDES, (names[:count], names[count:])))
     if not new:
@@ -79,7 +81,8 @@ def named_trajectories(
 def _by_name(pool: Demonstrations) -> tuple[dict[str, int], list[int]]:
     """Each name's first trajectory, and those of them whose name a different one also has."""
     firsts: dict[str, int] = {}
-    contents, twice = _contents(pool), []
+    contents = _contents(pool)
+    twice = []
     for number, name in enumerate(pool.names):
         if contents[firsts.setdefault(name, number)] != contents[number]:
             twice.append(firsts[name])

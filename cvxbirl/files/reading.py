@@ -109,7 +109,9 @@ def _given(
         "notes": model.notes,
         "reward": model.reward() if with_reward else None,
     }
-    mdp, states, actions = model.mdp, model.states, model.actions
+    mdp = model.mdp
+    states = model.states
+    actions = model.actions
     del model  # its table may be the largest thing in memory
     if demonstrations is None:
         return mdp, None, parts

@@ -32,7 +32,8 @@ class Vocabulary:
     """The labels of the states or of the actions."""
 
     def __init__(self, labels: Sequence[str], kind: str) -> None:
-        self.labels, self.kind = labels, kind
+        self.labels = labels
+        self.kind = kind
         self._exact = {label: index for index, label in enumerate(labels)}
 
     @classmethod
@@ -85,7 +86,9 @@ class Table:
         self, source: Any, role: str, required: Sequence[str], joined: bool = True
     ) -> None:
         read = read_source(source, role, required)
-        frame, self.name, self.unit = read.frame, read.name, read.unit
+        frame = read.frame
+        self.name = read.name
+        self.unit = read.unit
         self._separator = read.separator
         levels = [name for name in frame.index.names if name is not None and name not in frame]
         frame = frame.reset_index(levels) if levels else frame
@@ -249,7 +252,8 @@ class Table:
         """Each row's code, and the numbers; as objects if any is a fraction."""
         column = self._column(name)
         # Semicolons come from places where a point may group thousands.
-        points, header = self._separator != ";", self.headers[self.require(name)]
+        points = self._separator != ";"
+        header = self.headers[self.require(name)]
         numbers = column.numbers(points)
         wrong = unusable(numbers.astype(float))
         self.refuse(

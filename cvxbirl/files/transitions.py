@@ -55,12 +55,15 @@ class Transitions:
         self.states = _states(table, settings)
         self.actions = table.vocabulary("action", settings.actions)
         terminal = settings.terminal_among(self.states)
-        n_states, n_actions = len(self.states), len(self.actions)
+        n_states = len(self.states)
+        n_actions = len(self.actions)
         check_size(n_states, n_actions)
         self.successor = successor = table.indices("next_state", self.states, strict=False)
         table.refuse(successor < 0, self._why_no_successor)
-        state, action = table.indices("state", self.states), table.indices("action", self.actions)
-        self.pair, self.acts = state * n_actions + action, ~np.isin(state, terminal)
+        state = table.indices("state", self.states)
+        action = table.indices("action", self.actions)
+        self.pair = state * n_actions + action
+        self.acts = ~np.isin(state, terminal)
         # Saved folders list only the labels that are alike in the narrow sense.
         for known, indices, listed, evidence in (
             (self.states, state, settings.states, self._entered),
@@ -86,7 +89,8 @@ class Transitions:
         if not self.table.filled("reward"):
             return None
         used = self.acts & (self.amounts > 0)
-        pair, amounts = self.pair[used], self.amounts[used]
+        pair = self.pair[used]
+        amounts = self.amounts[used]
         rewards = self.table.numbers("reward", needed=used)[used]
         # Measured from one of the pair's own rewards, a reward that never varies stays exact.
         base = np.zeros(self.mdp.available.size)

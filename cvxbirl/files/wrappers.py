@@ -64,7 +64,8 @@ def layers_of(env: Any) -> list[Any]:
 def wrapped(dynamics: Dynamics, layers: Sequence[Any]) -> Dynamics:
     """The dynamics that an agent meets outside all of the wrappers."""
     for wrapper in layers[1:]:
-        step, reset = _author(wrapper.step), _author(wrapper.reset)
+        step = _author(wrapper.step)
+        reset = _author(wrapper.reset)
         if step in _HARMLESS and reset in _HARMLESS:
             continue
         if step not in _MAPS or not (reset in _HARMLESS or reset == step):
@@ -133,7 +134,8 @@ def _tabulate(
     It must work with the environment's state hidden, repeat its answers, and change nothing: a
     counter or a draw of a random number shows, however rarely it alters the answer.
     """
-    function, values = getattr(wrapper, kind), list(values)
+    function = getattr(wrapper, kind)
+    values = list(values)
     try:
         with _state_hidden([layer for layer in layers if layer is not wrapper]):
             _snapshot(function)  # pickling an object for the first time marks its class

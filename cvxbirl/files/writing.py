@@ -61,13 +61,15 @@ class Sheets:
                 "Rename it."
             )
         if features.per_state:
-            rows, keys = np.arange(features.mdp.n_states), {"state": self.states[:-1]}
+            rows = np.arange(features.mdp.n_states)
+            keys = {"state": self.states[:-1]}
         else:  # an unavailable pair has a row only if it has values to keep
             n_pairs = features.mdp.available.size
             has_values = np.diff(features.given.indptr) > 0
             pairs = np.flatnonzero(features.mdp.available.ravel() | has_values[:n_pairs])
             ends = np.flatnonzero(has_values[n_pairs:])  # an arrival's row has no action
-            rows, keys = np.append(pairs, n_pairs + ends), self._pairs(pairs)
+            rows = np.append(pairs, n_pairs + ends)
+            keys = self._pairs(pairs)
             keys["state"] = np.append(keys["state"], self.states[ends])
             keys["action"] = np.append(keys["action"], self.actions[np.full(len(ends), NONE)])
         header = [*keys, *map(feature_header, features.names)]
@@ -83,7 +85,8 @@ class Sheets:
         stops = ~demos.continues & (demos.next_state != NONE)
         # Before a gap of one step, such a row would read as a decision that lacks its action.
         resumes = np.append((np.diff(demos.trajectory) == 0) & (np.diff(demos.step) == 2), False)
-        before_gap, stops = stops & resumes, stops & ~resumes
+        before_gap = stops & resumes
+        stops = stops & ~resumes
         blanks = np.full(stops.sum(), NONE)
         trajectory = np.append(demos.trajectory, demos.trajectory[stops])
         step = np.append(demos.step, demos.step[stops] + 1)

@@ -49,7 +49,8 @@ def _live(mdp: "MDP", offered: Array, allowed: Array) -> Array:
 
 def _turned_back(mdp: "MDP", offered: Array, live: Array) -> Sparse:
     """The offered pairs' transitions, where a move into a closed state stays put instead."""
-    given, pair = mdp.given, entry_rows(mdp.given)
+    given = mdp.given
+    pair = entry_rows(mdp.given)
     successor = np.where(live[given.indices], given.indices, pair // mdp.n_actions)
     return sp.csr_array((given.data * offered.ravel()[pair], (pair, successor)), shape=given.shape)
 
@@ -76,6 +77,7 @@ def _mask(chosen: Any, shape: tuple[int, ...], name: str) -> Array:
         len(shape) == 2 and listed.size and listed.shape[-1:] != (2,)
     ):
         raise refusal
-    mask, columns = np.zeros(shape, bool), listed.reshape(-1, len(shape)).T
+    mask = np.zeros(shape, bool)
+    columns = listed.reshape(-1, len(shape)).T
     mask[tuple(indices(c, size, f"without: {name}") for c, size in zip(columns, shape))] = True
     return mask

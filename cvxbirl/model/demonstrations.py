@@ -202,7 +202,8 @@ class Demonstrations:
         if not wrong.any():
             return
         row = first(wrong)
-        state, goal = self.state[row], self.goals[self.trajectory[row]]
+        state = self.state[row]
+        goal = self.goals[self.trajectory[row]]
         add_exit = (
             'take it out of `terminal`, give it an action "exit" that leads to a new terminal '
             f'state "{mdp.states[state]} exit", and end trips there instead.'
@@ -251,7 +252,8 @@ def from_log(
 
     By default a row leads to the state of the next step, if the log has that step.
     """
-    continues, names = _continues(trajectory, step), tuple(names)
+    continues = _continues(trajectory, step)
+    names = tuple(names)
     if next_state is None:
         next_state = np.where(continues, np.roll(state, -1), NONE)
     log = object.__new__(Demonstrations).replace(

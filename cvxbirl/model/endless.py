@@ -41,8 +41,10 @@ def with_stop(mdp: MDP, where: Array, pairs: Array | None = None) -> MDP:
 
     Of its other pairs, only those in the (S, A) mask are kept, if one is given.
     """
-    given, n_actions = mdp.given, mdp.n_actions
-    pair, stopping = entry_rows(given), np.flatnonzero(where)
+    given = mdp.given
+    n_actions = mdp.n_actions
+    pair = entry_rows(given)
+    stopping = np.flatnonzero(where)
     chances = given.data if pairs is None else given.data * pairs.ravel()[pair]
     data = np.append(chances, np.ones(len(stopping)))
     rows = np.append(pair + pair // n_actions, stopping * (n_actions + 1) + n_actions)

@@ -144,9 +144,12 @@ class _Log:
     def __init__(
         self, demos: Demonstrations, states: Sequence[str], actions: Sequence[str], ends: Array
     ) -> None:
-        self.states, self.actions, self.ends = states, actions, ends
+        self.states = states
+        self.actions = actions
+        self.ends = ends
         n_pairs = len(states) * len(actions)
-        pairs, seen = demos.state * len(actions) + demos.action, demos.next_state != NONE
+        pairs = demos.state * len(actions) + demos.action
+        seen = demos.next_state != NONE
         if not seen.any():
             raise InputError(
                 "demonstrations: too few consecutive steps to estimate a model. Number the steps "
@@ -255,7 +258,9 @@ def _outcomes(
         entries = steps.data[mask], (state[mask], steps.col[mask])
         return sp.csr_array(entries, shape=(n_states, n_states))
 
-    all_counts, entries, pools = counts(np.ones(steps.nnz, bool)), [], {}
+    all_counts = counts(np.ones(steps.nnz, bool))
+    entries = []
+    pools = {}
     for own in np.flatnonzero(offered.any(axis=0)).tolist():
         observed = counts((action == own) & offered[state, own])
         shrunk = shrink(observed, all_counts, offered[:, own], live, grids)

@@ -174,7 +174,8 @@ def _matrix(mdp: MDP, features: Any) -> tuple[Sparse, bool]:
 
 
 def _finite(features: Features) -> Features:
-    mdp, given = features.mdp, features.given
+    mdp = features.mdp
+    given = features.given
     wrong = unusable(given.data)
     if wrong.any():
         entry = first(wrong)

@@ -17,7 +17,8 @@ def fingerprint(problem: Problem) -> str:
     Stored sweeps hold it, so a part that earlier releases lacked counts only where it is present.
     A fit considers only policies that end, so `endless` does not count.
     """
-    mdp, demos = problem.mdp, problem.demos
+    mdp = problem.mdp
+    demos = problem.demos
     parts: list[Any] = [mdp.discount, mdp.initial, problem.policy if demos is None else None]
     for matrix in (mdp.given, problem.features.given):
         parts += [matrix.indptr, matrix.indices, matrix.data]

@@ -106,7 +106,8 @@ def _stacked_initial(mdp: MDP, demos: Demonstrations, acting: Array) -> Array | 
 
 def _closed_decisions(mdp: MDP, demos: Demonstrations) -> Array:
     """For each decision, whether its goal closes it."""
-    goals, pairs = demos.goals[demos.trajectory], demos.pairs(mdp)
+    goals = demos.goals[demos.trajectory]
+    pairs = demos.pairs(mdp)
     closed = np.zeros(len(pairs), bool)
     doubtful = np.flatnonzero(goals != NONE)
     if len(doubtful):
@@ -124,7 +125,8 @@ def _closed_decisions(mdp: MDP, demos: Demonstrations) -> Array:
 
 def _shown_open(mdp: MDP, demos: Demonstrations) -> Array:
     """The decisions from which the trajectory itself goes on to its goal by certain moves."""
-    moves, pairs = mdp.transitions, demos.pairs(mdp)
+    moves = mdp.transitions
+    pairs = demos.pairs(mdp)
     certain = np.diff(moves.indptr)[pairs] == 1
     successor = moves.indices[moves.indptr[pairs]]
     arrives = certain & ((successor == demos.goals[demos.trajectory]) | mdp.horizons[successor])
@@ -165,7 +167,8 @@ class _Moves:
         """
         certain = np.diff(self.outcomes.indptr) == 1
         size, group = csgraph.connected_components(self._steps(certain), connection="strong")
-        source, outcomes = group[self.source], self.outcomes @ _one_hot(group, size)
+        source = group[self.source]
+        outcomes = self.outcomes @ _one_hot(group, size)
         # Of the certain moves between two groups, one is enough.
         routes = source.astype(np.int64) * size + outcomes.indices[outcomes.indptr[:-1]]
         distinct = np.flatnonzero(certain)[np.unique(routes[certain], return_index=True)[1]]

@@ -90,8 +90,11 @@ def forced_order(owners: Array, outcomes: Sparse) -> Array:
     entered = np.diff(entering.indptr) > 0
     order = np.flatnonzero((counts == 0) & entered).tolist()
     # One visit to each entry, in Python: rounds of array operations are far slower on deep graphs.
-    starts, pairs, owner = entering.indptr.data, entering.indices.data, owners.data
-    open_pairs, closed = counts.tolist(), bytearray(len(owners))
+    starts = entering.indptr.data
+    pairs = entering.indices.data
+    owner = owners.data
+    open_pairs = counts.tolist()
+    closed = bytearray(len(owners))
     for state in order:
         for pair in pairs[starts[state] : starts[state + 1]]:
             if not closed[pair]:
@@ -105,5 +108,6 @@ def forced_order(owners: Array, outcomes: Sparse) -> Array:
 def closed_classes(graph: Sparse) -> tuple[Array, Array]:
     """Each state's strong component in an (S, S) graph, and whether no step leaves it."""
     _, component = csgraph.connected_components(graph, connection="strong")
-    source, target = component[entry_rows(graph)], component[graph.indices]
+    source = component[entry_rows(graph)]
+    target = component[graph.indices]
     return component, ~np.isin(component, source[source != target])

@@ -26,7 +26,8 @@ MAX_STEPS = 100  # a state's label lists its history, so the cost of each state 
 
 def with_history(problem: "Problem", steps: int) -> "Problem":
     """See `Problem.with_history`."""
-    steps, old = whole(steps, "steps", 1), problem.mdp
+    steps = whole(steps, "steps", 1)
+    old = problem.mdp
     if steps > MAX_STEPS:
         raise InputError(f"steps is {steps}, but a history is limited to {MAX_STEPS}. Use fewer.")
     moves = compressed(
@@ -62,15 +63,19 @@ class _Paths:
     """
 
     def __init__(self, moves: Sparse, steps: int) -> None:
-        self.steps, self.moves = steps, moves
+        self.steps = steps
+        self.moves = moves
         self.n_states = moves.shape[0]
         self.keys = self._key(entry_rows(moves), moves.indices)
         self.last = level = np.arange(self.n_states)
-        self.parent, self.children = np.full(self.n_states, NONE), np.zeros(0, int)
+        self.parent = np.full(self.n_states, NONE)
+        self.children = np.zeros(0, int)
         tail: Array = level  # each path of the level without its first state
         for length in range(steps):
-            extensions, size = moves[self.last[level]], len(self.last)
-            parent, state = entry_rows(extensions), extensions.indices
+            extensions = moves[self.last[level]]
+            size = len(self.last)
+            parent = entry_rows(extensions)
+            state = extensions.indices
             self.children = np.append(self.children, size + extensions.indptr[:-1])
             self.parent = np.append(self.parent, level[parent])
             self.last = np.append(self.last, state)
@@ -88,12 +93,14 @@ class _Paths:
         path = demos.state.copy()
         for _ in range(self.steps):
             path[joined + 1] = self.advance(path[joined], demos.state[joined + 1])
-        seen, following = demos.next_state != NONE, demos.next_state.copy()
+        seen = demos.next_state != NONE
+        following = demos.next_state.copy()
         following[seen] = self.advance(path[seen], following[seen])
         return demos.replace(state=path, next_state=following)
 
     def labels(self, states: tuple[str, ...]) -> list[str]:
-        labels, written = list(states), list(states)
+        labels = list(states)
+        written = list(states)
         for parent, last in zip(*(a[len(states) :].tolist() for a in (self.parent, self.last))):
             labels.append(f"{states[last]} (after {written[parent]})")
             if len(written) < len(self.children):
@@ -113,8 +120,10 @@ class _Paths:
 
 def _check_size(problem: "Problem", moves: Sparse, steps: int) -> None:
     """Count the paths that end in each state, without listing them."""
-    old, pattern = problem.mdp, moves.sign()
-    level, paths = np.ones(old.n_states), np.ones(old.n_states)
+    old = problem.mdp
+    pattern = moves.sign()
+    level = np.ones(old.n_states)
+    paths = np.ones(old.n_states)
     entries = (np.diff(m.indptr[:: old.n_actions]) for m in (old.given, problem.features.matrix))
     per_state = np.column_stack([level, level * old.n_actions, *entries])
     for length in range(1, steps + 1):

@@ -40,7 +40,8 @@ def with_horizon(
     first_step: int | None,
 ) -> "Problem":
     """See `Problem.with_horizon`."""
-    steps, old = whole(steps, "steps", 1), problem.mdp
+    steps = whole(steps, "steps", 1)
+    old = problem.mdp
     if old.horizons.any():
         raise InputError("The problem has a horizon already. Start from the one without it.")
     if first_step is not None:
@@ -88,7 +89,8 @@ def _layered(
     problem: "Problem", layout: _Layout, rows: Sparse, estimation: Estimation | None
 ) -> MDP:
     """The model whose layers have these (steps*S*A, S) transitions."""
-    old, pair = problem.mdp, entry_rows(rows)
+    old = problem.mdp
+    pair = entry_rows(rows)
     steps = layout.steps
     size = steps * old.n_states + 1
     successor = layout.after(pair // old.available.size, rows.indices)
@@ -182,7 +184,8 @@ def _varying(layout: _Layout, layers: list[Features], is_judged: bool) -> Sparse
     A changing ending that all steps share is folded into the pairs that lead to it. Only a judge
     tells an ending from its expectation, so without one the others are then folded too.
     """
-    old, width = layout.old, len(layers[0])
+    old = layout.old
+    width = len(layers[0])
 
     def stacked(parts: Iterable[Sparse], at_horizon: int) -> Sparse:
         return sp.vstack([*parts, sp.csr_array((at_horizon, width))], format="csr")
@@ -202,7 +205,8 @@ def _varying(layout: _Layout, layers: list[Features], is_judged: bool) -> Sparse
 
 def discounted(problem: "Problem", discount: float) -> "Problem":
     """The problem at another discount. It need not be able to end until it has its horizon."""
-    mdp, changed = _at_discount(problem.mdp, checked_discount(discount)), copy.copy(problem)
+    mdp = _at_discount(problem.mdp, checked_discount(discount))
+    changed = copy.copy(problem)
     vars(changed).update(mdp=mdp, features=as_features(mdp, problem.features))
     return changed
 

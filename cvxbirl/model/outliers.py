@@ -37,10 +37,12 @@ def trimmed(features: Features, logs: list[Demonstrations], policy: Array | None
         return features
     counted = ~mdp.closed if features.per_state else np.append(mdp.available, mdp.ends)
     rows = np.flatnonzero(counted[: features.given.shape[0]])
-    values, seen = features.given[rows], _demonstrated(features, logs, policy)[rows]
+    values = features.given[rows]
+    seen = _demonstrated(features, logs, policy)[rows]
     if not len(suspects := _suspects(values, seen)):
         return features
-    columns, edits = values[:, suspects].tocsc(), []
+    columns = values[:, suspects].tocsc()
+    edits = []
     for place, feature in enumerate(suspects):
         column = np.zeros(len(rows))
         entries = slice(*columns.indptr[place : place + 2])
@@ -71,7 +73,8 @@ def _demonstrated(features: Features, logs: list[Demonstrations], policy: Array 
 def _suspects(values: Sparse, seen: Array) -> Array:
     """The columns worth sorting: no indicators, and far wider than their demonstrated part."""
     width = values.shape[1]
-    low, high = np.full(width, np.inf), np.full(width, -np.inf)
+    low = np.full(width, np.inf)
+    high = np.full(width, -np.inf)
     np.minimum.at(low, values.indices, values.data)
     np.maximum.at(high, values.indices, values.data)
     stored = np.bincount(values.indices, minlength=width)

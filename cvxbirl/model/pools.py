@@ -69,7 +69,8 @@ def _pools(
     counts: Sparse, all_counts: Sparse, sources: Array, live: Array, grids: Sequence[Array]
 ) -> Iterator[tuple[str, Sparse]]:
     """Each pool, as counts in the rows of `sources`."""
-    size, width = len(live), max(POOL_WIDTH, POOL_ENTRIES // len(sources))
+    size = len(live)
+    width = max(POOL_WIDTH, POOL_ENTRIES // len(sources))
     by_state = STATE_POOL, _scaled(all_counts, np.isin(np.arange(size), sources))
     if not counts.nnz:  # only the other actions can stand in for this one
         yield from (by_state, (ACTION_POOL, _arrival_pool(all_counts, sources, live, width)))
@@ -87,14 +88,16 @@ def _arrival_pool(counts: Sparse, sources: Array, live: Array, width: int) -> Sp
 
 def _increment_pool(counts: Sparse, sources: Array, live: Array, grid: Array, width: int) -> Sparse:
     """Each source moves by the observed increments. A move off the grid keeps its destination."""
-    origin, destination = entry_rows(counts), counts.indices
+    origin = entry_rows(counts)
+    destination = counts.indices
     jumps = (grid[destination, 0] == OFF_GRID) | (grid[origin, 0] == OFF_GRID)
     increments = np.where(jumps[:, None], 0, grid[destination] - grid[origin])
     moves = np.column_stack([np.where(jumps, destination, OFF_GRID), increments])
     moves, kind = np.unique(moves, axis=0, return_inverse=True)
     frequency = np.bincount(kind.ravel(), counts.data)
     common = _commonest(frequency, width)
-    landing, frequency = _landings(grid, sources, moves[common]), frequency[common]
+    landing = _landings(grid, sources, moves[common])
+    frequency = frequency[common]
     # At the edge several increments end in one state, so they share such an observation.
     explains = sp.csr_array(landing[np.searchsorted(sources, origin)] == destination[:, None])
     for _ in range(EDGE_ROUNDS):
@@ -119,9 +122,11 @@ def _best_strength(counts: Sparse, pool: Sparse) -> tuple[float, float]:
     """The best mean log-probability of a step that is left out of the counts and pool; and κ."""
     if not counts.nnz:
         return 0.0, 0.0
-    origin, observed = entry_rows(counts), counts.data
+    origin = entry_rows(counts)
+    observed = counts.data
     one = np.minimum(observed, 1)
-    own, own_total = observed - one, counts.sum(axis=1)[origin] - one
+    own = observed - one
+    own_total = counts.sum(axis=1)[origin] - one
     pooled = _ratio((pool[origin, counts.indices] - one).clip(0), pool.sum(axis=1)[origin] - one, 0)
     chances = (_ratio(own + k * pooled, own_total + k, pooled) for k in STRENGTHS)
     scores = np.array([_score(counts, chance, observed) for chance in chances])

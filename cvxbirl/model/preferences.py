@@ -73,7 +73,8 @@ def _visits(features: Features, side: Demonstrations) -> Sparse:
     Time runs from a trajectory's first step, through any gap. A terminal state's reward counts if
     it was reached, or by its chance if the last outcome was not seen.
     """
-    mdp, rows = features.mdp, np.arange(len(side.state))
+    mdp = features.mdp
+    rows = np.arange(len(side.state))
     time = side.step - side.step[side.firsts][side.trajectory]
     discounts = sp.csr_array((mdp.discount**time, (side.trajectory, rows)))
 

@@ -55,10 +55,13 @@ class NoisyAgent:
 def calibrate(mdp: MDP, advantages: Array, counts: Array) -> list[NoisyAgent]:
     """The best agent of each form, the better first. Soft values may be infinite at every β."""
     visited = counts.any(axis=1)
-    seen, available, taken = advantages[visited], mdp.available[visited], counts[visited] > 0
+    seen = advantages[visited]
+    available = mdp.available[visited]
+    taken = counts[visited] > 0
     losses = -seen[seen < 0] if (seen < 0).any() else -advantages[advantages < 0]
     unit = float(np.median(losses)) if len(losses) else 1.0
-    uniform, decisions = mdp.uniform_policy[visited][taken], counts[visited][taken]
+    uniform = mdp.uniform_policy[visited][taken]
+    decisions = counts[visited][taken]
     values = np.zeros(mdp.n_states)
 
     def agent(soft: bool, log_beta: float) -> NoisyAgent:
@@ -89,11 +92,14 @@ def with_habits(policy: Array, twins: Array, counts: Array) -> Array:
     which the expert takes. The shares are shrunk toward even ones, as far as that predicts
     left-out decisions better.
     """
-    sizes, totals = pooled(np.ones(policy.shape), twins), pooled(counts, twins)
+    sizes = pooled(np.ones(policy.shape), twins)
+    totals = pooled(counts, twins)
     chosen = (counts > 0) & (sizes > 1)
     if not chosen.any():
         return policy
-    own, group, size = counts[chosen], totals[chosen], sizes[chosen]
+    own = counts[chosen]
+    group = totals[chosen]
+    size = sizes[chosen]
     left_out = np.minimum(own, 1)
     even = max(
         EVEN_CHOICE_WEIGHTS,

@@ -14,7 +14,8 @@ MAX_NAMED = 6  # a longer list is cut short
 
 def conclusion(comparison: Comparison) -> list[str]:
     """Which methods forecast best, whether the gaps are beyond chance, and what is undetermined."""
-    table, best = comparison.table, comparison.best
+    table = comparison.table
+    best = comparison.best
     methods = table[table["origin"] != REFERENCE]
     rivals = table[table["origin"].map(competes) & table["error"].isna()]
     if best is not None:
@@ -57,7 +58,8 @@ def _forecasts(rivals: pd.DataFrame, best: str) -> list[str]:
 
 def _against_references(table: pd.DataFrame, best: str) -> list[str]:
     """The last two rows are random actions and the frequencies."""
-    random, frequencies = table.iloc[-2], table.iloc[-1]
+    random = table.iloc[-2]
+    frequencies = table.iloc[-1]
     if frequencies["difference_low"] > 0:
         return [
             "But the demonstrated frequencies forecast better still, so the features or the "

@@ -22,7 +22,8 @@ def paired_interval(
     the ratio m = Σwd / Σwn, whose variance is about Σw(d - mn)² / (Σwn)². With fewer than two
     units there is no interval.
     """
-    units, decisions = copies.sum(), copies @ lengths
+    units = copies.sum()
+    decisions = copies @ lengths
     mean = float(copies @ differences / decisions)
     if units < 2:
         return mean, np.nan, np.nan

@@ -24,7 +24,8 @@ Methods: TypeAlias = Method | Iterable[Method] | Mapping[str, Method] | None
 
 POLICY_METHOD = "ng-russell-lp"  # the one that needs the expert's whole policy
 AS_PUBLISHED = (POLICY_METHOD, "ng-russell-paper", "mmp-paper", "maxent-paper")
-REFERENCE, GIVEN_THE_POLICY = "reference", "given the policy"
+REFERENCE = "reference"
+GIVEN_THE_POLICY = "given the policy"
 
 
 def default_methods(problem: Problem | None = None) -> list[str]:
@@ -78,7 +79,8 @@ def competes(origin: str) -> bool:
 
 
 def _distinct(name: str, taken: Container[str]) -> str:
-    label, number = name, 1
+    label = name
+    number = 1
     while label in taken:
         number += 1
         label = f"{name} ({number})"

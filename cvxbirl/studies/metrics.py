@@ -18,7 +18,8 @@ class Truth:
     """An (S, A) reward taken as true: what is best under it, and what other policies lose."""
 
     def __init__(self, mdp: MDP, reward: Array) -> None:
-        self.mdp, self.reward = mdp, reward
+        self.mdp = mdp
+        self.reward = reward
 
     @cached_property
     def best(self) -> Plan:
@@ -68,7 +69,8 @@ class Truth:
 
 def lengths_and_distance(one: Array, other: Array) -> tuple[float, float, float]:
     """The lengths of two tables, and the distance between them once each has length 1."""
-    first, second = float(np.linalg.norm(one)), float(np.linalg.norm(other))
+    first = float(np.linalg.norm(one))
+    second = float(np.linalg.norm(other))
     return first, second, float(np.linalg.norm(one / (first or 1) - other / (second or 1)))
 
 
@@ -79,5 +81,6 @@ def reward_distance(parts: Sequence[tuple[float, float, float]]) -> float:
     `lengths_and_distance` by |ax - by|² = (a - b)² + ab |x - y|², for unit x and y.
     """
     a, b, distance = np.array(parts).T
-    a, b = a / (np.linalg.norm(a) or 1), b / (np.linalg.norm(b) or 1)
+    a = a / (np.linalg.norm(a) or 1)
+    b = b / (np.linalg.norm(b) or 1)
     return float(np.sqrt(np.sum((a - b) ** 2 + a * b * distance**2)))

@@ -26,7 +26,8 @@ def normalised_weights(problem: Problem, fit: Fit) -> tuple[Array, Array]:
     Of all weights that give the fit's behaviour, these have the smallest reward, or among
     features that repeat each other the smallest weights. NaN stands for no standard error.
     """
-    features, directions = problem.features, fit.unidentified.T
+    features = problem.features
+    directions = fit.unidentified.T
     weights = fit.weights
     if directions.size:
         ridge = rounding.OF_AN_OPTIMUM * features.sizes

@@ -28,7 +28,8 @@ ZERO_WEIGHT = 5e-4  # normalised, and at its feature's largest value: shown as 0
 
 
 def write_report(comparison: Comparison, path: PathLike, title: str = "Comparison") -> None:
-    table, training = comparison.table, comparison.training
+    table = comparison.table
+    training = comparison.training
     panels, key = _reward_pictures(comparison)
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(

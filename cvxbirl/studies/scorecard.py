@@ -38,7 +38,8 @@ class Scorecard:
         return scores
 
     def _add_held_out(self, block: GoalCopies, demos: Demonstrations, response: Prediction) -> None:
-        forecast, decisions = response.forecast, block.scored.sum()
+        forecast = response.forecast
+        decisions = block.scored.sum()
         best = forecast.max(axis=1, keepdims=True)
         likeliest = shares(1.0 * (forecast >= best * (1 - TIED_PROBABILITY)))
         self._add("agreement", block.scored @ likeliest[demos.state, demos.action], decisions)

@@ -62,7 +62,8 @@ def count_copies(problem: Problem) -> int:
 
 def training_problem(problem: Problem, split: Split) -> Problem:
     """All that a method may see. The expert's policy stays only if there is nothing else."""
-    demos, preferences = problem.demos, problem.preferences
+    demos = problem.demos
+    preferences = problem.preferences
     if demos is None:
         return problem.replace(reward=None)
     if preferences is not None:
@@ -120,7 +121,8 @@ def _deal(weights: Array, sizes: Sequence[int], rng: Seed) -> Array:
             f"demonstrations: the counts add up to {weights.sum():.3g}, and a comparison is "
             f"limited to {MAX_COPIES:,} trajectories. Divide them all by one number."
         )
-    copies, generator = np.ceil(weights).astype(np.int64), np.random.default_rng(rng)
+    copies = np.ceil(weights).astype(np.int64)
+    generator = np.random.default_rng(rng)
     hands = np.zeros((len(sizes), len(copies)), np.int64)
     if copies.sum() <= MAX_SHUFFLED:
         deck = generator.permutation(np.repeat(np.arange(len(copies)), copies))

@@ -27,17 +27,22 @@ Item = TypeVar("Item")
 
 KEYS = ("worlds", "folders", "methods", "trajectories", "seeds", "horizon", "expert", "noise")
 FOLDER_OPTIONS = ("estimate", "unseen", "allow_impossible")
-DEFAULT_AMOUNT, DEFAULT_SEEDS = 200, 5
+DEFAULT_AMOUNT = 200
+DEFAULT_SEEDS = 5
 MAX_RUNS = 1_000_000
 
 
 def read_study(study: PathLike | Settings, unseen: str | None = None) -> Study:
     """`unseen` is for the folders with an estimated model that do not set it themselves."""
     if isinstance(study, Mapping):
-        settings, home, place = known_keys(study, KEYS, "study"), Path(), "study"
+        settings = known_keys(study, KEYS, "study")
+        home = Path()
+        place = "study"
     else:
         path = Path(study)
-        settings, home, place = read_settings(path, KEYS), path.parent, path.name
+        settings = read_settings(path, KEYS)
+        home = path.parent
+        place = path.name
     try:
         return _build(settings, home, unseen)
     except InputError as error:
@@ -47,7 +52,8 @@ def read_study(study: PathLike | Settings, unseen: str | None = None) -> Study:
 def _build(settings: Settings, home: Path, unseen: str | None) -> Study:
     listed = _listed(settings.get("trajectories", DEFAULT_AMOUNT))
     amounts = _distinct([whole(amount, "trajectories", 1) for amount in listed], "trajectories")
-    seeds, experts = _seeds(settings.get("seeds", DEFAULT_SEEDS)), _experts(settings)
+    seeds = _seeds(settings.get("seeds", DEFAULT_SEEDS))
+    experts = _experts(settings)
     named = enumerate(_listed(settings.get("worlds", [])), 1)
     sources = [_world(entry, number) for number, entry in named] + [
         _folder(entry, home, max(amounts), unseen) for entry in _listed(settings.get("folders", []))
@@ -131,7 +137,8 @@ def _entry(entry: Any, kind: str) -> tuple[str, Any, dict[str, Any]]:
     parameters = {str(key).lower(): value for key, value in table.items()}
     if "name" not in parameters or "rng" in parameters:
         raise InputError(f"Each {kind} needs a `name`, and takes its seed from `seeds`.")
-    name, label = parameters.pop("name"), parameters.pop("label", None)
+    name = parameters.pop("name")
+    label = parameters.pop("label", None)
     if label is None:
         shown = ", ".join(f"{key}={value}" for key, value in parameters.items())
         label = f"{getattr(name, '__name__', name)}" + (f" ({shown})" if shown else "")

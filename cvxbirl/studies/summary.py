@@ -19,7 +19,8 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
         mean = groups[score].mean()
         half = t_quantile(groups[score].count()) * groups[score].sem()
         summary[score] = mean
-        summary[f"{score}_low"], summary[f"{score}_high"] = mean - half, mean + half
+        summary[f"{score}_low"] = mean - half
+        summary[f"{score}_high"] = mean + half
     if "origin" in results:  # format 1 has none
         runs = results.reset_index(drop=True)
         paired = runs.join(_differences(runs, keys)).groupby(keys, sort=False, dropna=False)

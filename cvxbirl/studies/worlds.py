@@ -85,7 +85,8 @@ def machine_replacement(ages: int = 30, discount: float = 0.95, rng: Seed = 0) -
     transitions = _rows(later, np.array([0.35, 0.6, 0.05]), ages)
     mdp = MDP(transitions, discount, actions=["keep", "replace"])
     features = np.zeros((ages, 2, 2))
-    features[:, 1, 0], features[:, 0, 1] = -1, -age / ages
+    features[:, 1, 0] = -1
+    features[:, 0, 1] = -age / ages
     weights = np.array([6.0, 2.0]) * np.random.default_rng(rng).uniform(0.8, 1.2, 2)
     return Problem(mdp, None, features, ["replacement_cost", "upkeep_cost"], features @ weights)
 
@@ -101,7 +102,8 @@ def road_network(links: int = 300, goals: int = 5, rng: Seed = 0) -> Problem:
     points, tail, head = _streets(links, generator)
     if whole(goals, "goals", 1) > len(points):
         raise InputError(f"goals must be at most the number of junctions, {len(points)}.")
-    n_links, exits = len(tail), np.bincount(tail)
+    n_links = len(tail)
+    exits = np.bincount(tail)
     n_actions = exits.max() + 1
     link, turn = np.nonzero(np.arange(n_actions) < exits[head][:, None])
     onto = np.searchsorted(tail, head[link]) + turn
@@ -163,13 +165,16 @@ def demonstrate(
     soft = choice(expert, ("optimal", "soft"), "expert") == "soft"
     if world.reward is None or positive(noise, "noise", or_zero=True) > 1:
         raise InputError("Demonstrating needs a known reward, and a noise from 0 to 1.")
-    count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
-    mdp, generator = world.mdp, np.random.default_rng(rng)
+    count = whole(count, "count", 1)
+    horizon = whole(horizon, "horizon", 1)
+    mdp = world.mdp
+    generator = np.random.default_rng(rng)
     refuse_endless(mdp, "A simulated expert")
     check_sample_size(mdp, count, horizon)
     ends = _possible_goals(mdp)
     goals = np.sort(generator.choice(ends, count)) if len(ends) > 1 else np.full(count, NONE)
-    agent, reward = Soft() if soft else ShortestRoutes(), pair_reward(mdp, world.reward)
+    agent = Soft() if soft else ShortestRoutes()
+    reward = pair_reward(mdp, world.reward)
     demos = agent.simulate(mdp, reward, np.full(count, DRAWN), goals, horizon, generator, noise)
     return world.replace(demos=demos)
 

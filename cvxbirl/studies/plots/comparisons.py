@@ -27,7 +27,8 @@ MAX_TICKS = 4
 def differences(table: pd.DataFrame) -> Figure:
     """Each row's held-out score less the best method's, with its interval."""
     rows = table.dropna(subset="difference").sort_values("difference")
-    ax, places = axes_or_new(None, (4.8, 0.9 + 0.26 * len(rows))), np.arange(len(rows))
+    ax = axes_or_new(None, (4.8, 0.9 + 0.26 * len(rows)))
+    places = np.arange(len(rows))
     colours = np.where(rows["origin"] == REFERENCE, "0.5", "C0").tolist()
     ax.axvline(0, color=GUIDE, linewidth=0.8)
     ax.hlines(places, rows["difference_low"], rows["difference_high"], colors=colours)
@@ -104,6 +105,7 @@ def _colour_key(scale: CenteredNorm) -> Figure:
 def _action_key(mdp: MDP, panel: Axes) -> Figure | None:
     if mdp.n_actions > MAX_LEGEND:
         return None
-    figure, dots = Figure((3.4, 0.3 + 0.22 * math.ceil(mdp.n_actions / 2))), panel.lines[1:]
+    figure = Figure((3.4, 0.3 + 0.22 * math.ceil(mdp.n_actions / 2)))
+    dots = panel.lines[1:]
     figure.legend(dots, map(text, mdp.actions), loc="center", ncols=2, frameon=False, markerscale=2)
     return figure

@@ -22,7 +22,8 @@ def weights(fit: Fit | Draws, ax: Axes | None = None) -> Figure:
         return fits.weights(fit, ax)
     means = fit.weights.mean(axis=0)
     shown = top_indices(np.abs(means), fits.MAX_WEIGHTS)
-    ax, rows = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown))), np.arange(len(shown))
+    ax = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown)))
+    rows = np.arange(len(shown))
     ax.axvline(0, color=GUIDE, linewidth=0.8)
     for level, width in ((0.95, 1), (0.5, 3)):
         table = fit.table(level).iloc[shown]
@@ -48,7 +49,8 @@ def posterior_grid(
         policy: drawn as arrows on both.
         shape: rows and columns. By default the grid is square.
     """
-    figure, mdp = Figure((8.4, 3.6), layout="constrained"), draws.features.mdp
+    figure = Figure((8.4, 3.6), layout="constrained")
+    mdp = draws.features.mdp
     level = "reward" if mdp.ends.any() else "reward, less its mean over the states"
     titles = "posterior mean", "posterior standard deviation"
     for ax, values, title in zip(figure.subplots(1, 2), _moments(draws), titles):
@@ -61,12 +63,14 @@ def posterior_grid(
 
 def _moments(draws: Draws) -> tuple[Array, Array]:
     """Of each state's reward, averaged over its actions."""
-    features, mdp = draws.features, draws.features.mdp
+    features = draws.features
+    mdp = draws.features.mdp
     by_state = features.given
     if not features.per_state:
         by_state = Resolvent(mdp, mdp.uniform_policy).average(features.matrix)
     offsets = draws.weights @ by_state.mean(axis=0) * (not mdp.ends.any())
-    means, spreads = [], []
+    means = []
+    spreads = []
     for start in range(0, mdp.n_states, BLOCK):
         rewards = by_state[start : start + BLOCK] @ draws.weights.T - offsets
         means.append(rewards.mean(axis=1))

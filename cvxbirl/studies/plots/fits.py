@@ -28,7 +28,8 @@ def weights(fit: Fit, ax: Axes | None = None) -> Figure:
     """Draw the 25 largest weights, with 95% intervals where they have standard errors."""
     shown = top_indices(np.abs(fit.weights), MAX_WEIGHTS)
     ax = axes_or_new(ax, (4.2, 1.6 + 0.16 * len(shown)))
-    table, rows = fit.table().iloc[shown], np.arange(len(shown))
+    table = fit.table().iloc[shown]
+    rows = np.arange(len(shown))
     known = np.isfinite(table["standard_error"])
     ax.axvline(0, color=GUIDE, linewidth=0.8)
     ax.plot(table["weight"], rows, "o", markersize=4)
@@ -46,14 +47,18 @@ def frequencies(fit: Fit, problem: Problem, ax: Axes | None = None) -> Figure:
 
     A dot is an action in one state, and its area shows how often that state was visited.
     """
-    ax, mdp = axes_or_new(ax, (4.2, 3.6)), problem.mdp
+    ax = axes_or_new(ax, (4.2, 3.6))
+    mdp = problem.mdp
     visits = problem.counts.sum(axis=1)
-    observed, predicted = shares(problem.counts), shares(_expected_counts(fit, problem))
+    observed = shares(problem.counts)
+    predicted = shares(_expected_counts(fit, problem))
     states = np.argsort(-visits, kind="stable")[: min(MAX_DOTS, np.count_nonzero(visits))]
-    areas, dots = 4 + 80 * visits / visits.max(), []
+    areas = 4 + 80 * visits / visits.max()
+    dots = []
     for action in range(mdp.n_actions):
         used = states[mdp.available[states, action]]
-        x, y = observed[used, action], predicted[used, action]
+        x = observed[used, action]
+        y = predicted[used, action]
         dots.append(ax.scatter(x, y, areas[used], alpha=0.5, linewidths=0))
     ax.axline((0, 0), slope=1, color=GUIDE, linewidth=0.8, zorder=0)
     ax.set(xlabel="observed frequency", ylabel="predicted probability")
@@ -107,7 +112,8 @@ def regions(
 
 def _fill_regions(ax: Axes, features: Features, radii: Array) -> None:
     """Regions are cones, so a fan of rays finds them. Where values are infinite it stays white."""
-    angles, planner = np.linspace(0, 2 * np.pi, RAYS + 1), Planner(features)
+    angles = np.linspace(0, 2 * np.pi, RAYS + 1)
+    planner = Planner(features)
     rays = radii * np.column_stack([np.cos(angles), np.sin(angles)])
 
     def policy_after(ray: int) -> bytes | None:

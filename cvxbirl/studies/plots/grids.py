@@ -51,9 +51,11 @@ def grid(
 
 def draw_moves(ax: Axes, mdp: MDP, policy: Array, shape: tuple[int, int]) -> None:
     """In each cell, an arrow for the policy's mean move. A move off the grid counts as none."""
-    cells, columns = math.prod(shape), shape[1]
+    cells = math.prod(shape)
+    columns = shape[1]
     states = np.arange(mdp.n_states)
-    place, inside = np.column_stack([states % columns, states // columns]), states < cells
+    place = np.column_stack([states % columns, states // columns])
+    inside = states < cells
     arrivals = (mdp.transitions @ (place * inside[:, None])).reshape(*mdp.shape, 2)
     stays_inside = (mdp.transitions @ inside).reshape(*mdp.shape, 1)
     moves = np.einsum("sa,sak->ks", policy, arrivals - stays_inside * place[:, None])[:, :cells]

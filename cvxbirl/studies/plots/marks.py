@@ -38,7 +38,8 @@ def draw_nodes(ax: Axes, points: Array, visits: Array | None, terminal: Array) -
 
 def draw_moves(ax: Axes, tails: Array, heads: Array, flows: Array | None) -> list[Collection]:
     """Curved arrows: their shafts, and their heads."""
-    along, chord = np.linspace(0, 1, CURVE_POINTS)[:, None], (heads - tails)[:, None]
+    along = np.linspace(0, 1, CURVE_POINTS)[:, None]
+    chord = (heads - tails)[:, None]
     curves = tails[:, None] + along * chord + 2 * BEND * along * (1 - along) * chord @ _TO_THE_RIGHT
     tips = curves[:, HEAD_AT]
     back = HEAD_SIZE * _extent(tails, heads) * _unit(tails - heads)

@@ -17,7 +17,8 @@ PANELS_IN_A_ROW = 3
 PANEL_INCHES = (3.6, 3.0)
 LEGEND_INCHES = 2.0
 # With ten colours, cycles of seven and four keep lines distinct in grey print too.
-MARKERS, DASHES = "os^Dv<P", ("-", "--", "-.", ":")
+MARKERS = "os^Dv<P"
+DASHES = ("-", "--", "-.", ":")
 STAGGER = 0.12  # the spread of the methods about each amount, in logs, to keep intervals apart
 
 
@@ -38,12 +39,15 @@ def regret(results: pd.DataFrame, ax: Axes | None = None) -> Figure:
     varied = [key for key in EXPERT_KEYS if key in summary]
     keys = ["world", *(key for key in varied if summary[key].nunique() > 1)]
     panels = summary.groupby(keys, sort=False, dropna=False)
-    methods, axes, lines = list(summary["method"].unique()), _panels(len(panels), ax), {}
+    methods = list(summary["method"].unique())
+    axes = _panels(len(panels), ax)
+    lines = {}
     for panel, (names, rows) in zip(axes, panels):
         for method, curve in rows.groupby("method", sort=False):
             lines[method] = _draw_curve(panel, curve, methods.index(method), len(methods))
         _label_panel(panel, dict(zip(keys, names)), sorted(rows["trajectories"].unique()))
-    figure, legend = figure_of(axes[0]), ([lines[m] for m in methods], list(map(text, methods)))
+    figure = figure_of(axes[0])
+    legend = ([lines[m] for m in methods], list(map(text, methods)))
     if ax is None:
         figure.legend(*legend, loc="outside right center", fontsize="small", frameon=False)
     else:
@@ -73,7 +77,8 @@ def _draw_curve(ax: Axes, curve: pd.DataFrame, number: int, count: int) -> Line2
     curve = curve.sort_values("trajectories")
     amounts = curve["trajectories"] * np.exp(STAGGER * ((number + 0.5) / count - 0.5))
     colour = f"C{number}"
-    low, high = curve["regret_low"].clip(lower=0), curve["regret_high"]
+    low = curve["regret_low"].clip(lower=0)
+    high = curve["regret_high"]
     ax.vlines(amounts, low, high, color=colour, linewidth=1, alpha=0.6)
     return ax.plot(
         amounts,
