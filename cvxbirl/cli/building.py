@@ -54,7 +54,7 @@ def panel(
     from cvxbirl.files.terms import Term, check_choices, feature_function
 
     with reporting_errors(json):
-        _keep_inputs(out, table)
+        _check_output(out, table)
         terms = [Term.parse(text) for text in feature or ()]
         problem = cb.from_panel(
             table,
@@ -87,7 +87,7 @@ def network(
 ) -> None:
     """Make a route-choice problem folder from links and trips."""
     with reporting_errors(json):
-        _keep_inputs(out, links, trips, turns)
+        _check_output(out, links, trips, turns)
         _write(cb.from_network(links, trips, turns, unlisted_turns=unlisted_turns), out, json)
 
 
@@ -120,14 +120,11 @@ def _even_edges(*limits: str) -> list[float]:
     return [float(low + number * width) for number in range(bins + 1)]
 
 
-def _keep_inputs(out: Path, *inputs: Path | None) -> None:
+def _check_output(out: Path, *inputs: Path | None) -> None:
     """Saving replaces a folder's own tables, so none of them may be an input."""
-    from cvxbirl.files.folder import own_files
+    from cvxbirl.files.folder import PROBLEM
 
-    own = [path for paths in own_files(out).values() for path in paths]
-    for path in inputs:
-        if path is not None and path.exists() and any(map(path.samefile, own)):
-            raise InputError(f"Writing to {out} would replace {path}. Choose another folder.")
+    PROBLEM.check_output(out, filter(None, inputs))
 
 
 def _write(problem: "cb.Problem", out: Path, as_json: bool) -> None:

@@ -32,12 +32,12 @@ def demo(
     json: Json = False,
 ) -> None:
     """Recover a gridworld's reward, then certify one policy and refute another."""
-    from cvxbirl.files.folder import own_files
+    from cvxbirl.files.folder import PROBLEM
     from cvxbirl.model.rewards import pair_reward
     from cvxbirl.studies.metrics import Truth
 
     with reporting_errors(json):
-        if save and any(own_files(save).values()):
+        if save and PROBLEM.files_in(save):
             raise InputError(f"{save} already holds a problem's files. Choose a new folder.")
         world = cb.worlds.gridworld(SIZE, rng=SEED)
         mdp = world.mdp

@@ -36,7 +36,7 @@ def given(**options: Any) -> dict[str, Any]:
 
 def input_files(folder: Path, *others: Path | None) -> tuple[Path, ...]:
     """What an output must not replace: the workbook, or the folder's present and absent tables."""
-    from cvxbirl.files.folder import TABLES, own_files
+    from cvxbirl.files.folder import PROBLEM, TABLES
 
-    present = [path for paths in own_files(folder).values() for path in paths]
+    present = PROBLEM.files_in(folder)
     return (folder, *present, *(folder / f"{name}.csv" for name in TABLES), *filter(None, others))

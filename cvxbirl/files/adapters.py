@@ -9,8 +9,8 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.wrappers import Dynamics, Outcome, layers_of, wrapped
 from cvxbirl.model.checks import floats
-from cvxbirl.model.environment import END, with_final_states
-from cvxbirl.model.mdp import MDP, check_size
+from cvxbirl.model.environment import with_final_states
+from cvxbirl.model.mdp import END, MDP, check_size
 from cvxbirl.model.rewards import checked_reward, mean_over_successors, on_moves
 from cvxbirl.numerics.arrays import Array, Sparse, is_sparse
 

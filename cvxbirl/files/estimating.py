@@ -14,11 +14,9 @@ from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.transitions import Settings
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.estimate import estimate_problem, ranks
-from cvxbirl.model.mdp import check_size
+from cvxbirl.model.mdp import END, check_size
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
-
-END = "end"  # the state that an episode ends in, if the log does not name it
 
 
 def known_actions(settings: Settings, features: Table | None) -> list[str]:

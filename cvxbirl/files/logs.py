@@ -20,12 +20,11 @@ from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.sources import missing_columns
 from cvxbirl.files.spelling import list_it, refuse_missing
 from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.files.unread import DONE, FLAGS, TERMINATED, TRUNCATED, unread_notes
+from cvxbirl.files.unread import DONE, FLAGS, RENAME_COUNT, TERMINATED, TRUNCATED, unread_notes
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.numerics.arrays import Array, first
 
 TRAJECTORY = ("trajectory", "episode", "episode_id")
-RENAME_COUNT = 'rename it "count"'
 RENAME_FLAG = 'write it as a column "terminated" or "truncated", set on each episode\'s last step'
 
 _OPTIONAL = ("step", "next_state", "goal", "count", *FLAGS)
@@ -87,7 +86,7 @@ class Log:
         if "goal" in table:
             goal = table.indices("goal", states, optional=True)
             goals = trajectories.one_each(goal, goal != NONE, "goal")
-        counts = trajectories.counts("count") if table.filled("count") else None
+        counts = trajectories.counts()
         trajectory, step, state, action, successor = (
             rows[self.order] for rows in (trajectories.member, self.step, state, action, successor)
         )
@@ -98,7 +97,7 @@ class Log:
 
     def renamed(self, error: InputError) -> InputError:
         """An error about "demonstrations", with the table's own name."""
-        return InputError(re.sub(r"\Ademonstrations", lambda _: self.table.name, str(error)))
+        return self.table.renamed(error, "demonstrations")
 
     def visited(self) -> list[str]:
         """The labels in the `state` column, but for stray rows such as a footer."""

@@ -80,7 +80,7 @@ class ValuedTables:
         try:
             return checked_policy(mdp, policy)
         except InputError as error:
-            raise InputError(str(error).replace("policy", table.name, 1)) from None
+            raise table.renamed(error, "policy") from None
 
     def initial(self, source: Any) -> Array:
         table = Table(source, "initial", ["state", "probability"])

@@ -7,17 +7,15 @@ arrives there. Each junction has a terminal state of its own, so trips can also 
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.files.logs import RENAME_COUNT
 from cvxbirl.files.model_tables import NO_FEATURE, attribute_columns
 from cvxbirl.files.sequences import Sequences
 from cvxbirl.files.spelling import refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.times import in_time_order
-from cvxbirl.files.unread import unread_notes
+from cvxbirl.files.unread import RENAME_COUNT, unread_notes
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.labels import as_labels, choice, listing, suggestion
 from cvxbirl.model.mdp import MDP
@@ -96,7 +94,8 @@ class _Roads:
         self.table = table
         codes, labels = table.labels("link")
         self.links = Vocabulary([labels[code] for code in codes.tolist()], "link")
-        _refuse_repeats(table, self.links.find(self.links.labels), "link")
+        advice = " Each direction of a road needs its own label."
+        table.refuse_repeats(self.links.find(self.links.labels), "link", advice)
         self.junctions, self.tail, self.head = _junctions(table)
         entered = np.flatnonzero(self.tail >= 0)
         shape = len(self.junctions), len(self.links)
@@ -139,7 +138,7 @@ class _Roads:
         rows = np.arange(len(source))
         self._refuse_breaks(table, rows, source, onto, "Correct the row, or delete it.")
         pairs = self._pairs(source, onto)
-        _refuse_repeats(table, pairs, "turn")
+        table.refuse_repeats(pairs, "turn")
         return pairs
 
     def trips(self, table: Table, mdp: MDP) -> Demonstrations:
@@ -169,8 +168,7 @@ class _Roads:
         step = np.arange(len(trip)) - np.searchsorted(trip, trip)
         arrives = action == self.n_actions - 1
         goals = len(self.links) + self.head[link[arrives]]
-        counts = trips.counts("count") if table.filled("count") else None
-        demos = from_log(trip, step, link, action, goals, trips.names, counts)
+        demos = from_log(trip, step, link, action, goals, trips.names, trips.counts())
         following = np.where(demos.continues, demos.next_state, demos.goals[demos.trajectory])
         return demos.replace(next_state=following)
 
@@ -178,15 +176,15 @@ class _Roads:
         return source.astype(np.int64) * self.n_actions + self.exit[onto]
 
     def _find(self, table: Table, column: str) -> Array:
-        found = table.indices(column, self.links, strict=False)
-        if (found < 0).any():
-            label = table.cell(first(found < 0), column)
-            raise table.error(
-                first(found < 0),
+        """The link that each row names in this column."""
+
+        def why_unknown(label: str) -> str:
+            return (
                 f'there is no link "{label}" in {self.table.name}. Add it there, or correct this '
-                f"row. {suggestion(label, self.links.labels)}",
+                f"row. {suggestion(label, self.links.labels)}"
             )
-        return found
+
+        return table.indices(column, self.links, why_unknown=why_unknown)
 
     def _refuse_breaks(
         self,
@@ -281,14 +279,3 @@ def _unlisted_note(table: Table, attributes: list[str], unlisted: int) -> list[s
         f'{listing(attributes)}. If they are banned, pass unlisted_turns="closed".'
     )
     return [note] if unlisted else []
-
-
-def _refuse_repeats(table: Table, identities: Array, kind: str) -> None:
-    repeated = pd.Index(identities).duplicated()
-    if repeated.any():
-        earlier = first(identities == identities[first(repeated)])
-        advice = " Each direction of a road needs its own label." * (kind == "link")
-        raise table.error(
-            first(repeated),
-            f"this {kind} is also at {table.where(earlier)}. Keep one row.{advice}",
-        )

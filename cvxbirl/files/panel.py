@@ -24,13 +24,12 @@ from cvxbirl.model.checks import floats
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.model.estimate import estimate_problem
 from cvxbirl.model.labels import listing, suggestion
-from cvxbirl.model.mdp import MDP, checked_discount
+from cvxbirl.model.mdp import END, MDP, checked_discount
 from cvxbirl.model.pools import OFF_GRID
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, entry_rows, first
 
 MAX_PAIRS = 1_000_000  # cells times choices; each gets a row of estimated outcomes
-END = "end"  # the terminal state, if some choice is final
 
 FeatureFunction = Callable[[pd.DataFrame, str], Mapping[str, Any]]
 

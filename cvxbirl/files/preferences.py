@@ -4,21 +4,17 @@ A trajectory's steps are in the demonstrations or, if it is no demonstration, in
 "compared", which has the same columns.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.logs import RENAME_COUNT
 from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.files.unread import unread_notes
-from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.files.unread import RENAME_COUNT, unread_notes
+from cvxbirl.model.demonstrations import DECISION_COLUMNS, Demonstrations, concatenated, picked
 from cvxbirl.model.labels import listing, suggestion
 from cvxbirl.model.preferences import SIDES, Preferences
 from cvxbirl.numerics.arrays import Array
-
-_ROWS = ("step", "state", "action", "next_state")
 
 
 def read_preferences(source: Any, *logs: Demonstrations | None) -> tuple[Preferences, list[str]]:
@@ -32,7 +28,7 @@ def read_preferences(source: Any, *logs: Demonstrations | None) -> tuple[Prefere
             f"{table.name} names trajectories, but no table gives their steps. Add compared.csv, "
             "with the columns trajectory, step, state and action."
         )
-    pool = _pooled([log for log in logs if log])
+    pool = concatenated([log for log in logs if log])
     firsts, twice = _by_name(pool)
     better, worse = (_named(table, side, firsts, twice) for side in SIDES)
     table.refuse(better == worse, "a trajectory is compared with itself.")
@@ -40,7 +36,7 @@ def read_preferences(source: Any, *logs: Demonstrations | None) -> tuple[Prefere
     if not counts.any():
         raise InputError(f"{table.name}: every count is 0. Fill them in, or remove the table.")
     made = counts > 0
-    sides = (_taken(pool, side[made], counts[made]) for side in (better, worse))
+    sides = (picked(pool, side[made]).replace(weights=counts[made]) for side in (better, worse))
     return Preferences(*sides), notes
 
 
@@ -60,7 +56,7 @@ def named_trajectories(
     A trajectory keeps its name unless another one has it, and then gets its side's after it.
     """
     known = dict(zip(demos.names, _contents(demos))) if demos else {}
-    pool = _pooled([preferences.better, preferences.worse])
+    pool = concatenated([preferences.better, preferences.worse])
     count = len(preferences)
     names: list[str] = []
     new: dict[str, int] = {}
@@ -75,7 +71,8 @@ def named_trajectories(
     sides = dict(zip(SIDES, (names[:count], names[count:])))
     if not new:
         return sides, None
-    return sides, _taken(pool, np.array([*new.values()]), np.ones(len(new))).replace(names=(*new,))
+    compared = picked(pool, np.array([*new.values()]))
+    return sides, compared.replace(names=tuple(new), weights=np.ones(len(new)))
 
 
 def _by_name(pool: Demonstrations) -> tuple[dict[str, int], list[int]]:
@@ -91,14 +88,14 @@ def _by_name(pool: Demonstrations) -> tuple[dict[str, int], list[int]]:
 
 def _named(table: Table, side: str, firsts: dict[str, int], twice: list[int]) -> Array:
     """The index in the pool of each row's trajectory."""
-    found = table.indices(side, Vocabulary([*firsts], "trajectory"), strict=False)
-    table.refuse(
-        found < 0,
-        lambda row: (
-            f'no trajectory "{table.cell(row, side)}" is among the demonstrations or in '
-            f"compared.csv. Add it, or correct this. {suggestion(table.cell(row, side), firsts)}"
-        ),
-    )
+
+    def why_unknown(name: str) -> str:
+        return (
+            f'no trajectory "{name}" is among the demonstrations or in compared.csv. Add it, or '
+            f"correct this. {suggestion(name, firsts)}"
+        )
+
+    found = table.indices(side, Vocabulary([*firsts], "trajectory"), why_unknown=why_unknown)
     found = np.array([*firsts.values()])[found]
     table.refuse(
         np.isin(found, twice),
@@ -112,29 +109,5 @@ def _named(table: Table, side: str, firsts: dict[str, int], twice: list[int]) ->
 
 def _contents(log: Demonstrations) -> list[tuple[int, bytes]]:
     """For each trajectory, a value that equals another's only if they are the same."""
-    rows = np.column_stack([getattr(log, name) for name in _ROWS]).astype(np.int64)
+    rows = np.column_stack([getattr(log, name) for name in DECISION_COLUMNS]).astype(np.int64)
     return list(zip(log.goals.tolist(), map(np.ndarray.tobytes, np.split(rows, log.firsts[1:]))))
-
-
-def _pooled(logs: Sequence[Demonstrations]) -> Demonstrations:
-    columns = (*_ROWS, "goals", "weights")
-    lengths = np.concatenate([np.bincount(log.trajectory) for log in logs])
-    return logs[0].replace(
-        trajectory=np.repeat(np.arange(len(lengths)), lengths),
-        names=tuple(name for log in logs for name in log.names),
-        **{name: np.concatenate([getattr(log, name) for log in logs]) for name in columns},
-    )
-
-
-def _taken(log: Demonstrations, picks: Array, weights: Array) -> Demonstrations:
-    """These trajectories in this order, with any repeats."""
-    lengths = np.bincount(log.trajectory)[picks]
-    trajectory = np.repeat(np.arange(len(picks)), lengths)
-    rows = np.arange(len(trajectory)) + (log.firsts[picks] + lengths - lengths.cumsum())[trajectory]
-    return log.replace(
-        trajectory=trajectory,
-        goals=log.goals[picks],
-        names=tuple(log.names[pick] for pick in picks),
-        weights=weights,
-        **{name: getattr(log, name)[rows] for name in _ROWS},
-    )

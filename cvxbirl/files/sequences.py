@@ -66,8 +66,14 @@ class Sequences:
         rows[later] = earlier
         return rows
 
-    def counts(self, column: str) -> Array:
-        """How many copies of each sequence there are. One of its rows is enough to say."""
+    def counts(self, column: str | None = None) -> Array | None:
+        """How many copies of each sequence there are. One of its rows is enough to say.
+
+        By default they are in the column "count", and None if the table has nothing there.
+        """
+        column = column or self.table.filled("count")
+        if column is None:
+            return None
         given = ~self.table.blanks(column)
         given |= ~np.isin(self.member, self.member[given])  # so that it is refused
         return self.one_each(self.table.amounts(column, needed=given), given, column)

@@ -157,8 +157,9 @@ class StoredFormat:
         """
         inputs = tuple(inputs)
         self.guard(folder)
-        for name in (self.head, *self.companions):
-            check_target(folder / name, inputs)
+        places = [folder / name for name in (self.head, *self.companions)]
+        for path in dict.fromkeys([*places, *self.files_in(folder)]):
+            check_target(path, inputs)
 
     def write_folder(self, folder: Path, contents: Mapping[str, Writer | str]) -> None:
         """Write the head and companions, by name, in place of all that an earlier save left.

@@ -153,6 +153,22 @@ class Table:
             row = first(wrong)
             raise self.error(row, cause if isinstance(cause, str) else cause(row))
 
+    def refuse_repeats(self, identities: Array, kind: str, advice: str = "") -> None:
+        """Refuse two rows with the same number in `identities`, which stands for one `kind`."""
+
+        def cause(row: int) -> str:
+            earlier = first(identities == identities[row])
+            return f"this {kind} is also at {self.where(earlier)}. Keep one row.{advice}"
+
+        self.refuse(pd.Index(identities).duplicated(), cause)
+
+    def renamed(self, error: InputError, argument: str) -> InputError:
+        """An error that opens with the name of an argument, with this table's name in its place."""
+        message = str(error)
+        if message.startswith(argument):
+            message = self.name + message.removeprefix(argument)
+        return InputError(message)
+
     def cell(self, row: int, name: str | int) -> str:
         column = self._column(name)
         return column.texts[column.codes[row]]
@@ -211,14 +227,26 @@ class Table:
         return Vocabulary.of(name, listed, self.seen(name))
 
     def indices(
-        self, name: str, known: Vocabulary, optional: bool = False, strict: bool = True
+        self,
+        name: str,
+        known: Vocabulary,
+        optional: bool = False,
+        strict: bool = True,
+        why_unknown: Callable[[str], str] | None = None,
     ) -> Array:
-        """Each row's index among the known labels: -1 if empty or, unless `strict`, unknown."""
+        """Each row's index among the known labels.
+
+        Args:
+            optional: a missing label gives -1, and no error.
+            strict: an unknown label is refused. Otherwise it gives -1.
+            why_unknown: the message for such a label, if the labels are not the model's.
+        """
         codes, labels = self.labels(name, optional)
         found = known.find(labels)[codes]
         if strict:
+            cause = why_unknown or known.unknown
             wrong = (found < 0) & ~self.holds(name, cells.MISSING if optional else ())
-            self.refuse(wrong, lambda row: known.unknown(self.cell(row, name)))
+            self.refuse(wrong, lambda row: cause(self.cell(row, name)))
         return found
 
     def amounts(self, name: str, needed: Array | bool = True) -> Array:

@@ -58,8 +58,7 @@ class Transitions:
         n_states = len(self.states)
         n_actions = len(self.actions)
         check_size(n_states, n_actions)
-        self.successor = successor = table.indices("next_state", self.states, strict=False)
-        table.refuse(successor < 0, self._why_no_successor)
+        self.successor = table.indices("next_state", self.states, why_unknown=self._why_no_state)
         state = table.indices("state", self.states)
         action = table.indices("action", self.actions)
         self.pair = state * n_actions + action
@@ -71,7 +70,7 @@ class Transitions:
         ):
             refuse_slips(table, known, indices, listed, evidence, list_it(known.kind), loose)
         self.amounts = self._amounts()
-        moves = self.amounts, (self.pair, successor)
+        moves = self.amounts, (self.pair, self.successor)
         matrix = sp.csr_array(moves, shape=(n_states * n_actions, n_states))
         labels = self.states.labels, self.actions.labels
         self.mdp = MDP(
@@ -99,8 +98,7 @@ class Transitions:
         spread = np.bincount(pair, chances * (rewards - base[pair]), len(base))
         return (base + spread).reshape(self.mdp.shape)
 
-    def _why_no_successor(self, row: int) -> str:
-        label = self.table.cell(row, "next_state")
+    def _why_no_state(self, label: str) -> str:
         return (
             f'the next state "{label}" has no actions and is not terminal. Give it transitions, or '
             f"list it under `terminal` in problem.toml. {suggestion(label, self.states.labels)}"

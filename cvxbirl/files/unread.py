@@ -22,7 +22,8 @@ _WEIGHTS = (
     *("count", "counts", "weight", "weights", "freq", "frequency", "fweight", "pweight"),
     *("sample_weight", "sampling_weight", "survey_weight"),
 )
-NAMED_IN_A_NOTE = 50  # columns
+RENAME_COUNT = 'rename it "count"'  # the advice on weights, for a table that takes a count
+NAMED_IN_A_NOTE = 50  # the most unread columns that the note lists
 
 # What pandas, Dask, DuckDB, Spark and R call a saved index. The first kind is nothing else; the
 # second is a column that had no name; the third could also be a feature's own name.

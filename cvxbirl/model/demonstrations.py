@@ -1,7 +1,7 @@
 """Observed behaviour."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,8 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, first, frozen
 
 NONE = -1  # no action, no goal, or a state that was not seen
-_ANY_INDEX = 2**31
+DECISION_COLUMNS = ("step", "state", "action", "next_state")  # beside its trajectory
+_ANY_INDEX = 2**31  # bounds states and actions until a model is known
 JITTER = 0.25  # of a step: a time may be so early or late
 
 
@@ -135,23 +136,14 @@ class Demonstrations:
             ) from None
         if not len(chosen):
             raise InputError("select was left with no decision. Pick at least one trajectory.")
-        lengths = np.diff(self.firsts, append=len(self.state))[chosen]
-        shifts = self.firsts[chosen] - (np.cumsum(lengths) - lengths)
-        rows = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
-        return self.replace(
-            trajectory=np.repeat(np.arange(len(chosen)), lengths),
-            goals=self.goals[chosen],
-            names=_names_of_copies(self.names, chosen),
-            weights=self.weights[chosen],
-            **{name: getattr(self, name)[rows] for name in _COLUMNS},
-        )
+        return picked(self, chosen).replace(names=_names_of_copies(self.names, chosen))
 
     def where(self, rows: Array) -> "Demonstrations":
         """The masked decisions. Trajectories left with none are dropped."""
         if not rows.any():
             raise InputError("The demonstrations hold no decision. Each needs a state and action.")
         kept, trajectory = np.unique(self.trajectory[rows], return_inverse=True)
-        columns = {name: getattr(self, name)[rows] for name in _COLUMNS}
+        columns = {name: getattr(self, name)[rows] for name in DECISION_COLUMNS}
         names = tuple(self.names[number] for number in kept)
         return self.replace(
             trajectory=trajectory,
@@ -235,7 +227,29 @@ class Demonstrations:
             )
 
 
-_COLUMNS = ("step", "state", "action", "next_state")
+def picked(demos: Demonstrations, chosen: Array) -> Demonstrations:
+    """The trajectories with these indices, in this order. A repeat keeps its name."""
+    lengths = np.diff(demos.firsts, append=len(demos.state))[chosen]
+    shifts = demos.firsts[chosen] - (np.cumsum(lengths) - lengths)
+    rows = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+    return demos.replace(
+        trajectory=np.repeat(np.arange(len(chosen)), lengths),
+        goals=demos.goals[chosen],
+        names=tuple(demos.names[index] for index in chosen.tolist()),
+        weights=demos.weights[chosen],
+        **{name: getattr(demos, name)[rows] for name in DECISION_COLUMNS},
+    )
+
+
+def concatenated(logs: Sequence[Demonstrations]) -> Demonstrations:
+    """The trajectories of all these logs, one log after another."""
+    columns = (*DECISION_COLUMNS, "goals", "weights")
+    lengths = np.concatenate([np.bincount(log.trajectory) for log in logs])
+    return logs[0].replace(
+        trajectory=np.repeat(np.arange(len(lengths)), lengths),
+        names=tuple(name for log in logs for name in log.names),
+        **{name: np.concatenate([getattr(log, name) for log in logs]) for name in columns},
+    )
 
 
 def from_log(

@@ -11,10 +11,9 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import unusable
 from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.mdp import MDP
+from cvxbirl.model.mdp import END, MDP
 from cvxbirl.numerics.arrays import Array, Sparse, first
 
-END = "end"
 _ROUGHLY_ONE = 0.02  # probabilities written to two digits miss 1 by about this much
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import NONE, Demonstrations, concatenated
 from cvxbirl.model.estimation import combined
 from cvxbirl.model.features import joined
 from cvxbirl.model.labels import as_labels
@@ -17,8 +17,6 @@ from cvxbirl.model.preferences import SIDES, Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, shares
-
-_COLUMNS = ("trajectory", "step", "state", "action", "next_state", "goals", "weights")
 
 
 @needs_memory("stacking the problems", "groups or states")
@@ -76,6 +74,16 @@ class _Group:
 
     def states(self, states: Array) -> Array:
         return np.where(states == NONE, NONE, states + self.offset)
+
+    def trajectories(self, demos: Demonstrations) -> Demonstrations:
+        """The group's trajectories, in the states, actions and names of the whole."""
+        return demos.replace(
+            state=self.states(demos.state),
+            action=self.actions[demos.action],
+            next_state=self.states(demos.next_state),
+            goals=self.states(demos.goals),
+            names=tuple(self.labelled(demos.names)),
+        )
 
     def rows(self, matrix: Sparse, columns: Array, width: int) -> Sparse:
         """A matrix with a row for each pair, in the actions and the columns of the whole."""
@@ -215,24 +223,12 @@ def _joined(
     blocks: list[_Group], part: Callable[..., Demonstrations | None]
 ) -> Demonstrations | None:
     """The trajectories of the groups that have some."""
-    moved: list[Demonstrations] = []
-    names: list[str] = []
+    moved = []
     for block in blocks:
-        if (demos := part(block.problem)) is not None:
-            moved.append(
-                demos.replace(
-                    trajectory=demos.trajectory + len(names),
-                    state=block.states(demos.state),
-                    action=block.actions[demos.action],
-                    next_state=block.states(demos.next_state),
-                    goals=block.states(demos.goals),
-                )
-            )
-            names += block.labelled(demos.names)
-    if not moved:
-        return None
-    columns = {name: np.concatenate([getattr(each, name) for each in moved]) for name in _COLUMNS}
-    return moved[0].replace(names=tuple(names), **columns)
+        demos = part(block.problem)
+        if demos is not None:
+            moved.append(block.trajectories(demos))
+    return concatenated(moved) if moved else None
 
 
 def _union(lists: Iterable[tuple[str, ...]]) -> dict[str, int]:

@@ -26,6 +26,7 @@ from cvxbirl.numerics.arrays import (
 )
 
 MAX_PAIRS = 200_000_000  # one (S, A) array of floats then takes 1.6 GB
+END = "end"  # labels a terminal state that is added for endings that have no state of their own
 HORIZON = "(horizon)"  # ends the label of a terminal state that is open to every goal
 ENDLESS = ("allowed", "forbidden")
 

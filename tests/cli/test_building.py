@@ -67,7 +67,8 @@ def test_a_network_becomes_a_folder_but_never_in_place_of_its_input(tmp_path):
     assert cb.load("roads").mdp.states == ("1", "2", "junction b", "junction c")
     (tmp_path / "links.csv").replace(tmp_path / "roads" / "features.csv")
     status, record = run("network roads/features.csv trips.csv --out roads --json")
-    assert status == 2 and "would replace" in record["error"]
+    assert status == 2 and "input's own files" in record["error"]
+    assert (tmp_path / "roads" / "features.csv").read_text().startswith("link")
 
 
 def test_the_period_is_a_frequency_or_a_number(tmp_path):
