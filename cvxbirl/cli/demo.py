@@ -22,7 +22,8 @@ UP = 0  # the grid's first action
 
 CELL_WIDTH = 3  # a digit, an arrow and a space; three grids then fit in 80 columns
 TOP_DIGIT = 9
-BLUE, YELLOW = (20, 40, 110), (220, 210, 60)  # the lowest and the highest reward
+BLUE = (20, 40, 110)  # the colour of the lowest reward
+YELLOW = (220, 210, 60)  # and of the highest
 LIGHT_LEVEL = 0.55  # above it, black reads better than white
 REFUTATION_LINES = 4  # the verdict and the worst decisions
 

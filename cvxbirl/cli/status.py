@@ -18,7 +18,8 @@ REFUTED = 1
 BAD_INPUT = 2
 UNDECIDED = 3
 FAILED = 4
-INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+INTERRUPTED = 130  # as a shell reports SIGINT
+CLOSED_PIPE = 141  # and SIGPIPE
 
 OUT_OF_MEMORY = (
     "There is not enough memory for this problem. Close other programs, use a machine with more, "

@@ -115,7 +115,8 @@ def number(cell: str, mark: str | None, points: bool = False) -> Fraction | floa
         raise ValueError("is empty. Fill in a number; write 0 for zero")
     if text.lower() in ("true", "false"):
         return float(text.lower() == "true")
-    if fraction := _FRACTION.fullmatch(text):
+    fraction = _FRACTION.fullmatch(text)
+    if fraction:
         if not int(fraction[2]):
             raise ValueError("divides by zero")
         return Fraction(int(fraction[1]), int(fraction[2]))

@@ -13,6 +13,7 @@ from cvxbirl.files import cells
 from cvxbirl.numerics.arrays import Array
 
 SAMPLE = 2000  # cells that show whether a column has repeats worth finding
+SHOWN_CHARACTERS = 40  # of a faulty cell, in a message
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Column:
             pass
         if isinstance(cell, str) and cell.strip() and cell.strip() in cells.MISSING:
             cause = "means missing. Fill in a number"
-        shown = f'"{text}" in ' if (text := str(cell).strip()[:40]) else ""
+        text = str(cell).strip()[:SHOWN_CHARACTERS]
+        shown = f'"{text}" in ' if text else ""
         return f'{shown}"{header}" {cause}.'
 
     def _number(self, cell: str | float, points: bool) -> Fraction | float:

@@ -110,7 +110,8 @@ class Log:
 
     def terminal(self, states: Vocabulary, listed: Array) -> Array:
         """The listed states, and those where nobody acts and all arrivals are marked or cut."""
-        state, (arrival, marked, cut) = self.table.indices("state", states), self._arrivals(states)
+        state = self.table.indices("state", states)
+        arrival, marked, cut = self._arrivals(states)
         goes_on = np.union1d(state[~self.stops], arrival[~marked & ~cut])
         self.table.refuse(
             marked & np.isin(arrival, np.setdiff1d(goes_on, [NONE, *listed])),
@@ -147,7 +148,8 @@ class Log:
         """Find each row's trajectory and step, the rows' order, and the row of each next step."""
         table = self.table
         step = table.steps("step") if table.filled("step") else None
-        if column := table.filled(*TRAJECTORY):
+        column = table.filled(*TRAJECTORY)
+        if column:
             self.trajectories = trajectories = Sequences.of(
                 table, column, None if exact_names else _EXACT_NAMES
             )

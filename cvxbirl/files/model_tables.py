@@ -205,7 +205,8 @@ def attribute_columns(table: Table, keys: Sequence[str]) -> list[int]:
 
 def feature_columns(table: Table) -> list[int]:
     """The places of a features table's features."""
-    if places := attribute_columns(table, KEYS):
+    places = attribute_columns(table, KEYS)
+    if places:
         return places
     raise InputError(
         f"{table.name} has no column of numbers. Add one for each feature, or remove the table."

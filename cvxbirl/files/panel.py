@@ -94,8 +94,11 @@ def from_panel(
     demos = _trajectories(people, counted.steps, choice, count, grid, action, endings)
     demos = demos.replace(step_length=counted.length)
     notes = [*unread, *counted.notes, *rare_notes(table, demos, actions.labels)]
-    extra = int(endings.any())  # the terminal state has no cell
-    names = values = available = None
+    ends = [END] if endings.any() else []
+    extra = len(ends)  # the terminal state has no cell
+    names = None
+    values = None
+    available = None
     if features is not None:
         names, values = _features(features, grid, actions)
         notes += _alike_note(values, actions)
@@ -104,9 +107,9 @@ def from_panel(
     estimated = estimate_problem(
         demos,
         discount,
-        [*grid.labels(), *[END] * extra],
+        [*grid.labels(), *ends],
         actions.labels,
-        terminal=[grid.size] * extra,
+        terminal=[grid.size] if ends else [],
         unseen=unseen,
         available=available,
         coordinates=np.pad(grid.coordinates, ((0, extra), (0, 0)), constant_values=OFF_GRID),

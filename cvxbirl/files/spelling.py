@@ -56,7 +56,8 @@ def refuse_missing(
 
     def cause(row: int) -> str:
         fill = "Fill it in, or delete the row; in a sequence that leaves a gap."
-        if word := table.cell(row, column):
+        word = table.cell(row, column)
+        if word:
             return f'"{column}" is "{word}", which means missing. {fill} If it is a name, {remedy}.'
         return f'"{column}" is empty. {fill}'
 

@@ -62,7 +62,8 @@ def unread_notes(
         (_TIES, "mark ties", ties),
         (_WEIGHTS, "say how much a row counts", weights),
     ):
-        if name := next((name for name in names if key(name) in keys), None):
+        name = next((name for name in names if key(name) in keys), None)
+        if name:
             raise InputError(
                 f'{table.name}: the column "{name}" is not read, but may {meaning}. If it does, '
                 f"{advice or 'this table cannot take it'}. If not, drop it or give it another name."

@@ -25,7 +25,7 @@ def sheet_settings(
     """Read rows of key and value. A list goes on in further cells, or in rows with its key."""
     settings: dict[str, Any] = {}
     for number, row in enumerate(read_sheet(path, sheet_names(path)["problem"]).rows, 1):
-        texts = [text for cell in row if (text := cells.cell_text(cell).strip())]
+        texts = list(filter(None, (cells.cell_text(cell).strip() for cell in row)))
         is_title = len(texts) == 1 and not settings
         if not texts or is_title or key(texts[0]) == "key":
             continue

@@ -55,7 +55,8 @@ class Sheets:
                 f"features.csv holds up to {_MAX_FEATURES:,} features, not {len(features):,}. Save "
                 "the problem without them, as problem.replace(features=None)."
             )
-        if broken := [name for name in features.names if {"\n", "\r"} & set(name)]:
+        broken = [name for name in features.names if {"\n", "\r"} & set(name)]
+        if broken:
             raise InputError(
                 f"The feature {broken[0]!r} has a line break, which would load as a space. "
                 "Rename it."

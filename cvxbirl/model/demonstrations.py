@@ -297,8 +297,9 @@ def _names_of_copies(names: tuple[str, ...], chosen: Array) -> tuple[str, ...]:
         name = names[index]
         copies[index] += 1
         if copies[index] > 1:
-            while (name := f"{names[index]} ({copies[index]})") in taken:
+            while f"{name} ({copies[index]})" in taken:
                 copies[index] += 1
+            name = f"{name} ({copies[index]})"
             taken.add(name)
         picked.append(name)
     return tuple(picked)

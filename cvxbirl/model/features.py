@@ -118,7 +118,8 @@ def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> 
     if isinstance(features, Features):
         if features.implicit and names is None:
             return _one_per_state(mdp, None)
-        features, names = features.given, features.names if names is None else names
+        names = features.names if names is None else names
+        features = features.given
     if features is None:
         return _one_per_state(mdp, names)
     if isinstance(features, str):

@@ -207,8 +207,13 @@ def _initial(problems: list[Problem]) -> Array | None:
 
 def _known(blocks: list[_Group], part: Callable[[Problem], Array | None]) -> Array | None:
     """The groups' (S, A) arrays one below another, if every group has one."""
-    tables = [b.table(values) for b in blocks if (values := part(b.problem)) is not None]
-    return np.vstack(tables) if len(tables) == len(blocks) else None
+    tables = []
+    for block in blocks:
+        values = part(block.problem)
+        if values is None:
+            return None
+        tables.append(block.table(values))
+    return np.vstack(tables)
 
 
 def _preferences(blocks: list[_Group]) -> Preferences | None:

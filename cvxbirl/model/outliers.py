@@ -39,7 +39,8 @@ def trimmed(features: Features, logs: list[Demonstrations], policy: Array | None
     rows = np.flatnonzero(counted[: features.given.shape[0]])
     values = features.given[rows]
     seen = _demonstrated(features, logs, policy)[rows]
-    if not len(suspects := _suspects(values, seen)):
+    suspects = _suspects(values, seen)
+    if not len(suspects):
         return features
     columns = values[:, suspects].tocsc()
     edits = []

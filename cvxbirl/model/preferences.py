@@ -35,7 +35,8 @@ class Preferences:
                 f"preferences: there are {len(self.better)} better trajectories and "
                 f"{len(self.worse)} worse ones. Give one of each for every comparison."
             )
-        if (differs := self.better.weights != self.worse.weights).any():
+        differs = self.better.weights != self.worse.weights
+        if differs.any():
             raise InputError(
                 f"preferences: the two trajectories of pair {first(differs)} have different "
                 "weights. Give both the number of times that the judgement was made."
@@ -120,7 +121,8 @@ def _from_pairs(pairs: Iterable[Any]) -> Preferences | None:
         raise InputError(
             "preferences must be a list of (better, worse) trajectories, or (better, worse, count)."
         ) from None
-    if (wrong := unusable(counts) | (counts < 0)).any():
+    wrong = unusable(counts) | (counts < 0)
+    if wrong.any():
         raise InputError(
             f"preferences: pair {first(wrong)} has a count of {counts[first(wrong)]:g}. Give the "
             "number of times that the judgement was made."

@@ -115,7 +115,8 @@ def _caveats(problem: Problem, judges: Sequence[Judge]) -> tuple[str, ...]:
         "transitions, and the scores may be a little too good."
     ]
     trajectory = problem.demos.trajectory
-    if left_out := sum(judge.split.testing[trajectory] @ ~judge.scored for judge in judges):
+    left_out = sum(judge.split.testing[trajectory] @ ~judge.scored for judge in judges)
+    if left_out:
         caveats.append(
             f"Held-out decisions that no training trajectory repeats ({left_out:.12g}) are not "
             'scored, since unseen="closed" gives them away. That favours the frequencies; '
@@ -169,7 +170,8 @@ def _tabulate(
 def _over_folds(entries: Sequence[Entry], decisions: Array) -> Row:
     """Held-out scores are per decision over all folds; other numbers are means of the folds."""
     rows = [entry.row for entry in entries]
-    if failed := next((row for row in rows if "error" in row), None):
+    failed = next((row for row in rows if "error" in row), None)
+    if failed:
         return {name: failed.get(name) for name in ("origin", "seconds", "error")}
     combined = dict(rows[0])
     for name, first in rows[0].items():

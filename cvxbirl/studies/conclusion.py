@@ -24,18 +24,21 @@ def conclusion(comparison: Comparison) -> list[str]:
         sentences = ["No trajectory is held out, so forecasts cannot be compared."]
     else:
         sentences = []
-    if "regret" in rivals and (regrets := rivals["regret"].dropna().round(3)).size:
+    if "regret" in rivals and rivals["regret"].notna().any():
+        regrets = rivals["regret"].dropna().round(3)
         sentences.append(
             f"Under the known reward the lowest regret is {regrets.min():.3f}, by "
             f"{_names(regrets.index[regrets == regrets.min()])} (0 is optimal, 1 is random)."
         )
     sentences.append(_undetermined(comparison))
-    if (degenerate := methods["degenerate"].eq(True)).any():
+    degenerate = methods["degenerate"].eq(True)
+    if degenerate.any():
         sentences.append(
             f"The reward found by {_names(methods.index[degenerate])} is degenerate: it explains "
             "little or nothing."
         )
-    if (failed := methods["error"].notna()).any():
+    failed = methods["error"].notna()
+    if failed.any():
         sentences.append(f"There is no result for {_names(methods.index[failed])}.")
     return list(filter(None, [*sentences, *comparison.caveats]))
 

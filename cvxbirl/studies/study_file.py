@@ -111,10 +111,12 @@ def _world(entry: Any, number: int) -> tuple[str, DataSource]:
 def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[str, DataSource]:
     label, folder, options = _entry(entry, "folder")
     options = known_keys(options, FOLDER_OPTIONS, label)
-    if estimated := bool(options.get("estimate")):
+    estimated = bool(options.get("estimate"))
+    if estimated:
         options.setdefault("unseen", unseen)
     problem = folder if isinstance(folder, Problem) else load(home / str(folder), **options)
-    if amount > (most := count_copies(problem) - held_out_count(problem, HELD_OUT)):
+    most = count_copies(problem) - held_out_count(problem, HELD_OUT)
+    if amount > most:
         raise InputError(
             f"{label} has {most} trajectories to train on. List `trajectories` up to that."
         )

@@ -31,7 +31,8 @@ def weights(fit: Fit | Draws, ax: Axes | None = None) -> Figure:
     ax.plot(means[shown], rows, "o", markersize=4, markerfacecolor="white")
     ax.set_yticks(rows, [text(fit.feature_names[k]) for k in shown])
     title = "weight, with 50% and 95% intervals"
-    title += f"\n(the {len(shown)} largest)" * (len(shown) < len(means))
+    if len(shown) < len(means):
+        title += f"\n(the {len(shown)} largest)"
     ax.set(ylim=(len(shown) - 0.5, -0.5), xlabel=title)
     return figure_of(ax)
 
@@ -56,7 +57,8 @@ def posterior_grid(
     for ax, values, title in zip(figure.subplots(1, 2), _moments(draws), titles):
         grid(mdp, values, policy, shape, ax)
         ax.set_title(title)
-        if colour_bar := ax.images[0].colorbar:
+        colour_bar = ax.images[0].colorbar
+        if colour_bar:
             colour_bar.set_label(level)
     return figure
 
@@ -68,7 +70,9 @@ def _moments(draws: Draws) -> tuple[Array, Array]:
     by_state = features.given
     if not features.per_state:
         by_state = Resolvent(mdp, mdp.uniform_policy).average(features.matrix)
-    offsets = draws.weights @ by_state.mean(axis=0) * (not mdp.ends.any())
+    offsets = draws.weights @ by_state.mean(axis=0)
+    if mdp.ends.any():
+        offsets = np.zeros_like(offsets)
     means = []
     spreads = []
     for start in range(0, mdp.n_states, BLOCK):

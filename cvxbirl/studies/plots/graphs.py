@@ -73,7 +73,9 @@ def _draw_states(
     moves = sp.csr_array(mixture(mdp.available) @ mdp.transitions)
     points = place(moves, mdp.states, positions, "state")
     tails, heads = moves.nonzero()
-    tails, heads = tails[tails != heads], heads[tails != heads]
+    leaves = tails != heads
+    tails = tails[leaves]
+    heads = heads[leaves]
 
     def carried(on_pairs: Array) -> Array:
         """Σ_a x(s,a) T(s,a,s'), for each move."""
@@ -146,7 +148,8 @@ def _on_model(mdp: MDP, given: ArrayLike, name: str) -> Array:
 def _checked_flows(mdp: MDP, given: ArrayLike) -> Array:
     flows = _on_model(mdp, given, "flows")
     rounding = np.sqrt(np.finfo(float).eps) * np.abs(np.nan_to_num(flows)).max()
-    if (wrong := _by_state(~(flows >= -rounding)) > 0).any():
+    wrong = _by_state(~(flows >= -rounding)) > 0
+    if wrong.any():
         raise InputError(
             f'flows: state "{mdp.states[first(wrong)]}" has one that is negative or not finite. '
             "To show a change in flows, pass it as `values`."

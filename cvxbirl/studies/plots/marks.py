@@ -15,8 +15,11 @@ from cvxbirl.studies.plots.canvas import GUIDE, Axes, text
 INK = "#39608f"
 # Grey in the middle, where the usual white would make lines vanish.
 SIGNED = LinearSegmentedColormap.from_list("signed", ["#1446c8", GUIDE, "#c81414"])
-THINNEST, PLAIN_WIDTH, WIDEST = 0.25, 0.8, 4.5  # points
-NODE_AREA, ALL_NODES_AREA = 220, 12_000  # square points: the most for one, and for all together
+THINNEST = 0.25  # points: the width of a line that carries no flow
+PLAIN_WIDTH = 0.8  # of every line, if no flows are given
+WIDEST = 4.5  # of the line with the largest flow
+NODE_AREA = 220  # square points: the most for one node
+ALL_NODES_AREA = 12_000  # and for all together
 SMALLEST_NODE = 0.08  # of the largest one's area
 BEND = 0.15  # of an arrow's length, to its right, so that opposite moves do not overlap
 CURVE_POINTS = 11

@@ -28,7 +28,8 @@ def place(edges: Sparse, labels: Sequence[str], positions: Positions | None, kin
         return _by_steps(edges, kind)
     if isinstance(positions, Mapping | pd.DataFrame):
         known = _by_label(positions, kind)
-        if missing := [label for label in labels if label not in known]:
+        missing = [label for label in labels if label not in known]
+        if missing:
             raise InputError(f"positions has no {kind} {listing(missing)}. Give its x and y.")
         positions = [known[label] for label in labels]
     points = floats(positions, "positions")
@@ -36,7 +37,8 @@ def place(edges: Sparse, labels: Sequence[str], positions: Positions | None, kin
         raise InputError(
             f"positions has shape {points.shape}. Give x and y for each of {len(labels)} {kind}s."
         )
-    if (blank := ~np.isfinite(points)).any():
+    blank = ~np.isfinite(points)
+    if blank.any():
         raise InputError(f'positions: {kind} "{labels[first(blank) // 2]}" needs a finite x and y.')
     return points
 
@@ -45,7 +47,8 @@ def columns(table: pd.DataFrame, names: Sequence[str], title: str) -> list[pd.Se
     """The named columns, in any letter case. The first may be the table's index."""
     found = {str(name).strip().lower(): table[name] for name in table}
     found.setdefault(names[0], table.index.to_series())
-    if missing := [name for name in names if name not in found]:
+    missing = [name for name in names if name not in found]
+    if missing:
         raise InputError(
             f"{title} has no column {listing(missing)}. It has {listing(list(map(str, table)))}."
         )
