@@ -9,11 +9,10 @@ from typing import Any
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import PathLike
 from cvxbirl.files.reading import from_tables
-from cvxbirl.files.settings import read_settings, saved_notes
+from cvxbirl.files.settings import read_settings, saved_notes, sheet_settings
 from cvxbirl.files.sheets import sheet_names
 from cvxbirl.files.sources import COMPRESSED, STATA, WORKBOOK
 from cvxbirl.files.stored import StoredFormat, folder_entries
-from cvxbirl.files.workbook import sheet_settings
 from cvxbirl.model.estimate import POOLS_IN_SHORT
 from cvxbirl.model.estimation import NOTES_ON_ESTIMATE, Estimation
 from cvxbirl.model.labels import listing

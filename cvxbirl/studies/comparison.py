@@ -15,9 +15,9 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.results.fit import Fit
 from cvxbirl.studies import columns, lineup
-from cvxbirl.studies.intervals import paired_interval
 from cvxbirl.studies.judge import Entry, Judge, Row
 from cvxbirl.studies.splits import HELD_OUT, cross_validation, hold_out
+from cvxbirl.studies.summary import paired_interval
 
 
 @dataclass(frozen=True, eq=False)

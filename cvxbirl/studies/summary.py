@@ -1,12 +1,19 @@
-"""A sweep's results, summed up over the seeds."""
+"""Means of scores with their confidence intervals, and a sweep's results summed up over the seeds.
+
+Methods are scored on the same data, so they are compared by paired differences. The intervals are
+Student's t, with Bonferroni's correction where several must hold at once.
+"""
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.studies.columns import DIFFERENCE, OWN_SCORE, SCORES
-from cvxbirl.studies.intervals import paired_interval, t_quantile
 from cvxbirl.studies.lineup import competes
 from cvxbirl.studies.store import EXPERT_KEYS, KEYS
+
+LEVEL = 0.95
 
 
 def summarise(results: pd.DataFrame) -> pd.DataFrame:
@@ -60,3 +67,27 @@ def _differences(results: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
             paired = paired_with(scores, best, scores.shape[1] - 1)
             found.loc[rows.index] = paired.reindex(rows["method"]).to_numpy()
     return found
+
+
+def t_quantile(units: Array | float, comparisons: int = 1) -> Array:
+    """Standard errors on either side of a mean, so that so many intervals all hold at LEVEL."""
+    return stdtrit(np.maximum(units - 1, 1), 1 - (1 - LEVEL) / 2 / max(comparisons, 1))
+
+
+def paired_interval(
+    differences: Array, lengths: Array, copies: Array, comparisons: int
+) -> tuple[float, float, float]:
+    """The mean difference per decision, and its interval, from independent units.
+
+    A unit, such as a trajectory, has a total difference d, n decisions and w copies. The mean is
+    the ratio m = Σwd / Σwn, whose variance is about Σw(d - mn)² / (Σwn)². With fewer than two
+    units there is no interval.
+    """
+    units = copies.sum()
+    decisions = copies @ lengths
+    mean = float(copies @ differences / decisions)
+    if units < 2:
+        return mean, np.nan, np.nan
+    spread = np.sqrt(units / (units - 1) * copies @ (differences - mean * lengths) ** 2)
+    half = float(t_quantile(units, comparisons) * spread / decisions)
+    return mean, mean - half, mean + half

@@ -1,22 +1,31 @@
-"""`sweep`: run a study in parallel, keeping each result the moment it arrives."""
+"""`sweep`: run a study in local processes or on a Dask cluster.
 
+Each result is stored the moment it arrives, so a sweep that is cut off resumes where it stopped.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
+import joblib
 import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
-from cvxbirl.errors import InputError, needs_memory
+from cvxbirl.errors import InputError, SolverError, needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.files.stored import Record
 from cvxbirl.files.writing import frame_writer
 from cvxbirl.model.checks import whole
+from cvxbirl.numerics.workers import connected, process_pool, send
 from cvxbirl.studies import store
+from cvxbirl.studies.judge import Row
+from cvxbirl.studies.study import Run, Study, run_one
 from cvxbirl.studies.study_file import Settings, read_study
 from cvxbirl.studies.summary import summarise
-from cvxbirl.studies.workers import run_locally, run_on_cluster
 
 ALL_CORES = -1  # as joblib counts
+RESUME = "The finished runs are kept: run the same sweep again to resume."
 
 
 @needs_memory("the sweep", "states, trajectories or workers")
@@ -92,3 +101,41 @@ def _reopen(study: PathLike | Settings, out: Path, record: Record) -> pd.DataFra
 def _write_tables(out: Path, results: pd.DataFrame) -> None:
     for name, table in (("summary.csv", summarise(results)), ("results.csv", results)):
         write_files({out / name: frame_writer(table)})
+
+
+def run_locally(study: Study, runs: Sequence[Run], processes: int) -> Iterator[tuple[Run, Row]]:
+    """Each run with its scores, as it finishes."""
+    pool = process_pool(processes, return_as="generator_unordered")
+    call = joblib.delayed(run_one)
+    try:
+        yield from pool(call(run, study.sources[run.world], study.rows[run.method]) for run in runs)
+    except BrokenExecutor:
+        raise SolverError(
+            f"A worker process was killed, most likely for lack of memory. {RESUME} With fewer "
+            "`workers` (--workers), each has more memory."
+        ) from None
+
+
+def run_on_cluster(study: Study, runs: Sequence[Run], address: str) -> Iterator[tuple[Run, Row]]:
+    """Each run with its scores, as it finishes. Workers may come and go meanwhile."""
+    with connected(address) as client:
+        import distributed
+
+        sources = {label: send(client, source) for label, source in study.sources.items()}
+        futures = {
+            client.submit(run_one, run, sources[run.world], study.rows[run.method], pure=False): run
+            for run in runs
+        }
+        deadly = []
+        for future in distributed.as_completed(futures, loop=client.loop):
+            try:
+                yield future.result()
+            except distributed.KilledWorker:
+                deadly.append(futures[future])
+            except (distributed.CancelledError, OSError) as error:
+                raise SolverError(f"The cluster was lost ({error}). {RESUME}") from None
+    if deadly:
+        raise SolverError(
+            f"Every worker that took {deadly[0]} died, most likely for lack of memory. Runs left "
+            f"undone: {len(deadly)}. {RESUME}"
+        )

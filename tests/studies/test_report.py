@@ -4,8 +4,7 @@ import pytest
 import cvxbirl as cb
 from cvxbirl.studies.comparison import run_comparison
 from cvxbirl.studies.conclusion import conclusion
-from cvxbirl.studies.normalised import normalised_weights
-from cvxbirl.studies.report import write_report
+from cvxbirl.studies.report import normalised_weights, write_report
 
 GRID = cb.worlds.demonstrate(cb.worlds.gridworld(4), 60, 20, "soft")
 
