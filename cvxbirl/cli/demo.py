@@ -35,7 +35,7 @@ def demo(
     """Recover a gridworld's reward, then certify one policy and refute another."""
     from cvxbirl.files.folder import PROBLEM
     from cvxbirl.model.rewards import pair_reward
-    from cvxbirl.studies.metrics import Truth
+    from cvxbirl.studies.metrics import SolvedReward
 
     with reporting_errors(json):
         if save and PROBLEM.files_in(save):
@@ -43,7 +43,7 @@ def demo(
         world = cb.worlds.gridworld(SIZE, rng=SEED)
         mdp = world.mdp
         reward = pair_reward(mdp, world.reward)
-        truth = Truth(mdp, reward)
+        truth = SolvedReward(mdp, reward)
         best = truth.best.policy
         problem = cb.worlds.demonstrate(world, WALKS, STEPS).replace(policy=best)
         if save:

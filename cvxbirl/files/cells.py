@@ -55,21 +55,23 @@ def unescape(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _RISKY_START.match(cell) else cell
 
 
-def loose(label: str) -> str:
+def normal_form(label: str) -> str:
     """A label without what saving tends to change: case, accents' encoding, and a float's ".0"."""
     if label.isascii() and "." not in label and "," not in label:
         return label.lower()
     return re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", unicodedata.normalize("NFKC", label).casefold())
 
 
-def looser(label: str) -> str:
+def coarse_form(label: str) -> str:
     """A label without what typing tends to add as well: spaces, and punctuation at its end."""
     if label.isascii() and label.isalnum():
         return label.lower()
-    return " ".join(loose(label).split()).rstrip(".,;:")
+    return " ".join(normal_form(label).split()).rstrip(".,;:")
 
 
-def lookalikes(labels: Sequence[str], spelling: Callable[[str], str] = looser) -> list[list[str]]:
+def lookalikes(
+    labels: Sequence[str], spelling: Callable[[str], str] = coarse_form
+) -> list[list[str]]:
     """The groups of labels that have one `spelling`."""
     spellings = [*map(spelling, labels)]
     if len(set(spellings)) == len(spellings):

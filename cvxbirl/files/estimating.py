@@ -11,7 +11,7 @@ from cvxbirl.files.logs import Log
 from cvxbirl.files.model_tables import feature_columns
 from cvxbirl.files.spelling import list_it, rare_notes, refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.files.transitions import Settings
+from cvxbirl.files.transitions import ProblemSettings
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.estimate import estimate_problem, ranks
 from cvxbirl.model.mdp import END, check_size
@@ -19,12 +19,12 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 
 
-def known_actions(settings: Settings, features: Table | None) -> list[str]:
+def known_actions(settings: ProblemSettings, features: Table | None) -> list[str]:
     return [*settings.actions, *_labels(features, "action")]
 
 
 def estimated_problem(
-    log: Log, features: Table | None, settings: Settings, unseen: str | None
+    log: Log, features: Table | None, settings: ProblemSettings, unseen: str | None
 ) -> Problem:
     """The estimated model, with the log's demonstrations and the notes on the estimate."""
     states = _states(log, features, settings)
@@ -68,7 +68,7 @@ def _labels(features: Table | None, column: str) -> list[str]:
     return [] if features is None else features.seen(column)
 
 
-def _states(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
+def _states(log: Log, features: Table | None, settings: ProblemSettings) -> Vocabulary:
     arrivals = [
         label
         for label in (*log.table.seen("next_state"), *_labels(features, "next_state"))
@@ -84,7 +84,7 @@ def _states(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
     return known
 
 
-def _actions(log: Log, features: Table | None, settings: Settings) -> Vocabulary:
+def _actions(log: Log, features: Table | None, settings: ProblemSettings) -> Vocabulary:
     taken = log.table.seen("action", ~log.stops)
     return _vocabulary(log, "action", settings.actions, taken, _labels(features, "action"))
 

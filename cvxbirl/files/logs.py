@@ -244,7 +244,7 @@ def _flag(table: Table, names: Sequence[str]) -> Array:
     marked = np.zeros(len(table), bool)
     for name in filter(table.filled, names):
         codes, labels = table.labels(name, optional=True)
-        words = list(map(cells.loose, labels))
+        words = list(map(cells.normal_form, labels))
         wrong = ~np.isin(words, (*_TRUE, *_FALSE))[codes] & ~table.blanks(name)
         if wrong.any():
             raise table.error(

@@ -41,17 +41,17 @@ class ValuedTables:
         places = feature_columns(table)
         self.notes += unread_notes(table, [*KEYS, *places])
         names = [_feature_name(table.headers[place]) for place in places]
-        layout = _Layout(self, table, with_arrivals=True)
-        columns = [sp.csc_array(layout.values(place, NO_FEATURE)[:, None]) for place in places]
+        placement = _Placement(self, table, with_arrivals=True)
+        columns = [sp.csc_array(placement.values(place, NO_FEATURE)[:, None]) for place in places]
         matrix = sp.csr_array(sp.hstack(columns, format="csr"))
         return matrix, as_labels(names, len(names), f"{table.name}: the header")
 
     def reward(self, source: Any) -> Array:
         table = Table(source, "reward", ["state", "reward"])
         self.notes += unread_notes(table, [*KEYS, "reward"])
-        layout = _Layout(self, table)
-        values = layout.values(table.require("reward"))
-        return values if layout.per_state else values.reshape(self.mdp.shape)
+        placement = _Placement(self, table)
+        values = placement.values(table.require("reward"))
+        return values if placement.per_state else values.reshape(self.mdp.shape)
 
     def policy(self, source: Any) -> Array:
         table = Table(source, "policy", ["state", "action"])
@@ -95,7 +95,7 @@ class ValuedTables:
         return initial
 
 
-class _Layout:
+class _Placement:
     """Where each row of a table belongs: in the slot of a state, a pair, or a move.
 
     `with_arrivals`, a table of pairs may give a terminal state a row with no action. The states'

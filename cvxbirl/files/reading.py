@@ -11,7 +11,7 @@ from cvxbirl.files.logs import Log, endings, refuse_false_ends
 from cvxbirl.files.model_tables import ValuedTables
 from cvxbirl.files.preferences import read_preferences, unused_note
 from cvxbirl.files.tables import Table
-from cvxbirl.files.transitions import Settings, Transitions
+from cvxbirl.files.transitions import ProblemSettings, Transitions
 from cvxbirl.model.checks import positive
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
@@ -57,7 +57,7 @@ def from_tables(
         exact_names: take the trajectories' names as written, even "NULL", or "a" beside "A".
         step_length: the time of one `step`, for the `first_step` of `Problem.with_horizon`.
     """
-    settings = Settings(
+    settings = ProblemSettings(
         discount, _texts(terminal), _texts(states), _texts(actions), endless, exact_names
     )
     feature_table = None if features is None else Table(features, "features", ["state"])
@@ -99,7 +99,7 @@ def from_tables(
 
 
 def _given(
-    transitions: Any, demonstrations: Any, settings: Settings, with_reward: bool
+    transitions: Any, demonstrations: Any, settings: ProblemSettings, with_reward: bool
 ) -> tuple[MDP, Log | None, dict[str, Any]]:
     """The model, the log, and arguments of `Problem`. Marked endings must fit the model."""
     model = Transitions(transitions, settings, with_reward)

@@ -71,7 +71,7 @@ def refuse_slips(
     listed: Collection[str] = (),
     evidence: Evidence | None = None,
     remedy: str = RENAME,
-    spelling: Callable[[str], str] = cells.looser,
+    spelling: Callable[[str], str] = cells.coarse_form,
 ) -> None:
     """Refuse the rarest spelling in a group of lookalikes, unless all of the group are meant.
 

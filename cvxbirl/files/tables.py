@@ -50,17 +50,19 @@ class Vocabulary:
         return len(self.labels)
 
     @cached_property
-    def _loose(self) -> Mapping[str, int]:
+    def _by_normal_form(self) -> Mapping[str, int]:
         found: dict[str, int] = {}
-        for index, label in enumerate(map(cells.loose, self.labels)):
+        for index, label in enumerate(map(cells.normal_form, self.labels)):
             found[label] = -1 if label in found else index
         return found
 
     def find(self, labels: Iterable[str]) -> Array:
-        """Each label's index, or -1. A loose spelling counts if it fits just one label."""
+        """Each label's index, or -1. Another spelling counts if one label has its normal form."""
         exact = self._exact
         found = [
-            exact[label] if label in exact else self._loose.get(cells.loose(label), -1)
+            exact[label]
+            if label in exact
+            else self._by_normal_form.get(cells.normal_form(label), -1)
             for label in labels
         ]
         return np.array(found, np.int64)

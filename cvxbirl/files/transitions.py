@@ -10,7 +10,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.files.cells import loose
+from cvxbirl.files.cells import normal_form
 from cvxbirl.files.spelling import list_it, refuse_slips, side_by_side
 from cvxbirl.files.tables import MAX_ROUNDING, Table, Vocabulary
 from cvxbirl.files.unread import FLAGS, unread_notes
@@ -22,7 +22,7 @@ MAX_DENOMINATOR = 2**50  # counts up to this size, and their sums, are exact as 
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProblemSettings:
     """What problem.toml says. `states` and `actions` come first in their order."""
 
     discount: float
@@ -41,7 +41,7 @@ class Settings:
 class Transitions:
     """Reads the table into `mdp`. Unless `with_reward`, a column of rewards goes unread."""
 
-    def __init__(self, source: Any, settings: Settings, with_reward: bool) -> None:
+    def __init__(self, source: Any, settings: ProblemSettings, with_reward: bool) -> None:
         self.table = table = Table(source, "transitions", ["state", "action", "next_state"])
         self.amount = "count" if "count" in table and "probability" not in table else "probability"
         read = ["state", "action", "next_state", self.amount, *FLAGS]
@@ -68,7 +68,7 @@ class Transitions:
             (self.states, state, settings.states, self._entered),
             (self.actions, action, settings.actions, self._offered),
         ):
-            refuse_slips(table, known, indices, listed, evidence, list_it(known.kind), loose)
+            refuse_slips(table, known, indices, listed, evidence, list_it(known.kind), normal_form)
         self.amounts = self._amounts()
         moves = self.amounts, (self.pair, self.successor)
         matrix = sp.csr_array(moves, shape=(n_states * n_actions, n_states))
@@ -138,7 +138,7 @@ class Transitions:
         return side_by_side(action, state)(group)
 
 
-def _states(table: Table, settings: Settings) -> Vocabulary:
+def _states(table: Table, settings: ProblemSettings) -> Vocabulary:
     """A successor is a new state only if it is terminal; else it must match one that acts."""
     acting = table.seen("state")
     others = sorted(set(table.seen("next_state")) - set(acting))

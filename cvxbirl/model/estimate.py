@@ -106,7 +106,7 @@ def estimate_problem(
         stops_are_cuts: `terminal` is known to be complete, so a trajectory that stops elsewhere
             was only cut short.
     """
-    log = _Log(demos, states, actions, np.isin(np.arange(len(states)), terminal))
+    log = _Observations(demos, states, actions, np.isin(np.arange(len(states)), terminal))
     unseen = None if unseen is None else choice(unseen, UNSEEN, "value of unseen")
     offered = log.available(unseen, available, stops_are_cuts)
     live = log.ends | offered.any(axis=1)
@@ -138,7 +138,7 @@ def ranks(states: Sequence[str], terminal: Array) -> Array:
     return np.argsort(np.argsort(values, kind="stable"))[:, None]
 
 
-class _Log:
+class _Observations:
     """What the demonstrations show of each pair."""
 
     def __init__(

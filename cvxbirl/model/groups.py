@@ -40,21 +40,21 @@ def stack(groups: Mapping[Any, Problem]) -> Problem:
     features = _union(problem.feature_names for problem in problems)
     offsets = np.cumsum([0, *(problem.mdp.n_states for problem in problems)])
     check_size(offsets[-1], len(actions))
-    blocks = [
+    placed = [
         _Group(name, problem, offset, _places(problem.mdp.actions, actions), len(actions))
         for name, problem, offset in zip(as_labels(groups, len(groups), "stack"), problems, offsets)
     ]
     return Problem(
-        _model(blocks, offsets[-1], actions),
-        _joined(blocks, lambda problem: problem.demos),
-        _features(blocks, features),
+        _model(placed, offsets[-1], actions),
+        _joined(placed, lambda problem: problem.demos),
+        _features(placed, features),
         features,
-        _reward(blocks),
-        _known(blocks, lambda problem: problem.policy),
-        preferences=_preferences(blocks),
+        _reward(placed),
+        _known(placed, lambda problem: problem.policy),
+        preferences=_preferences(placed),
         allow_impossible=any(problem.allow_impossible for problem in problems),
         notes=[
-            note.prefixed(f"{block.name}: ") for block in blocks for note in block.problem.notes
+            note.prefixed(f"{group.name}: ") for group in placed for note in group.problem.notes
         ],
     )
 
@@ -120,32 +120,32 @@ def _check(groups: Mapping[Any, Problem]) -> None:
             )
 
 
-def _model(blocks: list[_Group], size: int, actions: dict[str, int]) -> MDP:
-    models = [block.problem.mdp for block in blocks]
+def _model(groups: list[_Group], size: int, actions: dict[str, int]) -> MDP:
+    models = [group.problem.mdp for group in groups]
     transitions = [
-        block.rows(mdp.given, block.states(np.arange(mdp.n_states)), size)
-        for block, mdp in zip(blocks, models)
+        group.rows(mdp.given, group.states(np.arange(mdp.n_states)), size)
+        for group, mdp in zip(groups, models)
     ]
     return MDP(
         sp.vstack(transitions, format="csr"),
         models[0].discount,
-        initial=_initial([block.problem for block in blocks]),
+        initial=_initial([group.problem for group in groups]),
         terminal=np.concatenate([mdp.ends for mdp in models]),
         states=[
-            label for block, mdp in zip(blocks, models) for label in block.labelled(mdp.states)
+            label for group, mdp in zip(groups, models) for label in group.labelled(mdp.states)
         ],
         actions=actions,
         counts=True,
-        endless=_endless(blocks),
+        endless=_endless(groups),
         estimation=combined(mdp.estimation for mdp in models),
     )
 
 
-def _endless(blocks: list[_Group]) -> Any:
+def _endless(groups: list[_Group]) -> Any:
     """What the groups that say anything say. Below discount 1 it has no effect."""
-    said_by = {block.problem.mdp.endless: block.name for block in blocks}
+    said_by = {group.problem.mdp.endless: group.name for group in groups}
     said_by.pop(None, None)
-    if len(said_by) > 1 and blocks[0].problem.mdp.discount == 1:
+    if len(said_by) > 1 and groups[0].problem.mdp.discount == 1:
         raise InputError(
             f'stack: a policy may go on for ever in "{said_by["allowed"]}", but not in '
             f'"{said_by["forbidden"]}". Give them the same rule, with mdp.replace(endless=...).'
@@ -153,12 +153,12 @@ def _endless(blocks: list[_Group]) -> Any:
     return next(iter(said_by)) if len(said_by) == 1 else None
 
 
-def _features(blocks: list[_Group], names: dict[str, int]) -> Sparse:
+def _features(groups: list[_Group], names: dict[str, int]) -> Sparse:
     """On states if every group's are, and otherwise on pairs.
 
     Only a judge tells an ending from its expectation, so without preferences it is folded in.
     """
-    own = [block.problem.features for block in blocks]
+    own = [group.problem.features for group in groups]
     columns = [_places(features.names, names) for features in own]
 
     def on_states(parts: Iterable[Sparse]) -> Sparse:
@@ -172,14 +172,14 @@ def _features(blocks: list[_Group], names: dict[str, int]) -> Sparse:
 
     def on_pairs(parts: Iterable[Sparse]) -> Sparse:
         placed = [
-            block.rows(part, places, len(names))
-            for block, part, places in zip(blocks, parts, columns)
+            group.rows(part, places, len(names))
+            for group, part, places in zip(groups, parts, columns)
         ]
         return sp.vstack(placed, format="csr")
 
     if all(features.per_state for features in own):
         return on_states(features.given for features in own)
-    if all(block.problem.preferences is None for block in blocks):
+    if all(group.problem.preferences is None for group in groups):
         return on_pairs(features.matrix for features in own)
     return joined(
         on_pairs(features.on_decision for features in own),
@@ -187,13 +187,13 @@ def _features(blocks: list[_Group], names: dict[str, int]) -> Sparse:
     )
 
 
-def _reward(blocks: list[_Group]) -> Array | None:
+def _reward(groups: list[_Group]) -> Array | None:
     """The known reward: on states if every group's is."""
-    rewards = [block.problem.reward for block in blocks]
+    rewards = [group.problem.reward for group in groups]
     on_states = [reward for reward in rewards if reward is not None and reward.ndim == 1]
-    if len(on_states) == len(blocks):
+    if len(on_states) == len(groups):
         return np.concatenate(on_states)
-    return _known(blocks, lambda p: None if p.reward is None else pair_reward(p.mdp, p.reward))
+    return _known(groups, lambda p: None if p.reward is None else pair_reward(p.mdp, p.reward))
 
 
 def _initial(problems: list[Problem]) -> Array | None:
@@ -205,34 +205,34 @@ def _initial(problems: list[Problem]) -> Array | None:
     return np.concatenate([size * problem.start for size, problem in zip(sizes, problems)])
 
 
-def _known(blocks: list[_Group], part: Callable[[Problem], Array | None]) -> Array | None:
+def _known(groups: list[_Group], part: Callable[[Problem], Array | None]) -> Array | None:
     """The groups' (S, A) arrays one below another, if every group has one."""
     tables = []
-    for block in blocks:
-        values = part(block.problem)
+    for group in groups:
+        values = part(group.problem)
         if values is None:
             return None
-        tables.append(block.table(values))
+        tables.append(group.table(values))
     return np.vstack(tables)
 
 
-def _preferences(blocks: list[_Group]) -> Preferences | None:
+def _preferences(groups: list[_Group]) -> Preferences | None:
     better, worse = (
-        _joined(blocks, lambda problem, side=side: getattr(problem.preferences, side, None))
+        _joined(groups, lambda problem, side=side: getattr(problem.preferences, side, None))
         for side in SIDES
     )
     return None if better is None or worse is None else Preferences(better, worse)
 
 
 def _joined(
-    blocks: list[_Group], part: Callable[..., Demonstrations | None]
+    groups: list[_Group], part: Callable[..., Demonstrations | None]
 ) -> Demonstrations | None:
     """The trajectories of the groups that have some."""
     moved = []
-    for block in blocks:
-        demos = part(block.problem)
+    for group in groups:
+        demos = part(group.problem)
         if demos is not None:
-            moved.append(block.trajectories(demos))
+            moved.append(group.trajectories(demos))
     return concatenated(moved) if moved else None
 
 

@@ -66,8 +66,8 @@ def with_horizon(
         changes["feature_names"] = layers[0].names
     if names is not None:
         changes["feature_names"] = names
-    origin = np.append(np.tile(np.arange(old.n_states), steps), NONE)
-    return lifted(problem, mdp, origin, partial(_in_layers, layout, first_step), **changes)
+    old_state = np.append(np.tile(np.arange(old.n_states), steps), NONE)
+    return lifted(problem, mdp, old_state, partial(_in_layers, layout, first_step), **changes)
 
 
 @dataclass(frozen=True, eq=False)

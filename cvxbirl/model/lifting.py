@@ -17,25 +17,25 @@ if TYPE_CHECKING:
 def lifted(
     problem: "Problem",
     mdp: MDP,
-    origin: Array,
+    old_state: Array,
     move: Callable[[Demonstrations], Demonstrations],
     **changes: Any,
 ) -> "Problem":
     """The problem on a model with the same actions, and with the same weights.
 
     Args:
-        origin: for each new state, the old one that it stands for, or NONE for a new ending.
+        old_state: for each new state, the old one that it stands for, or NONE for a new ending.
         move: puts trajectories into the new states.
         changes: parts of the result that the builder has made itself.
     """
     parts: dict[str, Any] = {"mdp": mdp, "feature_names": problem.feature_names}
     if "features" not in changes:
-        parts["features"] = _features(problem.features, mdp, origin)
+        parts["features"] = _features(problem.features, mdp, old_state)
     if problem.reward is not None:
-        parts["reward"] = problem.reward[origin]
-        parts["reward"][origin == NONE] = 0
+        parts["reward"] = problem.reward[old_state]
+        parts["reward"][old_state == NONE] = 0
     if problem.policy is not None:
-        parts["policy"] = problem.policy[origin]
+        parts["policy"] = problem.policy[old_state]
     if problem.demos is not None:
         parts["demos"] = move(problem.demos)
     if problem.preferences is not None:
@@ -43,12 +43,12 @@ def lifted(
     return problem.replace(**parts | changes)
 
 
-def _features(old: Features, mdp: MDP, origin: Array) -> Sparse:
+def _features(old: Features, mdp: MDP, old_state: Array) -> Sparse:
     """In the form that they had, so that a terminal state's still count on arrival."""
     if old.per_state:
-        return masked(old.given[origin], origin != NONE)
-    on_decision = masked(old.on_decision[pairs_of(origin, mdp.n_actions)], mdp.available.ravel())
-    return joined(on_decision, masked(old.on_arrival[origin], origin != NONE))
+        return masked(old.given[old_state], old_state != NONE)
+    on_decision = masked(old.on_decision[pairs_of(old_state, mdp.n_actions)], mdp.available.ravel())
+    return joined(on_decision, masked(old.on_arrival[old_state], old_state != NONE))
 
 
 def pairs_of(states: Array, n_actions: int) -> Array:

@@ -88,10 +88,10 @@ def _arrival_pool(counts: Sparse, sources: Array, live: Array, width: int) -> Sp
 
 def _increment_pool(counts: Sparse, sources: Array, live: Array, grid: Array, width: int) -> Sparse:
     """Each source moves by the observed increments. A move off the grid keeps its destination."""
-    origin = entry_rows(counts)
+    source = entry_rows(counts)
     destination = counts.indices
-    jumps = (grid[destination, 0] == OFF_GRID) | (grid[origin, 0] == OFF_GRID)
-    increments = np.where(jumps[:, None], 0, grid[destination] - grid[origin])
+    jumps = (grid[destination, 0] == OFF_GRID) | (grid[source, 0] == OFF_GRID)
+    increments = np.where(jumps[:, None], 0, grid[destination] - grid[source])
     moves = np.column_stack([np.where(jumps, destination, OFF_GRID), increments])
     moves, kind = np.unique(moves, axis=0, return_inverse=True)
     frequency = np.bincount(kind.ravel(), counts.data)
@@ -99,7 +99,7 @@ def _increment_pool(counts: Sparse, sources: Array, live: Array, grid: Array, wi
     landing = _landings(grid, sources, moves[common])
     frequency = frequency[common]
     # At the edge several increments end in one state, so they share such an observation.
-    explains = sp.csr_array(landing[np.searchsorted(sources, origin)] == destination[:, None])
+    explains = sp.csr_array(landing[np.searchsorted(sources, source)] == destination[:, None])
     for _ in range(EDGE_ROUNDS):
         expected = explains @ frequency
         frequency = frequency * ((counts.data / np.where(expected > 0, expected, 1)) @ explains)
@@ -122,12 +122,12 @@ def _best_strength(counts: Sparse, pool: Sparse) -> tuple[float, float]:
     """The best mean log-probability of a step that is left out of the counts and pool; and κ."""
     if not counts.nnz:
         return 0.0, 0.0
-    origin = entry_rows(counts)
+    source = entry_rows(counts)
     observed = counts.data
     one = np.minimum(observed, 1)
     own = observed - one
-    own_total = counts.sum(axis=1)[origin] - one
-    pooled = _ratio((pool[origin, counts.indices] - one).clip(0), pool.sum(axis=1)[origin] - one, 0)
+    own_total = counts.sum(axis=1)[source] - one
+    pooled = _ratio((pool[source, counts.indices] - one).clip(0), pool.sum(axis=1)[source] - one, 0)
     chances = (_ratio(own + k * pooled, own_total + k, pooled) for k in STRENGTHS)
     scores = np.array([_score(counts, chance, observed) for chance in chances])
     return scores.max(), float(STRENGTHS[np.argmax(scores.round(DIGITS))])
@@ -137,10 +137,10 @@ def _unseen_score(counts: Sparse, pool: Sparse) -> float:
     """The mean log-probability of a pair's steps when all of them are left out of the pool."""
     if not counts.nnz:
         return 0.0
-    origin = entry_rows(counts)
-    own_total = counts.sum(axis=1)[origin]
-    others = (pool[origin, counts.indices] - counts.data).clip(0)
-    chances = _ratio(others, pool.sum(axis=1)[origin] - own_total, 0)
+    source = entry_rows(counts)
+    own_total = counts.sum(axis=1)[source]
+    others = (pool[source, counts.indices] - counts.data).clip(0)
+    chances = _ratio(others, pool.sum(axis=1)[source] - own_total, 0)
     return _score(counts, chances, counts.data / own_total)
 
 

@@ -14,7 +14,7 @@ from cvxbirl.model.goals import stack
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.studies.metrics import Truth
+from cvxbirl.studies.metrics import SolvedReward
 from cvxbirl.studies.splits import Split, scored_decisions
 
 BLOCK_STATES = 50_000  # a few tens of MB for each reward that is scored
@@ -29,12 +29,12 @@ class GoalCopies:
     members: Array  # the indices of the trajectories that are bound for these goals
     demos: Demonstrations | None  # those trajectories, each with its held-out weight
     scored: Array  # for each of their decisions, how many copies are scored
-    _solved: dict[int, tuple[Array, Truth]] = field(default_factory=dict)
+    _solved: dict[int, tuple[Array, SolvedReward]] = field(default_factory=dict)
 
-    def under(self, reward: Array) -> Truth:
+    def under(self, reward: Array) -> SolvedReward:
         """The block under an (S, A) reward of the problem. Each reward is solved once."""
         if id(reward) not in self._solved:  # keeping the array keeps its id its own
-            self._solved[id(reward)] = reward, Truth(self.mdp, self.for_each_goal(reward))
+            self._solved[id(reward)] = reward, SolvedReward(self.mdp, self.for_each_goal(reward))
         return self._solved[id(reward)][1]
 
     def for_each_goal(self, table: Array) -> Array:

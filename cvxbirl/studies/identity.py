@@ -20,7 +20,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.priors import Product
-from cvxbirl.studies.study import Data, Demonstrator, OwnWorld, Study, World
+from cvxbirl.studies.study import Demonstrator, OwnData, OwnWorld, Study, World
 
 Description: TypeAlias = Any  # text, or lists of descriptions
 Identity: TypeAlias = dict[str, list[Description]]
@@ -30,7 +30,7 @@ SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
     World: ("World", ("name", "parameters")),
     OwnWorld: ("OwnWorld", ("problem",)),
     Demonstrator: ("Expert", ("expert", "noise", "horizon")),
-    Data: ("Data", ("problem",)),
+    OwnData: ("Data", ("problem",)),
     Posterior: ("Posterior", ("likelihood", "prior")),
     Joint: ("Joint", ("choices", "comparisons")),
     Product: ("Product", ("left", "right")),
@@ -84,7 +84,7 @@ def changes_since(stored: Identity, version: int, study: Study) -> list[str]:
 
 
 def _is_estimated(source: object) -> bool:
-    return isinstance(source, Data) and source.estimated
+    return isinstance(source, OwnData) and source.estimated
 
 
 def _sources(described: Identity, estimated: set[str]) -> list[Description]:

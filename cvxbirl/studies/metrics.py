@@ -14,7 +14,7 @@ from cvxbirl.planning.hard import Plan, optimise
 TIE = 1e-9  # a difference below this share of the largest value is rounding
 
 
-class Truth:
+class SolvedReward:
     """An (S, A) reward taken as true: what is best under it, and what other policies lose."""
 
     def __init__(self, mdp: MDP, reward: Array) -> None:

@@ -25,7 +25,7 @@ from cvxbirl.results.fit import Fit
 from cvxbirl.studies.columns import FIT_TABLE, FORECAST_TABLE, display
 from cvxbirl.studies.comparison import Comparison
 from cvxbirl.studies.conclusion import conclusion
-from cvxbirl.studies.metrics import Truth
+from cvxbirl.studies.metrics import SolvedReward
 from cvxbirl.studies.plots import comparisons, fits
 from cvxbirl.studies.plots.canvas import Figure
 
@@ -68,7 +68,7 @@ def _reward_pictures(comparison: Comparison) -> tuple[dict[str, str], str | None
     for label, reward in rewards.items():
         if comparisons.is_grid(mdp) and reward.any():
             with suppress(CvxbirlError):  # a reward with no finite values has no arrows
-                policies[label] = Truth(mdp, reward).policy
+                policies[label] = SolvedReward(mdp, reward).policy
     panels, key = comparisons.reward_panels(mdp, rewards, policies)
     return {label: _image(panel) for label, panel in panels.items()}, _image(key) if key else None
 

@@ -18,16 +18,18 @@ class Scorecard:
         self._ratios: dict[str, Array] = {}  # each score's numerator and denominator
         self._distances: list[tuple[float, float, float]] = []
 
-    def add(self, block: GoalCopies, response: Prediction, truth: metrics.Truth | None) -> None:
-        if response.canonical is not None:
-            self.all_tied = self.all_tied is not False and not response.canonical.any()
+    def add(
+        self, block: GoalCopies, prediction: Prediction, truth: metrics.SolvedReward | None
+    ) -> None:
+        if prediction.canonical is not None:
+            self.all_tied = self.all_tied is not False and not prediction.canonical.any()
         if block.demos is not None and block.scored.any():
-            self._add_held_out(block, block.demos, response)
+            self._add_held_out(block, block.demos, prediction)
         if truth is not None:
-            self._add("regret", truth.loss(response.policy), truth.random_loss)
-            self._add("disagreement", truth.mistakes(response.policy), np.sum(~block.mdp.ends))
-            if response.canonical is not None:
-                part = metrics.lengths_and_distance(response.canonical, truth.canonical)
+            self._add("regret", truth.loss(prediction.policy), truth.random_loss)
+            self._add("disagreement", truth.mistakes(prediction.policy), np.sum(~block.mdp.ends))
+            if prediction.canonical is not None:
+                part = metrics.lengths_and_distance(prediction.canonical, truth.canonical)
                 self._distances.append(part)
 
     def scores(self) -> dict[str, float]:
@@ -37,16 +39,18 @@ class Scorecard:
             scores["reward_distance"] = metrics.reward_distance(self._distances)
         return scores
 
-    def _add_held_out(self, block: GoalCopies, demos: Demonstrations, response: Prediction) -> None:
-        forecast = response.forecast
+    def _add_held_out(
+        self, block: GoalCopies, demos: Demonstrations, prediction: Prediction
+    ) -> None:
+        forecast = prediction.forecast
         decisions = block.scored.sum()
         best = forecast.max(axis=1, keepdims=True)
         likeliest = shares(1.0 * (forecast >= best * (1 - TIED_PROBABILITY)))
         self._add("agreement", block.scored @ likeliest[demos.state, demos.action], decisions)
         self.log_probabilities[block.members] = logs = _by_trajectory(forecast, demos, block.scored)
         self._add("log_likelihood", demos.weights @ logs, decisions)
-        if response.own_forecast is not None:
-            logs = _by_trajectory(response.own_forecast, demos, block.scored)
+        if prediction.own_forecast is not None:
+            logs = _by_trajectory(prediction.own_forecast, demos, block.scored)
             self._add("own_log_likelihood", demos.weights @ logs, decisions)
 
     def _add(self, name: str, total: float | Array, size: float) -> None:

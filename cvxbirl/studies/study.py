@@ -78,7 +78,7 @@ class OwnWorld:
 
 
 @dataclass(frozen=True)
-class Data:
+class OwnData:
     """A problem with demonstrations, which each seed splits anew."""
 
     problem: Problem

@@ -20,9 +20,9 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.studies import worlds
 from cvxbirl.studies.lineup import Method, Reference, default_methods, label_methods
 from cvxbirl.studies.splits import HELD_OUT, count_copies, held_out_count
-from cvxbirl.studies.study import Data, DataSource, Demonstrator, OwnWorld, Study, World
+from cvxbirl.studies.study import DataSource, Demonstrator, OwnData, OwnWorld, Study, World
 
-Settings = Mapping[str, Any]  # as TOML or a user gives them, not yet checked
+StudySettings = Mapping[str, Any]  # as TOML or a user gives them, not yet checked
 Item = TypeVar("Item")
 
 KEYS = ("worlds", "folders", "methods", "trajectories", "seeds", "horizon", "expert", "noise")
@@ -32,7 +32,7 @@ DEFAULT_SEEDS = 5
 MAX_RUNS = 1_000_000
 
 
-def read_study(study: PathLike | Settings, unseen: str | None = None) -> Study:
+def read_study(study: PathLike | StudySettings, unseen: str | None = None) -> Study:
     """`unseen` is for the folders with an estimated model that do not set it themselves."""
     if isinstance(study, Mapping):
         settings = known_keys(study, KEYS, "study")
@@ -49,7 +49,7 @@ def read_study(study: PathLike | Settings, unseen: str | None = None) -> Study:
         raise InputError(f"{place}: {error}") from None
 
 
-def _build(settings: Settings, home: Path, unseen: str | None) -> Study:
+def _build(settings: StudySettings, home: Path, unseen: str | None) -> Study:
     listed = _listed(settings.get("trajectories", DEFAULT_AMOUNT))
     amounts = _distinct([whole(amount, "trajectories", 1) for amount in listed], "trajectories")
     seeds = _seeds(settings.get("seeds", DEFAULT_SEEDS))
@@ -74,7 +74,7 @@ def _seeds(given: Any) -> list[int]:
     return _distinct([whole(seed, "a seed") for seed in given[: MAX_RUNS + 1]], "seeds")
 
 
-def _experts(settings: Settings) -> list[Demonstrator]:
+def _experts(settings: StudySettings) -> list[Demonstrator]:
     """Each kind of expert with each noise and horizon: its own, or else the study's."""
     shared = {**asdict(Demonstrator()), **settings}
     experts = []
@@ -120,7 +120,7 @@ def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[st
         raise InputError(
             f"{label} has {most} trajectories to train on. List `trajectories` up to that."
         )
-    return label, Data(problem, estimated)
+    return label, OwnData(problem, estimated)
 
 
 def _method(entry: Any) -> tuple[str, Method]:

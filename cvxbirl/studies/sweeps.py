@@ -21,7 +21,7 @@ from cvxbirl.numerics.workers import connected, process_pool, send
 from cvxbirl.studies import store
 from cvxbirl.studies.judge import Row
 from cvxbirl.studies.study import Run, Study, run_one
-from cvxbirl.studies.study_file import Settings, read_study
+from cvxbirl.studies.study_file import StudySettings, read_study
 from cvxbirl.studies.summary import summarise
 
 ALL_CORES = -1  # as joblib counts
@@ -30,7 +30,7 @@ RESUME = "The finished runs are kept: run the same sweep again to resume."
 
 @needs_memory("the sweep", "states, trajectories or workers")
 def sweep(
-    study: PathLike | Settings,
+    study: PathLike | StudySettings,
     out: PathLike,
     *,
     workers: int | None = None,
@@ -89,7 +89,7 @@ def load_sweep(folder: PathLike) -> pd.DataFrame:
     return store.read_folder(folder, record)
 
 
-def _reopen(study: PathLike | Settings, out: Path, record: Record) -> pd.DataFrame:
+def _reopen(study: PathLike | StudySettings, out: Path, record: Record) -> pd.DataFrame:
     """A sweep of an earlier format. In the first, estimated models had unseen actions closed."""
     plan = read_study(study, unseen="closed" if record["format"] == 1 else None)
     results = store.read_earlier(out, plan, record)

@@ -8,7 +8,7 @@ import cvxbirl as cb
 from cvxbirl import switches
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.optimise import solvers
-from cvxbirl.studies.metrics import Truth
+from cvxbirl.studies.metrics import SolvedReward
 
 L, P = cb.likelihoods, cb.priors
 named = pytest.mark.parametrize("method", ["ng-russell", "max-margin"])
@@ -61,7 +61,7 @@ def test_mean_regret_on_the_gridworld_is_near_the_prototypes(
         problem = cb.worlds.demonstrate(
             cb.worlds.gridworld(rng=seed), count, horizon, noise=noise, rng=seed
         )
-        truth = Truth(problem.mdp, pair_reward(problem.mdp, problem.reward))
+        truth = SolvedReward(problem.mdp, pair_reward(problem.mdp, problem.reward))
         regrets.append(truth.regret(cb.fit(problem, method).policy))
     # Acting at random has regret 1. The band does not widen with the spread of these fits.
     assert np.mean(regrets) <= 2 * published + 0.005
@@ -268,7 +268,7 @@ def test_too_many_goals_are_refused_before_the_model_is_copied(method, monkeypat
 def test_mwal_is_not_paid_for_the_tail_of_cut_trajectories():
     world = cb.worlds.gridworld()
     fit = cb.fit(cb.worlds.demonstrate(world, 500, 20), "mwal")
-    assert Truth(world.mdp, pair_reward(world.mdp, world.reward)).regret(fit.policy) < 0.01
+    assert SolvedReward(world.mdp, pair_reward(world.mdp, world.reward)).regret(fit.policy) < 0.01
 
 
 @pytest.mark.parametrize("optimiser", ["convex", "regions"])

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 import cvxbirl as cb
 from cvxbirl.fitting.parsing import parse_prior
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.studies.metrics import Truth
+from cvxbirl.studies.metrics import SolvedReward
 
 L, P = cb.likelihoods, cb.priors
 ASCENTS = ["policy-matching", "maxent", "causal-maxent", "boltzmann"]
@@ -48,7 +48,7 @@ def test_causal_maxent_reproduces_the_mouse_labyrinths_held_out_score():
 @pytest.mark.parametrize("seed", range(5))
 def test_every_method_recovers_the_gridworld_from_a_flawless_expert(seed):
     problem = cb.worlds.demonstrate(cb.worlds.gridworld(rng=seed), rng=seed)
-    truth = Truth(problem.mdp, pair_reward(problem.mdp, problem.reward))
+    truth = SolvedReward(problem.mdp, pair_reward(problem.mdp, problem.reward))
     for method in cb.methods.DEFAULT:
         fit = cb.fit(problem, method)
         policy = fit.policy if method == "mwal" else cb.plan(problem.mdp, fit.reward).policy
