@@ -11,7 +11,7 @@ from cvxbirl.cli.options import Json
 from cvxbirl.cli.output import reporting_errors, say, say_json
 from cvxbirl.errors import InputError
 
-MAX_BINS = 1_000_000
+MAX_BINS = 1_000_000  # that LOW:HIGH:WIDTH may make
 
 Out = Annotated[Path, Option(help="The problem folder to write.", show_default=False)]
 _STATE = (
@@ -99,6 +99,7 @@ def _number_or_frequency(text: str | None) -> float | str | None:
 
 
 def _state_column(text: str) -> tuple[str, list[float] | None]:
+    """The name and bin edges in the text of one --state."""
     name, binned, edges = (part.strip() for part in text.partition("="))
     try:
         if ":" in edges:
@@ -128,6 +129,7 @@ def _check_output(out: Path, *inputs: Path | None) -> None:
 
 
 def _write(problem: "cb.Problem", out: Path, as_json: bool) -> None:
+    """Save the problem, and print its size and notes."""
     cb.save(problem, out)
     mdp = problem.mdp
     demos = problem.demos

@@ -1,4 +1,4 @@
-"""`cvxbirl demo`."""
+"""`cvxbirl demo`: a first run that needs no files, with its rewards drawn in the terminal."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,15 +13,15 @@ from cvxbirl.errors import InputError
 if TYPE_CHECKING:
     from cvxbirl.numerics.arrays import Array
 
-SIZE = 8
+SIZE = 8  # cells along the grid's side
 SEED = 3
-WALKS = 200
-STEPS = 100
+WALKS = 200  # that the expert demonstrates
+STEPS = 100  # in each walk
 METHODS = ("ng-russell", "max-margin")
 UP = 0  # the grid's first action
 
 CELL_WIDTH = 3  # a digit, an arrow and a space; three grids then fit in 80 columns
-TOP_DIGIT = 9
+TOP_DIGIT = 9  # shown for the highest reward
 BLUE = (20, 40, 110)  # the colour of the lowest reward
 YELLOW = (220, 210, 60)  # and of the highest
 LIGHT_LEVEL = 0.55  # above it, black reads better than white

@@ -1,4 +1,4 @@
-"""`cvxbirl explain`."""
+"""`cvxbirl explain`: the set of all rewards that explain a policy or a noisy expert, in words."""
 
 from __future__ import annotations
 
@@ -155,6 +155,7 @@ class _Near:
 def _explain_policy(
     problem: cb.Problem, prior: str | None, guess: str | None, rival: Array | None
 ) -> _Exact:
+    """What the weights that make the problem's policy optimal have in common."""
     from cvxbirl.fitting.parsing import parse_prior
 
     mdp = problem.mdp
@@ -185,6 +186,7 @@ def _explain_policy(
 
 
 def _explain_expert(problem: cb.Problem, prior: str, slack: float, rival: Array | None) -> _Near:
+    """What the weights that bring the expert within `slack` of optimal have in common."""
     from cvxbirl.fitting.parsing import parse_prior
 
     rewards = cb.RewardSet.near(problem, slack, parse_prior(prior))
@@ -220,6 +222,7 @@ def _load_expert(folder: Path, estimate: bool, options: dict[str, Any]) -> cb.Pr
 
 
 def _policy_rows(mdp: cb.MDP, by_goal: dict[int | None, Array]) -> list[dict[str, Any]]:
+    """A row for each action that a policy may take, with its goal if there are several."""
     rows = []
     for goal, policy in by_goal.items():
         bound_for = {"goal": "" if goal is None else mdp.states[goal]} if len(by_goal) > 1 else {}
@@ -239,12 +242,14 @@ def _noting(notes: list[str], kind: type[InputError]) -> Iterator[None]:
 
 
 def _few_enough(names: tuple[str, ...], notes: list[str]) -> bool:
+    """Whether ranges are worked out for so many weights. If not, a note says so."""
     if len(names) > MAX_RANGES:
         notes.append(f"Ranges are left out above {MAX_RANGES} weights; see RewardSet.range_of.")
     return len(names) <= MAX_RANGES
 
 
 def _range_columns(ranges: dict[str, Array] | None) -> dict[str, dict[str, float] | None]:
+    """The ranges as two columns, "least" and "greatest", each by the weight's name."""
     return {
         side: {name: ends[at] for name, ends in (ranges or {}).items()}
         for at, side in enumerate(("least", "greatest"))

@@ -67,7 +67,9 @@ def certify(
     if json:
         say_json(certificate.summary() | {"notes": problem.notes})
     else:
-        say("\n".join([str(certificate), *problem.notes, *([f"Wrote {out}."] if out else [])]))
+        say("\n".join([str(certificate), *problem.notes]))
+        if out:
+            say(f"Wrote {out}.")
     raise Exit({"suboptimal": REFUTED, "undecided": UNDECIDED}.get(certificate.verdict, 0))
 
 

@@ -67,6 +67,7 @@ def _chosen_status(program: Callable[[], object]) -> int:
 
 
 def _report(error: BaseException) -> int:
+    """Say what stopped the command, and return its exit status."""
     match error:
         case OSError() if _is_closed_pipe(error):
             return CLOSED_PIPE

@@ -102,6 +102,7 @@ def _outcomes(table: _Table) -> list[Outcome]:
 
 
 def _outcomes_in(table: _Table, state: int) -> list[Outcome]:
+    """One state's entries of the table `P`, checked."""
     try:
         actions = table[state] if isinstance(table[state], dict) else dict(enumerate(table[state]))
         outcomes = [
@@ -167,6 +168,7 @@ def _has_a_vector_for_each_action(mdp: MDP, parts: list[Any]) -> bool:
 
 
 def _refuse_unless_symmetric(reward: Array) -> None:
+    """Refuse a square reward whose rows could be the states or the actions."""
     if not np.array_equal(reward, reward.T):
         raise InputError(
             f"reward is a list of {len(reward)} arrays, and there are as many states as actions, "

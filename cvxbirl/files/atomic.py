@@ -134,6 +134,7 @@ def check_target(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def _refuse_shared_targets(paths: Iterable[Path]) -> None:
+    """Refuse two paths that are links to one file."""
     seen: dict[Path, Path] = {}
     for path in paths:
         other = seen.setdefault(_target(path), path)
@@ -144,6 +145,7 @@ def _refuse_shared_targets(paths: Iterable[Path]) -> None:
 
 
 def _write(draft: Path, content: Writer | str, earlier: Path) -> None:
+    """Write a draft through to the disk, with the permissions of the file that it replaces."""
     with draft.open("x", encoding="utf-8", newline="") as stream:
         if earlier.exists():
             _copy_access(earlier, draft)
@@ -175,6 +177,7 @@ def _copy(source: Path, copy: Path) -> None:
 
 
 def _move_in(path: Path, draft: Path) -> None:
+    """Put a draft in its file's place, in one step."""
     try:
         with _explained(path):
             draft.replace(_target(path))
@@ -183,6 +186,7 @@ def _move_in(path: Path, draft: Path) -> None:
 
 
 def _move_group_in(drafts: Mapping[Path, Path], obsolete: Sequence[Path]) -> None:
+    """The three steps in the module's docstring. The first draft is the head's."""
     head, *others = drafts
     links = {path: path.readlink() for path in obsolete if path.is_symlink()}
     if not was_interrupted(head):  # else the backup already holds the last whole group
@@ -208,6 +212,7 @@ def _move_group_in(drafts: Mapping[Path, Path], obsolete: Sequence[Path]) -> Non
 
 
 def _back_up(head: Path, paths: Iterable[Path]) -> None:
+    """Copy the files that exist to the head's backup, which appears whole or not at all."""
     backup = _backup_of(head)
     _discard_backup(head)
     draft = _draft_of(backup)
@@ -283,6 +288,7 @@ def _discard(path: Path) -> None:
 
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
+    """Turn a failure to write into an error that names the file and a remedy."""
     try:
         yield
     except OSError as error:

@@ -17,8 +17,8 @@ from cvxbirl.numerics.arrays import Array, first
 # A column of numbers is taken for a measurement that was never binned if its values have fewer
 # than MIN_ROWS rows each, unless they are whole numbers, and are few or close together.
 MIN_ROWS = 3
-FEW_LEVELS = 5
-NARROW_RANGE = 500
+FEW_LEVELS = 5  # the most values that count as few
+NARROW_RANGE = 500  # the widest range that counts as close together
 # An edge that was computed, as by np.linspace, may be off by this share of its bins' width.
 EDGE_ERROR = 1e-10
 EDGE_DIGITS = 6  # beyond the first digit of that width, to which such an edge is rounded
@@ -89,6 +89,7 @@ def _midpoints(edges: Array) -> Array:
 
 
 def _discrete(table: Table, column: str) -> Levels:
+    """A level for each distinct value. A measurement that was never binned is refused."""
     refuse_missing(table, column)
     numbers = None
     with suppress(InputError):

@@ -49,6 +49,7 @@ def escape(label: str) -> str:
 
 
 def unescape(cell: str) -> str:
+    """The label that `escape` wrote as this cell."""
     cell = cell.strip()
     if cell.endswith("'") and _RISKY_END.search(cell):
         cell = cell[:-1]

@@ -25,6 +25,7 @@ class Column:
 
     @classmethod
     def of(cls, column: pd.Series, is_text: bool) -> "Column":
+        """A frame's column. Text with few repeats gets a code for each row, which is quicker."""
         if is_text and len(column) > SAMPLE and len(set(column[:SAMPLE])) > SAMPLE / 2:
             return cls(np.arange(len(column)), column.to_numpy())
         try:
@@ -41,6 +42,7 @@ class Column:
 
     @cached_property
     def texts(self) -> list[str]:
+        """Each of `values` as a label."""
         return [
             cells.unescape(cell) if isinstance(cell, str) else cells.cell_text(cell)
             for cell in self.values.tolist()

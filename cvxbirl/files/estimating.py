@@ -69,6 +69,7 @@ def _labels(features: Table | None, column: str) -> list[str]:
 
 
 def _states(log: Log, features: Table | None, settings: ProblemSettings) -> Vocabulary:
+    """The states that the log, the features or the settings name."""
     arrivals = [
         label
         for label in (*log.table.seen("next_state"), *_labels(features, "next_state"))
@@ -85,6 +86,7 @@ def _states(log: Log, features: Table | None, settings: ProblemSettings) -> Voca
 
 
 def _actions(log: Log, features: Table | None, settings: ProblemSettings) -> Vocabulary:
+    """The actions that the log, the features or the settings name."""
     taken = log.table.seen("action", ~log.stops)
     return _vocabulary(log, "action", settings.actions, taken, _labels(features, "action"))
 

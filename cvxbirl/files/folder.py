@@ -1,4 +1,8 @@
-"""Problem folders, and workbooks that stand for them."""
+"""`load`: problem folders, and workbooks that stand for them.
+
+A folder holds problem.toml and a file for each table. This module finds them and checks the
+settings, and `from_tables` reads the tables. Earlier formats are brought up to date here, once.
+"""
 
 import difflib
 from collections.abc import Sequence
@@ -120,6 +124,7 @@ def own_files(folder: Path, suffixes: Sequence[str] = _SUFFIXES) -> dict[str, li
 
 
 def _folder(folder: Path) -> _Contents:
+    """What a problem folder holds, or its backup after an interrupted save."""
     if folder.is_dir():
         folder = PROBLEM.find(folder).parent
     found = own_files(folder)
@@ -176,6 +181,7 @@ def _with_its_kind(note: Note) -> Note:
 
 
 def _only(paths: list[Path]) -> Path:
+    """The one file of a table. Two are refused."""
     if len(paths) > 1:
         one, other = paths[:2]
         raise InputError(f"{one.parent} has both {one.name} and {other.name}. Remove one.")
@@ -183,6 +189,7 @@ def _only(paths: list[Path]) -> Path:
 
 
 def _workbook(path: Path) -> _Contents:
+    """What a workbook holds, with a note on each sheet that may be a misspelt table."""
     sheets = sheet_names(path)
     if "problem" not in sheets:
         raise InputError(

@@ -56,7 +56,8 @@ class Log:
         role: str = "demonstrations",
         exact_names: bool = False,
     ) -> None:
-        self.table = table = Table(source, role, ["state", "action"])
+        table = Table(source, role, ["state", "action"])
+        self.table = table
         read = ["state", "action", table.filled(*TRAJECTORY) or "trajectory", *_OPTIONAL]
         self.notes = unread_notes(table, read, flags=RENAME_FLAG, weights=RENAME_COUNT)
         self.has_successors = bool(table.filled("next_state"))
@@ -138,6 +139,7 @@ class Log:
         refuse_missing(table, "action", words & has_outcome, remedy=list_it("action"))
 
     def _refuse_resets(self) -> None:
+        """Refuse the rows that an automatic reset writes; see `resets`."""
         table = self.table
         states = table.vocabulary("state")
         action = np.where(self.stops, NONE, table.labels("action", optional=True)[0])
@@ -150,15 +152,14 @@ class Log:
         step = table.steps("step") if table.filled("step") else None
         column = table.filled(*TRAJECTORY)
         if column:
-            self.trajectories = trajectories = Sequences.of(
-                table, column, None if exact_names else _EXACT_NAMES
-            )
+            trajectories = Sequences.of(table, column, None if exact_names else _EXACT_NAMES)
             if not exact_names:
                 trajectories.refuse_slips(step, _EXACT_NAMES)
         else:
             member = np.append(0, np.cumsum(self._breaks(step)))
             names = tuple(map(str, range(member[-1] + 1)))
-            self.trajectories = trajectories = Sequences(table, "trajectory", names, member)
+            trajectories = Sequences(table, "trajectory", names, member)
+        self.trajectories = trajectories
         if step is None:
             step = pd.Series(trajectories.member).groupby(trajectories.member).cumcount().to_numpy()
         self.step = step

@@ -47,6 +47,7 @@ class ValuedTables:
         return matrix, as_labels(names, len(names), f"{table.name}: the header")
 
     def reward(self, source: Any) -> Array:
+        """The (S,) or (S, A) reward in a table of states, pairs or moves."""
         table = Table(source, "reward", ["state", "reward"])
         self.notes += unread_notes(table, [*KEYS, "reward"])
         placement = _Placement(self, table)
@@ -54,6 +55,7 @@ class ValuedTables:
         return values if placement.per_state else values.reshape(self.mdp.shape)
 
     def policy(self, source: Any) -> Array:
+        """The (S, A) policy in a table of actions, with or without probabilities."""
         table = Table(source, "policy", ["state", "action"])
         mdp = self.mdp
         read = ["state", "action", "probability"]
@@ -83,6 +85,7 @@ class ValuedTables:
             raise table.renamed(error, "policy") from None
 
     def initial(self, source: Any) -> Array:
+        """The (S,) probabilities of the first state."""
         table = Table(source, "initial", ["state", "probability"])
         self.notes += unread_notes(table, ["state", "probability"], harmless=["count"])
         state = table.indices("state", self.states)
@@ -157,6 +160,7 @@ class _Placement:
         return pd.Index(moves).get_indexer(wanted), np.ones(len(moves), bool)
 
     def _name(self, slot: int) -> str:
+        """The state, pair or move of a slot, in words."""
         mdp = self.mdp
         if self.per_move:
             successor = mdp.states[mdp.transitions.indices[slot]]

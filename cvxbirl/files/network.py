@@ -173,6 +173,7 @@ class _Roads:
         return demos.replace(next_state=following)
 
     def _pairs(self, source: Array, onto: Array) -> Array:
+        """The pair of each turn from a link `source` to a link `onto`."""
         return source.astype(np.int64) * self.n_actions + self.exit[onto]
 
     def _find(self, table: Table, column: str) -> Array:
@@ -195,6 +196,7 @@ class _Roads:
         remedy: str,
         trips: Sequences | None = None,
     ) -> None:
+        """Refuse the first of these rows whose link `onto` does not start where `source` ends."""
         broken = self.head[source] != self.tail[onto]
         if broken.any():
             row, one, other = (int(column[first(broken)]) for column in (rows, source, onto))
@@ -220,6 +222,7 @@ class _Roads:
             )
 
     def _ends(self, link: int) -> set[str]:
+        """The two junctions of a link, as the table writes them."""
         return {self.table.cell(link, "from"), self.table.cell(link, "to")}
 
     def _check_size(self, exits: Array) -> None:
@@ -269,6 +272,7 @@ def _attributes(table: Table, keys: tuple[str, ...], notes: list[str]) -> tuple[
 
 
 def _unlisted_note(table: Table, attributes: list[str], unlisted: int) -> list[str]:
+    """A note on the turns that are open though the table lacks them, if there are any."""
     if not attributes:
         raise InputError(
             f"{table.name} has no column of numbers. Add the turns' attributes or, if it lists "

@@ -137,6 +137,7 @@ class _Grid:
         self.of_row = self.cell(np.column_stack([axis.of_row for axis in axes.values()]))
 
     def cell(self, coordinates: Array) -> Array:
+        """The state of each row of (n, D) coordinates."""
         return np.asarray(np.ravel_multi_index(tuple(coordinates.T), self.shape))
 
     def labels(self) -> list[str]:
@@ -144,6 +145,7 @@ class _Grid:
         return [", ".join(parts) for parts in itertools.product(*named)]
 
     def frame(self) -> pd.DataFrame:
+        """A row for each cell, with the values that features see."""
         places = zip(self.axes.items(), self.coordinates.T)
         return pd.DataFrame({name: axis.values[place] for (name, axis), place in places})
 
@@ -176,6 +178,7 @@ def _trajectories(
     action: Array,
     endings: Array,
 ) -> Demonstrations:
+    """Each individual's choices in order of time. A final one leads to the terminal state."""
     table = people.table
     people.refuse_slips(step)
     order = np.lexsort((step, people.member))
@@ -237,6 +240,7 @@ def _features(
 
 
 def _called(function: FeatureFunction, cells: pd.DataFrame, choice: str) -> Mapping[str, Any]:
+    """The user's features for one choice. A column that `cells` lacks gets a clear error."""
     state = listing(list(cells), 12)
     try:
         return function(cells, choice)

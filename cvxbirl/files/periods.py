@@ -144,6 +144,7 @@ class _Clock:
         self.column = column
 
     def by_number(self, times: Array, period: float) -> Periods:
+        """Count times that are numbers, in a given period."""
         self._pair_rows(times)
         lengths = times / period
         self._refuse_uneven(
@@ -152,6 +153,7 @@ class _Clock:
         return self._counted(self._on_beat(lengths), f"{period:g}", period)
 
     def by_frequency(self, dates: Dates, period: Any) -> Periods:
+        """Count dates, in a given pandas frequency."""
         self._pair_rows(dates.utc)
         offset = _frequency(period)
         name = f'period "{period if isinstance(period, str) else offset.freqstr}"'
@@ -168,6 +170,7 @@ class _Clock:
         return self._counted(steps - steps.min(), f"one {name}")
 
     def read_numbers(self, times: Array) -> Periods:
+        """Count times that are numbers, in the period that their spacing shows."""
         self._pair_rows(times)
         times = as_typed(times)
         for decimals in range(MAX_DECIMALS + 1):
@@ -187,6 +190,7 @@ class _Clock:
         return self._counted(steps, None if unit == 1 else f"{unit:.15g} units", unit)
 
     def read_dates(self, dates: Dates) -> Periods:
+        """Count dates, in the period that their spacing shows."""
         self._pair_rows(dates.utc)
         unit = self._calendar_unit(dates.local)
         if unit is None:
@@ -222,6 +226,7 @@ class _Clock:
         self.earlier, self.later = self.people.neighbours(self.order)
 
     def _gaps(self, times: Array) -> Array:
+        """The time from each row to the next of its sequence."""
         return times[self.later] - times[self.earlier]
 
     def _calendar_unit(self, dates: Array) -> _Unit | None:
@@ -304,6 +309,7 @@ class _Clock:
         )
 
     def _refuse_working_days(self, days: Array) -> None:
+        """Refuse days with no weekend, where Friday to Monday may be one step or three."""
         weekday = (days - _FRIDAY) % 7
         if not np.isin(weekday, (1, 2)).any():
             self._refuse_pair(
@@ -327,6 +333,7 @@ class _Clock:
             )
 
     def _refuse_shared(self, ticks: Array, unit: str) -> None:
+        """Refuse two rows of one sequence in the same tick."""
         self._refuse_pair(
             self._gaps(ticks) <= 0,
             f"which puts two rows in the same {unit}. If the period is another, {_GIVE}, such as "
@@ -349,6 +356,7 @@ class _Clock:
             )
 
     def _counted(self, steps: Array, span: str | None, length: float = 1.0) -> Periods:
+        """The result, with notes on the period, which is `span` in words, and on any gaps."""
         notes = [] if span is None else [f"One step is {span}."]
         skips = self._gaps(steps) > 1
         if skips.any():

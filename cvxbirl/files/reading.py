@@ -1,4 +1,8 @@
-"""From tables to a problem."""
+"""`from_tables`: from tables to a problem.
+
+The model comes first, from the transitions or estimated from the log. It fixes the labels of the
+states and actions, in which every other table is then read.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -122,6 +126,7 @@ def _given(
 
 
 def _compared(source: Any, tables: ValuedTables, exact_names: bool) -> Demonstrations:
+    """The trajectories of the table "compared". Its notes go to `tables`."""
     log = Log(source, tables.mdp.actions, role="compared", exact_names=exact_names)
     tables.notes += log.notes
     log.check_ends(tables.states, tables.mdp.ends)

@@ -1,4 +1,4 @@
-"""`save`: write a problem folder."""
+"""`save`: write a problem folder, from which `load` reads the same problem."""
 
 from pathlib import Path
 
@@ -36,6 +36,7 @@ def save(problem: Problem, folder: PathLike) -> None:
 
 
 def _tables(problem: Problem) -> dict[str, Writer]:
+    """A writer for each table that the problem needs, by the table's name."""
     mdp = problem.mdp
     sheets = Sheets(mdp.states, mdp.actions)
     tables = {"transitions": sheets.transitions(mdp)}
@@ -58,6 +59,7 @@ def _tables(problem: Problem) -> dict[str, Writer]:
 
 
 def _settings_text(problem: Problem) -> str:
+    """The text of problem.toml."""
     lines = [f"format = {PROBLEM.version}", f"discount = {problem.mdp.discount!r}"]
     if problem.mdp.endless is not None:
         lines.append(f"endless = {toml_text(problem.mdp.endless)}")

@@ -17,7 +17,7 @@ from cvxbirl.files.sheets import read_sheet, sheet_names, visible_sheets
 from cvxbirl.model.labels import choice
 from cvxbirl.model.notes import Note, NoteKind
 
-MAX_BYTES = 256 * 2**20
+MAX_BYTES = 256 * 2**20  # of a TOML file
 _QUOTED = r'"(?:[^"\\\x00-\x1f]|\\u[0-9a-f]{4})*"'  # what `toml_text` writes, which is also JSON
 _NOTE = re.compile(
     rf"^# note(?: \(([a-z-]+)\))?: ({_QUOTED})(?: in short ({_QUOTED}))?$", re.MULTILINE
@@ -26,6 +26,7 @@ _BETWEEN_LABELS = re.compile(r"\s*[,;]\s*")
 
 
 def read_settings(path: Path, keys: Iterable[str]) -> dict[str, Any]:
+    """The settings in a TOML file, which may have only these keys."""
     try:
         if not path.is_file() or path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is missing, or past the limit of {MAX_BYTES // 2**20} MiB.")
@@ -54,6 +55,7 @@ def known_keys(settings: Mapping[str, Any], keys: Iterable[str], place: str) -> 
 
 
 def toml_text(text: str) -> str:
+    """The text as a TOML string."""
     escaped = (f"\\u{ord(c):04x}" if c in '"\\\x7f' or c < " " else c for c in text)
     return f'"{"".join(escaped)}"'
 

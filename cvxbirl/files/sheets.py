@@ -96,6 +96,7 @@ def _workbook(path: Path) -> Iterator[CalamineWorkbook]:
 
 
 def _check_xml(path: Path, name: str, place: str) -> None:
+    """Refuse a sheet with either of the dangers in the module's docstring."""
     with ZipFile(path) as archive:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
         links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
@@ -110,6 +111,7 @@ def _check_xml(path: Path, name: str, place: str) -> None:
 
 
 def _refuse_uncalculated(xml: bytes, place: str, zero_is_a_stand_in: bool) -> None:
+    """Refuse a formula that has no stored value."""
     if not _FORMULA_END.search(xml):
         return
     for formula in _FORMULA.finditer(xml):
@@ -125,6 +127,7 @@ def _refuse_uncalculated(xml: bytes, place: str, zero_is_a_stand_in: bool) -> No
 
 
 def _refuse_stray_cell(xml: bytes, place: str) -> None:
+    """Refuse a sheet that one far cell would make too large to hold."""
     extent = _EXTENT.search(xml, endpos=10_000)
     # A filled cell takes under 100 bytes, so most sheets pass without a look at their cells.
     allowed = max(LARGE_BLOCK, len(xml) / 100 / LEAST_FILLED)

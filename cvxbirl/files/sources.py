@@ -23,7 +23,7 @@ from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import first
 from cvxbirl.numerics.thread_warnings import thread_warnings
 
-MAX_BYTES = 8 * 2**30
+MAX_BYTES = 8 * 2**30  # of a table's file
 MAX_COLUMNS = 20_000
 MAX_LINE = 10_000_000  # characters of a header or title
 TITLE_LINES = 50  # the most that may stand above the header
@@ -90,6 +90,7 @@ def _checked(path: Path) -> Path:
 
 
 def _lacks(row: Sequence[str], required: Sequence[str]) -> list[str]:
+    """The required columns that a row does not name."""
     keys = set(map(key, row))
     return [column for column in required if key(column) not in keys]
 
@@ -121,6 +122,7 @@ def _lone_cells_last(records: Iterable[_Record]) -> Iterator[_Record]:
 
 
 def _read_text(path: Path, required: Sequence[str]) -> RawTable:
+    """The cells below a text file's header, split by the separator that the header shows."""
     opener = COMPRESSED.get(path.suffix.lower(), open)
     try:
         with opener(path, "rt", encoding="utf-8-sig", newline="") as stream:

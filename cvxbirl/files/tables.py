@@ -51,6 +51,7 @@ class Vocabulary:
 
     @cached_property
     def _by_normal_form(self) -> Mapping[str, int]:
+        """The index of the label with each normal form, or -1 if several have it."""
         found: dict[str, int] = {}
         for index, label in enumerate(map(cells.normal_form, self.labels)):
             found[label] = -1 if label in found else index
@@ -68,6 +69,7 @@ class Vocabulary:
         return np.array(found, np.int64)
 
     def lacking(self, labels: Sequence[str]) -> list[str]:
+        """Those of these labels that `find` does not find."""
         return [label for label, index in zip(labels, self.find(labels)) if index < 0]
 
     def unknown(self, label: str) -> str:
@@ -124,6 +126,7 @@ class Table:
         return self._row_numbers + np.cumsum(breaks) - breaks
 
     def place(self, name: str) -> int | None:
+        """The position of the column with this name, or None."""
         places = [
             at
             for at, header in enumerate(self.headers)
@@ -134,6 +137,7 @@ class Table:
         return places[0] if places else None
 
     def require(self, name: str | int) -> int:
+        """The position of a column, by name or position. An absent one is refused."""
         place = name if isinstance(name, int) else self.place(name)
         if place is None:
             raise missing_columns(self.name, [str(name)], self.headers)
@@ -144,6 +148,7 @@ class Table:
         return next((name for name in names if name in self and not self.is_empty(name)), None)
 
     def where(self, row: int) -> str:
+        """A row as messages name it, such as "line 14"."""
         return f"{self.unit} {self.lines[row]}"
 
     def error(self, row: int, message: str) -> InputError:
@@ -226,6 +231,7 @@ class Table:
         return [labels[code] for code in pd.unique(codes[rows]) if labels[code]]
 
     def vocabulary(self, name: str, listed: Sequence[str] = ()) -> Vocabulary:
+        """The listed labels, and then the column's others."""
         return Vocabulary.of(name, listed, self.seen(name))
 
     def indices(
@@ -258,6 +264,7 @@ class Table:
         return numbers
 
     def steps(self, name: str) -> Array:
+        """Each row's whole number."""
         numbers = self.numbers(name)
         self.refuse(
             (numbers != np.floor(numbers)) | (np.abs(numbers) >= EXACT_WHOLE),

@@ -35,6 +35,7 @@ class Term:
 
     @classmethod
     def parse(cls, text: str) -> "Term":
+        """The term in a text of the form in the module's docstring."""
         name, _, formula = (part.strip() for part in text.partition("="))
         product, conditional, choice = (part.strip() for part in formula.partition(" if "))
         factors = tuple(factor.strip() for factor in product.removeprefix("-").split("*"))
@@ -44,6 +45,7 @@ class Term:
         return cls(text, name, sign, factors, choice if conditional else None)
 
     def values(self, cells: pd.DataFrame) -> Array:
+        """The product in each cell."""
         product = np.full(len(cells), float(self.sign))
         with np.errstate(all="ignore"):
             for factor in self.factors:
@@ -53,6 +55,7 @@ class Term:
         return product
 
     def _factor(self, factor: str, cells: pd.DataFrame) -> Array | float:
+        """One factor's value in each cell, or its one value if it is a number."""
         if re.fullmatch(_NUMBER, factor):
             return float(factor)
         if "=" in factor:
@@ -67,6 +70,7 @@ class Term:
         return column ** (float(power) if raised else 1)
 
     def _indicator(self, column: Array, value: str) -> Array:
+        """The mask of the cells where the column has this value."""
         numeric = column.dtype == float and re.fullmatch(_NUMBER, value)
         holds = column == float(value) if numeric else column.astype(str) == value
         if not holds.any():

@@ -42,7 +42,8 @@ class Transitions:
     """Reads the table into `mdp`. Unless `with_reward`, a column of rewards goes unread."""
 
     def __init__(self, source: Any, settings: ProblemSettings, with_reward: bool) -> None:
-        self.table = table = Table(source, "transitions", ["state", "action", "next_state"])
+        table = Table(source, "transitions", ["state", "action", "next_state"])
+        self.table = table
         self.amount = "count" if "count" in table and "probability" not in table else "probability"
         read = ["state", "action", "next_state", self.amount, *FLAGS]
         # A table often keeps the counts that its probabilities came from.

@@ -81,6 +81,7 @@ def _author(method: Callable[..., object]) -> str | None:
 
 
 def _map_rewards(dynamics: Dynamics, wrapper: Any, layers: Sequence[Any]) -> Dynamics:
+    """The dynamics with the rewards that the wrapper pays."""
     rewards = {outcome.reward for outcome in dynamics.outcomes}
     paid = _tabulate(wrapper, "reward", rewards, layers)
     outcomes = [outcome._replace(reward=paid[outcome.reward]) for outcome in dynamics.outcomes]
@@ -88,6 +89,7 @@ def _map_rewards(dynamics: Dynamics, wrapper: Any, layers: Sequence[Any]) -> Dyn
 
 
 def _map_actions(dynamics: Dynamics, wrapper: Any, layers: Sequence[Any]) -> Dynamics:
+    """The dynamics under the wrapper's actions, each of which stands for an inner one."""
     space = wrapper.action_space
     if type(space).__name__ != "Discrete" or space.start != 0:
         raise _refusal(wrapper, "has actions that are not numbered 0, 1, 2, ...")
@@ -105,6 +107,7 @@ def _map_actions(dynamics: Dynamics, wrapper: Any, layers: Sequence[Any]) -> Dyn
 
 
 def _map_observations(dynamics: Dynamics, wrapper: Any, layers: Sequence[Any]) -> Dynamics:
+    """The dynamics with the states renumbered as the wrapper shows them."""
     states = range(1 + max(outcome.state for outcome in dynamics.outcomes))
     shown = _tabulate(wrapper, "observation", states, layers)
     if set(shown.values()) != set(states):
@@ -156,6 +159,7 @@ def _tabulate(
 
 @contextmanager
 def _state_hidden(layers: Sequence[Any]) -> Iterator[None]:
+    """Take from these layers, for a while, every attribute that can change in an episode."""
     attributes = [vars(layer) for layer in layers]
     try:
         for layer, own in zip(layers, attributes):

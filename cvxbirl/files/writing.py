@@ -32,6 +32,7 @@ class Sheets:
         )
 
     def transitions(self, mdp: MDP) -> Writer:
+        """A row for each move, with its probability, or its count if the model has counts."""
         sums = (mdp.given @ np.ones(mdp.n_states))[mdp.available.ravel()]
         column = "probability" if np.abs(sums - 1).max() <= SUM_TOLERANCE else "count"
         moves = {"next_state": self.states[mdp.given.indices], column: mdp.given.data}
@@ -50,6 +51,7 @@ class Sheets:
         return _columns(self._pairs(np.flatnonzero(policy)) | {"probability": policy[policy != 0]})
 
     def features(self, features: Features) -> Writer:
+        """A row for each state or pair, made dense one block of rows at a time."""
         if len(features) > _MAX_FEATURES:
             raise InputError(
                 f"features.csv holds up to {_MAX_FEATURES:,} features, not {len(features):,}. Save "
@@ -136,6 +138,7 @@ def _columns(columns: dict[str, Array]) -> Writer:
 
 
 def _blocks(size: int, width: int) -> Iterator[slice]:
+    """Slices of a table's rows, each of about _BLOCK cells."""
     length = 1 + _BLOCK // width
     return (slice(start, start + length) for start in range(0, size, length))
 

@@ -10,8 +10,9 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.numerics.arrays import Array, first, is_sparse
 
-SUM_TOLERANCE = 1e-6  # rows saved in single precision
-MAX_MAGNITUDE = 1e100  # squares and discounted sums stay finite
+# How far probabilities may miss a sum of 1. It admits rows that were saved in single precision.
+SUM_TOLERANCE = 1e-6
+MAX_MAGNITUDE = 1e100  # of any number given, so that squares and discounted sums stay finite
 
 
 def floats(value: Any, name: str, *, copy: bool = True) -> Array:

@@ -1,4 +1,8 @@
-"""Closing states and pairs, with the dead ends that this leaves."""
+"""Closing states and pairs, with the dead ends that this leaves.
+
+A state stays *live* if, by the pairs that are still open, it can reach a terminal state that is
+open or, at a discount below 1, a loop. Every other state is closed.
+"""
 
 from typing import TYPE_CHECKING, Any
 

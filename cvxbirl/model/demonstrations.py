@@ -1,4 +1,8 @@
-"""Observed behaviour."""
+"""Observed behaviour: trajectories of states and actions.
+
+They are held as columns with an entry for each decision, sorted by trajectory and step, so that
+counting and selecting are array operations. A trajectory of weight n stands for n copies of it.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -101,6 +105,7 @@ class Demonstrations:
         return _continues(self.trajectory, self.step)
 
     def pairs(self, mdp: MDP) -> Array:
+        """Each decision's row of the transitions, s*A + a."""
         return self.state * mdp.n_actions + self.action
 
     @property
@@ -166,6 +171,7 @@ class Demonstrations:
         return int(np.floor(time / self.step_length + JITTER))
 
     def place(self, row: int) -> str:
+        """A decision's trajectory and step, in words."""
         return f'trajectory "{self.names[self.trajectory[row]]}", step {self.step[row]}'
 
     def check(self, mdp: MDP, allow_impossible: bool = False) -> None:
@@ -190,6 +196,7 @@ class Demonstrations:
                 )
 
     def _check_available(self, mdp: MDP) -> None:
+        """Refuse a decision for an action that its state does not offer."""
         wrong = ~mdp.available[self.state, self.action]
         if not wrong.any():
             return
@@ -215,6 +222,7 @@ class Demonstrations:
         )
 
     def _check_possible(self, mdp: MDP) -> None:
+        """Refuse an observed step that has probability 0."""
         wrong = self.chances(mdp) == 0
         if wrong.any():
             row = first(wrong)
@@ -306,6 +314,7 @@ def _names_of_copies(names: tuple[str, ...], chosen: Array) -> tuple[str, ...]:
 
 
 def _checked_weights(weights: Any, names: tuple[str, ...]) -> Array:
+    """Each trajectory's number of copies, which is 1 by default."""
     if weights is None:
         return np.ones(len(names))
     weights = floats(weights, "weights")
@@ -331,6 +340,7 @@ def _optional_indices(values: list[Any], name: str) -> Array:
 
 
 def _rows(trajectory: Any, number: int) -> Array:
+    """One trajectory as an (n, 2) array of states and actions, with NONE for no action."""
     name = f"trajectory {number}"
     try:
         pairs = [(state, action) for state, action in trajectory]

@@ -206,6 +206,7 @@ class _Observations:
         return notes
 
     def _refuse_stops(self, stops: Array, remedy: str) -> None:
+        """Refuse these states, which may be terminal or only where a record was cut short."""
         if stops.any():
             raise InputError(
                 f"demonstrations: trajectories stop in state {self._listing(stops)}, where no "
@@ -214,6 +215,7 @@ class _Observations:
             )
 
     def _refuse_doubt(self, lacking: Array) -> None:
+        """Refuse these pairs, which may be unavailable or only never chosen."""
         if lacking.any():
             state, action = divmod(first(lacking), len(self.actions))
             raise InputError(

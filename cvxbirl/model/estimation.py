@@ -40,6 +40,7 @@ class Estimation:
 
     @classmethod
     def from_record(cls, record: Any) -> "Estimation":
+        """The estimation that `record` wrote. Anything else is refused."""
         if not isinstance(record, Mapping) or set(record) - {"unseen"}:
             raise InputError(
                 f'estimation is {record!r}. Write it like estimation = {{ unseen = "open" }}, or '

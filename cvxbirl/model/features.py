@@ -1,4 +1,12 @@
-"""Features: the linear map from weights to a reward."""
+"""Features: the linear map from weights to a reward.
+
+With K weights w, the reward of the pairs is Φw, where Φ is sparse (S*A, K). Features φ that are
+given on states become
+
+    Φ(s, a) = φ(s) + γ Σ_{terminal s'} T(s, a, s') φ(s'),
+
+so a terminal state's reward is *folded* into the pairs that may lead to it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -136,11 +144,13 @@ def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> 
 
 
 def _one_per_state(mdp: MDP, names: Iterable[Any] | None) -> Features:
+    """An indicator for each state."""
     labels = mdp.states if names is None else as_labels(names, mdp.n_states, "feature_names")
     return Features(mdp, compressed(sp.eye_array(mdp.n_states)), True, labels, names is None)
 
 
 def _one_per_pair(mdp: MDP, names: Iterable[Any] | None) -> Features:
+    """An indicator for each available pair."""
     pairs = np.flatnonzero(mdp.available)
     if names is None:
         names = (
@@ -175,6 +185,7 @@ def _matrix(mdp: MDP, features: Any) -> tuple[Sparse, bool]:
 
 
 def _finite(features: Features) -> Features:
+    """The same features, unless a value is not finite."""
     mdp = features.mdp
     given = features.given
     wrong = unusable(given.data)

@@ -1,4 +1,4 @@
-"""A problem's identity."""
+"""Hashes that identify a problem or a model, so that a result can say what it was made from."""
 
 import hashlib
 from typing import Any

@@ -100,6 +100,7 @@ class _Group:
 
 
 def _check(groups: Mapping[Any, Problem]) -> None:
+    """Refuse groups that one fit cannot serve."""
     if not (isinstance(groups, Mapping) and groups) or not all(
         isinstance(problem, Problem) for problem in groups.values()
     ):
@@ -121,6 +122,7 @@ def _check(groups: Mapping[Any, Problem]) -> None:
 
 
 def _model(groups: list[_Group], size: int, actions: dict[str, int]) -> MDP:
+    """The block-diagonal model: no move leads from one group to another."""
     models = [group.problem.mdp for group in groups]
     transitions = [
         group.rows(mdp.given, group.states(np.arange(mdp.n_states)), size)
@@ -217,6 +219,7 @@ def _known(groups: list[_Group], part: Callable[[Problem], Array | None]) -> Arr
 
 
 def _preferences(groups: list[_Group]) -> Preferences | None:
+    """The comparisons of the groups that have some."""
     better, worse = (
         _joined(groups, lambda problem, side=side: getattr(problem.preferences, side, None))
         for side in SIDES
@@ -243,4 +246,5 @@ def _union(lists: Iterable[tuple[str, ...]]) -> dict[str, int]:
 
 
 def _places(labels: tuple[str, ...], known: dict[str, int]) -> Array:
+    """The index in the whole of each of a group's labels."""
     return np.array([known[label] for label in labels])

@@ -67,7 +67,8 @@ class _Paths:
         self.moves = moves
         self.n_states = moves.shape[0]
         self.keys = self._key(entry_rows(moves), moves.indices)
-        self.last = level = np.arange(self.n_states)
+        level = np.arange(self.n_states)  # the paths of the greatest length so far
+        self.last = level
         self.parent = np.full(self.n_states, NONE)
         self.children = np.zeros(0, int)
         tail: Array = level  # each path of the level without its first state
@@ -99,6 +100,7 @@ class _Paths:
         return demos.replace(state=path, next_state=following)
 
     def labels(self, states: tuple[str, ...]) -> list[str]:
+        """A label for each path, such as "c (after a; b)"."""
         labels = list(states)
         written = list(states)
         for parent, last in zip(*(a[len(states) :].tolist() for a in (self.parent, self.last))):
@@ -108,6 +110,7 @@ class _Paths:
         return labels
 
     def _extend(self, path: Array, state: Array) -> Array:
+        """Each path with one more state; or that state alone, if no move leads there."""
         wanted = self._key(self.last[path], state)
         entry = np.searchsorted(self.keys, wanted)
         possible = np.append(self.keys, NONE)[entry] == wanted
@@ -115,6 +118,7 @@ class _Paths:
         return np.where(possible, self.children[path] + rank, state)
 
     def _key(self, state: Array, successor: Array) -> Array:
+        """One number for each move, which sorts as the stored moves do."""
         return state.astype(np.int64) * self.n_states + successor
 
 

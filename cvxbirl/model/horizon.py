@@ -111,6 +111,7 @@ def _layered(
 
 
 def _in_layers(layout: _Layout, first_step: int | None, demos: Demonstrations) -> Demonstrations:
+    """The trajectories with each decision in the layer of its step."""
     steps = layout.steps
     begins = demos.step[demos.firsts][demos.trajectory]
     if first_step is not None:

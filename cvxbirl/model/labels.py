@@ -1,4 +1,4 @@
-"""Labels of states, actions and features."""
+"""Labels of states, actions and features, and how messages list and suggest them."""
 
 import difflib
 from collections import Counter
@@ -33,6 +33,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def listing(words: Sequence[str], most: int = 5) -> str:
+    """The first few words in quotes, and how many more there are."""
     shown = ", ".join(f'"{word}"' for word in words[:most])
     return shown + (f" and {len(words) - most} more" if len(words) > most else "")
 

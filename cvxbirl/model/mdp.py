@@ -1,4 +1,12 @@
-"""The Markov decision process, without its reward."""
+"""The Markov decision process, without its reward.
+
+A state and an action make a *pair*, numbered s*A + a. The transitions T are a sparse matrix with a
+row for each pair, so for a discount γ and a reward R the Bellman backup is one product:
+
+    Q = R + γ T V.
+
+A terminal state has no actions, and its value V is 0.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -210,6 +218,7 @@ class MDP:
         )
 
     def _normalised(self, counts: bool) -> Sparse:
+        """The given rows, each divided by its sum. Unless `counts`, that must be about 1."""
         given = self.given
         wrong = unusable(given.data) | (given.data < 0)
         if wrong.any():
@@ -230,6 +239,7 @@ class MDP:
         return with_data(given, given.data / np.repeat(sums, np.diff(given.indptr)))
 
     def _initial(self, initial: Any) -> Array | None:
+        """The checked probabilities of the first state, if they are given."""
         if initial is None:
             return None
         initial = floats(initial, "initial")
@@ -249,6 +259,7 @@ class MDP:
         return frozen(initial)
 
     def _check_paths(self) -> None:
+        """Refuse a state with no action and, at discount 1, one with no way to end."""
         stuck = ~self.available.any(axis=1) & ~self.ends
         if stuck.any():
             names = listing([self.states[state] for state in np.flatnonzero(stuck)])
@@ -290,6 +301,7 @@ def checked_endless(endless: Any) -> str | None:
 
 
 def check_size(n_states: int, n_actions: int) -> None:
+    """Refuse a model with more than MAX_PAIRS pairs."""
     if n_states * n_actions > MAX_PAIRS:
         raise InputError(
             f"{n_states:,} states times {n_actions:,} actions is past the limit of {MAX_PAIRS:,} "
@@ -298,6 +310,7 @@ def check_size(n_states: int, n_actions: int) -> None:
 
 
 def _matrix(transitions: Any) -> Sparse:
+    """The transitions as sparse (S*A, S), from either of the forms that `MDP` takes."""
     if not sp.issparse(transitions):
         transitions = floats(transitions, "transitions", copy=False)
     shape = transitions.shape
@@ -314,6 +327,7 @@ def _matrix(transitions: Any) -> Sparse:
 
 
 def _axis_advice(shape: tuple[int, ...]) -> str:
+    """A sentence on how to transpose an array in another library's order, if this is one."""
     if len(shape) == 3 and shape[1] == shape[2]:
         return " This axis order looks like (A, S, S): use transpose(1, 0, 2)."
     if len(shape) == 3 and shape[0] == shape[1]:
@@ -322,6 +336,7 @@ def _axis_advice(shape: tuple[int, ...]) -> str:
 
 
 def _terminal_mask(terminal: Any, n_states: int) -> Array:
+    """The (S,) mask of the terminal states, from itself or from their indices."""
     listed = np.array(list(terminal) if isinstance(terminal, set | frozenset) else terminal)
     if listed.dtype == bool and listed.shape == (n_states,):
         return listed

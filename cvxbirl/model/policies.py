@@ -64,6 +64,7 @@ def ending_policy(mdp: MDP, policy: Any) -> Array:
 
 
 def one_hot(mdp: MDP, actions: Array) -> Array:
+    """The (S, A) policy that takes these (S,) actions, with zeros at terminal states."""
     policy = np.zeros(mdp.shape)
     policy[np.arange(mdp.n_states), actions] = ~mdp.ends
     return policy
@@ -82,6 +83,7 @@ def never_ending(mdp: MDP, policy: Array) -> Array:
 
 
 def require_ending(mdp: MDP, policy: Array) -> None:
+    """Refuse a policy that has no value in some state, and name the loop that traps it."""
     lost = never_ending(mdp, policy)
     if not lost.any():
         return

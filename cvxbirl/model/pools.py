@@ -19,7 +19,9 @@ from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
 
 OFF_GRID = -1  # the coordinates of a state that has no place in the order
 STRENGTHS = (0.0, *2.0 ** np.arange(-4, 21))  # from the pair's own counts alone to the pool alone
-DIGITS = 9  # of log-likelihood per step; on a tie, the earlier pool and the weaker strength win
+# Log-likelihoods per step tie if they agree to so many decimals. Then the earlier pool and the
+# weaker strength win.
+DIGITS = 9
 NO_COUNT = 1e-9  # what rounding may leave of a count that is taken from itself
 # A pool keeps its commonest outcomes: as many as fit in POOL_ENTRIES, and at least POOL_WIDTH.
 POOL_ENTRIES = 250_000

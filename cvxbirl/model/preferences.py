@@ -1,4 +1,8 @@
-"""Preferences between trajectories."""
+"""Preferences between trajectories.
+
+A trajectory's return is linear in the weights: Σ_t γ^t φ(s_t, a_t)·w. So all that a likelihood
+needs of a comparison is one vector, the difference between the two discounted sums of features.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -111,6 +115,7 @@ def as_preferences(mdp: MDP, pairs: Any, allow_impossible: bool) -> Preferences 
 
 
 def _from_pairs(pairs: Iterable[Any]) -> Preferences | None:
+    """The comparisons in a list of (better, worse[, count]); None if none has a count."""
     try:
         rows = [(better, worse, *(count or [1])) for better, worse, *count in pairs]
         if not rows:
@@ -142,6 +147,7 @@ def _whole(trajectories: tuple[Any, ...]) -> Demonstrations:
 
 
 def _on_side(side: str, make: Callable[[Any], Demonstrations], given: Any) -> Demonstrations:
+    """`make(given)`, with any error saying which side it is about."""
     try:
         return make(given)
     except InputError as error:

@@ -1,4 +1,9 @@
-"""A model with what is known about the expert."""
+"""A model with what is known about the expert: the one input of every method.
+
+The reward is linear in the weights, R = Φw, and the expert is known by demonstrations, a policy or
+preferences. A richer model (a horizon, a history, goals, groups) is built as another `Problem`
+with more states, so no method needs to know of it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Rewards in the forms that users give, and in the one form used inside: (S, A)."""
+"""Rewards in the forms that users give, and in the one form used inside: (S, A).
+
+A reward on moves becomes its expectation, Σ_s' T(s, a, s') R(s, a, s'). One on states is earned
+by each of the state's actions, and at a terminal state on arrival, as in `features`.
+"""
 
 from typing import Any
 
@@ -28,6 +32,7 @@ def checked_reward(mdp: MDP, reward: Any) -> Array:
 
 
 def _by_state_or_pair(mdp: MDP, reward: Any) -> Array:
+    """The reward as (S,) or (S, A). One on moves becomes Σ_s' T(s,a,s') R(s,a,s')."""
     if not (is_sparse(reward) and reward.shape == mdp.transitions.shape):
         reward = floats(reward, "reward")
     if not is_sparse(reward) and reward.shape in ((mdp.n_states,), mdp.shape):

@@ -26,6 +26,7 @@ class Size:
         return cls(*(copies * part for part in parts))
 
     def bytes(self, each: "Size") -> float:
+        """The memory needed, if one of each part takes as much as `each` says."""
         return sum(count * vars(each)[part] for part, count in vars(self).items())
 
     def check(self, each: "Size", what: str, remedy: str) -> None:

@@ -17,11 +17,14 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.studies.metrics import SolvedReward
 from cvxbirl.studies.splits import Split, scored_decisions
 
-BLOCK_STATES = 50_000  # a few tens of MB for each reward that is scored
+# The most states in a block of several goals. Each scored reward then takes some tens of MB.
+BLOCK_STATES = 50_000
 
 
 @dataclass(frozen=True, eq=False)
 class GoalCopies:
+    """One block: a model with a copy of the states for each of some goals, and its data."""
+
     problem: Problem  # the whole of it
     goals: Array
     mdp: MDP  # with a copy of the states for each goal

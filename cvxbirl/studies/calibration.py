@@ -32,19 +32,22 @@ from cvxbirl.planning.soft import soft_plan
 GRID_STEP = 1.5
 BOLTZMANN_GRID = np.arange(18, -6.1, -GRID_STEP)
 SOFT_GRID = np.arange(7.5, -4.6, -GRID_STEP)  # each costs a plan; any colder, the two forms agree
-LOG_BETA_TOLERANCE = 0.01  # moves a score by about 1e-5
+LOG_BETA_TOLERANCE = 0.01  # where the search for log β stops; it moves a score by about 1e-5
 # How many decisions an even choice among twins counts for; the last leaves it even.
 EVEN_CHOICE_WEIGHTS = (1e9, 64, 16, 4, 1)
 
 
 @dataclass(frozen=True)
 class NoisyAgent:
+    """The agent in the module's docstring. `soft` picks the soft-optimal intent."""
+
     soft: bool
     beta: float
     random_rate: float
     loss: float  # minus the mean log-probability of the training decisions
 
     def policy(self, mdp: MDP, advantages: Array) -> Array:
+        """Its (S, A) action probabilities, for a reward with these advantages."""
         if self.soft:
             intent, _ = _soft(mdp, self.beta * advantages, np.zeros(mdp.n_states))
         else:
@@ -82,6 +85,7 @@ def calibrate(mdp: MDP, advantages: Array, counts: Array) -> list[NoisyAgent]:
 
 
 def with_random_actions(mdp: MDP, intent: Array, rate: float) -> Array:
+    """(1 - ε) intent + ε uniform, where ε is the rate."""
     return (1 - rate) * intent + rate * mdp.uniform_policy
 
 

@@ -42,6 +42,7 @@ def _cell(column: str, value: object) -> str:
 
 
 def _difference(mean: float, low: float, high: float) -> str:
+    """A paired difference as text, such as "-0.0120 ± 0.0040"."""
     if np.isnan(mean):
         return ""
     if mean == 0 and not high > 0:

@@ -78,6 +78,7 @@ def run_comparison(
     folds: int | None = None,
     rng: Seed = 0,
 ) -> Comparison:
+    """`compare`, with the fits and rewards that a report needs as well as the table."""
     if not isinstance(problem, Problem):
         raise InputError(f"compare takes a Problem, not {type(problem).__name__}. See load.")
     refuse_endless(problem.mdp, "compare")
@@ -108,6 +109,7 @@ def run_comparison(
 
 
 def _caveats(problem: Problem, judges: Sequence[Judge]) -> tuple[str, ...]:
+    """What an estimated model means for the held-out scores."""
     if problem.demos is None or problem.estimation is None:
         return ()
     caveats = [

@@ -44,6 +44,7 @@ def conclusion(comparison: Comparison) -> list[str]:
 
 
 def _forecasts(rivals: pd.DataFrame, best: str) -> list[str]:
+    """Sentences on the best method's score, and on whether its lead could be chance."""
     others = rivals.drop(index=best).sort_values("log_likelihood", ascending=False)
     score = f"a log-likelihood of {rivals.loc[best, 'log_likelihood']:.3f} per held-out decision"
     if others.empty:
@@ -89,6 +90,7 @@ def _undetermined(comparison: Comparison) -> str:
 
 
 def _unidentified(fit: Fit) -> str:
+    """A sentence on the changes of the weights that change no behaviour."""
     directions = fit.unidentified
     names = [fit.feature_names[k] for k in np.flatnonzero(directions.any(axis=0))]
     if len(names) == 1:
@@ -102,6 +104,7 @@ def _unidentified(fit: Fit) -> str:
 
 
 def _names(labels: Iterable[str]) -> str:
+    """The labels as a list in words: "a", "b" and "c"."""
     quoted = [f'"{label}"' for label in labels]
     if len(quoted) > MAX_NAMED:
         quoted[MAX_NAMED - 1 :] = [f"{len(quoted) - MAX_NAMED + 1} more"]

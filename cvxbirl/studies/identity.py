@@ -127,6 +127,7 @@ def _without_defaults(item: Description) -> Description:
 
 
 def _describe(value: Any) -> Description:
+    """A value as nested lists of text, which change when its meaning does."""
     if type(value) in SCHEMA:
         name, keys = SCHEMA[type(value)]
         return [name, _describe({key: getattr(value, key) for key in keys})]
@@ -156,6 +157,7 @@ def _hash(array: Array | None) -> str | None:
 
 
 def _source(code: Any) -> str:
+    """The source of a function or class, or its name if that cannot be found."""
     try:
         return inspect.getsource(code)
     except (OSError, TypeError):

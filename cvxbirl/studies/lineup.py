@@ -29,6 +29,7 @@ GIVEN_THE_POLICY = "given the policy"
 
 
 def default_methods(problem: Problem | None = None) -> list[str]:
+    """The names of the main methods that can fit this problem."""
     if problem and problem.preferences and problem.demos is None and problem.policy is None:
         return ["bradley-terry"]  # no other method has anything to fit
     joins = problem is not None and problem.policy is not None and not problem.has_goals
@@ -79,6 +80,7 @@ def competes(origin: str) -> bool:
 
 
 def _distinct(name: str, taken: Container[str]) -> str:
+    """The name, with a number after it if it is taken."""
     label = name
     number = 1
     while label in taken:

@@ -1,4 +1,9 @@
-"""Scores against a known reward. None depends on a reward's scale or on potential shaping."""
+"""Scores against a known reward. None depends on a reward's scale or on potential shaping.
+
+The *loss* of a policy π is Σ_s V*(s) - V^π(s), and its *regret* is that loss as a share of the
+random policy's. Two rewards are compared by their *canonical* forms, which are their advantages
+under the random policy.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property

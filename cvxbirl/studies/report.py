@@ -29,12 +29,13 @@ from cvxbirl.studies.metrics import SolvedReward
 from cvxbirl.studies.plots import comparisons, fits
 from cvxbirl.studies.plots.canvas import Figure
 
-MAX_WEIGHTS = 300
+MAX_WEIGHTS = 300  # rows of the table of weights
 DOTS_PER_INCH = 130
 ZERO_WEIGHT = 5e-4  # normalised, and at its feature's largest value: shown as 0
 
 
 def write_report(comparison: Comparison, path: PathLike, title: str = "Comparison") -> None:
+    """Write the page, with its pictures inside it."""
     table = comparison.table
     training = comparison.training
     panels, key = _reward_pictures(comparison)
@@ -60,6 +61,7 @@ def write_report(comparison: Comparison, path: PathLike, title: str = "Compariso
 
 
 def _reward_pictures(comparison: Comparison) -> tuple[dict[str, str], str | None]:
+    """A picture of each method's reward, and one of their shared key, as data URLs."""
     mdp = comparison.problem.mdp
     rewards = {label: normalised_reward(mdp, raw) for label, raw in comparison.rewards.items()}
     if not rewards:
@@ -91,6 +93,7 @@ def _weight(weight: float, error: float) -> str:
 
 
 def _fits_features(fit: Fit, problem: Problem) -> bool:
+    """Whether the fit's weights are those of the problem's own features."""
     return fit.feature_names == problem.feature_names and np.allclose(
         problem.features.reward(fit.weights), fit.reward
     )
@@ -106,6 +109,7 @@ def _remarks(results: dict[str, Fit]) -> dict[str, list[str]]:
 
 
 def _pictures(fit: Fit, problem: Problem) -> dict[str, str]:
+    """One fit's pictures as data URLs, by caption."""
     figures = {"weights, on the method's own scale": fits.weights(fit)}
     if _fits_features(fit, problem):
         figures["predicted against observed frequencies"] = fits.frequencies(fit, problem)
@@ -115,6 +119,7 @@ def _pictures(fit: Fit, problem: Problem) -> dict[str, str]:
 
 
 def _image(figure: Figure) -> str:
+    """The figure as a PNG data URL."""
     stream = io.BytesIO()
     # A label may hold glyphs that the font lacks.
     with thread_warnings("ignore", UserWarning):
@@ -157,4 +162,5 @@ def normalised_weights(problem: Problem, fit: Fit) -> tuple[Array, Array]:
 
 
 def _size(mdp: MDP, reward: Array) -> float:
+    """The root mean square of a reward over the available pairs."""
     return float(np.sqrt(np.mean(reward[mdp.available] ** 2)))

@@ -12,6 +12,8 @@ TIED_PROBABILITY = 1e-9  # actions within this share of the likeliest one's chan
 
 
 class Scorecard:
+    """Running totals. Each score but the distance is a ratio of two sums over the blocks."""
+
     def __init__(self, trajectories: int) -> None:
         self.log_probabilities = np.zeros(trajectories)  # of each held-out trajectory's actions
         self.all_tied: bool | None = None  # None if the entrant has no reward
@@ -21,6 +23,7 @@ class Scorecard:
     def add(
         self, block: GoalCopies, prediction: Prediction, truth: metrics.SolvedReward | None
     ) -> None:
+        """Add one block's terms. `truth` is the block under the known reward, if there is one."""
         if prediction.canonical is not None:
             self.all_tied = self.all_tied is not False and not prediction.canonical.any()
         if block.demos is not None and block.scored.any():
@@ -33,6 +36,7 @@ class Scorecard:
                 self._distances.append(part)
 
     def scores(self) -> dict[str, float]:
+        """Each score that has any terms, by its column's name."""
         ratios = self._ratios.items()
         scores = {name: float(total / size) for name, (total, size) in ratios if size}
         if self._distances:
@@ -42,6 +46,7 @@ class Scorecard:
     def _add_held_out(
         self, block: GoalCopies, demos: Demonstrations, prediction: Prediction
     ) -> None:
+        """Add the agreement with the held-out decisions, and their log-probability."""
         forecast = prediction.forecast
         decisions = block.scored.sum()
         best = forecast.max(axis=1, keepdims=True)

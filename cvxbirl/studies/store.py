@@ -66,6 +66,7 @@ def claim(out: Path, study: Study) -> dict[Run, Path]:
 def _refuse_other_study(
     out: Path, record: Record, described: Identity, paths: Iterable[Path]
 ) -> None:
+    """Refuse a folder that has a finished run which is not among this study's paths."""
     if set(_finished(out)) - set(paths):
         changed = [
             axis
@@ -120,6 +121,7 @@ def read_folder(out: Path, record: Record) -> pd.DataFrame:
 
 
 def _paths(out: Path, study: Study, described: Identity) -> dict[Run, Path]:
+    """Each run's file, named by a hash of the run, its source and its method."""
     sources, methods = (
         {label: _digest(item) for label, item in described[axis]} for axis in ("sources", "methods")
     )
@@ -138,11 +140,13 @@ def _finished(out: Path) -> Iterable[Path]:
 
 
 def _numbered(out: Path, record: Record) -> list[Path]:
+    """The files of a sweep of format 1, in the study's order."""
     runs = itertools.product(*record["study"].values())
     return [out / "runs" / f"{number}.json" for number, _ in enumerate(runs)]
 
 
 def _frame(paths: Iterable[Path], columns: list[str]) -> pd.DataFrame:
+    """A row for each of these runs' files."""
     rows = []
     for path in paths:
         with explaining_damage(path, "run", "Delete it, and run the sweep again."):

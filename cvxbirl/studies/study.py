@@ -28,6 +28,8 @@ class Demonstrator:
 
 
 class Run(NamedTuple):
+    """One cell of a study: a method, on one draw of data from one source."""
+
     world: str  # the label of a source
     method: str
     trajectories: int
@@ -47,6 +49,8 @@ class Run(NamedTuple):
 
 
 class DataSource(Protocol):
+    """Where a run's problem comes from."""
+
     @property
     def simulated(self) -> bool:
         """Whether an expert must be simulated in it."""
@@ -91,6 +95,8 @@ class OwnData:
 
 @dataclass(frozen=True)
 class Study:
+    """The items along each axis. Every combination of them is a run."""
+
     sources: dict[str, DataSource]
     methods: dict[str, Method]
     amounts: list[int]
@@ -120,6 +126,7 @@ class Study:
 
 @one_thread  # so that rounding does not depend on the machine that takes the run
 def run_one(run: Run, source: DataSource, method: Method | Reference) -> tuple[Run, Row]:
+    """The run, with its row of scores."""
     problem, split = draw_data(run, source)
     judge = Judge(problem, split, problem.reward)
     entry = judge.enter(method)

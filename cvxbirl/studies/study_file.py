@@ -91,6 +91,7 @@ def _experts(settings: StudySettings) -> list[Demonstrator]:
 
 
 def _world(entry: Any, number: int) -> tuple[str, DataSource]:
+    """The label and source of an entry of `worlds`."""
     if isinstance(entry, Problem):
         entry = {"name": entry, "label": f"world {number}"}
     label, name, parameters = _entry(entry, "world")
@@ -109,6 +110,7 @@ def _world(entry: Any, number: int) -> tuple[str, DataSource]:
 
 
 def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[str, DataSource]:
+    """The label and source of an entry of `folders`, which must have `amount` trajectories."""
     label, folder, options = _entry(entry, "folder")
     options = known_keys(options, FOLDER_OPTIONS, label)
     estimated = bool(options.get("estimate"))
@@ -124,6 +126,7 @@ def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[st
 
 
 def _method(entry: Any) -> tuple[str, Method]:
+    """The label and method of an entry of `methods`."""
     label, method, parameters = _entry(entry, "method")
     if isinstance(method, str):
         method = build_method(method, **parameters)
@@ -152,6 +155,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _distinct(values: list[Item], axis: str) -> list[Item]:
+    """The same values, unless there are none or one is repeated."""
     if not values or len(set(values)) < len(values):
         raise InputError(f"List at least one of {axis}, and none twice. A `label` tells two apart.")
     return values

@@ -13,7 +13,7 @@ from cvxbirl.studies.columns import DIFFERENCE, OWN_SCORE, SCORES
 from cvxbirl.studies.lineup import competes
 from cvxbirl.studies.store import EXPERT_KEYS, KEYS
 
-LEVEL = 0.95
+LEVEL = 0.95  # the confidence of every interval in a comparison or a sweep
 
 
 def summarise(results: pd.DataFrame) -> pd.DataFrame:

@@ -194,6 +194,7 @@ def _rows(successors: Array, chances: Array, n_states: int) -> Sparse:
 
 
 def _grid(size: int, discount: float, slip: float) -> MDP:
+    """A square grid. With chance `slip` the move is a random one, and a wall stops a move."""
     check_size(size * size, 4)
     if positive(slip, "slip", or_zero=True) > 1:
         raise InputError(f"slip must be a probability, not {slip}.")

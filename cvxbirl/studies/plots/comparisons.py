@@ -73,6 +73,7 @@ def reward_panels(
 def _draw_grid(
     ax: Axes, mdp: MDP, reward: Array, policy: Array | None, scale: CenteredNorm
 ) -> None:
+    """Each cell's mean reward as a colour, and the policy as arrows if they can be seen."""
     side = math.isqrt(mdp.n_states)
     ax.imshow((reward * mdp.uniform_policy).sum(axis=1).reshape(side, side), COLOURS, scale)
     if policy is not None and mdp.n_states <= MAX_ARROWS:
@@ -81,6 +82,7 @@ def _draw_grid(
 
 
 def _draw_profile(ax: Axes, mdp: MDP, reward: Array, span: tuple[float, float]) -> None:
+    """Each action's reward against the states."""
     states = np.flatnonzero(~mdp.ends)
     states = states[:: math.ceil(len(states) / MAX_STATES)]
     shown = np.where(mdp.available, reward, np.nan)[states]
@@ -103,6 +105,7 @@ def _colour_key(scale: CenteredNorm) -> Figure:
 
 
 def _action_key(mdp: MDP, panel: Axes) -> Figure | None:
+    """The legend of a profile, or None if there are too many actions to tell apart."""
     if mdp.n_actions > MAX_LEGEND:
         return None
     figure = Figure((3.4, 0.3 + 0.22 * math.ceil(mdp.n_actions / 2)))

@@ -70,6 +70,7 @@ def _draw_states(
     positions: Positions | None,
     label: str,
 ) -> None:
+    """States as nodes, and moves between them as arrows."""
     moves = sp.csr_array(mixture(mdp.available) @ mdp.transitions)
     points = place(moves, mdp.states, positions, "state")
     tails, heads = moves.nonzero()
@@ -103,6 +104,7 @@ def _draw_map(
     links: pd.DataFrame,
     label: str,
 ) -> None:
+    """States as the links between junctions."""
     states, junctions, tails, heads = _read_links(mdp, links)
     if not isinstance(positions, Mapping | pd.DataFrame | None):
         raise InputError("positions: junctions have no order. Give a dict from each to its (x, y).")
@@ -135,6 +137,7 @@ def _by_state(amounts: Array) -> Array:
 
 
 def _on_model(mdp: MDP, given: ArrayLike, name: str) -> Array:
+    """The numbers as (S,) or (S, A), with NaN for infinities and 0 on unavailable pairs."""
     numbers = floats(given, name)
     if numbers.shape not in ((mdp.n_states,), mdp.shape):
         raise InputError(
@@ -146,6 +149,7 @@ def _on_model(mdp: MDP, given: ArrayLike, name: str) -> Array:
 
 
 def _checked_flows(mdp: MDP, given: ArrayLike) -> Array:
+    """The flows, with any that rounding made negative set to 0."""
     flows = _on_model(mdp, given, "flows")
     rounding = np.sqrt(np.finfo(float).eps) * np.abs(np.nan_to_num(flows)).max()
     wrong = _by_state(~(flows >= -rounding)) > 0

@@ -56,6 +56,7 @@ def regret(results: pd.DataFrame, ax: Axes | None = None) -> Figure:
 
 
 def _panels(count: int, ax: Axes | None) -> list[Axes]:
+    """So many axes, in a new figure or in the place of `ax`."""
     if ax is not None and count == 1:
         return [ax]
     columns = min(count, PANELS_IN_A_ROW)
@@ -74,6 +75,7 @@ def _panels(count: int, ax: Axes | None) -> list[Axes]:
 
 
 def _draw_curve(ax: Axes, curve: pd.DataFrame, number: int, count: int) -> Line2D:
+    """The line and intervals of one method, the `number`-th of `count`."""
     curve = curve.sort_values("trajectories")
     amounts = curve["trajectories"] * np.exp(STAGGER * ((number + 0.5) / count - 0.5))
     colour = f"C{number}"
