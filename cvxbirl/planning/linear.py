@@ -60,6 +60,10 @@ class Resolvent:
         self._factors: Solve | None = None
         self._krylov: dict[bool, Krylov] = {}  # by whether the system is transposed
 
+    def __getstate__(self) -> dict[str, object]:
+        """Factors and iterative solvers cannot be pickled. The next solve makes them again."""
+        return vars(self) | {"_factors": None, "_krylov": {}}
+
     @cached_property
     def chain(self) -> Sparse:
         """T^π, (S, S)."""
@@ -154,7 +158,8 @@ class Resolvent:
         """A copy that shares the factors, and whose solves leave this one as it is."""
         if self.is_direct:
             self.factor()
-        other = copy.copy(self)
+        other = Resolvent(self.mdp, self.policy, self.factoriser)
+        vars(other).update(vars(self))  # copy.copy would drop the factors, as pickling does
         other.factoriser = copy.copy(self.factoriser)
         return other
 

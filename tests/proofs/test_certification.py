@@ -1,3 +1,4 @@
+import pickle
 from fractions import Fraction
 
 import numpy as np
@@ -6,6 +7,7 @@ import scipy.sparse as sp
 from oracles import Exact, fractions, normalised, random_actions, random_mdp
 
 import cvxbirl as cb
+from cvxbirl import switches
 
 
 def tiny_case(seed):
@@ -216,3 +218,23 @@ def test_a_printed_bound_is_rounded_so_that_it_stays_true():
     # At discount 0 the radius is half the gap between the arms, and the regret is that gap.
     assert "more than 0.123." in str(cb.certify(two_arms(0), [[0.2479, 0]], [0]))
     assert "at most 0.124 " in str(cb.certify(two_arms(0), [[0.1231, 0]], [1], tolerance=1))
+
+
+@pytest.mark.parametrize("small_model", [switches.SMALL_MODEL, 0])
+@pytest.mark.parametrize("discount", [0.9, 1])
+@pytest.mark.parametrize("verdict", ["optimal", "near-optimal", "suboptimal"])
+def test_a_pickled_certificate_saves_the_same_valid_proof(
+    verdict, discount, small_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(switches, "SMALL_MODEL", small_model)
+    rng = np.random.default_rng(0)
+    mdp = random_mdp(rng, 8, 3, discount, 1).replace(endless="forbidden")
+    reward = -rng.random(mdp.shape)
+    policy = cb.plan(mdp, reward).policy if verdict == "optimal" else mdp.uniform_policy
+    certificate = cb.certify(mdp, reward, policy, 1e6 if verdict == "near-optimal" else None)
+    returned = pickle.loads(pickle.dumps(certificate))
+    assert repr(returned) == repr(certificate)
+    returned.save(tmp_path / "returned.json")
+    certificate.save(tmp_path / "original.json")
+    assert (tmp_path / "returned.json").read_text() == (tmp_path / "original.json").read_text()
+    assert cb.verify(tmp_path / "returned.json").verdict == verdict
