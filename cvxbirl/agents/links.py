@@ -96,6 +96,15 @@ class Links:
         columns = np.repeat(np.arange(len(ends)), list(map(len, ends)))
         return self.node[np.concatenate(ends)], columns
 
+    def open_for(self, goals: Array) -> Array:
+        """The mask of the links that a trip to at least one of these goals may take."""
+        if (goals == NONE).any():
+            return np.ones(len(self), bool)
+        arrived = np.zeros(self.mdp.n_states, bool)
+        arrived[self.node[goals]] = True
+        arrived[self.node[self._horizons]] = True
+        return graph.reaching(self.matrix(np.ones(len(self))), arrived)[self.target]
+
     def sums(self, on_links: Array, table: Array) -> Array:
         """Σ amount·table[target] over each node's links, for an (S, goals) table."""
         if not self.is_large:

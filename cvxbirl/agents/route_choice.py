@@ -33,10 +33,17 @@ PARTS = 4  # into which a batch is cut if its goals lie too far apart for one po
 
 
 class RouteChoice:
-    """The agent at one (S, A) reward. Raises `UnboundedError` if the values diverge."""
+    """The agent at one (S, A) reward. Raises `UnboundedError` if the values diverge.
 
-    def __init__(self, links: Links, reward: Array) -> None:
+    Attributes:
+        is_open: `links.open_for` the goals that will be asked about. The other links get no odds,
+            so a loop that all those goals close may gain without harm.
+        unshaped: the system with no potential, which is tried first. None if it overflows.
+    """
+
+    def __init__(self, links: Links, reward: Array, is_open: Array) -> None:
         self.links = links
+        self.is_open = is_open
         self.reward = reward.ravel()[links.pairs]
         self._refuse_free_loops()
         self.unshaped = self._system(np.zeros(links.mdp.n_states))
@@ -53,7 +60,7 @@ class RouteChoice:
     def _refuse_free_loops(self) -> None:
         """These diverge so fast that the factors would overflow, and so prove nothing."""
         links = self.links
-        free = self.reward >= 0
+        free = (self.reward >= 0) & self.is_open
         source = links.source[free]
         target = links.target[free]
         moves = incidence(source, target, (links.mdp.n_states, links.mdp.n_states))
@@ -112,7 +119,8 @@ class RouteChoice:
         links = self.links
         with np.errstate(invalid="ignore", over="ignore"):
             shaped = self.reward + (potential.take(links.target) - potential.take(links.source))
-            odds = np.exp(shaped, out=np.zeros(len(links)), where=shaped > np.log(NEGLIGIBLE))
+            matters = (shaped > np.log(NEGLIGIBLE)) & self.is_open
+            odds = np.exp(shaped, out=np.zeros(len(links)), where=matters)
         if odds.max() < RANGE:
             with suppress(SolverError):
                 return RouteSystem(self, potential, odds)

@@ -31,19 +31,20 @@ class Soft(Agent):
         return Behaviour(self.temperature * plan.values, plan.q, plan.policy)
 
     def bound_for(self, mdp: MDP, reward: Array, goals: Iterable[int]) -> Iterator[Behaviour]:
-        if routes := self._routes(mdp, reward):
-            return route_trips.behaviours(routes, np.array(list(goals), int))
-        return super().bound_for(mdp, reward, goals)
+        listed = np.array(list(goals), int)
+        if routes := self._routes(mdp, reward, listed):
+            return route_trips.behaviours(routes, listed)
+        return super().bound_for(mdp, reward, listed.tolist())
 
     def log_probabilities(self, mdp: MDP, reward: Array, demos: Demonstrations) -> Array:
-        if routes := self._routes(mdp, reward):
+        if routes := self._routes(mdp, reward, demos.goals):
             return route_trips.log_probabilities(routes, demos)
         return super().log_probabilities(mdp, reward, demos)
 
     def assign(
         self, mdp: MDP, reward: Array, starts: Array, goals: Array, counts: Array
     ) -> Assignment:
-        if routes := self._routes(mdp, reward):
+        if routes := self._routes(mdp, reward, goals):
             return route_trips.assign(routes, starts, goals, counts)
         return super().assign(mdp, reward, starts, goals, counts)
 
@@ -58,7 +59,7 @@ class Soft(Agent):
         noise: float = 0,
     ) -> Demonstrations:
         is_large = len(goals) > 0 and mdp.n_states > switches.SMALL_MODEL
-        routes = self._routes(mdp, reward) if is_large else None
+        routes = self._routes(mdp, reward, goals) if is_large else None
         if routes:
             links = routes.links
             policies = route_trips.soft_policies(routes, goals)
@@ -86,7 +87,9 @@ class Soft(Agent):
     def behaviour(self, valuation: Valuation) -> Behaviour:
         return Behaviour(valuation.values, valuation.q / self.temperature, valuation.policy)
 
-    def _routes(self, mdp: MDP, reward: Array) -> RouteChoice | None:
+    def _routes(self, mdp: MDP, reward: Array, goals: Array) -> RouteChoice | None:
         """If this is route choice, where one factorisation serves many goals."""
-        suits = self.temperature == 1 and RouteChoice.suits(mdp)
-        return RouteChoice(Links(mdp), reward) if suits else None
+        if self.temperature != 1 or not RouteChoice.suits(mdp):
+            return None
+        links = Links(mdp)
+        return RouteChoice(links, reward, links.open_for(goals))

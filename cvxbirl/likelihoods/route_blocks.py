@@ -51,6 +51,7 @@ class Decisions:
         goals, self.taken = np.divmod(keys, len(self.links))
         self.counts = np.bincount(self.row, demos.copies)
         self.batches = self.links.batches(goals)
+        self.is_open = self.links.open_for(demos.goals)
         self._last: tuple[Array, RouteChoice] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -62,7 +63,7 @@ class Decisions:
         last = self._last
         if last is None or not np.array_equal(last[0], weights):
             reward = self.links.on_pairs((weights * self.sizes) @ self.features)
-            last = weights, RouteChoice(self.links, reward)
+            last = weights, RouteChoice(self.links, reward, self.is_open)
             self._last = last
         return last[1]
 

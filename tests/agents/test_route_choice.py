@@ -163,3 +163,36 @@ def test_values_on_any_graph_are_those_of_value_iteration_in_logs(seed, scale):
         for _ in range(60):
             values[:9] = np.logaddexp.reduce(reward + values[target], axis=1)[:9]
         np.testing.assert_allclose(behaviour.values, np.nan_to_num(values, neginf=0), atol=1e-8)
+
+
+def trips_past_a_gaining_loop():
+    """From "start", a short and a long road lead to "home". A third enters a loop that pays.
+
+    The loop's only exit is to "away", which is nobody's goal, so every trip has it closed.
+    """
+    states = ["start", "east", "west", "home", "away"]
+    moves = {(0, 0): 3, (0, 1): 3, (0, 2): 1, (1, 0): 2, (2, 0): 1, (2, 1): 4}
+    lengths = {(0, 0): 1, (0, 1): 2, (0, 2): 1, (1, 0): -1, (2, 0): -1, (2, 1): 1}
+    transitions, features = np.zeros((5, 3, 5)), np.zeros((5, 3, 1))
+    for pair, target in moves.items():
+        transitions[pair][target] = 1
+        features[pair] = -lengths[pair]
+    mdp = cb.MDP(transitions, 1, terminal=[3, 4], states=states)
+    demos = cb.Demonstrations([[(0, 0)], [(0, 1)]], goals=[3, 3], weights=[30, 10])
+    return cb.Problem(mdp, demos, features)
+
+
+def test_a_gaining_loop_that_no_goal_leaves_open_changes_no_fit(any_size):
+    problem = trips_past_a_gaining_loop()
+    fit = cb.fit(problem, "causal-maxent", prior=cb.priors.Box(0.5, 5))
+    assert fit.weights == pytest.approx([np.log(3)], abs=1e-5)  # the odds of the two roads
+    reward = problem.features.reward([np.log(3)])
+    logs = Soft().log_probabilities(problem.mdp, reward, problem.demos)
+    assert np.exp(logs) == pytest.approx([0.75, 0.25])
+    starts, goals = np.array([0]), np.array([3])
+    flows = Soft().assign(problem.mdp, reward, starts, goals, np.array([4.0])).flows
+    assert flows[0] == pytest.approx([3, 1, 0]) and not flows[1:].any()
+    trips = Soft().simulate(problem.mdp, reward, starts, goals, 5, np.random.default_rng(0))
+    assert trips.state.tolist() == [0]
+    with pytest.raises(UnboundedError):
+        next(Soft().bound_for(problem.mdp, reward, [4]))
