@@ -257,11 +257,11 @@ MATTERS = {
     ("rescaling*", "* ng-russell-paper"): "it too has the simplex for its prior",
     ("counts*", "* comparison"): "the same seed holds out other copies",
 }
-# These may move an answer only a little: by at most a twentieth, or 0.05.
+# These may move an answer only a little: by at most a twentieth of its largest entry, or of 1.
 MATTERS_A_LITTLE = {
     ("an unused*", "* ng-russell"): "the norm counts one more pair, at the features' medians",
     ("an unused*", "* max-margin"): "likewise",
-    ("an unused*", "thin *"): "likewise, where `Auto` is not flat",
+    ("an unused*", "thin *"): "likewise, which can move `Auto`'s strengths by a step of their grid",
     ("an unused*", "* comparison"): "a random action, in the calibration, may be the new one",
     ("*", "* draws *"): "the sampler's own noise",
 }
@@ -269,6 +269,10 @@ MATTERS_A_LITTLE = {
 
 def listed(table, change, row):
     return any(fnmatch(change, changes) and fnmatch(row, rows) for changes, rows in table)
+
+
+def size_of(figure):
+    return np.nanmax(np.abs(np.append(figure, 1)))
 
 
 @cache
@@ -291,6 +295,6 @@ def test_a_change_that_means_nothing_changes_no_answer(problem, answer, change, 
             np.asarray(figure, float).round(3).tolist(),
         )
         for name, figure in expected(problem, answer).items()
-        if not np.allclose(found[name], figure, tolerance, tolerance, equal_nan=True)
+        if not np.allclose(found[name], figure, 0, tolerance * size_of(figure), equal_nan=True)
     }
     assert not differing, differing
