@@ -1,4 +1,10 @@
-"""The mode of a differentiable posterior: climb from several starts, and keep the highest."""
+"""The mode of a differentiable posterior: climb from several starts, and keep the highest.
+
+A climb is Newton's method or the bundle method, on a `Target` made from the task. Two routes wrap
+Newton's method in a sequence of easier problems: smoothings of a likelihood with many kinks, and
+barriers at the edge of the weights with finite soft values. A likelihood may also have no maximum,
+as with a flawless expert. A climb then stops once larger weights change nothing, and says so.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,8 +26,9 @@ SMOOTH_TOLERANCE = 1e-10  # the promised gain, relative to the objective, at whi
 KINKED_TOLERANCE = 1e-8  # likewise, for each weight
 MAX_KINKED_TOLERANCE = 1e-5
 BARRIER_TOLERANCE = 1e-6  # closer to the edge, episodes are too long for a double
-NOISELESS = 3e4  # a typical decision's log-odds; ever closer ties would draw the weights on
-SHARP = 100  # log-odds from which a caller may give up sooner
+# A climb stops when a typical decision has these log-odds, or ever closer ties would draw the
+# weights on for ever. From SHARP up, the task may say that there is no need to go on.
+NOISELESS, SHARP = 3e4, 100
 MAX_RESTARTS = 4
 RESTART_LENGTHS = 1, 5  # in x: as long as the best weights, short of saturating the likelihood
 CLEARLY = 10  # tolerances by which one value is higher than another
@@ -31,6 +38,7 @@ Climb = Callable[[Task[Differentiable], Array], Solution | None]
 
 
 def by_newton(task: Task[Differentiable]) -> Solution:
+    """Damped Newton steps, for a smooth likelihood."""
     return _best_of_starts(task, _newton)
 
 
@@ -50,18 +58,19 @@ def by_barrier(task: Task[Differentiable]) -> Solution:
 
 
 def _newton(task: Task[Differentiable], start: Array) -> Solution | None:
-    target = _target(task, task.origin.evaluate)
+    target = _target(task, task.baseline.evaluate)
     return _solution(task, target, newton(target, start, task.trace))
 
 
 def _bundle(task: Task[Differentiable], start: Array) -> Solution | None:
-    target = _target(task, task.origin.evaluate)
+    target = _target(task, task.baseline.evaluate)
     return _solution(task, target, bundle(target, start, task.trace))
 
 
 def _smoothing(task: Task[Differentiable], start: Array) -> Solution | None:
-    exact = _target(task, task.origin.evaluate)
-    here, weights = exact.at(start), start
+    exact = _target(task, task.baseline.evaluate)
+    here = exact.at(start)
+    weights = start
     for smooth in task.objective.smoothings():
         if here is None:
             return None
@@ -69,25 +78,28 @@ def _smoothing(task: Task[Differentiable], start: Array) -> Solution | None:
         solution = _solution(task, target, newton(target, weights, task.trace))
         if solution is None:
             break
-        before, weights = here.value, solution.weights
-        if (here := exact.at(weights, here)) is None:
+        before = here.value
+        weights = solution.weights
+        here = exact.at(weights, here)
+        if here is None:
             return None
         error = max(abs(here.point.value - solution.log_likelihood), abs(here.value - before))
-        if error <= exact.tolerance(here.value) or not (
-            solution.scale_known and solution.converged
-        ):
-            gap = min(solution.gap + error * solution.scale_known, exact.size)
+        can_sharpen = solution.scale_known and solution.converged
+        if error <= exact.tolerance(here.value) or not can_sharpen:
+            gap = min(solution.gap + (error if solution.scale_known else 0), exact.size)
             return replace(solution, log_likelihood=here.point.value, gap=gap, point=here.point)
     return _bundle(task, weights)
 
 
 def _barrier(task: Task[Differentiable], start: Array) -> Solution | None:
-    exact, best = _target(task, task.origin.evaluate), None
+    exact = _target(task, task.baseline.evaluate)
+    best = None
     here = exact.at(start)
     for barrier in task.objective.barriers():
         target = _target(task.again(rough_tolerance=BARRIER_TOLERANCE / 100), barrier.at)
         found = newton(target, here.weights, task.trace) if here else None
-        before, here = here, exact.at(found.at.weights) if found and found.converged else None
+        before = here
+        here = exact.at(found.at.weights) if found and found.converged else None
         if here is None or before is None:
             break
         gap = abs(here.value - before.value)  # each barrier costs a tenth of the last
@@ -98,22 +110,24 @@ def _barrier(task: Task[Differentiable], start: Array) -> Solution | None:
 
 
 def _best_of_starts(task: Task[Differentiable], climb: Climb) -> Solution:
-    origin, prior = task.origin, task.prior
+    baseline = task.baseline
+    prior = task.prior
     best = task.first_answer
     if best is None and task.start is not None:
-        best = climb(task, prior.support.nearest(task.start, 1 / task.identification.spread))
-    best = best or climb(task, origin.weights)
+        best = climb(task, prior.support.nearest(task.start, 1 / task.space.spread))
+    best = best or climb(task, baseline.weights)
     if best is None:
         raise SolverError("The likelihood cannot be climbed from any start. Rescale the features.")
     for _ in range(_restarts(task)):
-        path, task.trace.path = task.trace.path, []
+        path = task.trace.path
+        task.trace.path = []
         other = climb(task, _random_start(task, best.weights))
         if other and _is_better(task, other, best):
             best = other
         else:
             task.trace.path = path
-    tolerance = _relative_tolerance(task) * origin.size
-    at_zero = origin.value_at_zero + prior.value(0 * best.weights)
+    tolerance = _relative_tolerance(task) * baseline.size
+    at_zero = baseline.value_at_zero + prior.value(0 * best.weights)
     return replace(best, beats_zero=_value(task, best) > at_zero + best.gap + tolerance)
 
 
@@ -124,9 +138,10 @@ def _starting_from(
 
 
 def _restarts(task: Task[Differentiable]) -> int:
+    """As many as were asked for, or as are cheap. A concave posterior needs none."""
     if task.restarts is not None:
         return task.restarts
-    problem = task.objective.problem
+    problem = task.problem
     work = problem.mdp.available.size * len(problem.features) * problem.n_goals
     return (
         0
@@ -136,17 +151,19 @@ def _restarts(task: Task[Differentiable]) -> int:
 
 
 def _random_start(task: Task[Differentiable], best: Array) -> Array:
-    spread, ignored = task.identification.spread, task.origin.ignored
-    x = task.generator.standard_normal(len(spread))
-    x -= ignored @ (ignored.T @ x)
+    """Allowed weights in a random direction from the baseline, about as far off as the best."""
+    spread = task.space.spread
+    null = task.space.null
+    x = task.options.generator.standard_normal(len(spread))
+    x -= null @ (null.T @ x)
     x *= np.clip(np.linalg.norm(best * spread), *RESTART_LENGTHS) / (np.linalg.norm(x) + 1e-8)
-    return task.prior.support.nearest(task.origin.weights + x / spread, 1 / spread)
+    return task.space.support.nearest(task.baseline.weights + x / spread, 1 / spread)
 
 
 def _is_better(task: Task[Differentiable], other: Solution, best: Solution) -> bool:
     """Clearly higher, or converged where the best is not and about as high."""
     margin = (
-        CLEARLY * _relative_tolerance(task) * (abs(_value(task, best)) + task.origin.size / 100)
+        CLEARLY * _relative_tolerance(task) * (abs(_value(task, best)) + task.baseline.size / 100)
     )
     lead = _value(task, other) - _value(task, best)
     return other.converged and lead > (margin if best.converged else -margin)
@@ -157,13 +174,15 @@ def _value(task: Task[Differentiable], solution: Solution) -> float:
 
 
 def _relative_tolerance(task: Task[Differentiable]) -> float:
-    kinked = min(KINKED_TOLERANCE * task.prior.support.size, MAX_KINKED_TOLERANCE)
+    kinked = min(KINKED_TOLERANCE * task.space.support.size, MAX_KINKED_TOLERANCE)
     return max(task.rough_tolerance, kinked if task.objective.kinked else SMOOTH_TOLERANCE)
 
 
 def _target(
     task: Task[Differentiable], evaluate: Callable[[Array, Point | None], Point]
 ) -> Target[Point]:
+    """What a climb maximises. Weights whose values are not finite lie outside its domain."""
+
     def function(weights: Array, warm: Point | None) -> Point:
         try:
             return evaluate(weights, warm)
@@ -174,17 +193,17 @@ def _target(
             raise OutsideDomain from None
 
     def has_outgrown_the_noise(weights: Array) -> bool:
-        log_odds = task.origin.typical_log_odds(weights)
+        log_odds = task.baseline.typical_log_odds(weights)
         if log_odds < SHARP or not _may_grow(task, weights):
             return False
         return log_odds > NOISELESS or bool(task.is_hopeless and task.is_hopeless(weights))
 
     return Target(
         task.prior,
-        task.identification.spread,
-        task.origin.ignored,
+        task.space.spread,
+        task.space.null,
         function=function,
-        size=task.origin.size,
+        size=task.baseline.size,
         relative_tolerance=_relative_tolerance(task),
         dense=_is_dense(task),
         is_far_enough=has_outgrown_the_noise,
@@ -193,7 +212,7 @@ def _target(
 
 def _is_dense(task: Task[Differentiable]) -> bool:
     """Whether to write the Hessian out. Conjugate gradients need a box, and some conditioning."""
-    problem, prior = task.objective.problem, task.prior
+    problem, prior = task.problem, task.prior
     if is_dense(problem):
         return True
     affordable = is_dense(problem, switches.MAX_DENSE_WEIGHTS)
@@ -204,18 +223,19 @@ def _is_dense(task: Task[Differentiable]) -> bool:
             f"{switches.MAX_DENSE_WEIGHTS:,} "
             "weights. Use Box, Gaussian or RewardNorm, or fewer features."
         )
-    conditioned = not prior.is_uniform or task.identification.root is None
+    conditioned = not prior.is_uniform or task.space.sensitivity is None
     return affordable and not (prior.is_boxed_quadratic and conditioned)
 
 
 def _may_grow(task: Task[Differentiable], weights: Array) -> bool:
     """Whether the prior is indifferent to scaling these weights up."""
-    return task.prior.is_uniform and task.prior.support.contains(1e3 * weights)
+    return task.prior.is_uniform and task.space.support.contains(1e3 * weights)
 
 
 def _solution(
     task: Task[Differentiable], target: Target[Point], maximum: Maximum[Point] | None
 ) -> Solution | None:
+    """Where a climb stopped, with whether the data tell the scale of the weights there."""
     if maximum is None:
         return None
     at = maximum.at
@@ -228,9 +248,10 @@ def _solution(
 def _doubling_does_no_harm(
     task: Task[Differentiable], target: Target[Point], maximum: Maximum[Point]
 ) -> bool:
-    """Then the likelihood has no maximum along the weights."""
+    """Whether twice the weights fit as well, so that the likelihood has no maximum along them."""
     at = maximum.at
-    gained, margin = at.point.value - task.origin.value, CLEARLY**2 * target.tolerance(at.value)
+    gained = at.point.value - task.baseline.value
+    margin = CLEARLY**2 * target.tolerance(at.value)
     if gained <= margin or not _may_grow(task, at.weights):
         return False
     curvature = at.point.curvature

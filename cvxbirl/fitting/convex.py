@@ -1,4 +1,9 @@
-"""Three routes to the mode of a concave posterior. A duality gap says when each has found it."""
+"""Three routes to the mode of a concave posterior. A duality gap says when each has found it.
+
+The log-likelihood is link(f(w)), where f is the value of a linear program in V. Two routes solve
+for V and w together, by a general solver or by the package's own interior point. The third needs
+only a planner, which gives a plane above f at any weights.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,10 +17,10 @@ from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import MAX_PROGRAM, ConvexForm
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise import cutting_planes, interior, polyhedral
-from cvxbirl.optimise.basis import better_basis
+from cvxbirl.optimise.basis import reduced_basis
 from cvxbirl.optimise.concave import RELATIVE_GAP, BoundedMaximum, Concave, NoMaximum
-from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.polyhedral import Infeasible, Polyhedral
+from cvxbirl.optimise.space import WeightSpace
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.finite_values import no_finite_values
 
@@ -28,20 +33,24 @@ CANCELLED = 1e-5  # a value below this share of its terms has lost the digits th
 
 def by_program(task: Task) -> Solution:
     """Hand the whole program to cvxpy, and try the next solver when an answer fails its check."""
-    return _solution(task, partial(_whole, task, partial(polyhedral.maximise, solver=task.solver)))
+    return _solution(
+        task, partial(_whole, task, partial(polyhedral.maximise, solver=task.options.solver))
+    )
 
 
 def by_interior_point(task: Task) -> Solution:
-    fills_in = not is_narrow(task.objective.problem.stacked.mdp)
+    """Solve the whole program by sparse factors of its normal equations."""
+    fills_in = not is_narrow(task.problem.stacked.mdp)
     return _solution(task, partial(_whole, task, partial(interior.maximise, fills_in=fills_in)))
 
 
 def by_cutting_planes(task: Task) -> Solution:
     """Each plan gives a plane above f, so no program over the states is ever solved."""
-    target, oracle = _target(task), task.objective.oracle
-    origin = task.prior.support.nearest(0 * target.unit, target.unit)
-    start, _ = task.finite.first_finite(oracle, origin)
-    guess = None if task.start is None else task.prior.support.nearest(task.start, target.unit)
+    target = _target(task)
+    oracle = task.objective.oracle
+    nearest_zero = task.space.support.nearest(0 * target.unit, target.unit)
+    start, _ = task.finite.first_finite(oracle, nearest_zero)
+    guess = None if task.start is None else task.space.support.nearest(task.start, target.unit)
     return _solution(task, partial(cutting_planes.maximise, target, oracle, start, guess))
 
 
@@ -50,12 +59,12 @@ def _whole(task: Task, maximise: Callable[[Concave, Polyhedral], BoundedMaximum]
     form: ConvexForm = task.objective
     prior, features = task.prior, form.problem.features
     _require_factors(form)
-    basis = better_basis(form.reward_rows(), features.sizes) if prior.is_quadratic else None
+    basis = reduced_basis(form.reward_rows(), features.sizes) if prior.is_quadratic else None
     if basis and basis.columns.size and basis.is_enough_for(prior.root):
         form = form.on(form.problem.replace(features=features.given @ sp.csr_array(basis.columns)))
-        root = sp.csr_array(prior.root @ basis.columns)
-        prior = LogDensity.flat(root.shape[1], root=root, target=prior.target)
-        answer = _maximum(replace(task, objective=form, prior=prior), maximise)
+        rank = basis.columns.shape[1]
+        space = WeightSpace(prior.in_basis(basis.columns), np.ones(rank), np.zeros((rank, 0)))
+        answer = _maximum(replace(task, objective=form, space=space), maximise)
         return replace(answer, weights=basis.weights(answer.weights))
     return _maximum(task, maximise)
 
@@ -65,7 +74,7 @@ def _maximum(
 ) -> BoundedMaximum:
     form, target = task.objective, _target(task)
     # An empty prior has a message of its own.
-    task.prior.support.nearest(0 * target.unit, target.unit)
+    task.space.support.nearest(0 * target.unit, target.unit)
     function = Polyhedral.of(form.program, len(target.unit))
     function = replace(function, size=form.scales(task.prior)[1], oracle=form.oracle)
     terms = target.link.size(function.size) * np.abs(function.gain[: -len(target.unit)]).sum()
@@ -73,8 +82,10 @@ def _maximum(
 
 
 def _target(task: Task) -> Concave:
+    """The prior and the link, with the sizes against which a gap is judged."""
     form: ConvexForm = task.objective
-    (unit, size), discount = form.scales(task.prior), form.problem.mdp.discount
+    unit, size = form.scales(task.prior)
+    discount = form.problem.mdp.discount
     horizon = UNDISCOUNTED_HORIZON if discount == 1 else max(LEAST_HORIZON, 1 / (1 - discount))
     negligible = NEGLIGIBLE * horizon * form.link.size(size)
     if form.link.power == 2 or task.prior.curvatures.all():
@@ -122,9 +133,11 @@ def _beats_zero(task: Task, answer: BoundedMaximum) -> bool:
     form, prior, target = task.objective, task.prior, _target(task)
     if form.oracle is None:
         return not form.is_zero(answer.weights)
-    spread, null = task.identification.spread, task.identification.null
-    level = null @ (null.T @ (answer.weights * spread)) / spread
-    level = level / level.sum() if prior.support.sums_to_one and level.sum() > 0 else level
+    spread = task.space.spread
+    null = task.space.null
+    null_part = null @ (null.T @ (answer.weights * spread)) / spread
+    if prior.support.sums_to_one and null_part.sum() > 0:
+        null_part /= null_part.sum()
 
     def value(weights: Array) -> float:
         try:
@@ -132,12 +145,19 @@ def _beats_zero(task: Task, answer: BoundedMaximum) -> bool:
         except UnboundedError:
             return -np.inf
 
-    idle = max(map(value, filter(prior.support.contains, (0 * level, level))), default=-np.inf)
-    return answer.value > idle + answer.gap + target.tolerance(answer.value) / 100
+    rivals = filter(prior.support.contains, (0 * null_part, null_part))
+    return (
+        answer.value
+        > max(map(value, rivals), default=-np.inf)
+        + answer.gap
+        + target.tolerance(answer.value) / 100
+    )
 
 
 def _require_factors(form: ConvexForm) -> None:
-    mdp, remedy = form.problem.stacked.mdp, "Use causal-maxent or boltzmann, which need no factors."
+    """Refuse a model on which the program's factors would not fit in memory."""
+    mdp = form.problem.stacked.mdp
+    remedy = "Use causal-maxent or boltzmann, which need no factors."
     if mdp.transitions.nnz > MAX_PROGRAM:
         raise InputError(
             f"This model has {mdp.transitions.nnz:,} transitions, and a convex program over its "

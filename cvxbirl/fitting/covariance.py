@@ -11,20 +11,19 @@ that, so among few it takes whichever gives the wider intervals.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from cvxbirl.likelihoods.base import Likelihood
-from cvxbirl.likelihoods.objectives import Point
-from cvxbirl.likelihoods.scores import Scores
+from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import Product, Symmetric
 from cvxbirl.optimise.curvature import ProductCurvature
-from cvxbirl.optimise.target import Space
-from cvxbirl.results.uncertainty import FALSE_ALARM, Covariance, exceeds_chance, multiplier
+from cvxbirl.optimise.space import WeightSpace
+from cvxbirl.results.uncertainty import DRAWS, FALSE_ALARM, Covariance, exceeds_chance, multiplier
 
 KINDS = ("auto", "scores", "hessian", "clustered")
 # "auto" becomes "tuned" under a tuned prior, since few data leave the scores' product too small.
@@ -32,16 +31,20 @@ UNLESS_CLUSTERED = {"auto": "scores", "tuned": "hessian"}
 # Trajectories. With fewer, the test misses too much. With two, Student's t is too wide to use.
 FEW_TRAJECTORIES = range(3, 30)
 SINGULAR = 1e-11  # an eigenvalue below this share of the largest is zero
-TINY = 1e-300
-LEAST_INFORMATION = 1e-3  # for each observation, in x, if the largest is less
+TINY = 1e-300  # in place of a zero that would divide
+LEAST_INFORMATION = 1e-3  # for each observation, in x; SINGULAR is a share of at least this
+# Conjugate gradients aim for this accuracy within so many iterations. A residual above SOLVED of
+# the right-hand side is a failure.
 SOLVE_ACCURACY, SOLVE_ITERATIONS, SOLVED = 1e-7, 5000, 1e-4
+DRAWS_AT_A_TIME = 25  # each holds a few numbers for every pair
 
 
 class DenseInverses:
     """Products with (matrix + P)⁻¹ in the weights, within the span of `free` (K, F), in x."""
 
-    def __init__(self, space: Space, free: Array, observations: float) -> None:
-        self.free, self.observations = free, observations
+    def __init__(self, space: WeightSpace, free: Array, observations: float) -> None:
+        self.free = free
+        self.observations = observations
         self._basis = free / space.spread[:, None]
         self._precision = self._basis.T @ (space.density.precision @ self._basis)
 
@@ -57,10 +60,12 @@ class DenseInverses:
         own, floor = self._restricted(matrix)
         alone, alone_axes = np.linalg.eigh(own)
         together, axes = np.linalg.eigh(own + self._precision)
-        unseen, saddle = alone_axes[:, np.abs(alone) <= floor], axes[:, together < -floor]
+        unseen = alone_axes[:, np.abs(alone) <= floor]
+        saddle = axes[:, together < -floor]
         return self.free @ np.hstack([unseen, saddle])
 
     def _restricted(self, matrix: Symmetric) -> tuple[Array, float]:
+        """The matrix in the free directions, and the eigenvalue below which it is zero."""
         own = self._basis.T @ matrix.dense @ self._basis
         largest = np.abs(own).max(initial=LEAST_INFORMATION * self.observations)
         return own, SINGULAR * largest
@@ -69,7 +74,7 @@ class DenseInverses:
 def covariance(
     kind: str,
     point: Point,
-    space: Space,
+    space: WeightSpace,
     inverse: Callable[[Symmetric], Product],
     gradients: Array,
     shift: Array,
@@ -88,21 +93,27 @@ def covariance(
     if groups < 2:
         unknown = Covariance(np.full_like(bias, np.nan), kind)
         return unknown if kind == "clustered" else Covariance(plain + bias, unclustered)
-    bread, meat = inverse(point.information)(gradients.T), scores.clustered_outer_product
+    bread = inverse(point.information)(gradients.T)
+    meat = scores.clustered_outer_product
     scatter = bread.T @ ((meat.dense if len(gradients) == len(bread) else meat) @ bread)
     scatter *= groups / (groups - 1)
     held = space.density.root @ bread
     found = Covariance(scatter + 2 * held.T @ held, "clustered", groups - 1)
     if kind != "clustered":
         lengths = np.linalg.norm(gradients / space.spread, axis=1)
-        found = default_of(Covariance(plain, unclustered), found, scatter, lengths, are_few(scores))
+        found = default_of(
+            Covariance(plain, unclustered),
+            found,
+            scatter,
+            lengths,
+            are_few(groups, scores.counts.sum()),
+        )
     return replace(found, matrix=found.matrix + bias)
 
 
-def are_few(scores: Scores) -> bool:
+def are_few(groups: float, observations: float) -> bool:
     """Whether there are too few trajectories to test for clustering, and any has two decisions."""
-    groups = scores.copies.sum()
-    return round(groups) in FEW_TRAJECTORIES and round(scores.counts.sum()) > round(groups)
+    return round(groups) in FEW_TRAJECTORIES and round(observations) > round(groups)
 
 
 def default_of(
@@ -118,7 +129,8 @@ def default_of(
     tested = in_x > SINGULAR * in_x.max(initial=0)
     if not tested.any() or np.isnan(clustered.matrix).any():
         return plain
-    variances, wider = plain.matrix.diagonal()[tested], clustered.matrix.diagonal()[tested]
+    variances = plain.matrix.diagonal()[tested]
+    wider = clustered.matrix.diagonal()[tested]
     correlations = plain.matrix[np.ix_(tested, tested)] / np.sqrt(np.outer(variances, variances))
     tests = np.linalg.matrix_rank(correlations, SINGULAR, hermitian=True)  # copies count once
     # The prior's part of a variance is known, which adds degrees of freedom (Satterthwaite).
@@ -142,32 +154,94 @@ def _envelope(one: Covariance, other: Covariance) -> Array:
         return other.matrix
     scale = np.sqrt(total.diagonal().clip(TINY))
     sizes, axes = np.linalg.eigh(total / np.outer(scale, scale))
-    axes, sizes = axes[:, sizes > SINGULAR], np.sqrt(sizes[sizes > SINGULAR])
+    axes = axes[:, sizes > SINGULAR]
+    sizes = np.sqrt(sizes[sizes > SINGULAR])
     whitening = axes / sizes / scale[:, None]
     shares, turned = np.linalg.eigh(whitening.T @ one.matrix @ whitening)
     root = (scale[:, None] * axes * sizes) @ turned * np.sqrt(np.maximum(shares, 1 - shares))
     return root @ root.T * np.outer(total.diagonal() > 0, total.diagonal() > 0)
 
 
-def covariance_by_products(
-    kind: str,
-    likelihood: Likelihood,
-    problem: Problem,
-    space: Space,
-    weights: Array,
-    shift: Array,
-    gradients: Array,
-) -> Covariance:
-    """With very many weights, each function costs a solve by conjugate gradients."""
-    point = likelihood.objective(problem).at(weights)  # type: ignore[attr-defined]
-    inverse = partial(inverse_by_products, point, space)
-    return covariance(kind, point, space, inverse, gradients, shift)
+@dataclass(frozen=True, eq=False)
+class ErrorsOnDemand:
+    """For weights too many for a covariance matrix: the errors of what is asked for, when it is.
+
+    Attributes:
+        weights: those at which the likelihood is taken.
+        shift: from the reported weights to these.
+    """
+
+    kind: str
+    likelihood: Likelihood
+    problem: Problem
+    space: WeightSpace
+    weights: Array
+    shift: Array
+
+    def of(self, gradients: Array) -> Covariance:
+        """Of the functions with these (m, K) gradients, each by conjugate gradients."""
+        point = self._point()
+        inverse = partial(inverse_by_products, point, self.space)
+        return covariance(self.kind, point, self.space, inverse, gradients, self.shift)
+
+    @property
+    def are_few(self) -> bool:
+        """Whether the trajectories are too few to test for clustering."""
+        problem = self.problem
+        decisions = 0 if problem.demos is None else problem.demos.copies.sum()
+        comparisons = 0 if problem.preferences is None else problem.preferences.counts.sum()
+        return are_few(problem.copies.sum(), decisions + comparisons)
+
+    @cached_property
+    def roots(self) -> list[tuple[Array, float]]:
+        """Random errors: (K, DRAWS) matrices L with LLᵀ the covariance on average, and degrees.
+
+        Each kind of covariance is B⁻¹(Σ score·scoreᵀ + P)B⁻¹, so a draw is one solve with B of a
+        random sum of the scores and the prior's rows. The Hessian has no such root, and takes the
+        decisions' scores for it, which have the same limit. The default kind has two matrices: the
+        plain one, and the clustered one.
+        """
+        point = self._point()
+        scores = point.scores
+        assert scores is not None
+        generator = np.random.default_rng(0)
+        prior = self.space.density.root
+
+        def root(bread: Symmetric, members: Sparse, counts: Array) -> Array:
+            solve = inverse_by_products(point, self.space, bread)
+            blocks = []
+            for _ in range(DRAWS // DRAWS_AT_A_TIME):
+                data = generator.standard_normal((len(counts), DRAWS_AT_A_TIME))
+                held = generator.standard_normal((prior.shape[0], DRAWS_AT_A_TIME))
+                total = scores.pull_back(members.T @ (np.sqrt(counts)[:, None] * data))
+                blocks.append(solve(total + np.sqrt(2) * (prior.T @ held)))
+            signs = (-1) ** np.arange(DRAWS)
+            return (np.hstack(blocks) + np.outer(self.shift, signs)) / np.sqrt(DRAWS)
+
+        found = []
+        unclustered = UNLESS_CLUSTERED.get(self.kind, self.kind)
+        if self.kind != "clustered":
+            bread = point.information if unclustered == "hessian" else scores.outer_product
+            found.append((root(bread, scores.observations, scores.counts), np.inf))
+        groups = scores.copies.sum()
+        if self.kind not in ("scores", "hessian") and groups >= 2:
+            copies = scores.copies * groups / (groups - 1)
+            found.append((root(point.information, scores.trajectories, copies), groups - 1))
+        return found
+
+    def _point(self) -> Point:
+        """Made anew each time, since its factors are large and cannot be pickled."""
+        objective = self.likelihood.objective(self.problem)
+        assert isinstance(objective, Differentiable)
+        return objective.at(self.weights)
 
 
-def inverse_by_products(point: Point, space: Space, matrix: Symmetric) -> Product:
+def inverse_by_products(point: Point, space: WeightSpace, matrix: Symmetric) -> Product:
     """Products with (matrix + P)⁻¹, which are NaN where conjugate gradients fail."""
-    curvature, spread = ProductCurvature(space, matrix, point.curvature), space.spread[:, None]
-    curvature.accuracy, curvature.iterations = SOLVE_ACCURACY, SOLVE_ITERATIONS
+    curvature = ProductCurvature(space, matrix, point.curvature)
+    curvature.accuracy = SOLVE_ACCURACY
+    curvature.iterations = SOLVE_ITERATIONS
+    spread = space.spread[:, None]
 
     def solve(vectors: Array) -> Array:
         right = space.visible(vectors / spread)

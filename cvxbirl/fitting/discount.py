@@ -14,9 +14,11 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
 from cvxbirl.errors import InputError, SolverError, needs_memory
+from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.fit import fit
 from cvxbirl.fitting.methods import resolve
-from cvxbirl.fitting.mode import Options, find_mode, settled_prior
+from cvxbirl.fitting.mode import find_mode
+from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Joint, Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.likelihoods.trajectory_maxent import TrajectoryMaxEnt
@@ -151,7 +153,7 @@ class _Profile:
                     "the features, or add a Gaussian prior."
                 )
             value = solution.log_likelihood + mode.task.prior.value(solution.weights)
-            copies = mode.conditioned.problem.copies
+            copies = mode.task.problem.copies
             self.known[u] = _Best(mode.weights, value, solution.point.by_trajectory, copies)
         return self.known[u]
 

@@ -9,12 +9,14 @@ from cvxbirl import __version__
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.optimal import Mixed
 from cvxbirl.errors import ConvergenceError, InputError, UnboundedError, needs_memory
+from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.covariance import KINDS
-from cvxbirl.fitting.identification import sparse_rows
+from cvxbirl.fitting.identification import is_null, sparse_rows
 from cvxbirl.fitting.methods import resolve
-from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
+from cvxbirl.fitting.mode import find_mode
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.sample_record import sample_record
+from cvxbirl.fitting.task import Mode, Options
 from cvxbirl.fitting.ties import share_of_ties
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
@@ -142,7 +144,7 @@ def _assemble(
     path = [*task.trace.path[: MAX_PATH // len(weights)], solution.weights]
     notes = [*problem.notes, *remarks.unread(problem, data), *degenerate, *policy_notes]
     notes += [remarks.SCALE_UNKNOWN] * (not solution.scale_known)
-    notes += [remarks.INCOMPLETE] * (not task.identification.complete)
+    notes += [remarks.INCOMPLETE] * (not task.space.null_is_complete)
     return Fit(
         method=name,
         route=solution.route,
@@ -159,14 +161,14 @@ def _assemble(
         ties=ties,
         scale_known=solution.scale_known,
         undetermined=mode.undetermined,
-        unidentified=sparse_rows(mode.null, mode.conditioned.original.spread),
-        standard_errors=mode.errors.standard_errors,
-        uncertainty=mode.errors.uncertainty,
+        unidentified=sparse_rows(mode.null, mode.space.as_given.spread),
+        standard_errors=mode.standard_errors,
+        uncertainty=mode.uncertainty,
         iterations=task.trace.iterations,
-        plans=planner.plans if planner else task.origin.evaluations if solution.point else 0,
+        plans=planner.plans if planner else task.baseline.evaluations if solution.point else 0,
         cache_hits=planner.cache_hits if planner else 0,
         details=task.objective.details(solution.weights) | setting.agent.details,
-        notes=(*notes, *mode.notes, *mode.errors.notes),
+        notes=(*notes, *mode.notes),
         provenance=provenance
         | preference_record(posterior.likelihood, data)
         | sample_record(data, prior, mode.null, getattr(task.objective, "is_probability", False))
@@ -177,7 +179,7 @@ def _assemble(
         actions=problem.mdp.actions,
         available=problem.mdp.available,
         unfolded_reward=problem.features.unfolded_reward(weights),
-        path=np.vstack([mode.conditioned.weights(np.array(path).T).T[:-1], weights]),
+        path=np.vstack([mode.space.to_user(np.array(path).T).T[:-1], weights]),
         problem=problem,
         sample=_sample(data, mode),
     )
@@ -218,10 +220,8 @@ def _agent(problem: Problem, mode: Mode) -> Agent:
 
 def _degeneracy(mode: Mode, ties: float) -> list[str]:
     """The note that says why the reward explains nothing, if it does not."""
-    solution, conditioned = mode.solution, mode.conditioned
-    if not solution.beats_zero or conditioned.identification.is_level(
-        conditioned.problem, solution.weights
-    ):
+    solution = mode.solution
+    if not solution.beats_zero or is_null(mode.task.problem, mode.space, solution.weights):
         return [remarks.DEGENERATE if solution.policy is None else remarks.DEGENERATE_GAME]
     # A game's answer is its policy, and its weights make the actions that it mixes tie.
     return [remarks.mostly_ties(ties)] if ties > MOST and solution.policy is None else []

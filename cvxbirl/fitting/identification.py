@@ -8,8 +8,7 @@ Preferences reveal differences of returns instead, and only those of the compare
 the gradients of these are further rows of that matrix or, with no demonstrations, its only rows.
 """
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 import scipy.linalg
@@ -22,6 +21,8 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
+from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.space import WeightSpace
 from cvxbirl.planning.evaluation import uniform_advantages
 from cvxbirl.planning.gradients import Region, StateRows
 from cvxbirl.planning.variance import QVariance
@@ -38,54 +39,53 @@ def is_dense(problem: Problem, most: int = switches.DENSE_WEIGHTS) -> bool:
     return size <= switches.FEW_WEIGHTS or (size <= most and cells <= switches.MAX_DENSE_CELLS)
 
 
-@dataclass(frozen=True, eq=False)
-class Identification:
-    spread: Array  # (K,): how far a unit of each weight moves what the data reveal
-    null: Array  # (K, D), orthonormal, in the coordinates x = spread·w
-    root: Array | None = None  # |root·x| is its root mean square; None with many weights
-    complete: bool = True  # false if only a constant shift was looked for
-
-    def is_level(self, problem: Problem, weights: Array) -> bool:
-        """Whether all actions and compared returns tie, to within what a solver leaves."""
-        x, size = self.spread * weights, np.abs(weights) @ problem.trimmed_features.sizes
-        if self.root is not None and np.sum((self.root @ x) ** 2) > PLAINLY_NOT * size**2:
-            return False
-        if (returns := _compared(problem)) is not None:
-            if np.mean((returns @ weights) ** 2) > PLAINLY_NOT * size**2:
-                return False
-            if problem.demos is None:
-                return True
-        return _all_tie(_features(problem), weights)
-
-
-def identify(problem: Problem) -> Identification:
-    """For a problem that holds only what its likelihood reads; see `Likelihood.data`."""
-    found = _identify(problem)
+def identify(problem: Problem, prior: LogDensity) -> WeightSpace:
+    """The weights' scales and null directions. The problem holds only what its likelihood reads."""
+    found = _identify(problem, prior)
     if not problem.has_outliers:
         return found
     # An outlier can identify a direction, but it must not set a weight's scale.
-    spread = _identify(problem.replace(features=problem.trimmed_features)).spread
+    spread = _identify(problem.replace(features=problem.trimmed_features), prior).spread
     stretch = spread / found.spread
     null = np.linalg.qr(found.null * stretch[:, None])[0]
-    root = None if found.root is None else found.root / stretch
-    return Identification(spread, null, root, found.complete)
+    sensitivity = None if found.sensitivity is None else found.sensitivity / stretch
+    return replace(found, spread=spread, null=null, sensitivity=sensitivity)
 
 
-def _identify(problem: Problem) -> Identification:
-    features, returns = _features(problem), _compared(problem)
-    sizes, parts = features.sizes, []
+def is_null(problem: Problem, space: WeightSpace, weights: Array) -> bool:
+    """Whether all actions and compared returns tie, to within what a solver leaves."""
+    least = PLAINLY_NOT * (np.abs(weights) @ problem.trimmed_features.sizes) ** 2
+    x = space.spread * weights
+    if space.sensitivity is not None and np.sum((space.sensitivity @ x) ** 2) > least:
+        return False
+    returns = _compared(problem)
+    if returns is not None and np.mean((returns @ weights) ** 2) > least:
+        return False
+    if returns is not None and problem.demos is None:
+        return True
+    return _all_tie(_features(problem), weights)
+
+
+def _identify(problem: Problem, prior: LogDensity) -> WeightSpace:
+    features = _features(problem)
+    returns = _compared(problem)
+    sizes = features.sizes
+    region = None
     if returns is None or problem.demos is not None:
         region = Region(features, features.mdp.uniform_policy)
-        if not is_dense(problem) and (null := _by_inverse_iteration(region)) is not None:
-            return Identification(sizes, _unseen(returns, null, sizes))
-        parts.append(partial(_advantage_root, region))
+        null = None if is_dense(problem) else _by_inverse_iteration(region)
+        if null is not None:
+            return WeightSpace(prior, sizes, _unseen(returns, null, sizes))
     if not is_dense(problem, switches.MAX_DENSE_WEIGHTS):
         null = _unseen(returns, _constant_shift(features), sizes)
-        return Identification(sizes, null, complete=False)
+        return WeightSpace(prior, sizes, null, null_is_complete=False)
+    parts = []
+    if region is not None:
+        parts.append(_advantage_root(region))
     if returns is not None:
-        parts.append(partial(_return_root, returns))
-    roots, noises = zip(*(part() for part in parts))
-    return _by_factorisation(np.vstack(roots), sizes + np.sum(noises, axis=0), sizes)
+        parts.append(_return_root(returns))
+    roots, noises = zip(*parts)
+    return _by_factorisation(prior, np.vstack(roots), sizes + np.sum(noises, axis=0), sizes)
 
 
 def sparse_rows(directions: Array, spread: Array) -> Array:
@@ -101,8 +101,9 @@ def sparse_rows(directions: Array, spread: Array) -> Array:
 
 def _advantage_root(region: Region) -> tuple[Array, Array]:
     """A root of the mean square advantage, and each feature's largest value."""
-    features, mdp = region.features, region.features.mdp
-    states, size = np.arange(mdp.n_states), len(features)
+    mdp = region.features.mdp
+    states = np.arange(mdp.n_states)
+    size = len(region.features)
     blocks = (
         region.advantage_change(states[block])[mdp.available[block].ravel()]
         for block in row_blocks(mdp.n_states, size, mdp.n_actions)
@@ -118,14 +119,15 @@ def _return_root(returns: Sparse) -> tuple[Array, Array]:
     return root / np.sqrt(count), abs(returns).max(axis=0).toarray().ravel()
 
 
-def _by_factorisation(root: Array, noise: Array, sizes: Array) -> Identification:
+def _by_factorisation(prior: LogDensity, root: Array, noise: Array, sizes: Array) -> WeightSpace:
     """Each column of the root carries rounding in proportion to its `noise`."""
     spread = np.linalg.norm(root, axis=0)
     silent = spread <= rounding.OF_A_SOLVE * noise
-    root[:, silent], spread[silent] = 0, sizes[silent]
+    root[:, silent] = 0
+    spread[silent] = sizes[silent]
     _, singular_values, axes = np.linalg.svd(root / noise, full_matrices=False)
     null = axes[singular_values <= rounding.OF_A_SOLVE].T * (spread / noise)[:, None]
-    return Identification(spread, np.linalg.qr(null)[0], root / spread)
+    return WeightSpace(prior, spread, np.linalg.qr(null)[0], sensitivity=root / spread)
 
 
 def _by_inverse_iteration(region: Region) -> Array | None:
@@ -154,6 +156,7 @@ def _constant_shift(features: Features) -> Array:
 
 
 def _compared(problem: Problem) -> Sparse | None:
+    """(n, K): the gradient of each comparison's difference of returns."""
     return problem.preferences.differences(problem.features) if problem.preferences else None
 
 
@@ -172,5 +175,6 @@ def _all_tie(features: Features, weights: Array) -> bool:
 
 
 def _features(problem: Problem) -> Features:
+    """On the goals' copies of the model, unless those are too large."""
     small = problem.n_goals * problem.mdp.transitions.nnz <= switches.IDENTIFIED_TRANSITIONS
     return (problem.stacked if small else problem).features

@@ -12,12 +12,14 @@ import scipy.sparse as sp
 from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
 from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
+from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.discount import require_probability
 from cvxbirl.fitting.fit import fit
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mixture_assembly import assemble
 from cvxbirl.fitting.mixture_starts import split_starts
-from cvxbirl.fitting.mode import Options, find_mode, settled_prior
+from cvxbirl.fitting.mode import find_mode
+from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.mixture import Layout, Types, TypesPoint
 from cvxbirl.model.checks import whole

@@ -9,7 +9,6 @@ from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, default_
 from cvxbirl.fitting.fit import fit
 from cvxbirl.likelihoods.mixture import Types, TypesPoint
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.active import free_directions
 from cvxbirl.optimise.target import Maximum, Target
 from cvxbirl.priors import Fixed, Prior
 from cvxbirl.results import remarks
@@ -32,7 +31,7 @@ def assemble(
     point, layout, total = best.at.point, mixed.layout, mixed.demos.weights.sum()
     wide = cautious.at.point
     gradient = wide.gradient + target.density.gradient(wide.unknowns)
-    free = free_directions(target, wide.unknowns, gradient)
+    free = target.free_directions(wide.unknowns, gradient)
     inverses = DenseInverses(target, free, total)
     whole = _covariance(wide, inverses(wide.information)(np.eye(layout.size)), target)
     shift = wide.unknowns - point.unknowns
@@ -60,7 +59,7 @@ def assemble(
     ]
     share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0))
     share_errors[np.linalg.norm(uninformed[layout.odds]) > RESTS_ON] = np.nan
-    unknowns = free.shape[1] - target.idle.shape[1]
+    unknowns = free.shape[1] - target.movable_null.shape[1]
     return Mixture(
         fits=tuple(fits),
         shares=point.shares[order],

@@ -1,153 +1,107 @@
-"""A posterior's mode, with the prior that `Auto` settles on and all that the data leave open."""
+"""From a problem and a posterior to its mode, with its errors and what the data leave open."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache, partial, reduce
-from operator import mul
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-import numpy as np
-
+from cvxbirl import switches
+from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.errors import InputError
-from cvxbirl.fitting.auto import Settled, settle, tune, weakest
-from cvxbirl.fitting.cluster import on_cluster
-from cvxbirl.fitting.conditioning import Conditioned, as_given, condition
+from cvxbirl.fitting import auto
+from cvxbirl.fitting.conditioning import condition
+from cvxbirl.fitting.determination import determination_under, with_undetermined
 from cvxbirl.fitting.routes import solve
-from cvxbirl.fitting.standard_errors import Errors, standard_errors
-from cvxbirl.fitting.task import Solution, Task
-from cvxbirl.fitting.undetermined import determination_under, undetermined
+from cvxbirl.fitting.standard_errors import with_errors
+from cvxbirl.fitting.task import Mode, Options, Task
 from cvxbirl.likelihoods.base import Posterior
-from cvxbirl.likelihoods.objectives import Differentiable
+from cvxbirl.likelihoods.objectives import Differentiable, Objective
+from cvxbirl.likelihoods.route_choice import Trips
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.workers import cluster_at
+from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.trace import Trace
-from cvxbirl.priors import Auto, Flat, Prior, default_norm
+from cvxbirl.priors import Auto, default_norm
 from cvxbirl.results import remarks
 
 
-@dataclass(frozen=True, eq=False)
-class Options:
-    """`fit`'s arguments, checked."""
-
-    optimiser: str = "auto"
-    solver: str | None = None
-    errors: str | None = "auto"
-    restarts: int | None = None
-    max_iterations: int = 1000
-    cache: bool = True
-    start: Array | None = None
-    generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
-    report: Callable[[str], None] = lambda text: None
-    scheduler: str | None = None
-    weakest: bool = False  # `Auto` is then never flat, and as weak as the evidence allows
-
-
-@dataclass(frozen=True, eq=False)
-class Mode:
-    """`task` and `solution` are in the conditioned weights, and the rest in the user's."""
-
-    task: Task[Any]
-    solution: Solution
-    conditioned: Conditioned
-    weights: Array
-    null: Array  # (K, D) in x: the unidentified directions
-    norm_weight: float | None = None  # that `Auto` chose, unless it is flat
-    weakest_weight: float | None = None  # that the evidence does not reject, for the errors
-    undetermined: tuple[str, ...] = ()
-    errors: Errors = field(default_factory=Errors)
-    notes: tuple[str, ...] = ()
-    settled: Settled | None = None
-
-
-def settled_prior(prior: Prior, norm_weight: float | None) -> Prior:
-    """The prior with `Auto` replaced by what it settled on."""
-    factors = [factor for factor in prior.factors if factor != Auto()]
-    if norm_weight is not None:
-        factors.insert(0, default_norm(norm_weight))
-    return reduce(mul, factors) if factors else Flat()
-
-
 def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
+    """Maximise the posterior. If its likelihood is or borrows a probability, judge the answer."""
     problem = posterior.likelihood.data(problem)
-    density = posterior.prior.density_in(problem)
-    if (density.support.low > density.support.high).any():
+    task = _task(problem, posterior, options)
+    with _on_cluster(task.objective, options.scheduler):
+        if isinstance(task.objective, Differentiable):
+            task = task.again(space=replace(task.space, null=task.baseline.null))
+            if task.objective.evidence:
+                return _judged(problem, posterior, task)
+    notes = (remarks.NO_PROBABILITY,) if options.errors else ()
+    return Mode(task, solve(task), notes=notes)
+
+
+def _task(problem: Problem, posterior: Posterior, options: Options) -> Task[Any]:
+    prior = posterior.prior.density_in(problem)
+    if (prior.support.low > prior.support.high).any():
         raise InputError(f"No weights meet all of {posterior.prior}. Loosen one of its bounds.")
     objective = posterior.likelihood.objective(problem)
-    objective.check_prior(density)
-    if isinstance(objective, Differentiable):
-        conditioned = condition(problem, density, objective.ignores_constant)
-    else:
-        conditioned = as_given(problem)
-    if conditioned.problem is not problem:
-        objective = posterior.likelihood.objective(conditioned.problem)
+    objective.check_prior(prior)
+    working, space = condition(objective, prior)
+    if working is not objective.problem:
+        objective = posterior.likelihood.objective(working)
     if not options.cache:
         objective.forget_regions()
-    task: Task[Any] = Task(
-        posterior.likelihood,
-        objective,
-        conditioned.density(density),
-        conditioned.identification,
-        Trace(options.max_iterations, options.report),
-        options.generator,
-        options.solver,
-        options.restarts,
-        None if options.start is None else conditioned.start(options.start),
-    )
-    with on_cluster(objective, options.scheduler):
-        if isinstance(objective, Differentiable) and objective.evidence:
-            return _with_evidence(problem, posterior, task, conditioned, options)
-    solution = solve(task, options.optimiser)
-    weights = density.support.project(conditioned.weights(solution.weights))
-    errors = Errors(notes=[remarks.NO_PROBABILITY] if options.errors else [])
-    return Mode(task, solution, conditioned, weights, conditioned.original.null, errors=errors)
+    trace = Trace(options.max_iterations, options.report)
+    start = None if options.start is None else space.from_user(options.start)
+    return Task(posterior.likelihood, objective, space, options, trace, options.restarts, start)
 
 
-def _with_evidence(
-    problem: Problem,
-    posterior: Posterior,
-    task: Task[Differentiable],
-    conditioned: Conditioned,
-    options: Options,
-) -> Mode:
-    """A probability can judge how much the data say."""
-    maximise = partial(solve, optimiser=options.optimiser)
-    if Auto() in posterior.prior.factors:
-        norm = cache(lambda: conditioned.density(default_norm().density_in(problem)))
-        if options.weakest:
-            found = weakest(task, norm(), maximise, tune(task, norm(), maximise))
-        else:
-            found = settle(task, norm, maximise)
-        cautious = found
-        if (
-            options.errors
-            and not options.weakest
-            and found.norm_weight
-            and task.objective.is_probability
-        ):
-            cautious = weakest(task, norm(), maximise, found)
+def _judged(problem: Problem, posterior: Posterior, task: Task[Differentiable]) -> Mode:
+    """Settle `Auto`, name the weights that are undetermined, and find the errors."""
+
+    @cache
+    def norm() -> LogDensity:
+        return task.space.density_from_user(default_norm().density_in(problem))
+
+    options = task.options
+    if Auto() not in posterior.prior.factors:
+        solution = solve(task)
+        mode = Mode(task, solution, determination_under(task, solution))
+    elif options.weakest:
+        mode = auto.weakest(task, norm(), auto.tune(task, norm()))
     else:
-        solution = maximise(task)
-        found = cautious = Settled(task, solution, determination_under(task, solution, maximise))
-    task, solution, names = found.task, found.solution, problem.feature_names
-    weak, boundless = undetermined(found, conditioned, maximise)
-    errors = Errors()
-    if options.errors:
-        shift = cautious.solution.weights - solution.weights
-        errors = standard_errors(options.errors, cautious, conditioned, shift)
-    weights = conditioned.weights(solution.weights)
-    if conditioned.basis is not None:
-        weights = posterior.prior.density(problem.features).support.project(weights)
-    has_prior, has_choices = not task.prior.is_flat, posterior.likelihood.reads_demonstrations
-    return Mode(
-        task,
-        solution,
-        conditioned,
-        weights,
-        conditioned.directions(task.origin.ignored),
-        found.norm_weight,
-        cautious.norm_weight,
-        tuple(names[k] for k in np.flatnonzero(weak)),
-        errors,
-        tuple(remarks.undetermined(names, weak, boundless, has_prior, has_choices)),
-        found,
-    )
+        mode = auto.settle(task, norm)
+    cautious = mode
+    if mode.norm_weight and options.errors and task.objective.is_probability:
+        cautious = auto.weakest(task, norm(), mode)
+    mode = replace(with_undetermined(mode), weakest_weight=cautious.norm_weight)
+    return with_errors(mode, options.errors, cautious) if options.errors else mode
+
+
+@contextmanager
+def _on_cluster(objective: Objective, scheduler: str | None) -> Iterator[None]:
+    """While this lasts, the likelihood's blocks of goals run on a Dask scheduler's workers."""
+    if scheduler is None:
+        yield
+        return
+    if not isinstance(objective, Trips):
+        raise InputError(
+            "scheduler: a cluster shares out blocks of goals, and this fit has none, since "
+            f"{_why_no_blocks(objective.problem)}. Leave `scheduler` out."
+        )
+    with cluster_at(scheduler) as cluster:
+        cores = objective.workers
+        objective.workers = cluster
+        try:
+            yield
+        finally:
+            objective.workers = cores
+
+
+def _why_no_blocks(problem: Problem) -> str:
+    if not problem.has_goals:
+        return "no trajectory has a goal"
+    if not RouteChoice.suits(problem.mdp):
+        return "they need certain moves and a discount of 1"
+    if len(problem.features) > switches.ROUTE_WEIGHTS:
+        return f"they serve at most {switches.ROUTE_WEIGHTS} weights"
+    return "only causal-maxent has them"

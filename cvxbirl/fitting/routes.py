@@ -32,7 +32,7 @@ def _is_smooth(task: Task[Any]) -> bool:
 
 
 def _may_diverge(task: Task[Any]) -> bool:
-    return _is_smooth(task) and task.objective.soft and task.objective.problem.mdp.discount == 1
+    return _is_smooth(task) and task.objective.soft and task.problem.mdp.discount == 1
 
 
 def _has_few_kinks(task: Task[Any]) -> bool:
@@ -40,7 +40,7 @@ def _has_few_kinks(task: Task[Any]) -> bool:
 
 
 def _has_many_kinks(task: Task[Any]) -> bool:
-    return _is_kinked(task) and len(task.objective.problem.features) > switches.BUNDLE_WEIGHTS
+    return _is_kinked(task) and len(task.problem.features) > switches.BUNDLE_WEIGHTS
 
 
 def _is_kinked(task: Task[Any]) -> bool:
@@ -52,14 +52,14 @@ def _is_planned(task: Task[Any]) -> bool:
 
 
 def _is_small(task: Task[Any]) -> bool:
-    problem = task.objective.problem
+    problem = task.problem
     return (
         _is_convex(task) and problem.mdp.transitions.nnz * problem.n_goals <= switches.SMALL_PROGRAM
     )
 
 
 def _has_few_weights(task: Task[Any]) -> bool:
-    return _is_planned(task) and len(task.objective.problem.features) <= switches.FEW_WEIGHTS
+    return _is_planned(task) and len(task.problem.features) <= switches.FEW_WEIGHTS
 
 
 def _is_quadratic_program(task: Task[Any]) -> bool:
@@ -80,16 +80,17 @@ ROUTES = (
 )
 
 
-def select(task: Task[Any], optimiser: str) -> list[Route]:
+def select(task: Task[Any]) -> list[Route]:
     """The routes to try, in order, for `fit`'s `optimiser` and `solver`."""
+    optimiser = task.options.optimiser
     if optimiser == "regions" and _is_convex(task):
-        if not _is_planned(task) or task.solver:
+        if not _is_planned(task) or task.options.solver:
             raise InputError(
                 'optimiser="regions" takes no `solver`, and needs a likelihood written in V* or '
                 "Q*; in this one V is a free variable. Leave it out."
             )
         return [Route("cutting-planes", _is_planned, by_cutting_planes)]
-    if optimiser == "convex" or task.solver:
+    if optimiser == "convex" or task.options.solver:
         if not _is_convex(task):
             raise InputError(
                 "This likelihood is not fitted as a convex program, so it takes neither `solver` "
@@ -99,10 +100,11 @@ def select(task: Task[Any], optimiser: str) -> list[Route]:
     return list({route.name: route for route in ROUTES if route.suits(task)}.values())
 
 
-def solve(task: Task[Any], optimiser: str) -> Solution:
+def solve(task: Task[Any]) -> Solution:
     """The first answer that converged, or else the closest."""
-    unconverged, failures = [], []
-    for route in select(task, optimiser):
+    unconverged = []
+    failures = []
+    for route in select(task):
         try:
             solution = replace(route.run(task), route=route.name)
         except SolverError as failure:

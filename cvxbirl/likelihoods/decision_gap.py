@@ -18,7 +18,7 @@ from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.convex_form import ZERO, ConvexForm, require_few_goals
 from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.model import graph
-from cvxbirl.model.features import Features, as_features
+from cvxbirl.model.features import Features, without_offsets
 from cvxbirl.model.policies import pooled
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics import rounding
@@ -73,13 +73,13 @@ class DecisionGapForm(Objective, ConvexForm):
         mdp = problem.stacked.mdp
         counts = problem.stacked.counts
         self.features, twins = (
-            _without_offsets(problem.stacked.features),
+            without_offsets(problem.stacked.features),
             problem.stacked.features.twins,
         )
         self.pairs = mdp.available & (twins.ravel() == np.arange(twins.size)).reshape(mdp.shape)
         self.trimmed = self.features
         if problem.stacked.has_outliers:
-            self.trimmed = _without_offsets(problem.stacked.trimmed_features)
+            self.trimmed = without_offsets(problem.stacked.trimmed_features)
         random = _random_policy(problem.stacked)
         chance = counts.sum(axis=1, keepdims=True) * random  # a random expert's counts
         self.counts = pooled(counts, twins)[self.pairs]
@@ -167,20 +167,6 @@ class DecisionGapForm(Objective, ConvexForm):
         values = optimise(mdp, reward, PLAN_ACCURACY * np.abs(reward).max())[0]
         slack = (values[:, None] - q_values(mdp, reward, values))[counts > 0].clip(0)
         return {"mean_slack": float(counts[counts > 0] @ slack / counts.sum())}
-
-
-def _without_offsets(features: Features) -> Features:
-    """Where nothing ends V absorbs a constant, so a feature of one sign is moved to start at 0.
-
-    Such a feature has no zeros to lose, and a large offset would cost the solvers their digits.
-    """
-    mdp = features.mdp
-    rows = features.matrix[mdp.available.ravel()]
-    offsets = np.clip(0, rows.min(axis=0).toarray(), rows.max(axis=0).toarray()).reshape(1, -1)
-    if mdp.ends.any() or not offsets.any():
-        return features
-    shift = sp.csr_array(1.0 * mdp.available.reshape(-1, 1)) @ sp.csr_array(offsets)
-    return as_features(mdp, features.matrix - shift, features.names)
 
 
 def _random_policy(problem: Problem) -> Array:

@@ -143,6 +143,33 @@ def as_features(mdp: MDP, features: Any, names: Iterable[Any] | None = None) -> 
     return _finite(Features(mdp, given, per_state, labels))
 
 
+def without_offsets(features: Features, least: float = 0) -> Features:
+    """Each feature of one sign, moved to start at 0. The same object if none is moved.
+
+    Where nothing ends, V absorbs a constant, so no behaviour changes. Such a feature has no zeros
+    to lose, and a large offset would cost a solver or a Hessian its digits.
+
+    Args:
+        least: an offset stays if it is less than this many times its feature's range.
+    """
+    mdp = features.mdp
+    if mdp.ends.any():
+        return features
+    matrix = features.matrix
+    available = mdp.available.ravel()
+    full = np.flatnonzero(np.bincount(matrix.indices, minlength=len(features)) == available.sum())
+    if not len(full):
+        return features
+    values = matrix[:, full].toarray()[available]
+    nearest = np.clip(0, values.min(axis=0), values.max(axis=0))
+    offsets = np.zeros(len(features))
+    offsets[full] = np.where(np.abs(nearest) >= least * np.ptp(values, axis=0), nearest, 0)
+    if not offsets.any():
+        return features
+    shift = sp.csr_array(1.0 * available[:, None]) @ sp.csr_array(offsets[None])
+    return as_features(mdp, matrix - shift, features.names)
+
+
 def _one_per_state(mdp: MDP, names: Iterable[Any] | None) -> Features:
     """An indicator for each state."""
     labels = mdp.states if names is None else as_labels(names, mdp.n_states, "feature_names")

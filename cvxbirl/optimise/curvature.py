@@ -13,7 +13,8 @@ import scipy.sparse as sp
 
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import Product, Symmetric
-from cvxbirl.optimise.target import Evaluation, Space, Target
+from cvxbirl.optimise.space import WeightSpace
+from cvxbirl.optimise.target import Evaluation, Target
 
 NEGATIVE = 1e-10  # a negative eigenvalue beyond this share of the largest is no rounding
 POWELL = 0.7  # the most of its curvature along a step that one BFGS update may take away
@@ -67,7 +68,8 @@ class DenseCurvature:
     def flattened(self, move: Array, fall: Array) -> "DenseCurvature":
         """A damped BFGS update, if the gradient fell less over this move than H foretold."""
         foretold_fall = self @ move
-        foretold, seen = move @ foretold_fall, move @ fall
+        foretold = move @ foretold_fall
+        seen = move @ fall
         if not 0 < foretold > seen:
             return self
         share = min(1, POWELL * foretold / (foretold - seen))
@@ -78,12 +80,13 @@ class DenseCurvature:
 
 
 def _with_density(target: Target, matrix: Symmetric) -> Array:
+    """The matrix in x, plus the density's curvature."""
     scale = np.outer(target.spread, target.spread)
     total = target.visible(target.visible(matrix.dense / scale).T)
     # Stiffness keeps rounding from moving the weights where nothing else holds them.
     held = np.diag(1.0 * ~target.movable)
     if not target.density.root.nnz and not _has_bounds(target):
-        held += target.idle @ target.idle.T
+        held += target.movable_null @ target.movable_null.T
     total += np.abs(total).max() * held
     if target.density.root.nnz:
         movable = np.outer(target.movable, target.movable)
@@ -100,11 +103,15 @@ def _has_bounds(target: Target) -> bool:
 class ProductCurvature:
     """H by its products. Solves are by conjugate gradients."""
 
-    def __init__(self, space: Space, matrix: Symmetric, stand_in: Symmetric) -> None:
-        self.space, self.matrix, self.stand_in = space, matrix, stand_in
-        self.accuracy, self.iterations = CG_ACCURACY, CG_ITERATIONS
+    def __init__(self, space: WeightSpace, matrix: Symmetric, stand_in: Symmetric) -> None:
+        self.space = space
+        self.matrix = matrix
+        self.stand_in = stand_in  # takes its place if it proves indefinite
+        self.accuracy = CG_ACCURACY
+        self.iterations = CG_ITERATIONS
         self._shrink = (space.movable / space.spread)[:, None]
-        self._root, self._root_transposed = space.density.root, space.density.root.T
+        self._root = space.density.root
+        self._root_transposed = self._root.T
         self._damping = 0.0  # of the first solve, which the preconditioner is made for
 
     def __matmul__(self, vectors: Array) -> Array:
@@ -122,7 +129,8 @@ class ProductCurvature:
 
     def _conjugate_gradients(self, right: Array, damping: float) -> Array | None:
         """For all columns at once, so that they share each product. None if H is indefinite."""
-        solution, residual = np.zeros(right.shape), right.copy()
+        solution = np.zeros(right.shape)
+        residual = right.copy()
         direction = self._preconditioned(residual)
         size = first = np.sum(residual * direction, axis=0)
         for _ in range(self.iterations):
@@ -137,7 +145,8 @@ class ProductCurvature:
             length = np.divide(size, along, out=np.zeros(len(size)), where=going)
             solution += length * direction
             residual -= length * image
-            steepest, before = self._preconditioned(residual), size
+            steepest = self._preconditioned(residual)
+            before = size
             size = going * np.sum(residual * steepest, axis=0)
             direction = steepest + size / np.where(going, before, 1) * direction
         return solution

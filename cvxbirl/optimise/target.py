@@ -5,7 +5,6 @@ They work in the coordinates x = spread·w, in which a unit of each weight matte
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.optimise.concave import OutsideDomain, Plane
-from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.space import WeightSpace
 
 FARTHEST = 1e12  # in x; beyond this a double cannot tell a unit step from rounding for long
 FLOOR = 0.01  # near a value of zero, the tolerance is relative to this share of the target's size
@@ -43,6 +42,8 @@ E = TypeVar("E", bound=Evaluation)
 
 @dataclass(frozen=True, eq=False)
 class Iterate(Generic[E]):
+    """A point of a climb."""
+
     weights: Array
     x: Array
     point: E
@@ -51,41 +52,16 @@ class Iterate(Generic[E]):
 
 @dataclass(frozen=True, eq=False)
 class Maximum(Generic[E]):
+    """Where a climb stopped."""
+
     at: Iterate[E]
     gap: float  # the gain that one more step promises
     converged: bool
 
 
-@dataclass(eq=False)
-class Space:
-    """The weights, with their prior and their scales."""
-
-    density: LogDensity
-    spread: Array
-    ignored: Array | None = None  # (K, D), orthonormal in x: directions that leave f as it is
-
-    @cached_property
-    def movable(self) -> Array:
-        """The weights that the density does not fix."""
-        return self.density.support.low < self.density.support.high
-
-    @cached_property
-    def idle(self) -> Array:
-        """The ignored directions that move no fixed weight, (K, D)."""
-        if self.ignored is None or not self.ignored.size:
-            return np.zeros((len(self.spread), 0))
-        on_fixed = self.ignored[~self.movable]
-        overlaps, axes = np.linalg.eigh(on_fixed.T @ on_fixed)
-        return self.ignored @ axes[:, overlaps < 1e-14]
-
-    def visible(self, vectors: Array) -> Array:
-        """Without their parts along fixed weights and idle directions, which are only rounding."""
-        return (self.movable * vectors.T).T - self.idle @ (self.idle.T @ vectors)
-
-
 @dataclass(eq=False, kw_only=True)
-class Target(Space, Generic[E]):
-    """A function to maximise there."""
+class Target(WeightSpace, Generic[E]):
+    """A function to maximise over a space of weights."""
 
     function: Callable[[Array, E | None], E]  # given a nearby evaluation; may raise OutsideDomain
     size: float = 1.0  # of the function's values
@@ -102,13 +78,14 @@ class Target(Space, Generic[E]):
         try:
             point = self.function(weights, near.point if near else None)
         except OutsideDomain as outside:
-            self.cuts += [outside.cut] if outside.cut and self.dense else []
+            if outside.cut and self.dense:
+                self.cuts.append(outside.cut)
             return None
         return Iterate(weights, x, point, point.value + self.density.value(weights))
 
     def after(self, here: Iterate[E], move: Array) -> Iterate[E] | None:
         """The iterate that a move in x leads to."""
-        return self.at(self.density.support.project((here.x + move) / self.spread), here)
+        return self.at(self.support.project((here.x + move) / self.spread), here)
 
     def gradient(self, here: Iterate[E]) -> Array:
         """In x, of all but the density's absolute values."""
@@ -116,4 +93,5 @@ class Target(Space, Generic[E]):
         return own + self.movable * self.density.gradient(here.weights) / self.spread
 
     def tolerance(self, value: float) -> float:
+        """The promised gain at which a climb that has reached this value may stop."""
         return self.relative_tolerance * (abs(value) + FLOOR * self.size)

@@ -7,8 +7,8 @@ import numpy as np
 from cvxbirl import __version__
 from cvxbirl.errors import InputError, SamplingError, needs_memory
 from cvxbirl.fitting.methods import resolve
-from cvxbirl.fitting.mode import Options
 from cvxbirl.fitting.progress import progress_line
+from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
 from cvxbirl.model.endless import refuse_endless

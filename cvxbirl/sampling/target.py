@@ -9,16 +9,18 @@ from scipy.linalg import null_space
 
 from cvxbirl import switches
 from cvxbirl.errors import InputError, UnboundedError
+from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, widening
-from cvxbirl.fitting.determination import within
 from cvxbirl.fitting.identification import is_dense
-from cvxbirl.fitting.mode import Mode, Options, find_mode, settled_prior
-from cvxbirl.fitting.standard_errors import standard_errors
+from cvxbirl.fitting.mode import find_mode
+from cvxbirl.fitting.standard_errors import with_errors
+from cvxbirl.fitting.task import Mode, Options
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.space import within
 from cvxbirl.priors import Prior
 from cvxbirl.results.uncertainty import exceeds_chance
 from cvxbirl.sampling.boundary import Boundary, Curved, equations
@@ -28,7 +30,7 @@ DEPENDENT = 1e-11  # a singular value below this share of the largest is zero
 
 @dataclass(frozen=True, eq=False)
 class LogPosterior:
-    """A posterior in the conditioned weights (see `Conditioned`). It can be sent to a process."""
+    """A posterior in the working weights (see `WeightSpace`). It can be sent to a process."""
 
     likelihood: Likelihood
     problem: Problem
@@ -56,9 +58,12 @@ class Evaluator:
         objective = target.likelihood.objective(target.problem)
         objective.forget_regions()
         assert isinstance(objective, Differentiable)
-        self.target, self.objective, self.count = target, objective, 0
+        self.target = target
+        self.objective = objective
+        self.count = 0  # of the likelihood's evaluations
         self._last: Point | None = None
-        self._root, self._absolute = target.prior.root, target.prior.absolute
+        self._root = target.prior.root
+        self._absolute = target.prior.absolute
         self._transposed = self._root.T.tocsr()
 
     def point(self, weights: Array) -> Point | None:
@@ -77,7 +82,8 @@ class Evaluator:
         """The value and gradient, or None where the density is zero."""
         if (point := self.point(weights)) is None:
             return None
-        misfit, signs = self._root @ weights - self.target.prior.target, np.sign(weights)
+        misfit = self._root @ weights - self.target.prior.target
+        signs = np.sign(weights)
         value = point.value - misfit @ misfit - self._absolute @ np.abs(weights)
         return value, point.gradient - 2 * (self._transposed @ misfit) - self._absolute * signs
 
@@ -98,20 +104,20 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
     support = posterior.prior.density(problem.features).support
     curved = Curved.of(support)
     mode = find_mode(problem, posterior, options)
-    if (copies := _design_effect(mode) if mode.norm_weight else 1) > 1:
-        assert problem.demos is not None
-        problem = problem.replace(
-            demos=problem.demos.replace(weights=problem.demos.weights / copies)
-        )
+    design_effect = _design_effect(mode) if mode.norm_weight else 1
+    if problem.demos is not None and design_effect > 1:
+        tempered = problem.demos.replace(weights=problem.demos.weights / design_effect)
+        problem = problem.replace(demos=tempered)
         mode = find_mode(problem, posterior, replace(options, start=mode.weights))
-    weights, norm_weight = mode.solution.weights, mode.norm_weight
-    prior, conditioned = settled_prior(posterior.prior, norm_weight), mode.conditioned
-    density, basis = prior.density_in(problem), conditioned.weights(np.eye(len(weights)))
-    own = conditioned.density(density)
-    spread = conditioned.identification.spread * mode.task.objective.beta
+    weights = mode.solution.weights
+    norm_weight = mode.norm_weight
+    prior = settled_prior(posterior.prior, norm_weight)
+    own = mode.space.density
+    basis = mode.space.to_user(np.eye(len(weights)))
+    spread = mode.space.spread * mode.task.objective.beta
     target = LogPosterior(
         posterior.likelihood,
-        conditioned.problem,
+        mode.task.problem,
         LogDensity.flat(len(weights), root=own.root, target=own.target, absolute=own.absolute),
         Boundary.of(support, basis),
         curved,
@@ -121,20 +127,20 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
     )
     if not target.free.size:
         raise InputError(f"{prior} fixes every weight, so there is nothing to draw. Free one.")
-    if norm_weight is not None and not density.support.is_bounded:
+    if norm_weight is not None and not support.is_bounded:
         target = _held(target, norm_weight)
     planner = mode.task.objective.planner
-    evaluations = planner.plans + planner.cache_hits if planner else mode.task.origin.evaluations
-    return Prepared(target, weights, prior, evaluations, copies)
+    evaluations = planner.plans + planner.cache_hits if planner else mode.task.baseline.evaluations
+    return Prepared(target, weights, prior, evaluations, design_effect)
 
 
 def _check(problem: Problem, likelihood: Likelihood) -> None:
     if not is_dense(problem, switches.MAX_DENSE_WEIGHTS):
         raise InputError(
             f"Sampling takes at most {switches.MAX_DENSE_WEIGHTS:,} weights, and "
-            f"{switches.MAX_DENSE_CELLS:,} "
-            f"weights times states (times goals). This problem has {len(problem.features):,} "
-            "weights. Give it fewer features, or use `fit` and its standard errors."
+            f"{switches.MAX_DENSE_CELLS:,} weights times states (times goals). This problem has "
+            f"{len(problem.features):,} weights. Give it fewer features, or use `fit` and its "
+            "standard errors."
         )
     objective = likelihood.objective(problem)
     if not (isinstance(objective, Differentiable) and objective.is_probability):
@@ -148,17 +154,15 @@ def _design_effect(mode: Mode) -> float:
     """How many demonstrated decisions are worth one independent one. 1, unless people differ.
 
     It is the factor by which clustering widens the variance of the worst weight, if that is more
-    than chance explains. Among few trajectories it is at least the mean factor over the weights.
+    than chance explains.
     """
-    point, conditioned, settled = mode.solution.point, mode.conditioned, mode.settled
-    assert settled is not None
-    if conditioned.problem.demos is None or point is None or point.scores is None:
+    point = mode.solution.point
+    if mode.task.problem.demos is None or point is None or point.scores is None:
         return 1
     if (groups := point.scores.copies.sum()) < FEW_TRAJECTORIES.start:
         return 1
     plain, clustered = (
-        standard_errors(kind, settled, conditioned, 0 * mode.weights).standard_errors
-        for kind in ("hessian", "clustered")
+        with_errors(mode, kind).standard_errors for kind in ("hessian", "clustered")
     )
     if plain is None or clustered is None or not (known := plain > 0).any():
         return 1

@@ -35,7 +35,9 @@ class Plain:
 
 def target(function, size, dense=True, **bounds):
     flat = LogDensity.uniform(Support.of(size, **bounds))
-    return Target(flat, np.ones(size), function=lambda w, warm: function(w), dense=dense)
+    return Target(
+        flat, np.ones(size), np.zeros((size, 0)), function=lambda w, warm: function(w), dense=dense
+    )
 
 
 @pytest.mark.parametrize("dense", [True, False])

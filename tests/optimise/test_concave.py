@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse as sp
 
 from cvxbirl.optimise import cutting_planes, interior, polyhedral, solvers
-from cvxbirl.optimise.basis import better_basis
+from cvxbirl.optimise.basis import reduced_basis
 from cvxbirl.optimise.concave import Concave, Link, NoMaximum, OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.normal_equations import NormalEquations
@@ -108,9 +108,9 @@ def test_the_normal_equations_are_solved_with_singletons_and_dense_rows(fills_in
 def test_a_basis_drops_dependent_columns_and_keeps_a_date_beside_a_constant():
     days = np.arange(6.0)
     table = np.column_stack([1 + 0 * days, 20220701 + days, days**2, 2 * days**2])
-    basis = better_basis(sp.csr_array(table), np.abs(table).max(axis=0))
+    basis = reduced_basis(sp.csr_array(table), np.abs(table).max(axis=0))
     assert basis.columns.shape == (4, 3) and np.linalg.cond(table @ basis.columns) < 10
     coordinates = np.linalg.lstsq(table @ basis.columns, days + days**2)[0]
     np.testing.assert_allclose(basis.weights(coordinates), [-20220701, 1, 0.5, 0.25], rtol=1e-2)
     np.testing.assert_allclose(table @ basis.weights(coordinates), days + days**2, atol=1e-6)
-    assert better_basis(sp.csr_array(TABLE), np.ones(3)) is None
+    assert reduced_basis(sp.csr_array(TABLE), np.ones(3)) is None
