@@ -66,6 +66,8 @@ class Prior(ABC):
 
 @dataclass(frozen=True, repr=False)
 class Product(Prior):
+    """Two priors at once: their log densities add, and their supports intersect."""
+
     left: Prior
     right: Prior
 
@@ -120,7 +122,8 @@ class Fixed(Prior):
         vars(self)["weights"] = {str(name): float(value) for name, value in self.weights.items()}
 
     def density(self, features: Features) -> LogDensity:
-        low, high = np.full(len(features), -np.inf), np.full(len(features), np.inf)
+        low = np.full(len(features), -np.inf)
+        high = np.full(len(features), np.inf)
         column = {name: k for k, name in enumerate(features.names)}
         for name, value in self.weights.items():
             if name not in column:
@@ -141,13 +144,15 @@ class Box(Prior):
     is_constraint = True
 
     def __post_init__(self) -> None:
-        low, high = floats(self.low, "Box: low"), floats(self.high, "Box: high")
+        low = floats(self.low, "Box: low")
+        high = floats(self.high, "Box: high")
         matched = low.shape == high.shape or 1 in (low.size, high.size)
         if not matched or not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
             raise InputError(f"{self} is empty. Give each weight a low that is at most its high.")
 
     def density(self, features: Features) -> LogDensity:
-        low, high = _each(self.low, features, "Box: low"), _each(self.high, features, "Box: high")
+        low = _each(self.low, features, "Box: low")
+        high = _each(self.high, features, "Box: high")
         return _uniform(features, low=low, high=high)
 
 
@@ -264,6 +269,7 @@ def _require_positive(value: Any, name: str) -> None:
 
 
 def _each(value: Any, features: Features, name: str) -> Array:
+    """A parameter as one number for each feature, (K,)."""
     array = floats(value, name)
     if array.shape not in ((), (1,), (len(features),)):
         raise InputError(
@@ -278,12 +284,15 @@ def _brief(value: Any) -> str:
     if np.ndim(value) == 0:
         return str(value)
     numbers = [f"{number:.10g}" for number in np.ravel(value)[:MAX_SHOWN]]
-    rest = [f"... {np.size(value)} in all"] if np.size(value) > MAX_SHOWN else []
-    return f"[{', '.join(numbers + rest)}]"
+    if np.size(value) > MAX_SHOWN:
+        numbers.append(f"... {np.size(value)} in all")
+    return f"[{', '.join(numbers)}]"
 
 
 def _spans_a_constant(rows: Sparse, sizes: Array) -> bool:
-    scaled, ones = rows @ sp.diags_array(1 / sizes), np.ones(rows.shape[0])
+    """Whether some weights give every one of these rows a reward of 1."""
+    scaled = rows @ sp.diags_array(1 / sizes)
+    ones = np.ones(rows.shape[0])
     weights = lsqr(scaled, ones, atol=1e-15, btol=1e-15, iter_lim=100)[0]
     return bool(np.abs(scaled @ weights - 1).max() < 1e-12)
 
@@ -293,7 +302,7 @@ def _short_root(rows: Sparse, centred: bool) -> Sparse:
     height, width = rows.shape
     if not centred and np.diff(rows.indptr).max() <= 1:
         return sp.diags_array(np.sqrt(np.bincount(rows.indices, rows.data**2, width))).tocsr()
-    mean = rows.mean(axis=0) * centred
+    mean = rows.mean(axis=0) if centred else np.zeros(width)
     if width <= switches.DENSE_WEIGHTS:
         blocks = (rows[block].toarray() - mean for block in row_blocks(height, width))
         return sp.csr_array(triangular_root(blocks, width))

@@ -22,7 +22,10 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import FAR, dual_bound
 from cvxbirl.optimise.trace import Trace
 
-RELATIVE_GAP = 1e-6  # solvers reach 1e-9 on small programs, but not on the largest
+# An answer has converged when its bound is within this share of its value. Solvers reach 1e-9 on
+# small programs, but not on the largest.
+RELATIVE_GAP = 1e-6
+SLIGHT_GAIN = 0.01  # of the tolerance: a bound this tight is not worth a solver's time
 WIDENING = 30  # how much a box grows when it holds the answer back; five times reach FAR
 
 
@@ -74,7 +77,8 @@ class NoMaximum(Exception):
     """The target was still rising at these weights, which are as far as a solver can see."""
 
     def __init__(self, weights: Array, value: float) -> None:
-        self.weights, self.value = weights, value
+        self.weights = weights
+        self.value = value
 
 
 class Oracle(Protocol):
@@ -88,6 +92,8 @@ class Oracle(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class BoundedMaximum:
+    """An answer, with a bound on how much better any other can be."""
+
     weights: Array
     value: float  # of the target, at the weights
     bound: float  # on its maximum
@@ -117,18 +123,24 @@ class Concave:
     repair: Callable[[Array], Array | None] = lambda weights: weights
 
     def value(self, f: float, weights: Array) -> float:
+        """The target, given f at these weights."""
         return self.link(f) + self.prior.value(weights)
 
     def size(self, value: float) -> float:
+        """The size against which a gap at this value is measured."""
         return max(abs(value), self.negligible)
 
     def tolerance(self, value: float) -> float:
+        """The gap at which an answer of this value has converged."""
         return RELATIVE_GAP * self.size(value)
 
     def answer(
         self, weights: Array, value: float, bound: float, multipliers: Callable[[], Array] | None
     ) -> BoundedMaximum:
-        """A bound well below the value shows that one of them is wrong, so it fails too."""
+        """An answer that has converged if its bound and its value agree.
+
+        A bound well below the value shows that one of them is wrong, so it fails too.
+        """
         converged = abs(bound - value) <= self.tolerance(value)
         return BoundedMaximum(weights, value, bound, converged, multipliers)
 
@@ -138,21 +150,17 @@ class Concave:
         It is tight if the maximum is at `near`, where the prior's tangent is taken.
         """
         prior = self.prior
-        value, slope = plane(near) + prior.value(near), plane.slope + prior.gradient(near)
+        value = plane(near) + prior.value(near)
+        slope = plane.slope + prior.gradient(near)
         gain = prior.linear_gain(slope, near, centre - radius, centre + radius)
-        if (
-            prior.support.needs_solver and gain > self.tolerance(value) / 100
-        ):  # the closed form ignores them
-            step, size = cp.Variable(len(near)), self.size(value)
+        # The closed form leaves out the constraints that need a solver.
+        if prior.support.needs_solver and gain > SLIGHT_GAIN * self.tolerance(value):
+            step = cp.Variable(len(near))
+            size = self.size(value)
             rise = (plane.slope * radius) @ step + prior.change(near, radius, step)
             box = cp.abs(step + (near - centre) / radius) <= 1
-            gain = min(
-                gain,
-                size
-                * dual_bound(
-                    rise / size, [box, *prior.support.step_constraints(near, radius, step)]
-                ),
-            )
+            allowed = prior.support.step_constraints(near, radius, step)
+            gain = min(gain, size * dual_bound(rise / size, [box, *allowed]))
         # At power 2 neither the link nor the log prior is ever positive.
         return value + gain if self.link.power == 1 else min(value + gain, 0)
 
@@ -168,7 +176,8 @@ def widening(
     Raises:
         NoMaximum: if the target rises to the edge of the widest box.
     """
-    best, widest = None, FAR * radius
+    best = None
+    widest = FAR * radius
     extent = target.prior.support.extent(np.inf * radius)
     while True:
         answer = within(radius)
@@ -176,7 +185,8 @@ def widening(
             rise = np.inf if best is None else answer.value - best.value
             if best is not None and best.converged and rise <= target.tolerance(best.value) / 2:
                 return best  # the target is level beyond the last box
-            best, open_sides = answer, extent > radius - np.abs(centre)
+            best = answer
+            open_sides = extent > radius - np.abs(centre)
             at_edge = (open_sides & (np.abs(best.weights - centre) > radius / 2)).any()
             if not at_edge or target.trace.reached_limit:
                 return best

@@ -22,7 +22,7 @@ from cvxbirl.optimise.solvers import solve, solved
 ROUGHNESS = 0.002  # an evaluation may be off by this share of the present gap
 FIRST_CAUTION = 0.5  # the best point's share of the next one
 CAUTION_CHANGE = 0.1  # down after a success; after a failure, up by this share of what is left
-MOST_CAUTION = 0.95
+MOST_CAUTION = 0.95  # the most that it rises to
 CLOSE_UP = 1e-4  # the share of the first box in which an answer that falls short is refined
 USEFUL_CUT = 0.01  # a plane must lower the master's answer by this share of the gap
 
@@ -30,8 +30,12 @@ USEFUL_CUT = 0.01  # a plane must lower the master's answer by this share of the
 def maximise(
     target: Concave, oracle: Oracle, start: Array, guess: Array | None = None
 ) -> BoundedMaximum:
-    """From a start in the prior's support and f's domain. A guess need only be in the support."""
-    search, radius = _Search(target, oracle, start), 2 * np.maximum(target.unit, np.abs(start))
+    """The maximum, from a start in the prior's support and f's domain.
+
+    A guess need only be in the support.
+    """
+    search = _Search(target, oracle, start)
+    radius = 2 * np.maximum(target.unit, np.abs(start))
     search.evaluate(start, 0)
     if guess is not None:
         share = 1 / max(1, 2 * np.abs((guess - start) / radius).max())
@@ -60,6 +64,8 @@ class _Proposal:
 
 @dataclass(eq=False)
 class _Search:
+    """The planes and feasibility cuts found so far, and the best point with its value."""
+
     target: Concave
     oracle: Oracle
     centre: Array
@@ -70,14 +76,17 @@ class _Search:
 
     def within(self, radius: Array) -> BoundedMaximum:
         """Iterate until the gap in this box is half the tolerance, or the limit is reached."""
-        target, caution = self.target, FIRST_CAUTION
+        target = self.target
+        caution = FIRST_CAUTION
         for _ in target.trace.allowance():
             proposal = self.master(radius)
-            gap, enough = proposal.value - self.value, target.tolerance(self.value) / 2
+            gap = proposal.value - self.value
+            enough = target.tolerance(self.value) / 2
             target.trace.tick(self.value, gap)
             if gap <= enough:
                 return self.answer(proposal, radius)
-            before, weights = self.value, caution * self.best + (1 - caution) * proposal.weights
+            before = self.value
+            weights = caution * self.best + (1 - caution) * proposal.weights
             plane = self.evaluate(weights, ROUGHNESS * gap)
             if plane is None:
                 caution = max(caution, CAUTION_CHANGE)
@@ -92,7 +101,8 @@ class _Search:
 
     def evaluate(self, weights: Array, accuracy: float) -> Plane | None:
         """Add the plane at these weights and return it, or else add a feasibility cut."""
-        target, link = self.target, self.target.link
+        target = self.target
+        link = self.target.link
         try:
             f, plane = self.oracle(weights, accuracy / link.beta if link.power == 1 else 0)
         except OutsideDomain as outside:
@@ -101,20 +111,28 @@ class _Search:
             return None
         self.planes.append(plane)
         if target.value(f, weights) > self.value:
-            self.best, self.value = weights, target.value(f, weights)
+            self.best = weights
+            self.value = target.value(f, weights)
             target.trace.path.append(weights)
         return plane
 
     def master(self, radius: Array) -> _Proposal:
         """Solved for the step from the centre in units of the radius, with rows of size 1."""
-        target, prior, link, centre = self.target, self.target.prior, self.target.link, self.centre
-        size, n_planes = target.size(self.value), len(self.planes)
+        target = self.target
+        prior = self.target.prior
+        link = self.target.link
+        centre = self.centre
+        size = target.size(self.value)
+        n_planes = len(self.planes)
         f_size = (size / link.beta) ** (1 / link.power)
         rows = np.array([[p(centre), *p.slope * radius, 0] for p in self.planes + self.cuts])
-        rows[:n_planes, 0] -= rows[:n_planes, 0].min() if link.power == 1 else 0
-        rows[:n_planes, -1], rows[n_planes:] = -f_size, -rows[n_planes:]
+        if link.power == 1:  # a constant in f then moves no maximum
+            rows[:n_planes, 0] -= rows[:n_planes, 0].min()
+        rows[:n_planes, -1] = -f_size
+        rows[n_planes:] = -rows[n_planes:]
         spans = np.abs(rows).max(axis=1)
-        step, f = cp.Variable(len(centre)), cp.Variable(1)
+        step = cp.Variable(len(centre))
+        f = cp.Variable(1)
         below = rows / spans[:, None] @ cp.hstack([np.ones(1), step, f]) >= 0
         goal = link.expression(f[0], f_size) + prior.change(centre, radius, step)
         constraints = [
@@ -140,12 +158,17 @@ class _Search:
 
     def answer(self, proposal: _Proposal, radius: Array) -> BoundedMaximum:
         """The master only proposes multipliers. The bound that they imply is worked out here."""
-        target, link, n_planes = self.target, self.target.link, len(self.planes)
-        shares, rate = proposal.multipliers.copy(), proposal.multipliers[:n_planes].sum()
+        target = self.target
+        link = self.target.link
+        n_planes = len(self.planes)
+        shares = proposal.multipliers.copy()
+        rate = proposal.multipliers[:n_planes].sum()
         if link.power == 1:
-            shares, rate = shares * link.beta / rate, link.beta
+            shares = shares * link.beta / rate
+            rate = link.beta
         table = np.array([[p.height, *p.slope, 1] for p in self.planes + self.cuts])
-        table[n_planes:, :-1], table[n_planes:, -1] = -table[n_planes:, :-1], 0
+        table[n_planes:, :-1] = -table[n_planes:, :-1]
+        table[n_planes:, -1] = 0
         height, *slope, _ = shares @ table
         mixture = Plane(height + link.intercept(rate), np.array(slope))
         bound = target.bound(mixture, proposal.weights, self.centre, radius)

@@ -1,4 +1,8 @@
-"""Levenberg-Marquardt damping: how far a local model is trusted."""
+"""Levenberg-Marquardt damping: how far a local model is trusted.
+
+A step maximises the model with H + λI in place of its curvature H. The damping λ falls after a step
+that gains about what the model promised, and rises after one that fails.
+"""
 
 from contextlib import suppress
 
@@ -8,45 +12,56 @@ from cvxbirl.errors import SolverError
 from cvxbirl.optimise.step import LocalModel, TrialStep
 
 LIGHT = 1e-7  # the damping to begin with, relative to the target's size
-LEAST = 1e-13  # likewise, and all but none
+LEAST = 1e-13  # the least that it falls to, likewise: all but none
 SUFFICIENT = 0.01  # a step is taken if it gains this share of what was promised
 GOOD = 0.7  # and the model is trusted much more if it gains this share
-FAST_DECREASE, SLOW_DECREASE = 10, 1.5
+FAST_DECREASE = 10  # the damping is divided by this after a good step
+SLOW_DECREASE = 1.5  # and by this after one that is only sufficient
 INCREASE = 4  # after a failed step, the next is about this many times shorter
-UNDAMPED_TRIES, MAX_UNDAMPED_TRIES = 2, 8  # without progress; the more if much is still promised
+UNDAMPED_TRIES = 2  # undamped steps that may bring no progress before a search ends
+MAX_UNDAMPED_TRIES = 8  # the same, while the undamped model still promises much
 STALL = 1e3  # tolerances that may still be promised when no step helps: rounding is in the way
-SOLVER_TRIES = 8
+SOLVER_TRIES = 8  # times that the damping is raised for a solver that fails on a step
 
 
 class Damping:
+    """The damping λ as `value`, for a target whose values have this size."""
+
     def __init__(self, size: float) -> None:
-        self.size, self.value, self._tries = size, LIGHT * size, 0
+        self.size = size
+        self.value = LIGHT * size
+        self._tries = 0
 
     def propose(self, model: LocalModel, tolerance: float) -> TrialStep:
         """The next step to try. If it promises no more than the tolerance, the search is over."""
         step = self._step(model)
         if step.gain <= tolerance and self._deserves_another_try(model, step, tolerance):
-            self.value, self._tries = self._least(model), self._tries + 1
+            self.value = self._least(model)
+            self._tries = self._tries + 1
             step = self._step(model)
         # Far from here a likelihood saturates, and its model says nothing.
         reach = np.sqrt(len(step.move)) + np.linalg.norm(model.here.x)
-        while (length := np.linalg.norm(step.move)) > reach and step.gain > tolerance:
+        while np.linalg.norm(step.move) > reach and step.gain > tolerance:
+            length = np.linalg.norm(step.move)
             self.value = max(2 * self.value, float(step.gain / reach / length))
             step = self._step(model)
         return step
 
     def succeeded(self, model: LocalModel, step: TrialStep, rise: float, tolerance: float) -> None:
+        """Lower the damping after a step that was taken, and gained `rise`."""
         decrease = FAST_DECREASE if rise > GOOD * step.gain else SLOW_DECREASE
         self.value = max(self._least(model), self.value / decrease)
         if rise > tolerance:
             self._tries = 0
 
     def failed(self, model: LocalModel, step: TrialStep) -> None:
+        """Raise the damping, so that the curvature along the step grows by `INCREASE`."""
         along = step.move @ (model.curvature @ step.move) / (step.move @ step.move or 1)
         self.value = INCREASE * self.value + (INCREASE - 1) * max(along, 0)
 
     @property
     def is_heavy(self) -> bool:
+        """Whether the damping is above its first value."""
         return self.value > LIGHT * self.size
 
     def final_gap(self, model: LocalModel, step: TrialStep) -> float:

@@ -26,15 +26,16 @@ from cvxbirl.optimise.solvers import FAR
 # objective's own curvature. It acts on steps only, so the solution stays the same. A nearly linear
 # program needs the second, which is too soft for some large ones to become feasible.
 SOFTNESSES = (1e-9, 1e-7)
-START = (1.0, 2.0)  # every surplus, and every multiplier; a smaller surplus triples the iterations
+START = (1.0, 2.0)  # the first surpluses and multipliers; smaller surpluses triple the iterations
 SLIVER = 1e-9  # units of room for a fixed weight, since the interior must not be empty
 TO_BOUNDARY = 0.995  # the share of the longest step that is taken
 CENTRING = (1e-3, 0.3)  # the range of the next mean product, as a share of the present one
-CORRECTORS = 7  # each costs a solve, about a tenth of an iteration
+CORRECTORS = 7  # the most in one step; each costs a solve, about a tenth of an iteration
 CORRECTOR_REACH = 0.25  # how much longer a corrector tries to make the step
 CENTRAL = 3  # products within this factor of their mean are left alone
-LONG_STEP = 0.9  # needs no corrector
-REFINEMENTS = 5  # most steps need none
+LONG_STEP = 0.9  # a step of this length needs no corrector
+SHORT_STEP = 0.5  # below this length, the primal and the dual step each go as far as they can
+REFINEMENTS = 5  # the most rounds of iterative refinement; most steps need none
 BALANCED = 1e-4  # an imbalance of this share of the complementarity needs no refinement
 STALLED = 0.01  # a step of this length gains next to nothing
 PATIENCE = 25  # steps that may stall, and late iterates that may fail their check
@@ -57,30 +58,36 @@ def maximise(target: Concave, function: Polyhedral, fills_in: bool = False) -> B
 
 def _answers(target: Concave, function: Polyhedral, fills_in: bool) -> Iterator[BoundedMaximum]:
     """The late iterates that are feasible, with their bounds, from one run for each softness."""
-    unit, scales = target.unit, function.scales(target.unit)
+    unit = target.unit
+    scales = function.scales(target.unit)
     program, lengths, size = _scaled(target, function)
     equations = NormalEquations(program.rows, program.quadratic, fills_in)
     for softness in SOFTNESSES:
         checks = 0
         for _, point in zip(target.trace.allowance(), iterates(program, equations, softness)):
-            x, complementarity = scales * point.x, size * (point.surplus @ point.multipliers)
+            x = scales * point.x
+            complementarity = size * (point.surplus @ point.multipliers)
             value = target.value(function.constant + function.gain @ x, x[-len(unit) :])
             target.trace.tick(value, complementarity)
             if complementarity > target.tolerance(value):
                 continue
             multipliers = size * point.multipliers[: len(lengths)] / lengths
-            if answer := checked(target, function, x, multipliers, target.link.beta):
+            answer = checked(target, function, x, multipliers, target.link.beta)
+            if answer:
                 yield answer
-            if (checks := checks + 1) > PATIENCE:
+            checks += 1
+            if checks > PATIENCE:
                 break
 
 
 @dataclass(frozen=True, eq=False)
 class QuadraticProgram:
+    """The program at the top of this module."""
+
     cost: Array
     quadratic: Sparse  # P
     rows: Sparse  # G
-    floors: Array  # h
+    right: Array  # h
 
     @cached_property
     def columns(self) -> Sparse:
@@ -95,6 +102,7 @@ class PrimalDual(NamedTuple):
     multipliers: Array
 
     def plus(self, step: "PrimalDual", primal: float = 1, dual: float = 1) -> "PrimalDual":
+        """The point after these shares of a step's primal and dual parts."""
         return PrimalDual(
             self.x + primal * step.x,
             self.surplus + primal * step.surplus,
@@ -102,6 +110,7 @@ class PrimalDual(NamedTuple):
         )
 
     def products(self, step: "PrimalDual", primal: float, dual: float) -> Array:
+        """Each surplus times its multiplier, after these shares of a step."""
         return (self.surplus + primal * step.surplus) * (self.multipliers + dual * step.multipliers)
 
     def lengths(self, step: "PrimalDual") -> Array:
@@ -114,7 +123,7 @@ def iterates(
     program: QuadraticProgram, equations: NormalEquations, softness: float
 ) -> Iterator[PrimalDual]:
     """Points that approach the solution, for as long as the arithmetic holds."""
-    point = PrimalDual(0 * program.cost, *(np.full_like(program.floors, each) for each in START))
+    point = PrimalDual(0 * program.cost, *(np.full_like(program.right, each) for each in START))
     stalls = 0
     while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED and stalls < PATIENCE:
         try:
@@ -124,9 +133,12 @@ def iterates(
         if not np.isfinite(step.x).all():
             return
         lengths = TO_BOUNDARY * point.lengths(step)
-        stalls += lengths.min() < STALLED
+        if lengths.min() < STALLED:
+            stalls += 1
         # Only equal lengths shrink a quadratic's imbalance evenly, but short steps need them apart.
-        point = point.plus(step, *(lengths if lengths.min() < 1 / 2 else 2 * [lengths.min()]))
+        if lengths.min() >= SHORT_STEP:
+            lengths[:] = lengths.min()
+        point = point.plus(step, *lengths)
         yield point
 
 
@@ -140,14 +152,17 @@ class _Newton:
         equations: NormalEquations,
         softness: float,
     ) -> None:
-        self.program, self.point = program, point
+        self.program = program
+        self.point = point
         self.softened = point.surplus + softness * point.multipliers
         self.solve = equations.factor(point.multipliers / self.softened)
-        self.infeasibility = program.rows @ point.x - program.floors - point.surplus
+        self.infeasibility = program.rows @ point.x - program.right - point.surplus
         self.imbalance = program.cost + self._imbalance(point)
 
     def step(self) -> PrimalDual:
-        point, residuals = self.point, (self.infeasibility, self.imbalance)
+        """Mehrotra's predictor and corrector, recentred and then refined."""
+        point = self.point
+        residuals = (self.infeasibility, self.imbalance)
         products = point.surplus * point.multipliers
         predictor = self._direction(-products, *residuals)
         primal, dual = point.lengths(predictor)
@@ -168,7 +183,8 @@ class _Newton:
 
     def _recentred(self, step: PrimalDual, aim: float) -> PrimalDual:
         """Lengthen the step by pulling outlying products towards the aim."""
-        point, lengths = self.point, self.point.lengths(step)
+        point = self.point
+        lengths = self.point.lengths(step)
         for _ in range(CORRECTORS):
             if lengths.min() > LONG_STEP:
                 break
@@ -178,23 +194,27 @@ class _Newton:
             longer = point.lengths(trial)
             if longer.prod() < lengths.prod():
                 break
-            step, lengths = trial, longer
+            step = trial
+            lengths = longer
         return step
 
     def _refined(self, step: PrimalDual) -> PrimalDual:
         """Iterative refinement, against the imbalance that the step would really leave."""
-        best, least = step, np.inf
+        best = step
+        least = np.inf
         for _ in range(REFINEMENTS + 1):
             left = self.imbalance + self._imbalance(step)
             if not np.abs(left).sum() < least:
                 break
-            best, least = step, np.abs(left).sum()
+            best = step
+            least = np.abs(left).sum()
             if least < BALANCED * (self.point.surplus @ self.point.multipliers):
                 break
             step = step.plus(self._direction(0, 0, left))
         return best
 
     def _imbalance(self, point: PrimalDual) -> Array:
+        """Px - Gᵀy: the gradient of the Lagrangian, less the cost."""
         return self.program.quadratic @ point.x - self.program.columns @ point.multipliers
 
 
@@ -203,12 +223,14 @@ def _scaled(target: Concave, function: Polyhedral) -> tuple[QuadraticProgram, Ar
 
     Also what each of f's rows, and the target, were divided by.
     """
-    prior, unit, scales = target.prior, target.unit, function.scales(target.unit)
+    prior = target.prior
+    unit = target.unit
+    scales = function.scales(target.unit)
     rows = function.rows @ sp.diags_array(scales)
     lengths = np.sqrt(rows.power(2).sum(axis=1))
     lengths[lengths == 0] = 1
     step = sp.eye_array(len(scales), format="csr")[-len(unit) :]
-    sliver = SLIVER * (prior.support.low == prior.support.high)
+    sliver = SLIVER * prior.support.is_fixed
     bounds = np.append(prior.support.low / unit - sliver, -prior.support.high / unit - sliver)
     box = sp.vstack([step, -step], format="csr")[bounds > -FAR]
     root = prior.root @ sp.diags_array(unit) @ step
@@ -218,6 +240,6 @@ def _scaled(target: Concave, function: Polyhedral) -> tuple[QuadraticProgram, Ar
         -gain / size,
         (2 * root.T @ root / size).tocsr(),
         sp.vstack([sp.diags_array(1 / lengths) @ rows, box], format="csr"),
-        np.append(function.floors / lengths, bounds[bounds > -FAR]),
+        np.append(function.right / lengths, bounds[bounds > -FAR]),
     )
     return program, lengths, size

@@ -1,4 +1,8 @@
-"""Damped Newton ascent on a smooth function, within a prior's support."""
+"""Damped Newton ascent on a smooth function, within a prior's support.
+
+Each step d maximises g·d - ½ dᵀ(H + λI)d over the support, for the gradient g, minus the Hessian H
+and the damping λ. That maximum, the step's promised gain, estimates the distance to the top.
+"""
 
 import numpy as np
 
@@ -9,12 +13,14 @@ from cvxbirl.optimise.step import LocalModel, TrialStep
 from cvxbirl.optimise.target import E, Iterate, Maximum, Target
 from cvxbirl.optimise.trace import Trace
 
-WORTH_A_LAST_STEP = 0.01  # of the tolerance
+WORTH_A_LAST_STEP = 0.01  # the last step is taken if it promises this share of the tolerance
 
 
 def newton(target: Target[E], start: Array, trace: Trace) -> Maximum[E] | None:
     """Climb until a step promises less than the tolerance. None if `start` is out of the domain."""
-    here, model, damping = target.at(start), None, Damping(target.size)
+    here = target.at(start)
+    model = None
+    damping = Damping(target.size)
     if here is None:
         return None
     trace.path.append(start)
@@ -33,7 +39,8 @@ def newton(target: Target[E], start: Array, trace: Trace) -> Maximum[E] | None:
         trial = target.after(here, step.move)
         if trial and trial.value - here.value > SUFFICIENT * step.gain:
             damping.succeeded(model, step, trial.value - here.value, tolerance)
-            here, model = trial, None
+            here = trial
+            model = None
             trace.path.append(here.weights)
         else:
             damping.failed(model, step)

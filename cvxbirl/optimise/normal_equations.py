@@ -23,8 +23,10 @@ from cvxbirl.numerics.factor import elimination_places, factor_in_order
 
 Solve = Callable[[Array], Array]
 
-DENSE_COLUMN = 5  # times the root of the number of rows, about where minimum degree turns slow
-DENSE_ROW = 10  # times as many entries as the median row has
+# A column is dense with this many entries times the root of the number of rows, which is about
+# where ordering by minimum degree turns slow.
+DENSE_COLUMN = 5
+DENSE_ROW = 10  # a row is dense with this many times the entries of the median row
 LEAST_DENSE_ROW = 30  # entries; fewer cause little fill, however short the others are
 MOST_DENSE_ROWS = 200  # each costs a solve at every iteration
 BLAS_SPEED = 100  # a dense matrix product's, for each term, as a multiple of a sparse one's
@@ -34,27 +36,38 @@ TINY = 1e-13  # the pivot along a direction that nothing constrains
 
 
 class NormalEquations:
-    """`fills_in` says that sparse factors would be full, as on a random graph."""
+    """The system for G = `rows` and P = `quadratic`, analysed once and factored for each D.
+
+    `fills_in` says that sparse factors would be full, as on a random graph.
+    """
 
     def __init__(self, rows: Sparse, quadratic: Sparse, fills_in: bool = False) -> None:
         heights = np.bincount(rows.indices, minlength=rows.shape[1])
         last = heights > DENSE_COLUMN * np.sqrt(rows.shape[0])
         dense = _dense_rows(rows[:, ~last])
         short = np.diff(rows.indptr) <= 1
-        self.dense, self.bounds, self.links = map(np.flatnonzero, (dense, short, ~dense & ~short))
+        # The indices of the dense rows, of those with one entry, and of all the others.
+        self.dense = np.flatnonzero(dense)
+        self.bounds = np.flatnonzero(short)
+        self.links = np.flatnonzero(~dense & ~short)
         links = rows[self.links]
         single = _singletons(links, ~last & (np.diff(quadratic.indptr) == 0))
         terms = np.sum(np.diff(links.indptr) ** 2.0)
         is_full = BLAS_SPEED * terms > len(self.links) * np.sum(~single) ** 2.0
-        self.fills_in, first = fills_in or is_full, np.flatnonzero(~single & ~last)
+        self.fills_in = fills_in or is_full
+        first = np.flatnonzero(~single & ~last)
         first = first if self.fills_in else _sparse_order(links, quadratic, first)
-        self.single, self.rest = np.flatnonzero(single), np.append(first, np.flatnonzero(last))
+        self.single = np.flatnonzero(single)
+        self.rest = np.append(first, np.flatnonzero(last))
         self.bound_squares = rows[self.bounds].power(2).T.tocsr()
         # Each singleton's coefficient and row, and that row's other entries.
         by_single = links[:, self.single].T.tocsr()
-        self.coefficients, self.single_rows = by_single.data, by_single.indices
-        self.rows, self.quadratic = links[:, self.rest], quadratic[self.rest][:, self.rest]
-        self.columns, self.partners = self.rows.T.tocsr(), self.rows[self.single_rows]
+        self.coefficients = by_single.data
+        self.single_rows = by_single.indices
+        self.rows = links[:, self.rest]
+        self.quadratic = quadratic[self.rest][:, self.rest]
+        self.columns = self.rows.T.tocsr()
+        self.partners = self.rows[self.single_rows]
         self.full_rows = self.rows.toarray() if is_full else None
         self.dense_columns = rows[self.dense].toarray().T
         self.sparse_rows = sp.diags_array(1.0 * ~dense) @ rows
@@ -62,7 +75,9 @@ class NormalEquations:
 
     def factor(self, scaling: Array) -> Callable[[Array, Array | float], tuple[Array, Array]]:
         """A function from a and b to x and y, where D has the diagonal `scaling`."""
-        solve, dense, columns = self._factor_sparse_rows(scaling), self.dense, self.dense_columns
+        solve = self._factor_sparse_rows(scaling)
+        dense = self.dense
+        columns = self.dense_columns
         through = np.array([solve(column) for column in columns.T]).reshape(columns.T.shape)
         schur = np.diag(1 / scaling[dense]) + through @ columns
 
@@ -77,8 +92,12 @@ class NormalEquations:
         return solve_all
 
     def _factor_sparse_rows(self, scaling: Array) -> Solve:
-        single, rest, partners = self.single, self.rest, self.partners
-        diagonal, weights = self.bound_squares @ scaling[self.bounds] + TINY, scaling[self.links]
+        """A solve with P + GᵀDG, with the dense rows left out of G."""
+        single = self.single
+        rest = self.rest
+        partners = self.partners
+        diagonal = self.bound_squares @ scaling[self.bounds] + TINY
+        weights = scaling[self.links]
         coupling = weights[self.single_rows] * self.coefficients
         pivots = diagonal[single] + coupling * self.coefficients
         # Eliminating a singleton lowers its row's weight, as for two springs in series.
@@ -87,16 +106,15 @@ class NormalEquations:
 
         def solve(right: Array) -> Array:
             x = np.empty(len(right))
-            x[rest] = solved = solve_rest(
-                right[rest] - (coupling * right[single] / pivots) @ partners
-            )
+            solved = solve_rest(right[rest] - (coupling * right[single] / pivots) @ partners)
+            x[rest] = solved
             x[single] = (right[single] - coupling * (partners @ solved)) / pivots
             return x
 
         return solve
 
     def _gram(self, weights: Array) -> Sparse | Array:
-        """With P added. A dense one may hold only its upper triangle."""
+        """P + GᵀDG on the columns that are left. A dense one may hold only its upper triangle."""
         if self.full_rows is not None:
             roots = self.full_rows * np.sqrt(weights)[:, None]
             return blas.dsyrk(1, roots.T) + self.quadratic.toarray()
@@ -104,6 +122,7 @@ class NormalEquations:
         return weighted @ self.rows + self.quadratic
 
     def _factor(self, gram: Sparse | Array, diagonal: Array) -> Solve:
+        """A solve with gram + diagonal, under the least ridge at which it can be factored."""
         same = np.arange(len(diagonal))
         for ridge in RIDGES:
             matrix = gram + sp.diags_array(diagonal + ridge * gram.diagonal())

@@ -1,6 +1,6 @@
 """A concave function given by a linear program, and its maximum by cvxpy's solvers.
 
-    f(w) = max over v of  constant + gain·x   subject to   rows·x >= floors,   where x = (v, w).
+    f(w) = max over v of  constant + gain·x   subject to   rows·x >= right,   where x = (v, w).
 
 Any multipliers y >= 0 give a plane above f (weak duality), so no solver's word is taken.
 """
@@ -29,8 +29,9 @@ from cvxbirl.optimise.solvers import (
 )
 
 FEASIBLE = 1e-7  # a row's violation, relative to its terms, that is put down to rounding
-DRIFTED = 100  # units; larger weights may have slid along a direction in which the target is level
-FIRST_BOX = 3  # units
+# These two are multiples of `Concave.unit`, the size that each weight is likely to have.
+DRIFTED = 100  # larger weights may have slid along a direction in which the target is level
+FIRST_BOX = 3  # the radius of the first box that a search is kept within
 
 Formula = Callable[["cp.Expression"], tuple["cp.Expression", list["cp.Constraint"]]]
 
@@ -51,7 +52,7 @@ class Polyhedral:
     constant: float
     gain: Array
     rows: Sparse
-    floors: Array
+    right: Array
     equalities: int
     n_weights: int
     size: float = 1
@@ -66,7 +67,8 @@ class Polyhedral:
         data, _, inverse = problem.get_problem_data("CLARABEL", solver_opts={})
         own = data["param_prob"].var_id_to_col[weights.id] + np.arange(n_weights)
         order = np.append(np.delete(np.arange(len(data["c"])), own), own)
-        rows, constant = compressed(-data["A"][:, order]), -float(inverse[-1]["offset"])
+        rows = compressed(-data["A"][:, order])
+        constant = -float(inverse[-1]["offset"])
         return cls(constant, -data["c"][order], rows, -data["b"], data["dims"].zero, n_weights)
 
     def scales(self, unit: Array) -> Array:
@@ -75,7 +77,7 @@ class Polyhedral:
 
     def value(self, x: Array, multipliers: Array, unit: Array) -> float:
         """The objective at x, less each row's violation at the price that its multiplier sets."""
-        violation = self.floors - self.rows @ x
+        violation = self.right - self.rows @ x
         violation[self.equalities :] = violation[self.equalities :].clip(0)
         if (np.abs(violation) > FEASIBLE * (self._magnitudes @ self.scales(unit))).any():
             return -np.inf
@@ -93,7 +95,7 @@ class Polyhedral:
         level = max(v.min(initial=0), v.max(initial=0), key=abs)
         sizes = np.minimum(np.abs(v), np.abs(v - level)).clip(self.size)
         charge = 2 * abs(unbalanced @ v) + np.abs(unbalanced) @ sizes
-        return Plane(float(rate * self.constant - multipliers @ self.floors + charge), slope)
+        return Plane(float(rate * self.constant - multipliers @ self.right + charge), slope)
 
     @cached_property
     def _magnitudes(self) -> Sparse:
@@ -107,11 +109,13 @@ def checked(
 
     `rate` is the link's slope at the point.
     """
-    hidden, prior = len(x) - function.n_weights, target.prior
+    hidden = len(x) - function.n_weights
+    prior = target.prior
     weights = target.repair(prior.support.project(x[hidden:]))
     if weights is None or not prior.support.contains(weights):
         return None
-    x, signed = np.append(x[:hidden], weights), np.arange(len(multipliers)) < function.equalities
+    x = np.append(x[:hidden], weights)
+    signed = np.arange(len(multipliers)) < function.equalities
     multipliers = np.where(signed, multipliers, multipliers.clip(0))
     try:
         oracle = function.oracle
@@ -131,19 +135,22 @@ def maximise(target: Concave, function: Polyhedral, solver: str | None = None) -
 
     A box keeps the weights from drifting, and shows whether an "unbounded" program really is.
     """
-    small = function.rows.shape[0] <= switches.SIMPLEX_ROWS
-    solvers = (solver,) if solver else SIMPLEX_FIRST if small else INTERIOR_FIRST
+    is_small = function.rows.shape[0] <= switches.SIMPLEX_ROWS
+    solvers: tuple[str, ...] = SIMPLEX_FIRST if is_small else INTERIOR_FIRST
+    if solver:
+        solvers = (solver,)
     outcomes: dict[str, str] = {}
-    solve = partial(_best_answer, target, function, solvers, outcomes)
-    free = solve(None)
+    within = partial(_best_answer, target, function, solvers, outcomes)
+    free = within(None)
     if free and free.converged and np.abs(free.weights / target.unit).max() <= DRIFTED:
         return free
     if free is None and is_infeasible(_Program(target, function, None).constraints):
         raise Infeasible
-    boxed = widening(target, solve, 0 * target.unit, FIRST_BOX * target.unit)
+    boxed = widening(target, within, 0 * target.unit, FIRST_BOX * target.unit)
     if free and boxed and free.value > boxed.value + target.tolerance(free.value):
         return free  # which refutes the box's bound
-    if answer := _better(boxed, free):
+    answer = _better(boxed, free)
+    if answer:
         return answer
     report = ", ".join(f"{name} {outcome}" for name, outcome in outcomes.items())
     raise SolverError(
@@ -156,19 +163,28 @@ class _Program:
     """The target in cvxpy, with x = scales·y so that y is near 1, and |w| <= radius if given."""
 
     def __init__(self, target: Concave, function: Polyhedral, radius: Array | None) -> None:
-        prior, link = target.prior, target.link
+        prior = target.prior
+        link = target.link
         stretch = 1 if radius is None else (radius / target.unit).max() / FIRST_BOX
-        unit, self.size = stretch * target.unit, stretch * function.size
-        self.scales, self.link = stretch * function.scales(target.unit), link
-        self.y = y = cp.Variable(len(self.scales))
-        step, relative = y[-len(unit) :], self.scales / self.size
-        rows, floors = function.rows @ sp.diags_array(relative), function.floors / self.size
+        unit = stretch * target.unit
+        self.size = stretch * function.size
+        self.scales = stretch * function.scales(target.unit)
+        self.link = link
+        y = cp.Variable(len(self.scales))
+        self.y = y
+        step = y[-len(unit) :]
+        relative = self.scales / self.size
+        rows = function.rows @ sp.diags_array(relative)
+        right = function.right / self.size
         split = function.equalities
-        self.rows = [floors[:split] - rows[:split] @ y == 0] if split else []
-        self.rows.append(floors[split:] <= rows[split:] @ y)
+        self.rows: list[cp.Constraint] = []
+        if split:
+            self.rows.append(right[:split] - rows[:split] @ y == 0)
+        self.rows.append(right[split:] <= rows[split:] @ y)
         self.f = function.constant / self.size + (function.gain * relative) @ y
         self.constraints = [*self.rows, *prior.support.step_constraints(0 * unit, unit, step)]
-        self.constraints += [] if radius is None else [step <= FIRST_BOX, step >= -FIRST_BOX]
+        if radius is not None:
+            self.constraints += [step <= FIRST_BOX, step >= -FIRST_BOX]
         if link.power == 2:  # this constraint's multiplier is the link's slope
             shortfall = cp.Variable()
             self.constraints.append(-shortfall <= self.f)

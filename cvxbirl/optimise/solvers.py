@@ -26,6 +26,7 @@ Status = Literal["solved", "infeasible", "unbounded", "failed"]
 
 FAR = 1e7  # in a solver's units, where answers are near 1: it can tell nothing about points so far
 
+# Tolerances near what a double allows, since every answer must then pass a check.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "CLARABEL": {
         "tol_gap_abs": 1e-11,
@@ -50,12 +51,13 @@ _STATUSES: dict[str, Status] = {  # by cvxpy's word
     "infeasible": "infeasible",
     "unbounded": "unbounded",
 }
-INTERIOR_FIRST = ("CLARABEL", "ECOS", "HIGHS")
+INTERIOR_FIRST = ("CLARABEL", "ECOS", "HIGHS")  # an order for large or curved programs
 SIMPLEX_FIRST = ("HIGHS", "CLARABEL", "ECOS")  # the most accurate on small linear programs
 
 
 @cache
 def installed() -> list[str]:
+    """The names of the solvers that cvxpy can call."""
     return cp.installed_solvers()
 
 
@@ -158,7 +160,8 @@ def dual_bound(goal: cp.Expression, constraints: list[cp.Constraint], reach: flo
     answer = chain.solve_via_data(problem, data, solver_opts=dict(_OPTIONS["CLARABEL"]))
     # The solver minimises ½xᵀPx + c·x with b - Ax in a cone. Its multipliers z never leave the
     # dual cone, so z·(Ax - b) <= 0 at every feasible x.
-    x, z = np.array(answer.x), np.array(answer.z)
+    x = np.array(answer.x)
+    z = np.array(answer.z)
     if not np.isfinite(np.append(x, z)).all():
         return np.inf
     pull = z @ data["A"]

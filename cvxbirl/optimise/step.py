@@ -18,14 +18,17 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import solve, solved
 from cvxbirl.optimise.target import Iterate, Target
 
-TINY, HUGE = 1e-300, 1e100
-CONSTRAINT_WEIGHT = 1e3  # beside the minimum, in the least-squares form of the dual
+TINY = 1e-300  # keeps a divisor above zero
+HUGE = 1e100  # the largest entry of a least-squares problem, so that its square is finite
+CONSTRAINT_WEIGHT = 1e3  # of Σθ = 1 in the dual's least squares, as a multiple of the minimum
 SOLVER_RANGE = 1e6  # a solver sees gains in units of this many tolerances
-BOX_ITERATIONS = 500
+BOX_ITERATIONS = 500  # of L-BFGS-B in one step; a step that is cut short still gains
 
 
 @dataclass(frozen=True, eq=False)
 class TrialStep:
+    """A move in x that has not been tried yet."""
+
     move: Array
     gain: float  # that the model promises
     shares: Array  # how much each plane holds the step back; they sum to 1
@@ -33,6 +36,8 @@ class TrialStep:
 
 @dataclass(frozen=True, eq=False)
 class LocalModel:
+    """The model above, about the iterate `here`."""
+
     target: Target
     here: Iterate
     curvature: Curvature
@@ -40,8 +45,13 @@ class LocalModel:
     offsets: Array  # (planes,), the first 0 and none negative
 
     def best_step(self, damping: float) -> TrialStep:
-        """Raises `SolverError` if no solver's step passes its check."""
-        target, density = self.target, self.target.density
+        """The model's maximum, by the cheapest method that its constraints allow.
+
+        Raises:
+            SolverError: if no solver's step passes its check.
+        """
+        target = self.target
+        density = self.target.density
         free = self._free_step(damping)
         weights = self.here.weights + free.move / target.spread
         if density.is_boxed_quadratic and not target.cuts and density.support.contains(weights, 0):
@@ -54,13 +64,15 @@ class LocalModel:
         return self._solver_step(damping, root)
 
     def gain(self, move: Array, damping: float) -> float:
-        x, absolute = self.here.x, self.target.density.absolute / self.target.spread
+        """What the model promises for a move."""
+        x = self.here.x
+        absolute = self.target.density.absolute / self.target.spread
         fall = move @ (self.curvature @ move + damping * move) / 2
         fall += absolute @ (np.abs(x + move) - np.abs(x))
         return float((self.offsets + self.slopes @ move).min() - fall)
 
     def _free_step(self, damping: float) -> TrialStep:
-        """By its dual, which mixes the planes' own Newton steps."""
+        """The step with no constraints, by its dual, which mixes the planes' own Newton steps."""
         moves = self.curvature.solve(self.slopes.T, damping)
         gram = self.slopes @ moves
         shares = _least_on_simplex((gram + gram.T) / 2, self.offsets)
@@ -69,8 +81,10 @@ class LocalModel:
 
     def _least_squares_step(self, damping: float, root: Array, free: TrialStep) -> TrialStep | None:
         """The point of the box nearest the free step, as the curvature measures distance."""
-        movable, (low, high) = self.target.movable, self._box
-        bounds, move = (low[movable], high[movable]), np.zeros(len(low))
+        movable = self.target.movable
+        low, high = self._box
+        bounds = (low[movable], high[movable])
+        move = np.zeros(len(low))
         found = lsq_linear(root[:, movable], root @ free.move, bounds, "bvls", tol=1e-14)
         move[movable] = found.x
         gain = self.gain(move, damping)
@@ -79,20 +93,26 @@ class LocalModel:
     @property
     def _box(self) -> tuple[Array, Array]:
         """The bounds on a move."""
-        density, spread = self.target.density, self.target.spread
+        density = self.target.density
+        spread = self.target.spread
         return (
             density.support.low * spread - self.here.x,
             density.support.high * spread - self.here.x,
         )
 
     def _solver_step(self, damping: float, root: Array) -> TrialStep:
-        target, density, centre = self.target, self.target.density, self.here.weights
+        """The step by cvxpy, for any prior. `root` is a square root of the damped curvature."""
+        target = self.target
+        density = self.target.density
+        centre = self.here.weights
         tolerance = target.tolerance(self.here.value)
         size = SOLVER_RANGE * tolerance
         # The solver's variable is the change in the weights, in a unit worth `size` of curvature.
         unit = np.sqrt(size) / np.linalg.norm(root, axis=0) / target.spread
         unit = np.minimum(unit, density.support.extent(unit))
-        in_x, change, lowest = unit * target.spread, cp.Variable(len(unit)), cp.Variable(1)
+        in_x = unit * target.spread
+        change = cp.Variable(len(unit))
+        lowest = cp.Variable(1)
         rows = np.column_stack(
             [self.offsets, self.slopes * in_x, np.full_like(self.offsets, -size)]
         )
@@ -128,15 +148,17 @@ class LocalModel:
         return step
 
     def _step_in_box(self, damping: float, free: TrialStep) -> TrialStep:
-        """With products alone, for the mixture of planes that the free step chose."""
-        slope, box = free.shares @ self.slopes, Bounds(*self._box)
+        """The step by Hessian products alone, for the free step's mixture of planes."""
+        slope = free.shares @ self.slopes
+        box = Bounds(*self._box)
 
         def loss(move: Array) -> tuple[float, Array]:
             fall = self.curvature @ move + damping * move
             return float(move @ (fall / 2 - slope)), fall - slope
 
         start = np.clip(free.move, box.lb, box.ub)
-        start *= loss(start)[0] < 0
+        if not loss(start)[0] < 0:
+            start = np.zeros_like(start)
         options = {"maxiter": BOX_ITERATIONS, "ftol": 1e-12, "gtol": 0}
         found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=box, options=options)  # type: ignore[call-overload]
         return TrialStep(found.x, float(free.shares @ self.offsets - found.fun), free.shares)
@@ -154,15 +176,18 @@ def _least_on_simplex(gram: Array, offsets: Array) -> Array:
     eigenvalues, axes = np.linalg.eigh(gram / lengths / lengths[:, None])
     root = np.sqrt(eigenvalues.clip(0))[:, None] * axes.T * lengths
     corners = lengths**2 / 2 + offsets
-    best, least = np.eye(len(offsets))[corners.argmin()], corners.min()
+    best = np.eye(len(offsets))[corners.argmin()]
+    least = corners.min()
     while least > max(TINY, offsets.max() / HUGE):
         weight = CONSTRAINT_WEIGHT * least
         matrix = np.vstack([root / np.sqrt(weight), np.ones(len(best)), 1 - offsets / weight])
-        norms = np.linalg.norm(matrix := matrix.clip(-HUGE, HUGE), axis=0)
+        matrix = matrix.clip(-HUGE, HUGE)
+        norms = np.linalg.norm(matrix, axis=0)
         shares = nnls(matrix / norms, np.eye(len(matrix))[-1], maxiter=100 * len(best))[0] / norms
         shares /= shares.sum()
         value = np.sum((root @ shares) ** 2) / 2 + offsets @ shares
         if not value < least / CONSTRAINT_WEIGHT:
             return shares if value <= least else best
-        best, least = shares, value
+        best = shares
+        least = value
     return best

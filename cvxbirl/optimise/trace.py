@@ -22,5 +22,6 @@ class Trace:
         self.reached_limit = True
 
     def tick(self, value: float, gap: float) -> None:
+        """Count one iteration, and report it."""
         self.iterations += 1
         self.report(f"iteration {self.iterations}: objective {value:.8g}, gap {gap:.1e}")

@@ -56,6 +56,7 @@ class Risk:
         return self.mean_share * float(returns.mean()) + (1 - self.mean_share) * self.cvar(returns)
 
     def cvar(self, returns: Array) -> float:
+        """The mean of the `tail` worst returns, the last of which may count in part."""
         counted = np.clip(self.tail - np.arange(len(returns)), 0, 1)
         return float(counted @ np.sort(returns) / self.tail)
 
@@ -63,7 +64,8 @@ class Risk:
         """A distribution on the draws whose mean return is never below the objective."""
         total = 1 - self.mean_share
         duals = np.minimum(duals, total / self.tail)
-        spare, missing = total / self.tail - duals, total - duals.sum()
+        spare = total / self.tail - duals
+        missing = total - duals.sum()
         duals = duals + missing * shares(spare if missing > 0 else duals)
         return duals + self.mean_share / len(duals)
 
@@ -85,7 +87,9 @@ class _Flows:
     """Every policy: x >= 0 that meets the flow equations Bᵀx = α."""
 
     def __init__(self, features: Features, start: Array) -> None:
-        self.features, self.start, mdp = features, start, features.mdp
+        self.features = features
+        self.start = start
+        mdp = features.mdp
         pairs = np.flatnonzero(mdp.available)
         self.flows = cp.Variable(len(pairs), nonneg=True)
         self.balance = slack_matrix(mdp)[pairs].T.tocsr()
@@ -111,7 +115,8 @@ class _Mixtures:
     """Mixtures of the policies that have been optimal so far, for a large discounted model."""
 
     def __init__(self, features: Features, start: Array) -> None:
-        self.features, self.start = features, start
+        self.features = features
+        self.start = start
         self.policies: list[Array] = []
         self.totals: list[Array] = []
 
@@ -199,12 +204,14 @@ class Search:
 
     @cached_property
     def _size(self) -> float:
-        """Of the largest term of any reward."""
+        """The size of the largest term of any reward."""
         return float((np.abs(self.weights).max(axis=0) * self.features.sizes).max()) or 1
 
     def _first_guess(self) -> tuple[_Visits, Array]:
         """The choice of policies, and the worst draws for the best policy on average."""
-        features, mdp, count = self.features, self.features.mdp, len(self.weights)
+        features = self.features
+        mdp = self.features.mdp
+        count = len(self.weights)
         large = (
             mdp.n_states > switches.ONE_PROGRAM_STATES
             and len(features) <= switches.FEW_WEIGHTS
@@ -220,9 +227,11 @@ class Search:
         self, totals: cp.Expression, posed: Array, offsets: Array
     ) -> tuple[cp.Expression, list[cp.Constraint]]:
         """The objective over the posed draws, and its constraints, in units of `_size`."""
-        scale, share = self.features.sizes / self._size, self.risk.mean_share
+        scale = self.features.sizes / self._size
+        share = self.risk.mean_share
         # With the totals as variables of their own, a draw's row has K entries and not S·A.
-        own, threshold = cp.Variable(len(scale)), cp.Variable()
+        own = cp.Variable(len(scale))
+        threshold = cp.Variable()
         below = cp.Variable(int(posed.sum()), nonneg=True)
         returns = self.weights[posed] * scale @ own - offsets[posed] / self._size
         cvar = threshold - cp.sum(below) / self.risk.tail
@@ -230,10 +239,12 @@ class Search:
         return goal, [own == totals, below >= threshold - returns]
 
     def _solvers(self, posed: Array) -> tuple[str, ...]:
+        """The solvers, in the order that suits the program's size."""
         entries = posed.sum() * len(self.features) + self.features.mdp.transitions.nnz
         return SIMPLEX_FIRST if entries <= switches.SIMPLEX_ENTRIES else INTERIOR_FIRST
 
     def _returns(self, totals: Array) -> Array:
+        """The (n,) returns of a policy with these feature totals, less the baseline's."""
         return self.weights @ totals - self.offsets
 
     def _worst(self, returns: Array, tails: int) -> Array:
@@ -244,7 +255,8 @@ class Search:
 
     def _bound(self, chances: Array) -> tuple[float, Array]:
         """The best mean return under these chances of the draws, and a policy that earns it."""
-        mdp, reward = self.features.mdp, self.features.reward(chances @ self.weights)
+        mdp = self.features.mdp
+        reward = self.features.reward(chances @ self.weights)
         try:
             values, self._optimal = replan(mdp, reward, self._size, self._optimal)
         except UnboundedError:
@@ -261,6 +273,7 @@ class Search:
                 yield policy, self._returns(earned)
 
     def _failure(self) -> InputError | SolverError:
+        """The error for a search with no answer: unbounded only if a gaining loop is checked."""
         loop = self._gaining_loop() if self.features.mdp.discount == 1 else None
         if loop is None:
             return SolverError(
@@ -276,7 +289,8 @@ class Search:
 
     def _gaining_loop(self) -> Array | None:
         """Flows that go round for ever and raise the objective, as checked here; or None."""
-        loops, posed = _Flows(self.features, 0 * self.start), np.ones(len(self.weights), bool)
+        loops = _Flows(self.features, 0 * self.start)
+        posed = np.ones(len(self.weights), bool)
         totals, balanced = loops.pose()
         goal, constraints = self._program(totals, posed, 0 * self.offsets)
         constraints += [*balanced, cp.sum(loops.flows) == 1]

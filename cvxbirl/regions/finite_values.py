@@ -43,7 +43,7 @@ PROOF_REACH = 100  # a proof of no room covers this many times the solver's own 
 LEAST_ROOM = 1e-6  # with less, the soft agent loops a million times before it ends
 CUT_ROOM = 3e-8  # a cut is drawn this share of the way inside, to leave room for rounding
 NUDGES = (1e-12, 1e-10, 1e-9, 1e-8, 1e-7)  # shares of the way inside; the last costs accuracy
-PROJECTIONS = 30  # each finds a loop that gains by rounding
+PROJECTIONS = 30  # the most loops, each gaining only by rounding, that a repair sets to zero
 ENTRY = 1e-8  # the share of visits that is spent on entering loops
 
 
@@ -105,22 +105,26 @@ class FiniteValues:
         """
         if self.problem.mdp.discount < 1:
             return weights
-        stacked, inside = self.problem.stacked, self._inside
+        stacked = self.problem.stacked
+        inside = self._inside
 
         def plan(weights: Array) -> None:
             optimise(stacked.mdp, stacked.features.reward(weights))
             if also:
                 also(weights)
 
-        for nudged in () if inside is None else (weights + s * (inside - weights) for s in NUDGES):
-            with suppress(UnboundedError):
-                plan(nudged)
-                return nudged
+        if inside is not None:
+            for share in NUDGES:
+                nudged = weights + share * (inside - weights)
+                with suppress(UnboundedError):
+                    plan(nudged)
+                    return nudged
         return self._onto_loops(weights, plan)
 
     def _onto_loops(self, weights: Array, plan: Callable[[Array], object]) -> Array | None:
         """For loops that no weights give any room: make the gain of each exactly zero."""
-        features, gains = self.problem.stacked.features, []
+        features = self.problem.stacked.features
+        gains = []
         for _ in range(PROJECTIONS):
             try:
                 plan(weights)
@@ -154,8 +158,10 @@ class _Loops:
     """Searches for weights with room. `is_exact` says that every one of these loops needs it."""
 
     def __init__(self, problem: Problem, prior: LogDensity, is_exact: bool) -> None:
-        self.features, self.trimmed = problem.features, problem.trimmed_features
-        self.prior, self.is_exact = prior, is_exact
+        self.features = problem.features
+        self.trimmed = problem.trimmed_features
+        self.prior = prior
+        self.is_exact = is_exact
         self.pairs = graph.end_components(problem.mdp.transitions, problem.mdp.available)[0]
         self.unit = 1 / self.trimmed.sizes
 
@@ -177,6 +183,7 @@ class _Loops:
             )
 
     def roomiest(self, soft: bool) -> Iterator[Array]:
+        """Weights with the most room, up to 1."""
         if self.pairs.any():
             yield from self._solutions(*self._room(soft))
 
@@ -188,14 +195,16 @@ class _Loops:
         return dual_bound(room, constraints, PROOF_REACH) < (LEAST_ROOM if soft else 0)
 
     def _room(self, soft: bool) -> tuple[cp.Expression, list[cp.Constraint], cp.Variable]:
-        (step, slack, support), room = self._slack(), cp.Variable()
-        by_state = graph.mixture(self.pairs)[np.flatnonzero(self.pairs.any(axis=1))][
-            :, self.pairs.ravel()
-        ]
+        """The room, the constraints that define it, and the weights in their units."""
+        step, slack, support = self._slack()
+        room = cp.Variable()
+        states = np.flatnonzero(self.pairs.any(axis=1))
+        by_state = graph.mixture(self.pairs)[states][:, self.pairs.ravel()]
         finite = by_state @ cp.exp(room - slack) <= 1 if soft else slack >= room
         return room, [finite, room <= 1, *support], step
 
     def _slack(self) -> tuple[cp.Variable, cp.Expression, list[cp.Constraint]]:
+        """The weights in their units, the slacks on the loops, and the prior's constraints."""
         step = cp.Variable(len(self.unit))
         reward = self.features.reward(cp.multiply(self.unit, step))
         _, slack = bellman_slack(self.features.mdp, reward, self.pairs)
@@ -215,7 +224,7 @@ class _Loops:
 
 
 def no_finite_values(example: str = "") -> UnboundedError:
-    """For a caller that has proved it."""
+    """The error for a caller that has proved that the prior allows no finite values."""
     example = example or "With discount 1, some loop gains for ever under each of them."
     return UnboundedError(
         f"No weights that the prior allows give finite values. {example} A feature that is -1 at "

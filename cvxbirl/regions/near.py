@@ -52,10 +52,12 @@ class NearSet(WeightSet):
     def __init__(self, problem: Problem, slack: float, prior: Prior) -> None:
         if not isinstance(problem, Problem):
             raise InputError(f"problem must be a cvxbirl.Problem, not {type(problem).__name__}.")
-        self.problem, self.features = problem, problem.features
+        self.problem = problem
+        self.features = problem.features
         self.slack = positive(slack, "slack", or_zero=True)
         refuse_endless(problem.mdp, "A reward set")
-        self._task = task = problem.stacked
+        task = problem.stacked
+        self._task = task
         # A huge cost that nobody pays must not widen the tolerances.
         ordinary = task.trimmed_features
         scale = Scale(ordinary.sizes, max(float(completed_occupancy(task).sum()), 1))
@@ -116,7 +118,8 @@ class NearSet(WeightSet):
         """
         self._require_evidence()
         task = self._task
-        policy = expert = completed_policy(task)
+        expert = completed_policy(task)
+        policy = expert
         least, answer = self._least_bound()
         if answer is not None:
             assert isinstance(answer.cut, PolicyCut)
@@ -155,6 +158,7 @@ class NearSet(WeightSet):
 
     @cached_property
     def _all_tie(self) -> bool:
+        """Whether there is no slack, and even acting at random has no regret on the set."""
         mdp = self._task.mdp
         if self.slack or not has_choices(mdp):
             return False
@@ -163,7 +167,8 @@ class NearSet(WeightSet):
     @cached_property
     def _best_fit(self) -> Extremum:
         """The weights under which the expert falls least short."""
-        exact, space = self._shortfall.with_no_slack(), replace(self._set.space, scales=())
+        exact = self._shortfall.with_no_slack()
+        space = replace(self._set.space, scales=())
         try:
             best = Polyhedron(exact, space, self._set.mask).widest()
         except SolverError:
@@ -173,7 +178,9 @@ class NearSet(WeightSet):
         return best
 
     def _require_finite_values(self) -> None:
-        task, step = self._task, cp.Variable(len(self.features))
+        """Refuse a prior under which it is proved that some loop always gains."""
+        task = self._task
+        step = cp.Variable(len(self.features))
         weights = cp.multiply(1 / task.features.sizes, step)
         _, bellman = value_upper_bound(task.mdp, task.features.reward(weights))
         if is_infeasible([*bellman, *self._set.space.support.constraints(weights)]):
@@ -184,7 +191,8 @@ class NearSet(WeightSet):
 
     def _regret(self, policy: ArrayLike) -> float:
         """The greatest α·V - α·V^π over the set."""
-        task, own = self._task, self._shortfall
+        task = self._task
+        own = self._shortfall
         visits = visits_of(task.mdp, policy, task.start)
         if isinstance(own, Shortfall):
             return self._set.most(task.features.totals(own.expert - visits)) + self.slack
@@ -198,6 +206,7 @@ class NearSet(WeightSet):
         return Regret(own, None).greatest(self._set) if own.bounds_values else (np.inf, None)
 
     def _value_size(self, answer: Extremum) -> float:
+        """The size of a value in an answer's box, of which tolerances are shares."""
         scale = self._shortfall.scale
         return float(scale.horizon * (scale.sizes @ answer.box.span))
 

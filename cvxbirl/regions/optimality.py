@@ -72,9 +72,15 @@ def optimality_region(
     elif margin.shape == (mdp.n_states,):
         margin = margin[np.nonzero(rivals)[0]] if rivals.any() else 0
     _, slack = bellman_slack(mdp, reward)
-    taken, rivals = taken[mdp.available], rivals[mdp.available]
-    floors = ((rivals, margin), (~taken & ~rivals, 0))
-    return [slack[taken] == 0, *(slack[pairs] >= floor for pairs, floor in floors if pairs.any())]
+    taken = taken[mdp.available]
+    rivals = rivals[mdp.available]
+    twins_of_taken = ~taken & ~rivals
+    constraints = [slack[taken] == 0]
+    if rivals.any():
+        constraints.append(slack[rivals] >= margin)
+    if twins_of_taken.any():
+        constraints.append(slack[twins_of_taken] >= 0)
+    return constraints
 
 
 def value_upper_bound(
@@ -102,6 +108,7 @@ def slack_matrix(mdp: MDP) -> Sparse:
 
 
 def _on_pairs(mdp: MDP, reward: cp.Expression | ArrayLike) -> cp.Expression:
+    """A user's reward as an expression with an entry for each pair."""
     if not isinstance(reward, cp.Expression):
         reward = cp.Constant(checked_reward(mdp, reward))
     if reward.shape not in ((mdp.n_states,), mdp.shape):

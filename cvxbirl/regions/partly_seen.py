@@ -45,7 +45,8 @@ def value_ceiling(features: Features, space: SearchSpace) -> Array:
 
     They are infinite if, at discount 1, a loop would then gain.
     """
-    mdp, matrix = features.mdp, features.matrix
+    mdp = features.mdp
+    matrix = features.matrix
     low, high = space.outline
     greatest = matrix.maximum(0) @ high + matrix.minimum(0) @ low
     if space.support.limits_sum:
@@ -110,6 +111,7 @@ class SeenShortfall:
         return {name: value for name, value in vars(self).items() if name != "values"}
 
     def with_no_slack(self) -> SeenShortfall:
+        """A copy whose slack is 0."""
         exact = copy(self)
         exact.slack = 0
         return exact
@@ -123,8 +125,10 @@ class SeenShortfall:
         values = cp.Variable(len(self.start))
         slacks = self.bellman @ values - self.rewards @ weights
         capped = np.flatnonzero(np.isfinite(self.ceiling))
-        below = [values[capped] <= self.ceiling[capped]] if len(capped) else []
-        return [slacks >= 0, self.seen @ slacks <= self.slack, *below]
+        constraints = [slacks >= 0, self.seen @ slacks <= self.slack]
+        if len(capped):
+            constraints.append(values[capped] <= self.ceiling[capped])
+        return constraints
 
     @cached_property
     def bounds_values(self) -> bool:
@@ -139,28 +143,32 @@ class SeenShortfall:
         return np.array([self.scale.value(box) + self.slack])
 
     def pose(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        constraints, read = self.pose_values(box, step, floors)
+        constraints, read = self.pose_values(box, step, margins)
         return constraints, lambda: self.cut(box, read())
 
     def pose_values(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], _Sum]]:
         """The constraints, in units of the box's reward, and their sum once they are solved."""
         size = self.scale.reward(box)
         slacks = self.bellman @ self.values - self.rewards @ (box.weights(step) / size)
-        floor = floors.margin * floors.rates[0] * self.lengths(box)[0]
+        required = margins.margin * margins.rates[0] * self.lengths(box)[0]
         optimal = slacks >= 0
-        within = (self.slack - floor) / size - self.seen @ slacks >= 0
+        within = (self.slack - required) / size - self.seen @ slacks >= 0
         # A solver can tell nothing about a ceiling far beyond the box.
         capped = np.flatnonzero(self.ceiling < FAR * self.scale.value(box))
-        below = [self.values[capped] <= self.ceiling[capped] / size] if len(capped) else []
+        below: list[cp.Constraint] = []
+        if len(capped):
+            below.append(self.values[capped] <= self.ceiling[capped] / size)
 
         def read() -> _Sum:
-            mass, flows = multipliers(within)[0], multipliers(optimal)
+            mass = multipliers(within)[0]
+            flows = multipliers(optimal)
             prices = np.zeros(len(self.start))
-            prices[capped] = multipliers(below[0]) if below else 0
+            if below:
+                prices[capped] = multipliers(below[0])
             return _Sum(
                 height=mass * self.slack + prices[capped] @ self.ceiling[capped],
                 on_rewards=mass * self.seen - flows,
@@ -180,12 +188,12 @@ class SeenShortfall:
         terms = total.flows @ abs(self.rewards) / size
         return Cut(total.height / size, slope, terms, total.multipliers / size)
 
-    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
+    def violations(self, box: SearchBox, weights: Array, margins: Margins) -> Array:
         size = self.scale.reward(box)
         values = size * solved(self.values)
         slacks = self.bellman @ values - self.rewards @ weights
         spare = self.slack - self.seen @ slacks.clip(0)
-        short = solved(floors.margin) * floors.rates[0] - spare / self.lengths(box)[0]
+        short = solved(margins.margin) * margins.rates[0] - spare / self.lengths(box)[0]
         too_high = (values - self.ceiling).max() / self.scale.value(box)
         return np.array([max(short, too_high, -slacks.min() / size)])
 
@@ -215,7 +223,8 @@ class Regret:
     strict = np.array([False, True])
 
     def __init__(self, shortfall: SeenShortfall, visits: Array | None) -> None:
-        self.shortfall, self.solvers = shortfall, shortfall.solvers
+        self.shortfall = shortfall
+        self.solvers = shortfall.solvers
         self._mdp = shortfall.features.mdp
         self._visits = None if visits is None else visits[self._mdp.available]
         self._unit = 1.0
@@ -240,10 +249,11 @@ class Regret:
         return np.append(own.lengths(box), self._unit * own.scale.value(box) + taken)
 
     def pose(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        own, length = self.shortfall, self.lengths(box)[1]
-        constraints, read = own.pose_values(box, step, floors)
+        own = self.shortfall
+        length = self.lengths(box)[1]
+        constraints, read = own.pose_values(box, step, margins)
         size = own.scale.reward(box)
         rewards = own.rewards @ (box.weights(step) / size)
         if self._visits is None:
@@ -253,10 +263,11 @@ class Regret:
             earned = own.start @ best
         else:
             earned = self._visits @ rewards
-        above = own.start @ own.values - earned >= floors.margin * floors.rates[1] * length / size
+        above = own.start @ own.values - earned >= margins.margin * margins.rates[1] * length / size
 
         def cut() -> Cut | None:
-            total, mass = read(), multipliers(above)[0]
+            total = read()
+            mass = multipliers(above)[0]
             flows = multipliers(optimal) if self._visits is None else mass * self._visits
             leaks = flows @ own.bellman - mass * own.start
             total = _Sum(
@@ -273,7 +284,7 @@ class Regret:
 
         return [*constraints, above], cut
 
-    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
+    def violations(self, box: SearchBox, weights: Array, margins: Margins) -> Array:
         own = self.shortfall
         size = own.scale.reward(box)
         if self._visits is not None:
@@ -285,8 +296,8 @@ class Regret:
                 return np.full(2, np.inf)
             earned = own.start @ values[~self._mdp.ends]
         regret = size * own.start @ solved(own.values) - earned
-        short = solved(floors.margin) * floors.rates[1] - regret / self.lengths(box)[1]
-        return np.append(own.violations(box, weights, floors), short)
+        short = solved(margins.margin) * margins.rates[1] - regret / self.lengths(box)[1]
+        return np.append(own.violations(box, weights, margins), short)
 
     def admit(self, violations: Array) -> bool:
         return False

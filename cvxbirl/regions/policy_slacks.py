@@ -34,12 +34,13 @@ CLEAR = 30  # times its rounding: a slack that an exact proof will find positive
 CANCELLED = 1e-13  # of its terms: a sum that is only rounding
 INVISIBLE = 1e-9  # of the largest singular value: a direction that changes no slack
 TOLERATED = FEASIBLE / 10  # of a slack's length: what a solver lets it miss by anyway
-UNDERFLOW = 1e-290
+UNDERFLOW = 1e-290  # a row no longer than this is zero
 PROBES = 8  # random weights, which give the length of a row to within a factor of about 2
 ROWS_PER_WEIGHT = 10  # admitted at a time; one for each weight binds at a vertex
 
 
 def policy_slacks(features: Features, policy: Array) -> PolicySlacks:
+    """The slacks of an (S, A) policy, in the form that suits the number of features."""
     size = len(features)
     few = (
         size <= switches.FEW_WEIGHTS or size * features.mdp.available.sum() <= switches.SMALL_MATRIX
@@ -76,7 +77,7 @@ class PolicySlacks(ABC):
         self._leeway = rounding[visible] / lengths[visible]
         used = np.bincount(features.matrix.indices, minlength=len(features)) > 0
         self._sizes = features.sizes * used  # a feature that is zero adds no rounding
-        self._by_frame: dict[SearchBox, Array] = {}
+        self._lengths_by_box: dict[SearchBox, Array] = {}
 
     @cached_property
     def region(self) -> Region:
@@ -91,14 +92,16 @@ class PolicySlacks(ABC):
         return {name: value for name, value in vars(self).items() if name != "region"}
 
     @abstractmethod
-    def slacks(self, weights: Array) -> Array: ...
+    def slacks(self, weights: Array) -> Array:
+        """δ^π under these weights, (n,)."""
 
     @abstractmethod
     def gradient(self, amounts: Array) -> Array:
-        """Of amounts·slacks, (K,)."""
+        """The gradient of amounts·slacks in the weights, (K,)."""
 
     @abstractmethod
-    def admit(self, violations: Array) -> bool: ...
+    def admit(self, violations: Array) -> bool:
+        """Pose the worst violated rows from now on. False if they already were."""
 
     @abstractmethod
     def _prepare(self) -> Array:
@@ -115,17 +118,18 @@ class PolicySlacks(ABC):
         """The rows to give a solver, their slacks over their lengths, and what defines those."""
 
     def lengths(self, box: SearchBox) -> Array:
-        if box not in self._by_frame:
-            self._by_frame[box] = self._lengths(box.span)
-        return self._by_frame[box]
+        """The size of each slack within a box, (n,). This and the next two are `Inequalities`."""
+        if box not in self._lengths_by_box:
+            self._lengths_by_box[box] = self._lengths(box.span)
+        return self._lengths_by_box[box]
 
     def pose(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut]]:
-        rows, slacks, definitions = self._posed(box, step, floors.mask)
+        rows, slacks, definitions = self._posed(box, step, margins.mask)
         if not len(rows):
             return [], lambda: Cut(0, 0 * self.spread, 0 * self.spread, np.zeros(len(self.pairs)))
-        above = slacks >= floors.margin * floors.rates[rows] - self._allowance(floors)[rows]
+        above = slacks >= margins.margin * margins.rates[rows] - self._allowance(margins)[rows]
 
         def cut() -> Cut:
             duals = np.zeros(len(self.pairs))
@@ -135,9 +139,9 @@ class PolicySlacks(ABC):
 
         return [*definitions, above], cut
 
-    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
-        least = solved(floors.margin) * floors.rates - self._allowance(floors)
-        return (least - self.slacks(weights) / self.lengths(box)) * floors.mask
+    def violations(self, box: SearchBox, weights: Array, margins: Margins) -> Array:
+        least = solved(margins.margin) * margins.rates - self._allowance(margins)
+        return (least - self.slacks(weights) / self.lengths(box)) * margins.mask
 
     def total(self, amounts: Array) -> Array:
         """The gradient of amounts·slacks, with zeros where its terms cancel."""
@@ -154,12 +158,13 @@ class PolicySlacks(ABC):
         """The size of the terms in each entry of the gradient of amounts·slacks."""
         return amounts @ self.lengths(self._natural) * self.spread
 
-    def _allowance(self, floors: Margins) -> Array:
+    def _allowance(self, margins: Margins) -> Array:
         """A row's rounding must not cut off weights that are really inside."""
-        needed = (self._leeway > FEASIBLE) & (floors.lenient | ~self.strict)
+        needed = (self._leeway > FEASIBLE) & (margins.lenient | ~self.strict)
         return np.where(needed, self._leeway, 0)
 
     def _keep(self, rows: Array) -> None:
+        """Drop every slack but those under this mask."""
         self.pairs = self.pairs[rows]
         self._natural = SearchBox(0 * self.spread, 1 / self.spread, np.ones(len(self.spread), bool))
 
@@ -193,7 +198,8 @@ class SlackMatrix(PolicySlacks):
         return bool(len(new))
 
     def _prepare(self) -> Array:
-        terms, sizes = self._terms(), self.features.sizes
+        terms = self._terms()
+        sizes = self.features.sizes
         rounding = FACTORED_ROUNDING * terms
         if not self._factored:
             rounding[:] = ITERATED_ROUNDING * terms.max(initial=0)
@@ -211,7 +217,8 @@ class SlackMatrix(PolicySlacks):
 
     def _keep(self, rows: Array) -> None:
         super()._keep(rows)
-        self._rows, self._admitted = self._rows[rows], np.zeros(len(self.pairs), bool)
+        self._rows = self._rows[rows]
+        self._admitted = np.zeros(len(self.pairs), bool)
 
     def _lengths(self, span: Array) -> Array:
         return np.sqrt(np.einsum("ik,ik,k->i", self._rows, self._rows, span**2))
@@ -253,8 +260,10 @@ class _SlackProgram(PolicySlacks):
     def _posed(
         self, box: SearchBox, step: cp.Variable, mask: Array
     ) -> tuple[Array, cp.Expression, list[cp.Constraint]]:
-        features, rows = self.features, np.flatnonzero(mask)
-        mdp, size = features.mdp, (features.sizes * box.span).max()
+        features = self.features
+        rows = np.flatnonzero(mask)
+        mdp = features.mdp
+        size = (features.sizes * box.span).max()
         _, slack = bellman_slack(mdp, features.reward(box.weights(step) / size))
         # V is the policy's value when the slack of the policy's own actions averages zero.
         pairs = np.flatnonzero(mdp.available)

@@ -51,12 +51,12 @@ class Inequalities(Protocol):
         """The size of each slack within a box."""
 
     def pose(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        """Constraints that keep slacks above the floors, and the cut once they are solved."""
+        """Constraints that keep each slack above its margin, and the cut once they are solved."""
 
-    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
-        """By how much each slack, over its length, falls below its solved floor."""
+    def violations(self, box: SearchBox, weights: Array, margins: Margins) -> Array:
+        """By how much each slack, over its length, falls below its solved margin."""
 
     def admit(self, violations: Array) -> bool:
         """Pose the worst violated inequalities from now on. False if they already were."""
@@ -74,11 +74,13 @@ class Margins:
 
 @dataclass(frozen=True, eq=False)
 class Extremum:
+    """A solver's answer that has passed its check, with the box in which it was found."""
+
     weights: Array
     margin: float
     box: SearchBox
     cut: Cut | None  # None if the solver's multipliers give none
-    rates: Array  # of the floors that it met
+    rates: Array  # those of its `Margins`
 
 
 _Goal = Callable[["cp.Variable"], "cp.Expression"]
@@ -119,6 +121,7 @@ class Polyhedron:
 
     @property
     def is_empty(self) -> bool:
+        """Whether a dual bound proves that no weights meet the inequalities."""
         return self.member.margin < -FEASIBLE
 
     @property
@@ -128,10 +131,10 @@ class Polyhedron:
 
     def centre_of(self, box: SearchBox) -> Extremum:
         """Deep weights at the scale of one box, or failing that the set's own centre."""
-        floors = Margins(self.mask, 1.0 * self.inequalities.strict, cp.Variable(), lenient=False)
+        margins = Margins(self.mask, 1.0 * self.inequalities.strict, cp.Variable(), lenient=False)
         if box is self.centre.box:
             return self.centre
-        return next(self._answers(box, None, floors), self.centre)
+        return next(self._answers(box, None, margins), self.centre)
 
     def most(self, slope: Array) -> float:
         """The greatest slope·w over a set that is not empty; infinite if it has a rising ray."""
@@ -150,7 +153,7 @@ class Polyhedron:
             allowed = GAP * np.abs(scaled) @ np.abs(answer.weights) + FEASIBLE
             if self._gap(answer, scaled) <= allowed:
                 return float(slope @ answer.weights)
-            if not count and self._has_rising_ray(free, answer.weights):
+            if count == 0 and self._has_rising_ray(free, answer.weights):
                 return np.inf
         raise self._failure()
 
@@ -170,9 +173,10 @@ class Polyhedron:
         for count, answer in enumerate(self._search(None, rates, first)):
             if self._margin_bound(answer) - answer.margin <= GAP * abs(answer.margin) + FEASIBLE:
                 return answer
-            rays = None if count else self._rays(answer.weights)
-            if rays and rays.has_interior:
-                return None
+            if count == 0:
+                rays = self._rays(answer.weights)
+                if rays and rays.has_interior:
+                    return None
         raise self._failure()
 
     def towards(self, target: Array) -> Iterator[Extremum]:
@@ -207,25 +211,26 @@ class Polyhedron:
         boxes = self.space.boxes
         for box in boxes[boxes.index(first) if first else 0 :]:
             shares = rates(box) if rates else np.zeros(len(self.mask))
-            floors = Margins(self.mask, shares, cp.Variable(), lenient or not rates)
-            for answer in self._answers(box, goal(box) if goal else None, floors):
+            margins = Margins(self.mask, shares, cp.Variable(), lenient or not rates)
+            for answer in self._answers(box, goal(box) if goal else None, margins):
                 yield answer
                 at_edge = np.abs(answer.weights - box.centre) > EDGE * box.unit
                 if (at_edge & box.crops).any():
                     break  # a wider box is likelier to help than another solver
 
-    def _answers(self, box: SearchBox, goal: _Goal | None, floors: Margins) -> Iterator[Extremum]:
+    def _answers(self, box: SearchBox, goal: _Goal | None, margins: Margins) -> Iterator[Extremum]:
         """Each solver's answer within a box, if it is feasible. No goal means the margin."""
-        space, inequalities = self.space, self.inequalities
+        space = self.space
+        inequalities = self.inequalities
         step = cp.Variable(len(box.unit))
         prior, prior_cut = _pose_support(space, box, step)
-        prior.append(floors.margin == 0 if goal else floors.margin <= 1)
-        objective = goal(step) if goal else floors.margin
+        prior.append(margins.margin == 0 if goal else margins.margin <= 1)
+        objective = goal(step) if goal else margins.margin
 
         def check(read_cut: Callable[[], Cut | None]) -> Extremum | None:
             moves = np.where(np.abs(solved(step)) > DUST, solved(step), 0)
             weights = space.project(box.centre + box.unit * moves)
-            violations = inequalities.violations(box, weights, floors)
+            violations = inequalities.violations(box, weights, margins)
             if inequalities.admit(violations):
                 raise Extended
             missed = space.rows.violations(weights) / space.rows.lengths(box.span)
@@ -233,11 +238,11 @@ class Polyhedron:
             if not (worst <= VIOLATION and space.rest.contains(weights)):
                 return None
             cut = read_cut()
-            margin = float(solved(floors.margin))
-            return Extremum(weights, margin, box, cut and prior_cut(cut), floors.rates)
+            margin = float(solved(margins.margin))
+            return Extremum(weights, margin, box, cut and prior_cut(cut), margins.rates)
 
         def pose() -> Relaxation[Extremum]:
-            constraints, read_cut = inequalities.pose(box, step, floors)
+            constraints, read_cut = inequalities.pose(box, step, margins)
             return Relaxation(
                 objective, [*prior, *constraints], partial(check, read_cut), inequalities.solvers
             )
@@ -252,7 +257,8 @@ class Polyhedron:
 
     def _gap(self, answer: Extremum, slope: Array) -> float:
         """By weak duality, the most that any weights of the set add to the answer's slope·w."""
-        cut, weights = answer.cut, answer.weights
+        cut = answer.cut
+        weights = answer.weights
         if cut is None:
             return np.inf
         spare = cut.height + cut.slope @ weights
@@ -265,7 +271,9 @@ class Polyhedron:
 
     def _distance_gap(self, answer: Extremum, away: Array, size: float) -> float:
         """The most that any weights of the set take off half the squared distance to a target."""
-        cut, weights, rest = answer.cut, answer.weights, self.space.rest
+        cut = answer.cut
+        weights = answer.weights
+        rest = self.space.rest
         if cut is None:
             return np.inf
         reduced = size * self._reduced(cut, away / size)
@@ -279,16 +287,19 @@ class Polyhedron:
         return None if rays.is_fixed.all() else Polyhedron(self.inequalities, rays, self.mask)
 
     def _has_rising_ray(self, slope: Array, origin: Array) -> bool:
+        """Whether a checked direction raises slope·w for ever, without leaving the set."""
         rays = self._rays(origin)
         if rays is None:
             return False
-        box, slope = rays.space.boxes[-1], slope * ~rays.space.is_fixed
+        box = rays.space.boxes[-1]
+        slope = slope * ~rays.space.is_fixed
         slope = slope / (np.abs(slope * box.unit).max() or 1)
-        floors = Margins(self.mask, 0.0 * self.mask, cp.Variable(), lenient=True)
-        answers = rays._answers(box, lambda step: slope * box.unit @ step, floors)
+        margins = Margins(self.mask, 0.0 * self.mask, cp.Variable(), lenient=True)
+        answers = rays._answers(box, lambda step: slope * box.unit @ step, margins)
         return next((float(slope @ answer.weights) > RAY_GAIN for answer in answers), False)
 
     def _failure(self) -> SolverError:
+        """The error for a search that ran out of boxes, unless the prior itself is empty."""
         self.space.require_some()
         return SolverError(
             "No solver gave an answer about the set of rewards that passed its check. Give the "
@@ -305,20 +316,23 @@ def _pose_support(
     if not rows:
         return constraints, lambda cut: cut
     lengths = rows.lengths(box.span)
-    matrix, offset = sp.diags_array(1 / lengths) @ rows.matrix, rows.offset / lengths
+    matrix = sp.diags_array(1 / lengths) @ rows.matrix
+    offset = rows.offset / lengths
     values = matrix @ box.weights(step) + offset
     # An equation is two inequalities, so that every solver signs its multipliers alike.
-    above, below = values >= 0, cp.multiply(rows.equal, values) <= 0
+    above = values >= 0
+    below = cp.multiply(rows.equal, values) <= 0
 
     def added(cut: Cut) -> Cut:
         duals = multipliers(above) - rows.equal * multipliers(below)
         terms = cut.terms + np.abs(duals) @ abs(matrix)
-        height, slope = cut.height + duals @ offset, cut.slope + duals @ matrix
+        height = cut.height + duals @ offset
+        slope = cut.slope + duals @ matrix
         return replace(cut, height=height, slope=slope, terms=terms)
 
     return [*constraints, above, below], added
 
 
 def multipliers(constraint: cp.Constraint) -> Array:
-    """Of a solved inequality."""
+    """The multipliers of a solved inequality, as a vector with nothing negative."""
     return np.maximum(np.ravel(np.asarray(constraint.dual_value, float)), 0)

@@ -48,7 +48,7 @@ MAX_MATRIX = 100_000_000  # pairs times features, for relative ranges: 800 MB
 SHORT_MOVES = 10.0 ** np.arange(-12, -2)  # shares of the way to a centre that spoil no answer
 LONG_MOVES = (0.01, 0.1, 1)  # only for an answer that is still outside
 ZOOM = 100  # `nearest` searches again if its answer is this much nearer than it knew
-ZOOMS = 4  # by then the distance is rounding
+ZOOMS = 4  # the most such searches; by then the distance is rounding
 _UNIT_BOX = Box(-1, 1)
 
 
@@ -75,7 +75,8 @@ class RewardSet(WeightSet):
         feature_names: Iterable[Any] | None = None,
     ) -> None:
         refuse_endless(mdp, "A reward set")
-        self.mdp, self.policy = mdp, ending_policy(mdp, policy)
+        self.mdp = mdp
+        self.policy = ending_policy(mdp, policy)
         self.features = as_features(mdp, features, feature_names)
         support = support_of(prior, self.features)
         self._slacks = policy_slacks(self.features, self.policy)
@@ -115,7 +116,8 @@ class RewardSet(WeightSet):
         Raises:
             UnexplainedError: if all actions tie under every reward that makes the policy optimal.
         """
-        slacks, size = self._slacks, len(self.features)
+        slacks = self._slacks
+        size = len(self.features)
         worked_out = isinstance(slacks, SlackMatrix)
         if size > MAX_RANGES or not (worked_out or size * self.mdp.available.size <= MAX_MATRIX):
             raise InputError(
@@ -152,7 +154,8 @@ class RewardSet(WeightSet):
         def distance(weights: Array) -> float:
             return float(np.linalg.norm(weights - guess))
 
-        space, best = self._set.space, self._step_inside(self._set.centre)
+        space = self._set.space
+        best = self._step_inside(self._set.centre)
         reach = distance(0 * guess if space.surely_contains(0 * guess) else best)
         # A solver's error is a share of the box that it searches, so the box closes in.
         for _ in range(ZOOMS):
@@ -171,7 +174,8 @@ class RewardSet(WeightSet):
         This is Ng and Russell's finite-state program. Twins of a taken action are exempt. The
         lead is negative if the set is empty.
         """
-        slacks, polyhedron = self._slacks, self._set
+        slacks = self._slacks
+        polyhedron = self._set
         if polyhedron.is_empty and replace(polyhedron, mask=~slacks.strict).is_empty:
             self._require_members()  # not even the actions that the policy mixes can tie
         if len(slacks.always_tied) and not polyhedron.is_empty:
@@ -207,7 +211,8 @@ class RewardSet(WeightSet):
     @needs_memory("searching the reward set", "features or states")
     def all_tie(self) -> bool:
         """Whether the set holds rewards, but only ones under which every action is optimal."""
-        slacks, polyhedron = self._slacks, self._set
+        slacks = self._slacks
+        polyhedron = self._set
         if polyhedron.is_empty or not has_choices(self.mdp):
             return False
         if slacks.strict.any() and polyhedron.has_interior:
@@ -243,6 +248,7 @@ class RewardSet(WeightSet):
             )
 
     def _within(self, space: SearchSpace) -> Polyhedron:
+        """The weights of a space under which the policy is optimal."""
         return Polyhedron(self._slacks, space, np.ones(len(self._slacks.pairs), bool))
 
     def _step_inside(self, answer: Extremum) -> Array:
@@ -250,7 +256,8 @@ class RewardSet(WeightSet):
 
         Where the reward's own rounding is wider than a short move, being inside has to do.
         """
-        polyhedron, weights = self._set, answer.weights
+        polyhedron = self._set
+        weights = answer.weights
         if not polyhedron.has_interior:
             return weights
         centres = polyhedron.centre_of(answer.box).weights, polyhedron.centre.weights
@@ -263,7 +270,8 @@ class RewardSet(WeightSet):
 
     def _suspects(self) -> Array:
         """States in conflict: those that the proof of it uses, if they suffice, or else all."""
-        states, cut = self._slacks.pairs // self.mdp.n_actions, self._set.centre.cut
+        states = self._slacks.pairs // self.mdp.n_actions
+        cut = self._set.centre.cut
         assert cut is not None  # a proof has one
         used = np.unique(states[cut.multipliers > FEASIBLE * cut.multipliers.max()])
         return used if self._contradict(used) else np.unique(states)
@@ -280,6 +288,7 @@ class RewardSet(WeightSet):
         return states
 
     def _contradict(self, states: Array) -> bool:
+        """Whether no weights make the decisions in these states strictly best together."""
         mask = np.isin(self._slacks.pairs // self.mdp.n_actions, states)
         return not replace(self._set, mask=mask).has_interior
 

@@ -81,7 +81,8 @@ def robust_policy(
     """
     if not isinstance(mdp, MDP):
         raise InputError(f"mdp must be a cvxbirl.MDP, not {type(mdp).__name__}.")
-    level, mean_share = checked_share(level, "level"), checked_share(mean_share, "mean_share")
+    level = checked_share(level, "level")
+    mean_share = checked_share(mean_share, "mean_share")
     refuse_endless(mdp, "robust_policy")
     _refuse_open_goals(mdp, rewards)
     features, weights = _draws(mdp, rewards)
@@ -106,10 +107,12 @@ def regrets(draws: WeightDraws, policy: ArrayLike, start: Array | None = None) -
     from α = `start`, by default the model's initial distribution. At discount 1 it is infinite
     for a draw under which a loop gains.
     """
-    features, mdp = draws.features, draws.features.mdp
+    features = draws.features
+    mdp = draws.features.mdp
     start = mdp.start if start is None else start
     earned = draws.weights @ features.totals(visits_of(mdp, policy, start))
-    best, optimal = np.full(len(earned), np.inf), None
+    best = np.full(len(earned), np.inf)
+    optimal = None
     for index, weights in enumerate(draws.weights):
         size = float(features.sizes @ np.abs(weights))
         try:
@@ -140,9 +143,11 @@ def _draws(mdp: MDP, rewards: WeightDraws | ArrayLike) -> tuple[Features, Array]
     shapes: list[tuple[int, ...]]
     if isinstance(rewards, WeightDraws):
         features = as_features(mdp, rewards.features)
-        weights, shapes = floats(rewards.weights, "weights"), [(len(features),)]
+        weights = floats(rewards.weights, "weights")
+        shapes = [(len(features),)]
     else:
-        weights, shapes = floats(rewards, "rewards"), [mdp.shape, (mdp.n_states,)]
+        weights = floats(rewards, "rewards")
+        shapes = [mdp.shape, (mdp.n_states,)]
         features = _pair_features(mdp) if weights.ndim == 3 else as_features(mdp, None)
     if weights.shape[1:] not in shapes or not weights.size:
         allowed = " or ".join(f"(n, {', '.join(map(str, shape))})" for shape in shapes)
@@ -160,11 +165,13 @@ def _draws(mdp: MDP, rewards: WeightDraws | ArrayLike) -> tuple[Features, Array]
 
 
 def _pair_features(mdp: MDP) -> Features:
+    """An indicator feature for each pair."""
     size = mdp.available.size
     return Features(mdp, sp.eye_array(size, format="csr"), False, ("",) * size)
 
 
 def checked_share(value: float, name: str) -> float:
+    """The value as a float, if it is from 0 to 1."""
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)

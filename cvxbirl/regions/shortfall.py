@@ -35,6 +35,8 @@ from cvxbirl.regions.visits import replan
 
 @dataclass(frozen=True, eq=False)
 class PolicyCut(Cut):
+    """A cut that comes from a mixed policy."""
+
     visits: Callable[[], Array]  # (S, A), in proportion to those of the cut's mixed policy
 
 
@@ -46,9 +48,11 @@ class Scale:
     horizon: float  # the discounted steps of an episode
 
     def reward(self, box: SearchBox) -> float:
+        """The size of a reward within a box."""
         return float((self.sizes * box.span).max())
 
     def value(self, box: SearchBox) -> float:
+        """The size of a value within a box."""
         return self.horizon * self.reward(box)
 
 
@@ -60,6 +64,7 @@ def value_solvers(mdp: MDP) -> tuple[str, ...]:
 def shortfall(
     features: Features, start: Array, expert: Array, slack: float, scale: Scale
 ) -> Shortfall:
+    """The inequality, in the form that suits the model."""
     mdp = features.mdp
     planes = (
         len(features) <= switches.FEW_WEIGHTS
@@ -70,7 +75,7 @@ def shortfall(
 
 
 class Shortfall(ABC):
-    """The inequality, for α = `start` and V^E = `expert`·R."""
+    """The inequality, for α = `start` and V^E = `expert`·R. It is an `Inequalities`."""
 
     strict = np.ones(1, bool)
     solvers: tuple[str, ...] = SIMPLEX_FIRST
@@ -78,7 +83,10 @@ class Shortfall(ABC):
     def __init__(
         self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
     ) -> None:
-        self.features, self.start, self.expert, self.slack = features, start, expert, slack
+        self.features = features
+        self.start = start
+        self.expert = expert
+        self.slack = slack
         self.totals = features.totals(expert)
         self.scale = scale
         self._policy: Array | None = None  # the last optimal one, from which the next plan starts
@@ -95,6 +103,7 @@ class Shortfall(ABC):
         return [*bellman, self.start @ values - self.totals @ weights <= self.slack]
 
     def least_at(self, answer: Extremum) -> float:
+        """The least slack under which an answer's weights are in the set."""
         return self.at(answer.weights)
 
     def at(self, weights: Array) -> float:
@@ -111,17 +120,17 @@ class Shortfall(ABC):
     def lengths(self, box: SearchBox) -> Array:
         return np.array([self.scale.value(box) + self.slack])
 
-    def violations(self, box: SearchBox, weights: Array, floors: Margins) -> Array:
+    def violations(self, box: SearchBox, weights: Array, margins: Margins) -> Array:
         try:
             spare = self.slack - self.at(weights)
         except UnboundedError as error:
             self._met(error.loop)
             return np.array([np.inf])
-        return solved(floors.margin) * floors.rates - spare / self.lengths(box)
+        return solved(margins.margin) * margins.rates - spare / self.lengths(box)
 
     @abstractmethod
     def pose(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]: ...
 
     @abstractmethod
@@ -142,6 +151,8 @@ class Shortfall(ABC):
 
 
 class _ValueProgram(Shortfall):
+    """With V as a variable, so that one program holds every policy."""
+
     def __init__(
         self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
     ) -> None:
@@ -149,17 +160,20 @@ class _ValueProgram(Shortfall):
         self.solvers = value_solvers(features.mdp)
 
     def pose(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        features, mdp = self.features, self.features.mdp
-        size, length = self.scale.reward(box), self.lengths(box)[0]
+        features = self.features
+        mdp = self.features.mdp
+        size = self.scale.reward(box)
+        length = self.lengths(box)[0]
         weights = box.weights(step) / size
         values, (bellman,) = value_upper_bound(mdp, features.reward(weights))
         spare = self.slack / size - (self.start @ values - self.totals @ weights)
-        within = spare >= floors.margin * floors.rates[0] * length / size
+        within = spare >= margins.margin * margins.rates[0] * length / size
 
         def cut() -> Cut | None:
-            mass, flows = multipliers(within)[0], np.zeros(mdp.shape)
+            mass = multipliers(within)[0]
+            flows = np.zeros(mdp.shape)
             flows[mdp.available] = multipliers(bellman)
             visits = self._conserved(flows, mass)
             if visits is None:
@@ -187,6 +201,8 @@ class _ValueProgram(Shortfall):
 
 
 class _Planes(Shortfall):
+    """With a plane for each policy that planning has found, and a cut for each gaining loop."""
+
     def __init__(
         self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
     ) -> None:
@@ -197,14 +213,15 @@ class _Planes(Shortfall):
         self._loop: Array | None = None
 
     def pose(
-        self, box: SearchBox, step: cp.Variable, floors: Margins
+        self, box: SearchBox, step: cp.Variable, margins: Margins
     ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        length, count = self.lengths(box)[0], len(self._totals)
+        length = self.lengths(box)[0]
+        count = len(self._totals)
         totals = np.array(self._totals + self._loops)
         is_policy = np.arange(len(totals)) < count
         rows = (np.outer(is_policy, self.totals) - totals) / length
         spare = rows * box.unit @ step + rows @ box.centre + is_policy * self.slack / length
-        within = spare >= floors.margin * floors.rates[0] * is_policy
+        within = spare >= margins.margin * margins.rates[0] * is_policy
 
         def cut() -> Cut:
             duals = multipliers(within)
@@ -227,17 +244,19 @@ class _Planes(Shortfall):
         self._loop = self.scale.horizon * self.features.totals(loop)
 
     def _visits(self, policy: Array | None) -> Array:
+        """The (S, A) visits of a policy, or with None the expert's."""
         if policy is None:
             return self.expert
         return Resolvent(self.features.mdp, policy).occupancy(self.start)
 
     def _mixed(self, mix: Array) -> Array:
+        """The (S, A) visits of the planes' policies, in these amounts."""
         used = np.flatnonzero(mix > FEASIBLE * mix.sum())
         return sum((mix[at] * self._visits(self._policies[at]) for at in used), 0 * self.expert)
 
 
 def _append_new(planes: list[Array], plane: Array | None) -> bool:
-    """A plane that a solver has already missed would only make the search cycle."""
+    """Add a plane if it is new, and say whether it was. A known one would make a search cycle."""
     if plane is None or any(np.array_equal(plane, known) for known in planes):
         return False
     planes.append(plane)

@@ -46,7 +46,8 @@ def replan(mdp: MDP, reward: Array, size: float, last: Array | None) -> tuple[Ar
 
 def sampled_occupancy(problem: Problem) -> Array:
     """The trajectories' mean discounted visits, as in the paper. A cut one misses its tail."""
-    mdp, demos = problem.mdp, problem.demos
+    mdp = problem.mdp
+    demos = problem.demos
     if demos is None:
         return completed_occupancy(problem)
     elapsed = demos.step - demos.step[demos.firsts][demos.trajectory]
@@ -67,7 +68,8 @@ def completed_policy(problem: Problem) -> Array:
     At discount 1 a record may stop inside a loop. Each state from which the frequencies would
     never end then gets one more decision, shared evenly among its actions.
     """
-    mdp, counts = problem.mdp, problem.counts
+    mdp = problem.mdp
+    counts = problem.counts
     if problem.demos is None:
         require_ending(mdp, counts)
     counts = counts + ~counts.any(axis=1, keepdims=True) * mdp.uniform_policy
@@ -83,7 +85,8 @@ def seen_occupancy(problem: Problem) -> tuple[Array, Array]:
     Returns:
         The visits, (S, A), and the (S,) mask of the states that they stop in.
     """
-    mdp, counts = problem.mdp, problem.counts
+    mdp = problem.mdp
+    counts = problem.counts
     is_forced = mdp.available.sum(axis=1, keepdims=True) == 1
     policy = shares(counts + is_forced * mdp.available)
     unknown = ~policy.any(axis=1) & ~mdp.ends

@@ -18,7 +18,7 @@ from cvxbirl.optimise.support import Support
 from cvxbirl.priors import Prior
 from cvxbirl.regions.polyhedron import Polyhedron
 
-MAX_RANGES = 2000  # each takes two linear programs
+MAX_RANGES = 2000  # the most weights for `ranges`, since each takes two linear programs
 
 
 class WeightSet(ABC):
@@ -66,7 +66,8 @@ class WeightSet(ABC):
         """The constraints under which the weights fit the expert."""
 
     @abstractmethod
-    def _require_members(self) -> None: ...
+    def _require_members(self) -> None:
+        """Raise `UnexplainedError` if the set is empty."""
 
     def _checked(self, weights: ArrayLike, name: str) -> Array:
         array = floats(weights, name)
@@ -85,10 +86,12 @@ def support_of(prior: Prior, features: Features) -> Support:
 
 
 def has_choices(mdp: MDP) -> bool:
+    """Whether any state has more than one action."""
     return bool((mdp.available.sum(axis=1) > 1).any())
 
 
 def only_ties() -> UnexplainedError:
+    """The error for a set whose rewards say nothing."""
     return UnexplainedError(
         "The only rewards that fit the expert are those under which all actions tie, such as "
         "zero, and they say nothing about any policy. Add features that can tell the expert's "
@@ -97,6 +100,7 @@ def only_ties() -> UnexplainedError:
 
 
 def ranges_in(polyhedron: Polyhedron) -> Array:
+    """The least and greatest value of each weight in a set that is not empty, (K, 2)."""
     size = len(polyhedron.space.spread)
     if size > MAX_RANGES:
         raise InputError(

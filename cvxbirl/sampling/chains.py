@@ -19,7 +19,8 @@ WARM_UP = 15, 35, 75  # draws of each chain, before each change of the axes
 SETTLING = 40  # further draws, which tune the step alone
 STRETCH = 100  # draws of each chain between two reports of progress
 WORTH_PROCESSES = 5.0  # seconds of work; starting them takes a second or two
-SCATTERINGS, SHRINK = 200, 0.9  # tries at a start, each this much nearer the mode
+SCATTERINGS = 200  # tries at finding a chain a start
+SHRINK = 0.9  # each try is drawn this share as far from the mode as the last
 MAX_DROP = 10.0  # for each free weight: how far a start's log posterior may lie below the mode's
 
 
@@ -35,8 +36,12 @@ class Chains:
         workers: int | None,
         report: Callable[[str], None],
     ) -> None:
-        self.target, self.generator, self.report = evaluate.target, generator, report
-        self.workers, self.evaluations, self.seconds_a_draw = workers, 0, 0.0
+        self.target = evaluate.target
+        self.generator = generator
+        self.report = report
+        self.workers = workers
+        self.evaluations = 0
+        self.seconds_a_draw = 0.0
         self.tuning, self.positions = _starts(evaluate, mode, count, generator)
 
     def warm_up(self, acceptance: float, draws: int) -> None:
@@ -44,7 +49,8 @@ class Chains:
         left = sum(WARM_UP) + SETTLING + draws
         for stage, count in enumerate((*WARM_UP, SETTLING)):
             self.report(f"Warming up: stage {stage + 1} of {len(WARM_UP) + 1}")
-            stretches, axes = self._advance(count, left, acceptance), self.tuning.axes
+            stretches = self._advance(count, left, acceptance)
+            axes = self.tuning.axes
             if stage < len(WARM_UP):
                 axes = adapted_axes(self.target, axes, stretches)
             self.tuning = Tuning(axes, float(np.median([own.step for own in stretches])))
@@ -55,7 +61,9 @@ class Chains:
 
         It stops early once more than this share of all the trajectories are sure to diverge.
         """
-        weights, diverged, total = [], [], count * thinning
+        weights = []
+        diverged = []
+        total = count * thinning
         for done in range(0, total, STRETCH):
             self.report(f"Drawing: {done:,} of {total:,} in each of {len(self.positions)} chains")
             stretches = self._advance(min(STRETCH, total - done), total - done)
@@ -70,7 +78,8 @@ class Chains:
         """`count` draws in each chain, of `left` that are still to come."""
         if self.workers is None and self.seconds_a_draw * left > WORTH_PROCESSES:
             self.workers = joblib.cpu_count()
-        seeds, begin = self.generator.integers(2**63, size=len(self.positions)), time.monotonic()
+        seeds = self.generator.integers(2**63, size=len(self.positions))
+        begin = time.monotonic()
         pool = process_pool(min(self.workers or 1, len(seeds)))
         try:
             stretches: list[Stretch] = pool(
@@ -92,17 +101,23 @@ def _starts(
 ) -> tuple[Tuning, list[Array]]:
     """A first tuning, and starts that are scattered as the curvature at the mode suggests."""
     # The mode may lie a rounding error outside a curved constraint, so none is tested.
-    point, target = evaluate.objective.at(mode), evaluate.target
+    point = evaluate.objective.at(mode)
+    target = evaluate.target
     axes = axes_at_mode(target, mode, point)
-    walls, size = target.boundary.seen_from(mode, axes), axes.shape[1]
+    boundary = target.boundary.seen_from(mode, axes)
+    size = axes.shape[1]
     lowest = point.value + target.prior.value(mode) - MAX_DROP * size
 
     def scattered() -> Array:
         for attempt in range(SCATTERINGS):
-            moved = walls.move(np.zeros(size), generator.normal(0, SHRINK**attempt, int(size)))
+            moved = boundary.move(np.zeros(size), generator.normal(0, SHRINK**attempt, int(size)))
+            if moved is None:
+                continue
+            start = mode + axes @ moved[0]
             with suppress(SolverError):
-                if moved and (found := evaluate(mode + axes @ moved[0])) and found[0] > lowest:
-                    return mode + axes @ moved[0]
+                found = evaluate(start)
+                if found and found[0] > lowest:
+                    return start
         raise SolverError(
             "No room to move was found beside the mode. If the prior's inequalities together hold "
             "some weights exactly, say so with Fixed or with ==. Otherwise loosen them."

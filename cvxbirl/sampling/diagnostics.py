@@ -7,10 +7,11 @@ from arviz_stats.base import array_stats
 
 from cvxbirl.numerics.arrays import Array
 
-ENOUGH, ENOUGH_SHARE = 400, 0.2  # effective draws: so many, or this share of a small sample
-# R-hat may pass 1 by the first, or in short chains, where it is noisy, by the second over n.
-RHAT_EXCESS, RHAT_NOISE = 0.01, 10
-TAILS = 0.05, 0.95
+ENOUGH = 400  # the effective draws that each weight needs
+ENOUGH_SHARE = 0.2  # or this share of all the draws, if that is fewer
+RHAT_EXCESS = 0.01  # R-hat may pass 1 by this much
+RHAT_NOISE = 10  # or, since it is noisy in short chains, by this over a chain's length
+TAILS = 0.05, 0.95  # the quantiles whose effective draws are counted too
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +31,11 @@ class Diagnostics:
         ess, tail_ess = np.full((2, size), float(chains * count))
         rhat = np.ones(size)
         stuck = varies & (np.ptp(by_chain, axis=1) == 0).any(axis=0)
-        ess[stuck], tail_ess[stuck], rhat[stuck] = 0, 0, np.inf
-        if (moved := varies & ~stuck).any():
+        ess[stuck] = 0
+        tail_ess[stuck] = 0
+        rhat[stuck] = np.inf
+        moved = varies & ~stuck
+        if moved.any():
             series = np.moveaxis(by_chain[..., moved], -1, 0)
             series = (series - series[:, :1, :1]) / np.ptp(series, axis=(1, 2), keepdims=True)
             halves = series[..., : count // 2 * 2].reshape(len(series), 2, -1)
@@ -44,13 +48,16 @@ class Diagnostics:
 
     @property
     def least_ess(self) -> float:
+        """The fewest effective draws of any weight, in the bulk or the tails."""
         return float(np.minimum(self.ess, self.tail_ess).min())
 
     @property
     def passes(self) -> bool:
+        """Whether the chains agree, and every weight has enough effective draws."""
         return bool(self.least_ess >= self.needed and self.rhat.max() <= self.largest_rhat)
 
     def complaint(self, names: tuple[str, ...]) -> str:
+        """A clause that names the worst weight, for draws that do not pass."""
         if not self.rhat.max() <= self.largest_rhat:
             return (
                 f'the chains disagree on "{names[self.rhat.argmax()]}" (R-hat '

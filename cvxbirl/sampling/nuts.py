@@ -28,17 +28,21 @@ STEEP = 3.0  # a kick that would change the momentum by this much more than is u
 CORNER = 6  # bounces in a row that a corner can take; after more, the trajectory has diverged
 # From the foot of a cliff, half the trajectories are mirrored into it. A few in a row are chance.
 FALSE_STARTS = 2
-LONGEST_STEP = 3.0  # in standard deviations; between walls alone, any step would be accepted
+LONGEST_STEP = 3.0  # in standard deviations; on a level density, any step would be accepted
 
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
+    """What a warm-up learns."""
+
     axes: Array  # (K, F), along which the posterior is about a standard normal
     step: float  # of the leapfrog integrator, along them
 
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
+    """Consecutive draws of one chain, with what a warm-up needs of them."""
+
     weights: Array  # (n, K)
     slopes: Array  # (n, F), the log posterior's gradients along the axes
     steep: Array  # (n,), a mask of the draws at the foot of a cliff
@@ -53,15 +57,22 @@ class _System(EuclideanMetricSystem):
 
     def __init__(self, target: LogPosterior, start: Array, axes: Array) -> None:
         super().__init__(lambda z: self._potential(z)[1], grad_neg_log_dens=self._potential)
-        self.evaluate, self.start, self.axes = Evaluator(target), start, axes
-        self.boundary, self.spread = target.boundary.seen_from(start, axes), target.spread
+        self.evaluate = Evaluator(target)
+        self.start = start
+        self.axes = axes
+        self.boundary = target.boundary.seen_from(start, axes)
+        self.spread = target.spread
 
     def h2_flow(self, state: ChainState, dt: float) -> None:
-        if (moved := self.boundary.move(state.pos, dt * state.mom)) is None:
+        """Drift at a constant momentum, but for reflections at the boundary."""
+        moved = self.boundary.move(state.pos, dt * state.mom)
+        if moved is None:
             raise IntegratorError("too many bounces")
-        state.pos, state.mom = moved[0], moved[1] / dt
+        state.pos = moved[0]
+        state.mom = moved[1] / dt
 
     def _potential(self, position: Array) -> tuple[Array, float]:
+        """The potential's gradient and value, in the order that mici takes them."""
         weights = self.start + self.axes @ position
         if not np.abs(weights * self.spread).max() < FARTHEST:
             raise HamiltonianDivergenceError("the weights ran off")
@@ -90,7 +101,9 @@ class _Leapfrog(LeapfrogIntegrator):
         self.steep_places: set[int] = set()
 
     def is_steep(self, state: ChainState) -> bool:
-        slope, step = self.system.dh1_dpos(state), self.step_size
+        """Whether a kick here would be far larger than is usual."""
+        slope = self.system.dh1_dpos(state)
+        step = self.step_size
         # A standard normal's slope is about the root of the dimension.
         return bool(step * (np.linalg.norm(slope) - 2 * np.sqrt(len(slope))) > STEEP)
 
@@ -136,6 +149,7 @@ class _Transition(MultinomialDynamicIntegrationTransition):
         return state, statistics
 
     def _stops(self, system: Any, first: ChainState, last: ChainState, momentum: Any) -> bool:
+        """Whether the part of a trajectory between two states is cornered, or has turned back."""
         steep = self.integrator.steep_places
         if len(steep) > CORNER:
             in_a_row = 0
@@ -158,7 +172,8 @@ def run_stretch(
     acceptance: float | None = None,
 ) -> Stretch:
     """`count` draws. Given an `acceptance`, it is a warm-up, which tunes the step towards it."""
-    system, generator = _System(target, start, tuning.axes), np.random.default_rng(seed)
+    system = _System(target, start, tuning.axes)
+    generator = np.random.default_rng(seed)
     integrator = _Leapfrog(system, tuning.step)
     nuts = _Transition(system, integrator)
     adapter = DualAveragingStepSizeAdapter(
@@ -169,7 +184,10 @@ def run_stretch(
     adaptation["log_step_size_reg_target"] = np.log(tuning.step)
     state = ChainState(pos=np.zeros(tuning.axes.shape[1]), mom=None, dir=1, place=0)
     system.grad_neg_log_dens(state)
-    positions, slopes, steep, diverged = [], [], [], []
+    positions = []
+    slopes = []
+    steep = []
+    diverged = []
     failures = 0  # in a row
     for _ in range(count):
         state.mom = system.sample_momentum(state, generator)
@@ -183,7 +201,8 @@ def run_stretch(
             integrator.step_size = min(integrator.step_size, LONGEST_STEP)
         positions.append(state.pos)
         slopes.append(-system.grad_neg_log_dens(state))
-    weights, fisher = start + np.array(positions) @ tuning.axes.T, np.zeros(0)
+    weights = start + np.array(positions) @ tuning.axes.T
+    fisher = np.zeros(0)
     if acceptance:
         adapter.finalize(adaptation, state, nuts, generator)
         typical = weights if all(steep) else weights[~np.array(steep)]
@@ -200,5 +219,6 @@ def run_stretch(
 
 
 def _mean_fisher(evaluate: Evaluator, weights: Array) -> Array:
+    """The mean Fisher information over some draws, (K, K)."""
     points = filter(None, map(evaluate.point, weights))
     return sum((point.curvature.dense for point in points), np.zeros(1)) / len(weights)

@@ -1,8 +1,8 @@
 """Whether a posterior has a finite mass.
 
-It has not if there is a ray from the mode that meets no wall, and along which neither the prior
-nor the likelihood falls. The suspects are the directions with next to no information, each
-weight's own, and the mode's. Each is put to the test by going far along it.
+It has not if there is a ray from the mode that stays in the prior's support, and along which
+neither the prior nor the likelihood falls. The suspects are the directions with next to no
+information, each weight's own, and the mode's. Each is put to the test by going far along it.
 """
 
 from collections.abc import Iterator
@@ -24,17 +24,22 @@ NAMED = 0.1  # a weight is named if it has this share of the largest part in the
 
 
 def require_proper(evaluate: Evaluator, mode: Array) -> None:
-    target, at_mode = evaluate.target, evaluate.point(mode)
-    if target.boundary.ball or at_mode is None or not (loose := target.loose).size:
+    """Raise an `InputError` that names the weights, if a ray shows an infinite mass."""
+    target = evaluate.target
+    at_mode = evaluate.point(mode)
+    if target.boundary.ball or at_mode is None:
         return
-    information = loose.T @ at_mode.curvature.dense @ loose
+    level = target.loose  # the moves along which the prior's density never falls
+    if not level.size:
+        return
+    information = level.T @ at_mode.curvature.dense @ level
     normals = target.boundary.normals / target.spread
     normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-300)
-    in_log_odds = loose * target.spread[:, None]
+    in_log_odds = level * target.spread[:, None]
     aims = np.vstack([(mode * target.spread) @ in_log_odds, in_log_odds, -in_log_odds])
     for ray in _suspects(information, normals @ in_log_odds, aims):
-        if all(_value(evaluate, mode + far * loose @ ray) > at_mode.value - FALL for far in FAR):
-            parts = np.abs(target.basis @ loose @ ray) * target.problem.features.sizes
+        if all(_value(evaluate, mode + far * level @ ray) > at_mode.value - FALL for far in FAR):
+            parts = np.abs(target.basis @ level @ ray) * target.problem.features.sizes
             names = np.array(target.problem.feature_names)[parts >= NAMED * parts.max()]
             raise InputError(
                 f"The posterior is improper: the weights of {listing(names.tolist())} can grow "
@@ -45,6 +50,7 @@ def require_proper(evaluate: Evaluator, mode: Array) -> None:
 
 
 def _value(evaluate: Evaluator, weights: Array) -> float:
+    """The log-likelihood, or minus infinity where it cannot be worked out."""
     with suppress(SolverError), np.errstate(all="ignore"):
         if point := evaluate.point(weights):
             return point.value
@@ -52,7 +58,7 @@ def _value(evaluate: Evaluator, weights: Array) -> float:
 
 
 def _suspects(information: Array, normals: Array, aims: Array) -> Iterator[Array]:
-    """Unit rays that meet no wall: first within the uninformed directions, then among all."""
+    """Unit rays in the support: first within the uninformed directions, then among all."""
     amounts, axes = np.linalg.eigh(information)
     blind = axes[:, amounts < NO_INFORMATION]
     if blind.size:
@@ -66,5 +72,6 @@ def _clear_of(normals: Array, aim: Array) -> Iterator[Array]:
     """The ray with normals·ray <= 0 that is nearest the aim, if any (Moreau's decomposition)."""
     normals = normals[np.linalg.norm(normals, axis=1) > SLIGHT]
     ray = aim - normals.T @ nnls(normals.T, aim)[0] if len(normals) else aim
-    if (length := np.linalg.norm(ray)) > SLIGHT * np.linalg.norm(aim):
+    length = np.linalg.norm(ray)
+    if length > SLIGHT * np.linalg.norm(aim):
         yield ray / length
