@@ -251,3 +251,13 @@ def test_the_sparse_form_agrees_with_the_matrix(seed, monkeypatch):
         np.testing.assert_allclose(getattr(sparse, query)(), getattr(matrix, query)(), atol=1e-7)
     assert sparse.nearest([2, 2, 2]) == pytest.approx(matrix.nearest([2, 2, 2]), abs=1e-4)
     assert sparse.worst_regret(0 * policy) == pytest.approx(matrix.worst_regret(0 * policy))
+
+
+def test_a_curved_constraint_gives_the_ranges_of_the_bound_that_it_amounts_to():
+    world = cb.worlds.machine_replacement(8)
+    policy = cb.plan(world.mdp, world.reward).policy
+    curved, bound = Constrained(lambda w: [cp.inv_pos(w[1]) <= 4]), Box([-np.inf, 0.25], np.inf)
+    found, expected = (
+        cb.RewardSet(world.mdp, policy, world.features, prior).ranges() for prior in (curved, bound)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
