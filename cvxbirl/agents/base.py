@@ -1,4 +1,9 @@
-"""What every agent offers."""
+"""What every agent offers: behaviour for a reward, and from it scores, flows and simulated trips.
+
+A subclass need only write `act`. The other methods take one goal at a time: they close the actions
+that risk ending elsewhere, and act in what is left. A subclass overrides them where it has a
+quicker way to serve many goals.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -44,10 +49,10 @@ class Agent(ABC):
 
     @abstractmethod
     def act(self, mdp: MDP, reward: Array) -> Behaviour:
-        """For an (S, A) reward, with every terminal state open."""
+        """The behaviour for an (S, A) reward, with every terminal state open."""
 
     def bound_for(self, mdp: MDP, reward: Array, goals: Iterable[int]) -> Iterator[Behaviour]:
-        """For each goal in turn, with the actions closed that risk ending elsewhere."""
+        """The behaviour for each goal, with the actions closed that risk ending elsewhere."""
         for goal in goals:
             own = mdp if goal == NONE else mdp.restricted(open_pairs(mdp, goal))
             yield self.act(own, reward * own.available)
@@ -62,7 +67,7 @@ class Agent(ABC):
         return {}
 
     def log_probabilities(self, mdp: MDP, reward: Array, demos: Demonstrations) -> Array:
-        """Of each demonstrated decision, given its trajectory's goal."""
+        """The log-probability of each demonstrated decision, given its trajectory's goal."""
         goals, groups = rows_by_goal(demos.goals[demos.trajectory])
         chances = np.empty(len(demos.state))
         for rows, behaviour in zip(groups, self.bound_for(mdp, reward, goals)):
@@ -100,14 +105,14 @@ class Agent(ABC):
         parts = []
         decisions = 0
         for goal, rows, pairs, behaviour in self._by_goal(mdp, reward, starts, goals):
-            begin = starts[rows]
+            origins = starts[rows]
             acts = np.asarray(pairs.any(axis=1))
-            drawn = begin == DRAWN
+            drawn = origins == DRAWN
             if drawn.any():
-                begin[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
+                origins[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
             policy = shares((1 - noise) * behaviour.policy + noise * shares(1.0 * pairs))
-            log = simulate(mdp, policy, begin[acts[begin]], horizon, generator)
-            parts.append((rows[acts[begin]], log))
+            log = simulate(mdp, policy, origins[acts[origins]], horizon, generator)
+            parts.append((rows[acts[origins]], log))
             decisions += len(log.state)
             check_sample_size(mdp, decisions, 1)
         return joined(parts, goals)
@@ -126,5 +131,5 @@ class Agent(ABC):
                 yield goal, rows, pairs, next(self.bound_for(mdp, reward, [goal]))
 
     def in_another_model(self) -> "Agent":
-        """Itself, unless it was fitted together with its policy."""
+        """The agent to use in a changed model: itself, unless it was fitted with its policy."""
         return self

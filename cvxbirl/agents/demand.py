@@ -1,4 +1,8 @@
-"""Trips that are wanted, each from a start state to a goal, and what an agent makes of them."""
+"""Trips that are wanted, each from a start state to a goal, and what an agent makes of them.
+
+A demand is three arrays of one length: `starts`, `goals` and `counts`. A goal of NONE lets a trip
+end at any terminal state.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +13,7 @@ from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, first, grouped, shares
 
-DRAWN = -1  # in place of a start state: draw one
+DRAWN = -1  # in place of a start state, it asks for one to be drawn
 
 
 class NoRouteError(InputError):
@@ -35,6 +39,7 @@ def rows_by_goal(goals: Array) -> tuple[Array, list[Array]]:
 
 
 def check_goals(mdp: MDP, goals: Array) -> None:
+    """Refuse a goal that is not a terminal state, or that this model has closed."""
     wrong = (goals != NONE) & ~mdp.ends[goals]
     if wrong.any():
         raise InputError(f'goal: "{mdp.states[goals[first(wrong)]]}" is not a terminal state.')
@@ -49,7 +54,7 @@ def check_goals(mdp: MDP, goals: Array) -> None:
 
 
 def check_routes(mdp: MDP, starts: Array, goals: Array, has_route: Array) -> None:
-    """Refuse the entries outside the mask, and those that start in a closed state."""
+    """Refuse the trips that have no route, and those that start in a closed state."""
     wrong = ~has_route | mdp.closed[starts]
     if wrong.any():
         start = starts[first(wrong)]
@@ -66,7 +71,7 @@ def check_routes(mdp: MDP, starts: Array, goals: Array, has_route: Array) -> Non
 def drawn_starts(
     mdp: MDP, goal: int, acts: Array, count: int, generator: np.random.Generator
 ) -> Array:
-    """From the model's `initial`, or uniformly, among the states under the mask `acts`."""
+    """So many of the states under the mask `acts`, drawn by `initial` or else uniformly."""
     states = np.flatnonzero(acts if mdp.initial is None else acts & (mdp.initial > 0))
     if not len(states):
         end = "an end" if goal == NONE else f'the goal "{mdp.states[goal]}"'

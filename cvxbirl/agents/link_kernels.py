@@ -88,9 +88,9 @@ def walk(
                     draw = draw - chances[link]
                     chosen = int(link)
             log.append((trip, step, chosen))
-            onto = np.int64(target[chosen])
-            if firsts[onto] < firsts[onto + 1]:
-                moved.append((trip, onto))
+            next_node = np.int64(target[chosen])
+            if firsts[next_node] < firsts[next_node + 1]:
+                moved.append((trip, next_node))
         generator.random(len(running))  # the draws of the moves, which are certain
         running = moved
     return np.array(log).reshape(-1, 3)

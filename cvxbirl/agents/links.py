@@ -1,4 +1,9 @@
-"""A model with certain moves and discount 1 as a network, and its goals in blocks."""
+"""A model with certain moves and discount 1 as a network, and its goals in blocks.
+
+Each available pair has one successor, so it is a *link* from one node to another. Route choice
+works on *tables*, with a row for each node and a column for each goal of a batch. Goals that lie
+close together go in one batch, since they can then share a factorisation.
+"""
 
 from dataclasses import dataclass
 
@@ -15,8 +20,10 @@ from cvxbirl.numerics.factor import places_for_graph
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.width import backward_order, once_per_model
 
-GOALS_AT_A_TIME = 64  # fixed, so that no sum depends on how many cores there are
-# The steps from a few far-flung goals, the landmarks, place all goals on a map.
+# The goals in one batch. It is fixed, so that no sum depends on how many cores there are.
+GOALS_AT_A_TIME = 64
+# A goal's distances from a few far-flung goals, the landmarks, serve as its coordinates. There are
+# this many landmarks, and one more for every GOALS_A_LANDMARK goals.
 LEAST_LANDMARKS = 4
 GOALS_A_LANDMARK = 50
 
@@ -48,6 +55,13 @@ class Links:
 
     States are renumbered so that factors stay sparse: state s is the *node* `node[s]`. Links are
     sorted by their source, and then by action.
+
+    Attributes:
+        node: (S,), each state's node.
+        pairs, source, target: for each link, its flat pair and its two nodes.
+        firsts: (S + 1,), where each node's links begin, as in a CSR matrix.
+        has_exit: (S,), the mask of the nodes that some link leaves.
+        is_large: whether compiled loops are worth loading.
     """
 
     def __init__(self, mdp: MDP) -> None:
@@ -122,7 +136,10 @@ class Links:
         return link_products(self.source.view(np.uint32), self.target.view(np.uint32), left, right)
 
     def batches(self, goals: Array, by_nearness: bool = True) -> list[Batch]:
-        """For a list with one of `goals` in each row. Otherwise goals are in rising order."""
+        """The rows of a list with one of `goals` in each, cut into batches of goals.
+
+        Goals that lie close together share a batch. Without `by_nearness` they are in rising order.
+        """
         distinct, column = np.unique(goals, return_inverse=True)
         order = self._by_nearness(distinct) if by_nearness else np.arange(len(distinct))
         column = np.argsort(order)[column]
@@ -147,7 +164,10 @@ class Links:
 
 
 def _bisected(coordinates: Array, points: Array) -> Array:
-    """Sort along the principal axis, cut at a power of two, and do the same on each side."""
+    """The points, in an order that keeps close ones together.
+
+    They are sorted along their principal axis and cut at a power of two, and so on for each side.
+    """
     if len(points) <= LEAST_LANDMARKS:
         return points
     own = coordinates[:, points] - coordinates[:, points].mean(axis=1, keepdims=True)
@@ -159,6 +179,7 @@ def _bisected(coordinates: Array, points: Array) -> Array:
 
 @once_per_model
 def _nodes(mdp: MDP) -> Array:
+    """Each state's place in an order that keeps the factors of I - M sparse."""
     if (order := backward_order(mdp)) is not None:  # then the matrix is triangular as it stands
         return np.argsort(order).astype(np.int32)
     return places_for_graph(graph.moves(mdp.transitions, mdp.available))

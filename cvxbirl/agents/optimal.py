@@ -1,4 +1,12 @@
-"""Agents that plan as if they would never err: they choose by Q*."""
+"""Agents that plan as if they would never err, and so choose by Q*.
+
+    Optimal    takes a best action
+    Noisy      π = softmax(βQ*)
+    Lapsing    π = (1 - ε) softmax(βQ*) + ε uniform
+    Mixed      mixes best actions in given proportions
+
+They share the planning, and differ in `_choose`.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +26,8 @@ from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.soft import softmax
 
-# A convex solver leaves leads of this share of the largest where there are none.
+# Where actions truly tie, a convex solver's weights leave gaps between their Q-values. A gap below
+# this share of the model's widest therefore counts as a tie.
 SOLVER_NOISE = 1e-5
 
 
@@ -36,6 +45,7 @@ class Optimal(Agent):
     def valuation_at(
         self, planner: Planner, weights: Array, warm: Valuation | None = None
     ) -> Valuation:
+        """V* and Q* at these weights, with their derivatives. `warm` is for weights nearby."""
         features = planner.features
         mdp = planner.features.mdp
         reward = features.reward(weights)
@@ -51,6 +61,7 @@ class Optimal(Agent):
         return Valuation(reward, values, q_values(mdp, reward, values), region)
 
     def behaviour(self, valuation: Valuation) -> Behaviour:
+        """What `act` gives, from values that are already at hand."""
         mdp = valuation.region.features.mdp
         actions = valuation.policy.argmax(axis=1)
         if not valuation.reward.any():  # the uniform policy stood in for a plan
@@ -58,6 +69,7 @@ class Optimal(Agent):
         return self._choose(mdp, valuation.values, valuation.q, actions)
 
     def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
+        """The behaviour, given V*, Q* and (S,) best actions."""
         widest = (values[:, None] - q)[mdp.available].max()
         resolution = SOLVER_NOISE * max(widest, SOLVER_NOISE * np.abs(values).max())
         return Behaviour(values, q, one_hot(mdp, best), resolution)
@@ -105,14 +117,17 @@ class Lapsing(Noisy):
 
     @classmethod
     def fitted(cls, beta: float, q: Array, counts: Array) -> "Lapsing":
-        """For the (n, A) counts of the visited states, and Q* there."""
+        """With the rate that best predicts the (n, A) counts of some states, given Q* there."""
         losses = _losses(beta * q)
         taken = counts > 0
         worse = losses[np.isfinite(losses) & (losses > 0)]
-        reach = GAP * max(losses[taken].max(), np.median(worse)) if len(worse) else np.inf
+        reach = np.inf
+        if len(worse):
+            reach = GAP * max(losses[taken].max(), np.median(worse))
         intent = softmax(beta * q)[0]
         uniform = _uniform_within(losses, reach)
-        return cls(beta, fit_random_rate(intent[taken], uniform[taken], counts[taken])[0], reach)
+        rate, _ = fit_random_rate(intent[taken], uniform[taken], counts[taken])
+        return cls(beta, rate, reach)
 
     @property
     def details(self) -> dict[str, float]:
@@ -125,10 +140,12 @@ class Lapsing(Noisy):
 
 
 def _losses(q: Array) -> Array:
+    """How far each action is behind the best of its state; infinite if it is closed."""
     return q.max(axis=1, keepdims=True) - q
 
 
 def _uniform_within(losses: Array, reach: float) -> Array:
+    """The policy that is uniform over the open actions which lose at most `reach`."""
     return shares(1.0 * (np.isfinite(losses) & (losses <= reach)))
 
 

@@ -16,10 +16,12 @@ from cvxbirl.numerics.arrays import Array, Sparse, incidence
 
 Matrix = Array | sp.csr_array | sp.csc_array
 
-# A product with a sparse matrix costs as much as with a dense one of this many entries:
+# A product with a sparse matrix takes as long as one with a dense matrix of SPARSE_CALL entries,
+# and SPARSE_ENTRY more for each entry that it stores.
 SPARSE_CALL = 10_000
-SPARSE_ENTRY = 6  # for the call, and for each stored entry
-WORTH_CUTTING = 0.5  # the share of the states within reach, below which the rest are dropped
+SPARSE_ENTRY = 6
+# States that no path can reach are dropped, if at most this share of all are within reach.
+WORTH_CUTTING = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Moves:
 
     @classmethod
     def of(cls, mdp: MDP, features: Sparse, discounted: bool) -> "Moves":
-        """For (S*A, K) features that are zero on unavailable pairs."""
+        """The moves of a model with (S*A, K) features, which are zero on unavailable pairs."""
         stays = mdp.terminal * mdp.n_actions
         pairs = np.sort(np.append(np.flatnonzero(mdp.available), stays))
         kept, move = distinct_rows(features[pairs], pairs // mdp.n_actions)
@@ -47,7 +49,10 @@ class Moves:
         return cls(transitions, features[pairs[kept]], state, of_pair, discount)
 
     def near(self, origins: Array, horizon: int) -> "Moves":
-        """Enough for the paths from these states: those out of reach become one terminal state."""
+        """The moves that paths of this horizon can take from these states.
+
+        The states out of reach become one terminal state.
+        """
         sources = np.bincount(origins, minlength=self.n_states) > 0
         within = graph.distances(self._moves_of_states() @ self.transitions, sources) < horizon
         if within.mean() > WORTH_CUTTING:
@@ -80,7 +85,7 @@ class Moves:
 
     @cached_property
     def sources(self) -> Matrix:
-        """Its transpose."""
+        """The transpose of `outcomes`, which carries visits forward."""
         return self.outcomes.T
 
     @cached_property
@@ -94,15 +99,16 @@ class Moves:
         return float(np.log(self.sum_by_state(self.transitions.sum(axis=1)).max()))
 
     def sum_by_state(self, on_moves: Array) -> Array:
-        """(M, ...) to (S, ...)."""
+        """(S, ...): the sum of an (M, ...) array over each state's moves."""
         return on_moves if self._owners is None else times(self._owners, on_moves)
 
     def by_move(self, on_states: Array) -> Array:
-        """(S, ...) to (M, ...)."""
+        """(M, ...): the entry of an (S, ...) array at each move's state."""
         return on_states if self._owners is None else on_states.take(self.state, axis=0)
 
     @cached_property
     def _owners(self) -> Matrix | None:
+        """The matrix that sums by state, or None if each state has a single move."""
         if len(self) == self.n_states:
             return None
         return _fastest(self._moves_of_states())
@@ -118,7 +124,11 @@ def times(matrix: Matrix, block: Array) -> Array:
 
 
 def distinct_rows(matrix: Sparse, group: Array) -> tuple[Array, Array]:
-    """One row of each kind, in order, and each row's kind. Rows of one kind share a group."""
+    """The index of one row of each kind, in order, and each row's kind.
+
+    Rows are of one kind if they are equal and in the same group. Sorting by a random projection
+    brings such rows together, and they are then compared exactly.
+    """
     marks = matrix @ np.random.default_rng(0).random(matrix.shape[1])
     order = np.lexsort((marks, group))
     opens = np.append(True, (np.diff(marks[order]) != 0) | (np.diff(group[order]) != 0))
@@ -132,5 +142,6 @@ def distinct_rows(matrix: Sparse, group: Array) -> tuple[Array, Array]:
 
 
 def _fastest(matrix: Sparse) -> Matrix:
+    """The matrix, dense if products with it are then quicker."""
     rows, columns = matrix.shape
     return matrix.toarray() if rows * columns <= SPARSE_CALL + SPARSE_ENTRY * matrix.nnz else matrix

@@ -20,12 +20,13 @@ import scipy.sparse as sp
 from cvxbirl.agents.path_moves import Matrix, Moves, times
 from cvxbirl.numerics.arrays import EPSILON, Array, Sparse, with_data
 
-# The largest |log z|. A step's factors reach 1.5 times this, and a double ends at 709.
+# The largest |log z| at which a step is taken as a product. Its factors then reach 1.5 times this
+# in logs, and a double overflows at 709.
 MAX_LOG = 400.0
 
 
 class Partition(NamedTuple):
-    """Z = z·exp(log_scale)."""
+    """The partition function at one step, held as Z = z·exp(log_scale) to keep z in range."""
 
     z: Array
     log_scale: Array  # (1, G, 1); or in logs, where z is 1, (S, G, 1)
@@ -33,12 +34,11 @@ class Partition(NamedTuple):
 
     @classmethod
     def of(cls, logs: Array) -> "Partition":
+        """From log Z, (S, G, 1): scaled if one scale suits all states, and otherwise in logs."""
         middle, log_bound = _middle(logs)
-        return (
-            cls(np.exp(logs - middle), middle, log_bound)
-            if log_bound < MAX_LOG
-            else cls.in_logs(logs)
-        )
+        if log_bound < MAX_LOG:
+            return cls(np.exp(logs - middle), middle, log_bound)
+        return cls.in_logs(logs)
 
     @classmethod
     def in_logs(cls, logs: Array) -> "Partition":
@@ -54,17 +54,17 @@ class Partition(NamedTuple):
 
 
 class PathStep(NamedTuple):
-    """z_h = Σ gain·ahead over each state's moves, where ahead = outcomes @ z_h+1."""
+    """One step of the recursion: z_h = Σ gain·ahead over the moves of each state."""
 
     discount: float  # γ^h
-    gain: Array  # 0 for a horizon that has passed
-    ahead: Array
+    gain: Array  # exp(γ^h R), rescaled with z; 0 for a horizon that has passed
+    ahead: Array  # outcomes @ z_h+1
     outcomes: Matrix  # for `times`
     sources: Matrix  # its transpose
 
 
 class Recursion:
-    """For a reward on the moves, and horizons in ascending order."""
+    """The steps of Z, for a reward on the moves and horizons in ascending order."""
 
     def __init__(self, moves: Moves, reward: Array, horizons: Array) -> None:
         self.moves = moves
@@ -85,6 +85,7 @@ class Recursion:
     def _by_product(
         self, discount: float, live: Array | None, later: Partition, log_bound: float
     ) -> tuple[PathStep, Partition]:
+        """`back`, while z is in range. `live` masks the horizons not yet passed; None is all."""
         moves = self.moves
         log_scale = later.log_scale
         gain = np.exp(discount * self.reward)
@@ -93,7 +94,7 @@ class Recursion:
         if live is not None:
             gain = gain * live
             z = np.where(live, z, 1)
-        if log_bound > MAX_LOG / 2:
+        if log_bound > MAX_LOG / 2:  # rescale in good time, and measure the true bound again
             middle, log_bound = _middle(np.log(z))
             gain = gain / np.exp(middle)
             z = z / np.exp(middle)
@@ -104,6 +105,7 @@ class Recursion:
     def _in_logs(
         self, discount: float, live: Array | None, later: Partition
     ) -> tuple[PathStep, Partition]:
+        """`back` for any Z. The step's gains are then probabilities, and its outcomes tilted."""
         moves = self.moves
         in_logs = later.is_in_logs
         outcomes, ahead = tilted(self._tiled, (later.log_scale if in_logs else later.logs).ravel())

@@ -23,10 +23,13 @@ from cvxbirl.agents.path_moves import Moves, times
 from cvxbirl.agents.path_steps import Partition, PathStep, Recursion, rewarded_steps, unrewarded
 from cvxbirl.numerics.arrays import Array, grouped
 
-BATCH = 2048  # moves times horizons run side by side: enough to outweigh the cost of a call
-BLOCK = 50_000  # numbers in one step's changes, so that a few such arrays stay in the cache
-FEWEST_COLUMNS = 8  # of a change at a time: with fewer, reading the transitions dominates
-KEPT = 16_000_000  # numbers kept between passes (128 MB); past this, steps are worked out again
+# Horizons run side by side until their number times the moves reaches this, which is enough work to
+# outweigh the cost of a call to numpy.
+BATCH = 2048
+BLOCK = 50_000  # numbers in one step's changes; a few such arrays fit in the processor's cache
+FEWEST_COLUMNS = 8  # of a change in one pass; with fewer, reading the transitions dominates
+# The most numbers (128 MB) kept between passes. With more, each pass works the steps out again.
+KEPT = 16_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,27 +55,39 @@ class _Horizons:
 
 
 class PathStarts:
-    """Distinct starts, with how many paths set out from each. Nothing here depends on a reward."""
+    """Distinct starts, with how many paths set out from each. Nothing here depends on a reward.
+
+    Attributes:
+        batches: the starts, grouped by horizon.
+        columns: how many columns of a change suit one pass.
+        are_kept: whether all the steps fit in memory, to be kept between passes.
+        are_kept_in_logs: the same for steps taken in logs, which each hold their own transitions.
+    """
 
     def __init__(self, moves: Moves, states: Array, horizons: Array, counts: Array) -> None:
         self.moves = moves
         self.counts = counts
+        # With no discount, a shorter path joins the longest horizon's recursion at a later step.
         delays = horizons.max() - horizons if moves.discount == 1 else np.zeros_like(horizons)
         distinct, column = np.unique(horizons + delays, return_inverse=True)
         steps = rewarded_steps(moves.discount, int(distinct[-1]))
+        # After those steps the discounted reward is below rounding, so Z only counts paths.
         longer = distinct[distinct > steps]
         tails = dict(zip(longer, unrewarded(moves, (longer - steps).tolist())))
         width = min(len(distinct), max(1, BATCH // len(moves)))
         self.batches = []
         for first in range(0, len(distinct), width):
             own = distinct[first : first + width]
-            members = column // width == first // width
-            places = states[members], column[members] - first
-            last = min(steps, own[-1])
-            ends = [tails[h] for h in own if h > steps]
-            self.batches.append(
-                _Horizons(own, int(last), ends, np.flatnonzero(members), places, delays[members])
+            members = np.flatnonzero(column // width == first // width)
+            batch = _Horizons(
+                horizons=own,
+                steps=int(min(steps, own[-1])),
+                tails=[tails[horizon] for horizon in own if horizon > steps],
+                members=members,
+                places=(states[members], column[members] - first),
+                delays=delays[members],
             )
+            self.batches.append(batch)
         self.columns = max(FEWEST_COLUMNS, BLOCK // (width * len(moves)))
         cells = sum(batch.steps * len(batch.horizons) for batch in self.batches)
         one_step = 2 * (len(moves) + moves.n_states)
@@ -92,12 +107,13 @@ class PathStarts:
 
 
 def _slices(length: int, about: int) -> list[slice]:
+    """Slices of even width, about as wide as asked, that cover the length."""
     width = math.ceil(length / max(1, round(length / about))) or 1
     return [slice(first, first + width) for first in range(0, length, width)]
 
 
 class Paths:
-    """For an (M,) reward. Sums over the starts weigh each by its count."""
+    """The distribution under an (M,) reward. Sums over the starts weigh each by its count."""
 
     def __init__(self, starts: PathStarts, reward: Array) -> None:
         self.starts = starts
@@ -154,6 +170,7 @@ class Paths:
         return product
 
     def _chains(self) -> Iterator[tuple[Array, "_Chain"]]:
+        """Each batch's indices among the starts, and its chain."""
         return iter(self._kept or self._new_chains())
 
     def _new_chains(self) -> Iterator[tuple[Array, "_Chain"]]:
@@ -259,6 +276,7 @@ class _Chain:
         return total.sum(axis=1)
 
     def _step(self, number: int) -> PathStep:
+        """The step with this number: kept, or worked out again from the Z after it."""
         later = self._partitions[number + 1]
         return self._steps.get(number) or self._recursion.back(number, later)[0]
 

@@ -25,10 +25,10 @@ from cvxbirl.numerics.arrays import Array, Sparse, first, incidence
 from cvxbirl.numerics.factor import superlu
 from cvxbirl.planning.soft import MAX_STEPS, divergence, soft_plan
 
-# While the positive entries of z lie within this ratio, a path whose odds are below NEGLIGIBLE, or
-# underflow in the factors, has a probability under 1e-20.
+# Z is trusted while its positive entries lie within this ratio of each other. A path whose odds
+# underflow in the factors, or are dropped as negligible, then has a probability under 1e-20.
 RANGE = 1e260
-NEGLIGIBLE = 1e-280
+NEGLIGIBLE = 1e-280  # a link's odds count as 0 below this
 PARTS = 4  # into which a batch is cut if its goals lie too far apart for one potential
 
 
@@ -50,6 +50,7 @@ class RouteChoice:
 
     @staticmethod
     def suits(mdp: MDP) -> bool:
+        """Whether the discount is 1 and every move is certain."""
         return mdp.discount == 1 and mdp.transitions.nnz == mdp.available.sum()
 
     def blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
@@ -58,7 +59,10 @@ class RouteChoice:
         return iter([block]) if block else self._shaped_blocks(batch)
 
     def _refuse_free_loops(self) -> None:
-        """These diverge so fast that the factors would overflow, and so prove nothing."""
+        """Refuse a loop with no costly link.
+
+        Its values diverge so fast that the factors would overflow, and so prove nothing.
+        """
         links = self.links
         free = (self.reward >= 0) & self.is_open
         source = links.source[free]
@@ -70,7 +74,11 @@ class RouteChoice:
             raise divergence(links.mdp, first(links.node == looping[0]))
 
     def _shaped_blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
-        """A part too wide for one potential is cut. Until one succeeds, so are all the others."""
+        """The batch in parts, each solved under a potential of its own.
+
+        A part whose goals lie too far apart for one potential is cut. Until some part has been
+        solved, all the waiting ones are cut with it, since they would most likely fail too.
+        """
         parts = [batch]
         any_solved = False
         while parts:
@@ -105,7 +113,7 @@ class RouteChoice:
         return self.links.matrix(-self.reward.clip(max=0)).T.tocsr()
 
     def _soft_values(self, goal: int) -> Array:
-        """V for one goal, found in logs."""
+        """V at each node for one goal, found in logs: the slow potential that always serves."""
         links = self.links
         own = links.mdp.restricted(open_pairs(links.mdp, goal))
         values = soft_plan(own, links.on_pairs(self.reward) * own.available).values
@@ -115,7 +123,10 @@ class RouteChoice:
         return potential
 
     def _system(self, potential: Array) -> "RouteSystem | None":
-        """None if the odds overflow. The potential is 0 at the goals, and -∞ with no route."""
+        """The system under a potential, which is 0 at the goals and -∞ with no route.
+
+        None if the odds or the factors overflow.
+        """
         links = self.links
         with np.errstate(invalid="ignore", over="ignore"):
             shaped = self.reward + (potential.take(links.target) - potential.take(links.source))
@@ -128,14 +139,19 @@ class RouteChoice:
 
 
 class RouteSystem:
-    """The factors of I - M, under one potential."""
+    """The factors of I - M, under one potential.
+
+    Attributes:
+        potential: φ at each node.
+        odds: exp(R + φ(target) - φ(source)) on each link. They are the entries of M.
+    """
 
     def __init__(self, routes: RouteChoice, potential: Array, odds: Array) -> None:
         self.links = routes.links
         self.reward = routes.reward
         self.potential = potential
         self.odds = odds
-        # Those of the transpose, whose columns are the rows that substitution reads.
+        # The transpose is factored, since its columns are the rows that substitution reads.
         self._factors = superlu((self.links.identity - self.links.matrix(odds)).T, "NATURAL")
         # The values are finite exactly when I - M is an M-matrix, whose pivots are all positive.
         # One over a pivot counts the returns to its node.
@@ -147,14 +163,17 @@ class RouteSystem:
             raise SolverError("The factors overflow.")
 
     def block(self, batch: Batch) -> "GoalBlock | None":
-        """None if z is out of range."""
+        """The solution z for these goals, or None if it is out of a float's range."""
         z = np.zeros((len(self.potential), len(batch.goals)))
         z[self.links.ends(batch.goals)] = 1
         z = self.solve(z)
         return GoalBlock(self, batch, z) if self._is_in_range(z) else None
 
     def _is_in_range(self, z: Array) -> bool:
-        """A node with a link to a positive entry has a route, so its own entry must be in range."""
+        """Whether no entry has overflowed or underflowed.
+
+        A node with a link to a positive entry has a route, so its own entry must not be tiny.
+        """
         links = self.links
         top = z.max()
         small = (z < top / RANGE) & links.has_exit[:, None]
@@ -162,7 +181,7 @@ class RouteSystem:
         return top < RANGE and not lost
 
     def solve(self, table: Array, transpose: bool = False) -> Array:
-        """For an (S, goals) table, which may be overwritten."""
+        """(I - M)⁻¹ or its transpose, times an (S, goals) table that may be overwritten."""
         if not self.links.is_large or table.shape[1] == 1:
             return self._factors.solve(table, "N" if transpose else "T")
         from cvxbirl.agents.link_kernels import substitute
@@ -195,7 +214,7 @@ class GoalBlock:
             return np.log(self.z[nodes, columns]) + self.system.potential[nodes]
 
     def log_probabilities(self, taken: Array, columns: Array) -> Array:
-        """Of taking these links: R + V(target) - V(source)."""
+        """The log-probability of taking each of these links: R + V(target) - V(source)."""
         links = self.system.links
         after = self.values(links.target[taken], columns)
         before = np.where(after > -np.inf, self.values(links.source[taken], columns), 0)
@@ -215,8 +234,10 @@ class GoalBlock:
         return self.system.solve(table, transpose=True)
 
     def flows(self, adjoint: Array, z: Array | None = None) -> Array:
-        """The visits to each link, over all the goals. They are linear in z, for which another
-        table may stand."""
+        """The visits to each link over all the goals, Σ adjoint(source)·odds·z(target).
+
+        They are linear in z, so with its derivative as `z` this gives a term of theirs.
+        """
         with np.errstate(over="ignore", invalid="ignore"):  # only where the odds are negligible
             products = self.system.links.products(adjoint, self.z if z is None else z)
         return self.system.odds * np.where(self.system.odds > 0, products, 0)

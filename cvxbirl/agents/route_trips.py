@@ -1,4 +1,8 @@
-"""Behaviour, scores, flows and simulated trips on a network, from blocks of goals."""
+"""Behaviour, scores, flows and simulated trips on a network, from blocks of goals.
+
+These are the methods of `Agent` for the soft agent of route_choice.py. Each gives the same answer
+as the general one, which plans for one goal at a time.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -19,14 +23,16 @@ T = TypeVar("T")
 # A goal, the trips bound for it, each link's probability, and the mask of the nodes with a route.
 LinkPolicy = tuple[int, Array, Array, Array]
 
-TABLES = 6  # of states by goals, that the work on one batch holds at most
+TABLES = 6  # the most tables of states by goals that the work on one batch holds at once
 
 
 def cores_for(links: Links) -> Cores:
+    """Threads for the batches of this network, no more than memory allows."""
     return Cores(TABLES * GOALS_AT_A_TIME * links.mdp.n_states * np.dtype(float).itemsize)
 
 
 def behaviours(routes: RouteChoice, goals: Array) -> Iterator[Behaviour]:
+    """As `Agent.bound_for`."""
     links = routes.links
     for batch in Batch.of(goals).split(GOALS_AT_A_TIME):
         for block in routes.blocks(batch):
@@ -39,6 +45,7 @@ def behaviours(routes: RouteChoice, goals: Array) -> Iterator[Behaviour]:
 
 
 def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
+    """As `Agent.log_probabilities`."""
     taken = routes.links.of_pairs(demos.pairs(routes.links.mdp))
     logs = np.empty(len(taken))
 
@@ -52,6 +59,7 @@ def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
 
 
 def assign(routes: RouteChoice, starts: Array, goals: Array, counts: Array) -> Assignment:
+    """As `Agent.assign`."""
     links = routes.links
     values = np.empty(len(starts))
 
@@ -68,7 +76,11 @@ def assign(routes: RouteChoice, starts: Array, goals: Array, counts: Array) -> A
 
 
 def soft_policies(routes: RouteChoice, goals: Array) -> Iterator[LinkPolicy]:
-    """For the goals in rising order, as on a small model, unless they need potentials."""
+    """The soft policy for each distinct goal.
+
+    They come in rising order, so that a seed gives the same trips as on a small model. Goals that
+    need potentials come by nearness instead.
+    """
     batches = routes.links.batches(goals, by_nearness=False)
     if not (routes.unshaped and routes.unshaped.block(batches[0])):
         batches = routes.links.batches(goals)
@@ -94,19 +106,19 @@ def simulate(
     logs = []
     decisions = 0
     for goal, trips, chances, has_route in policies:
-        begin = starts[trips]
-        drawn = begin == DRAWN
+        origins = starts[trips]
+        drawn = origins == DRAWN
         if drawn.any():
             acts = (has_route & links.has_exit).take(links.node)
-            begin[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
-        check_routes(mdp, begin, goals[trips], has_route[links.node[begin]])
-        arrived = mdp.ends[begin]
+            origins[drawn] = drawn_starts(mdp, goal, acts, drawn.sum(), generator)
+        check_routes(mdp, origins, goals[trips], has_route[links.node[origins]])
+        arrived = mdp.ends[origins]
         if noise:
             is_open = has_route[links.target]
             exits = np.bincount(links.source, is_open).clip(1)
             chances = (1 - noise) * chances + noise * is_open / exits[links.source]
         policy = (links.firsts, links.target, chances)
-        nodes = links.node[begin[~arrived]]
+        nodes = links.node[origins[~arrived]]
         log = walk(policy, nodes, horizon, MAX_DECISIONS - decisions, generator)
         log[:, 0] = trips[~arrived][log[:, 0]]
         logs.append(log)
@@ -116,6 +128,7 @@ def simulate(
 
 
 def _demonstrations(links: Links, log: Array, goals: Array) -> Demonstrations:
+    """The trajectories in a log with rows of (trip, step, link)."""
     if not len(log):
         raise no_steps()
     trip, step, taken = log[np.argsort(log[:, 0], kind="stable")].T

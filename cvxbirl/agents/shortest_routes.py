@@ -1,4 +1,8 @@
-"""The optimal agent on a large network with costs, where Dijkstra's method replaces planning."""
+"""The optimal agent on a large network with costs, where Dijkstra's method replaces planning.
+
+Where no reward is positive, -V* is the cost of the cheapest route to the goal, and a link is best
+if its cost and its target's add up to its source's.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,6 +50,7 @@ class ShortestRoutes(Optimal):
     def _policies(
         self, links: Links, reward: Array, goals: Array
     ) -> Iterator[route_trips.LinkPolicy]:
+        """The optimal policy for each distinct goal. Where routes tie, it is the planner's."""
         cost = -reward.ravel()[links.pairs]
         backwards = links.matrix(cost).T.tocsr()
         for goal, trips in zip(*rows_by_goal(goals)):

@@ -1,4 +1,11 @@
-"""The soft-optimal agent, who knows that it will err: V = τ log Σ_a exp(Q/τ)."""
+"""The soft-optimal agent, who knows that it will err.
+
+    Q = R + γT·V,    V = τ log Σ_a exp(Q/τ),    π = softmax(Q/τ).
+
+planning/soft.py solves this at temperature τ = 1, so the reward is divided by τ on the way in. With
+certain moves at discount 1 it is route choice, and the methods for many goals go through
+route_choice.py instead.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -69,6 +76,7 @@ class Soft(Agent):
     def valuation_at(
         self, planner: Planner, weights: Array, warm: Valuation | None = None
     ) -> Valuation:
+        """Soft V and Q at these weights, with their derivatives. `warm` is for weights nearby."""
         features = planner.features
         temperature = self.temperature
         reward = features.reward(weights)
@@ -85,10 +93,11 @@ class Soft(Agent):
         )
 
     def behaviour(self, valuation: Valuation) -> Behaviour:
+        """What `act` gives, from values that are already at hand."""
         return Behaviour(valuation.values, valuation.q / self.temperature, valuation.policy)
 
     def _routes(self, mdp: MDP, reward: Array, goals: Array) -> RouteChoice | None:
-        """If this is route choice, where one factorisation serves many goals."""
+        """The agent as route choice, where one factorisation serves many goals; else None."""
         if self.temperature != 1 or not RouteChoice.suits(mdp):
             return None
         links = Links(mdp)

@@ -1,6 +1,9 @@
 """The agent who picks a whole path: P(path) ∝ exp(Σ γ^h R) ΠT, up to a horizon.
 
 In Lemma 5, γ is the model's discount. In Ziebart's own model it is 1.
+
+Such an agent has no stationary policy, so forecasts use that of a path's first step. paths.py has
+the distribution itself.
 """
 
 from dataclasses import dataclass
@@ -22,7 +25,8 @@ from cvxbirl.numerics.symmetric import Implicit, Symmetric, row_blocks
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.soft import softmax
 
-MAX_CELLS = 200_000_000  # horizon times states; two tables of this size are held
+# The limit on the horizon times the states, since two tables of that size are held.
+MAX_CELLS = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,12 @@ def check_horizon(horizon: int, states: int, goals: int = 1) -> None:
 
 
 class FirstStep:
-    """The first choice of a path from each state: Q(s,a) = R(s,a) + log Σ_s' T(s,a,s') Z_1(s')."""
+    """The first choice of a path from each state: Q(s,a) = R(s,a) + log Σ_s' T(s,a,s') Z_1(s').
+
+    Attributes:
+        rest: the paths that follow the first step, one step shorter, from every state.
+        outcomes: (available pairs, S), the transitions tilted towards successors with a large Z.
+    """
 
     def __init__(self, mdp: MDP, moves: Moves, weights: Array, horizon: int) -> None:
         self.mdp = mdp
@@ -92,6 +101,7 @@ class FirstStep:
         return Implicit(self._log_odds_times, self._log_odds_entries)
 
     def _log_odds_times(self, vectors: Array) -> Array:
+        """`log_odds` times (K, c) vectors: forward to the advantages, and back by the transpose."""
         change = self.moves.features @ vectors
         later = self.rest.mean_returns(self.moves.discount * change)
         q = self._features @ vectors + self.outcomes @ later
@@ -102,6 +112,7 @@ class FirstStep:
         return self._features.T @ slopes + self.moves.features.T @ visits
 
     def _log_odds_entries(self) -> Array:
+        """`log_odds` written out, a block of states at a time."""
         features = self.moves.features
         size = features.shape[1]
         later = np.empty((self.mdp.n_states, size))
@@ -119,13 +130,15 @@ class FirstStep:
 
     @cached_property
     def _state(self) -> Array:
+        """The state of each available pair."""
         return self.pairs // self.mdp.n_actions
 
     @cached_property
     def _features(self) -> Sparse:
+        """Φ, (available pairs, K)."""
         return self.moves.features[self.moves.of_pair[self.pairs]]
 
     @cached_property
     def _policy(self) -> Sparse:
-        """(S, available pairs)."""
+        """(S, available pairs): the matrix that takes means under the policy."""
         return graph.mixture(self.policy)[:, self.pairs]

@@ -1,4 +1,8 @@
-"""The likelihoods, one to a file. Multiply one by a prior to get a method."""
+"""The likelihoods, one to a file. Multiply one by a prior to get a method.
+
+A `Likelihood` (base.py) holds only its settings. Bound to a problem it gives an `Objective`
+(objectives.py), which is either differentiable or a convex program (convex_form.py).
+"""
 
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.boltzmann import Boltzmann

@@ -1,4 +1,8 @@
-"""An IRL method is a likelihood times a prior."""
+"""An IRL method is a likelihood times a prior.
+
+likelihood * prior         a `Posterior`, which `fit` maximises
+likelihood * likelihood    a `Joint`, if one reads demonstrations and the other preferences
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -74,6 +78,7 @@ class Joint(Likelihood):
 
 
 def _probability(factor: Likelihood, problem: Problem) -> Differentiable:
+    """The factor's objective, which must be the log of a probability."""
     objective = factor.objective(problem)
     if not (isinstance(objective, Differentiable) and objective.is_probability):
         raise InputError(

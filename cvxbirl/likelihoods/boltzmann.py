@@ -1,4 +1,8 @@
-"""The likelihood of Bayesian IRL (Ramachandran and Amir 2007)."""
+"""The likelihood of Bayesian IRL (Ramachandran and Amir 2007).
+
+With π = softmax(βQ*), the log-likelihood is Σ count·log π. Its slope in Q* is β times the counts
+less those that π expects, and choices.py carries that back to the weights.
+"""
 
 from dataclasses import dataclass
 

@@ -53,6 +53,13 @@ class BradleyTerry(Likelihood):
 
 
 class Comparisons(Differentiable):
+    """The log-likelihood of a problem's preferences.
+
+    Attributes:
+        differences: β d, with a row for each comparison.
+        counts: how often each was made.
+    """
+
     agent: Optimal
     guarantee = "global"
     loop_cost = 0.0
@@ -96,7 +103,10 @@ class Comparisons(Differentiable):
 
     @cached_property
     def log_odds(self) -> Symmetric:
-        """Each feature has an equal say in the mean, so that a rare one is not averaged away."""
+        """A weighted mean of β² d dᵀ over the comparisons.
+
+        Each feature has an equal say in the weights, so that a rare one is not averaged away.
+        """
         squares = self.differences.power(2)
         totals = squares.sum(axis=0)
         mean = self.outer_product(shares(squares @ (1 / np.where(totals > 0, totals, 1))))
@@ -109,6 +119,8 @@ class Comparisons(Differentiable):
 
 
 class ComparisonPoint(Point):
+    """The logistic regression at some weights."""
+
     def __init__(self, objective: Comparisons, leads: Array) -> None:
         self.objective = objective
         self.leads = leads  # β d·w, the log-odds of each judgement
@@ -116,7 +128,7 @@ class ComparisonPoint(Point):
 
     @property
     def by_trajectory(self) -> Array:
-        """Each comparison stands for a trajectory."""
+        """The log-probability of each comparison, which here stands for a trajectory."""
         return log_expit(self.leads)
 
     @cached_property

@@ -1,4 +1,8 @@
-"""Maximum causal entropy (Ziebart 2010), which is also Rust's (1987) dynamic logit."""
+"""Maximum causal entropy (Ziebart 2010), which is also Rust's (1987) dynamic logit.
+
+It is the loss of `Boltzmann` on the soft agent's Q-values. Trips with goals on a network have the
+same likelihood, which route_choice.py works out with no copy of the model for each goal.
+"""
 
 from dataclasses import dataclass
 

@@ -3,6 +3,8 @@
 The loss knows nothing of the weights, and the agent nothing of the data. By the chain rule,
 
     gradient = ∇Qᵀ·slope,    Hessian = ∇Qᵀ·(the loss's Hessian)·∇Q + Σ slope·∇²Q.
+
+Here the slope is the loss's gradient in Q. planning/gradients.py has ∇Q and ∇²Q.
 """
 
 from collections.abc import Iterator
@@ -26,16 +28,19 @@ from cvxbirl.planning.gradients import Planner, StateRows, Valuation
 from cvxbirl.planning.soft import softmax
 from cvxbirl.planning.variance import QVariance, centred
 
-COOLING = 3.0  # each smoothing is this many times colder than the last
+# `smoothings` gives up to SMOOTHINGS soft likelihoods, each this many times colder than the last.
+COOLING = 3.0
 SMOOTHINGS = 15
-BARRIERS = 10.0 ** -np.arange(1, 11)  # made-up decisions for each real one
-# Of the solve behind a gradient. At a kink, more digits would tell nothing.
+# `barriers` adds made-up decisions: in turn, this many for each real one.
+BARRIERS = 10.0 ** -np.arange(1, 11)
+# The accuracy of the solve behind a gradient. With kinks the gradient jumps anyway, so more digits
+# would tell nothing.
 KINKED_ACCURACY = 1e-7
 SMOOTH_ACCURACY = 1e-13
 
 
 class Loss(Protocol):
-    """`q` and `counts` are (n, A), for the n visited states."""
+    """A log-likelihood in terms of Q. `q` and `counts` are (n, A), for the n visited states."""
 
     def log_likelihood(self, q: Array, counts: Array) -> tuple[float, Array]:
         """The value, and its slope in `q`."""
@@ -45,7 +50,13 @@ class Loss(Protocol):
 
 
 class ChoiceObjective(Differentiable):
-    """Any loss on any agent. With goals, each goal has a copy of the states."""
+    """Any loss on any agent. With goals, each goal has a copy of the states.
+
+    Attributes:
+        visited: the rows of the states in which the expert was seen.
+        everywhere: the rows of all states.
+        counts: (n, A), the expert's decisions in the visited states.
+    """
 
     agent: Optimal | Soft
     planner: Planner
@@ -70,6 +81,7 @@ class ChoiceObjective(Differentiable):
         return ChoicePoint(self, self.valuation_at(weights, warm))
 
     def valuation_at(self, weights: Array, warm: Point | None) -> Valuation:
+        """The agent's values at these weights, planned from those of a point nearby."""
         return self.agent.valuation_at(self.planner, weights, warm.valuation if warm else None)
 
     def smoothings(self) -> Iterator[Differentiable]:
@@ -83,6 +95,13 @@ class ChoiceObjective(Differentiable):
 
 
 class ChoicePoint(Point):
+    """The likelihood of the choices at some weights.
+
+    Attributes:
+        q: (n, A), the agent's Q-values in the visited states.
+        slope: (n, A), the loss's gradient in them; 0 for a closed action.
+    """
+
     valuation: Valuation
 
     def __init__(self, objective: ChoiceObjective, valuation: Valuation) -> None:
@@ -103,6 +122,7 @@ class ChoicePoint(Point):
 
     @cached_property
     def gradient(self) -> Array:
+        """∇Qᵀ·slope: the features of the visited pairs, and of all that follow them."""
         direct = self.visited.features_transposed @ self.slope.ravel()
         return direct + self.objective.everywhere.features_transposed @ self._carried.ravel()
 
@@ -112,6 +132,7 @@ class ChoicePoint(Point):
 
     @cached_property
     def information(self) -> Symmetric:
+        """The loss's curvature less Σ slope·∇²Q, which vanishes for an optimal agent."""
         if not self.valuation.temperature:
             return self.curvature
         amounts = self._second_derivative
@@ -153,7 +174,10 @@ class SoftmaxChoices(ChoiceObjective):
         return SoftmaxPoint(self, self.valuation_at(weights, warm))
 
     def barriers(self) -> Iterator[Differentiable]:
-        """As values diverge, some action's chance vanishes. So count a trace of every action."""
+        """The same likelihood with ever smaller traces of every action added to the counts.
+
+        As values diverge some action's chance vanishes, so each of these falls without bound there.
+        """
         available = self.stacked.mdp.available
         for trace in BARRIERS:
             barrier = copy(self)
@@ -174,6 +198,8 @@ class SoftmaxChoices(ChoiceObjective):
 
 
 class SoftmaxPoint(ChoicePoint):
+    """A `ChoicePoint` of a probability, which also has scores and log-odds."""
+
     objective: SoftmaxChoices
 
     @cached_property
@@ -192,6 +218,7 @@ class SoftmaxPoint(ChoicePoint):
 
     @cached_property
     def scores(self) -> Scores | None:
+        """A decision's score is ∇ log softmax(βQ), so the table has a row for each visited pair."""
         demos = self.objective.stacked.demos
         beta = self.objective.beta
         if demos is None:

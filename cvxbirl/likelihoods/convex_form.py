@@ -15,13 +15,18 @@ from cvxbirl.optimise.concave import Link, Oracle
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 
-# Transitions, in all the goals' copies of the model. A program takes about 700 bytes for each.
+# The limit on the transitions in all the goals' copies of the model. A program takes about 700
+# bytes for each.
 MAX_PROGRAM = 4_000_000
-ZERO = 1e-3  # the square root of the relative gap: what a solver may leave of a zero reward
+# Where a program sets the reward's scale to 1, a reward below this counts as zero. It is the square
+# root of the relative gap, which is what a solver may leave of a zero reward.
+ZERO = 1e-3
 
 
 @runtime_checkable
 class ConvexForm(Protocol):
+    """A likelihood as a cvxpy program, with what fitting needs to scale it and to check it."""
+
     problem: Problem
     link: Link = Link()
     oracle: Oracle | None = None  # f by planning alone, where f is written in V*

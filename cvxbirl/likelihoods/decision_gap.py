@@ -3,6 +3,10 @@
 V is a variable, and δ(s,a) = V(s) - R(s,a) - γ T(s,a)·V is an action's slack. Both programs put a
 floor under the `lead`: the demonstrated actions' mean advantage under the uniformly random policy.
 Without it, V could rise in unvisited states and meet the pin or the margin alone, with R = 0.
+
+At discount 1, no margin can be asked of the pairs on a *free loop*. Around a loop V cancels, so its
+mean slack is minus its mean reward. Where that is zero under all weights with finite values, δ >= 0
+leaves each of its pairs a slack of exactly 0.
 """
 
 from __future__ import annotations
@@ -30,13 +34,13 @@ from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack
 
-PINNED_LEAD = 0.5  # half the mean slack that the pin asks of a random action
+PINNED_LEAD = 0.5  # ng-russell's floor under the lead: half the slack that its pin asks for
 # The pin alone puts the optimum where a demonstrated action ties with another, and rounding then
 # picks the policy. So each action must also lose by this share of `max-margin`'s loss.
 SLIVER = 0.1
-PLAN_ACCURACY = 1e-9  # relative to the reward; far finer than a mean slack is read
+PLAN_ACCURACY = 1e-9  # of the plan behind `mean_slack`, as a share of the largest reward
 
-SOLVER_ERROR = 1e-4  # in a slack that should be 0, or at least 1
+SOLVER_ERROR = 1e-4  # how far a solver may leave a slack that should be 0, or at least 1
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,21 @@ class DecisionGap(Likelihood):
 
 
 class DecisionGapForm(Objective, ConvexForm):
-    """Twins have one slack, so one pair stands for each group of them, with their pooled counts."""
+    """Either program, for one problem.
+
+    Twins have one slack, so one pair stands for each group of them, with their pooled counts.
+
+    Attributes:
+        pinned: true for `ng-russell`, and false for `max-margin`.
+        pairs: (S, A), the mask of the pairs that stand for the rest. The next five have an entry
+            for each.
+        counts: how often the expert took it.
+        chance: how often a random expert would have, in the same states.
+        n_actions: among how many actions that random expert picks.
+        free: whether it lies on a free loop.
+        loss: the least slack that `max-margin` allows it.
+        lead: (K,), the lead for a unit of each weight. The program asks for lead·w >= floor.
+    """
 
     loop_cost = 2.0  # the largest loss, and as much again
 
@@ -90,6 +108,7 @@ class DecisionGapForm(Objective, ConvexForm):
         self.free = free_pairs(self.features)[self.pairs]
         self.loss = (most - self.counts) / np.where(most > 0, most, 1)
         self.loss[self.free] = 0
+        # The loss that the expert avoids at a mean decision, beside a random one.
         saved = (self.chance - self.counts) @ self.loss / counts.sum()
         self.floor = PINNED_LEAD if pinned else saved
         self.lead = _lead(self.trimmed, random, (counts - chance) / counts.sum())
@@ -121,7 +140,7 @@ class DecisionGapForm(Objective, ConvexForm):
         cap = 2 * n_actions / (n_actions - 1)
         at_choices = sp.eye_array(len(choices), format="csr")[:, choices]
         least = SLIVER * self.loss[choices]  # on `capped`, so that δ needs no further rows
-        reachable = chance @ (cap * ~self.free[choices])
+        reachable = chance @ np.where(self.free[choices], 0, cap)
         needed = chance.sum()
         if reachable <= (1 + rounding.OF_A_SOLVE) * needed:
             needed = reachable / 2
@@ -150,6 +169,7 @@ class DecisionGapForm(Objective, ConvexForm):
         return bool(self.floor < rounding.OF_A_SOLVE and size < ZERO)
 
     def check_prior(self, prior: LogDensity) -> None:
+        """Refuse a prior whose bounds keep the lead below its floor, even at their best corner."""
         corner = np.where(
             self.lead > 0, prior.support.high, np.where(self.lead < 0, prior.support.low, 0)
         )
@@ -160,7 +180,7 @@ class DecisionGapForm(Objective, ConvexForm):
             )
 
     def details(self, weights: Array) -> dict[str, float]:
-        """V may exceed V*, so the program is a relaxation: give the slack under V* as well."""
+        """The mean slack under V*. The program is a relaxation, in which V may exceed V*."""
         mdp = self.features.mdp
         counts = self.problem.stacked.counts
         reward = self.features.reward(weights)
@@ -210,7 +230,7 @@ def free_pairs(features: Features) -> Array:
     can_be_charged = abs(rows) @ (1.0 * ~has_both_signs) > 0
     may_cancel = (has_features & ~can_be_charged).any()
     if may_cancel and mdp.transitions.nnz <= switches.FREE_LOOP_TRANSITIONS:
-        free = _by_program(features, loops)
+        free = _free_by_program(features, loops)
         if free is not None:
             return free
     featureless = loops.copy()
@@ -218,7 +238,7 @@ def free_pairs(features: Features) -> Array:
     return graph.end_components(mdp.transitions, featureless)[0]
 
 
-def _by_program(features: Features, loops: Array) -> Array | None:
+def _free_by_program(features: Features, loops: Array) -> Array | None:
     """Maximise Σ min(δ, 1) with δ >= 0, or give None if no solver can.
 
     Slacks can be added and scaled, so at the maximum each is at least 1 or can only be 0.

@@ -18,7 +18,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
 
-LEAST_MEMBERSHIP = 1e-200  # a trajectory of weight 0 would be dropped
+LEAST_MEMBERSHIP = 1e-200  # in place of a chance of 0, since a trajectory of weight 0 is dropped
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,20 +29,23 @@ class Layout:
 
     @classmethod
     def of(cls, types: int, shared: Array) -> "Layout":
+        """For so many types, and the (K,) mask of the weights that they share."""
         columns = np.arange(types * len(shared)).reshape(types, -1)
         columns[:, shared] = columns[0, shared]
         return cls(np.unique(columns, return_inverse=True)[1].reshape(types, -1))
 
     @property
     def size(self) -> int:
+        """The number of unknowns."""
         return int(self.columns.max()) + len(self.columns)
 
     @property
     def odds(self) -> slice:
+        """Where the types' log-odds lie."""
         return slice(int(self.columns.max()) + 1, self.size)
 
     def packed(self, weights: Array, shares: Array) -> Array:
-        """From (types, K) weights, of which the shared ones are averaged."""
+        """The unknowns, from shares and (types, K) weights. Shared weights are averaged."""
         totals = np.bincount(self.columns.ravel(), weights.ravel())
         return np.append(totals / np.bincount(self.columns.ravel()), np.log(shares[1:] / shares[0]))
 
@@ -59,6 +62,7 @@ class Types:
         self.objective = self._bound_to(problem)
 
     def at(self, unknowns: Array, warm: "TypesPoint | None" = None) -> "TypesPoint":
+        """The log-likelihood at these unknowns. `warm` is a point nearby."""
         warms = warm.points if warm else [None] * len(self.layout.columns)
         points = [
             self.objective.at(unknowns[own], near) for own, near in zip(self.layout.columns, warms)
@@ -71,6 +75,7 @@ class Types:
         return self.problem.replace(demos=self.demos.replace(weights=weights))
 
     def of_members(self, membership: Array) -> Differentiable:
+        """The likelihood of one type, with each trajectory weighted by its chance of being it."""
         return self._bound_to(self.members(membership))
 
     def _bound_to(self, problem: Problem) -> Differentiable:
@@ -80,6 +85,14 @@ class Types:
 
 
 class TypesPoint:
+    """The mixture's log-likelihood at some unknowns.
+
+    Attributes:
+        points: the likelihood of all the trajectories under each type's weights.
+        shares: (types,).
+        membership: r, (n, types).
+    """
+
     def __init__(self, types: Types, unknowns: Array, points: list[Point]) -> None:
         self.types = types
         self.unknowns = unknowns
@@ -111,6 +124,8 @@ class TypesPoint:
 
     @cached_property
     def information(self) -> Symmetric:
+        """Minus the Hessian, by Louis's formula."""
+
         def entries() -> Array:
             total = self._with_types_known([point.information for point in self._weighted])
             for membership, scores in zip(self.membership.T, self._scores):
@@ -137,12 +152,14 @@ class TypesPoint:
 
     @cached_property
     def _weighted(self) -> list[Point]:
+        """Each type's likelihood at its own weights, with the trajectories weighted by r."""
         return [
             self.types.of_members(membership).at(self.unknowns[own], point)
             for membership, own, point in zip(self.membership.T, self.layout.columns, self.points)
         ]
 
     def _with_types_known(self, matrices: list[Symmetric]) -> Array:
+        """The information if the types were seen, from each type's (K, K) matrix."""
         total = np.zeros((self.layout.size,) * 2)
         odds = self.layout.odds
         shares = self.shares[1:]

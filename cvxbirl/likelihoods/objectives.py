@@ -23,7 +23,7 @@ class Objective:
     """A log-likelihood bound to one problem."""
 
     problem: Problem
-    guarantee = "global"
+    guarantee = "global"  # what a maximum is known to be: "global" or "stationary"
     agent: Agent = Optimal()  # whose behaviour the fit predicts
     planner: Planner | None = None  # counts the plans
     loop_cost = 1.0  # at discount 1, values are finite if every step of a loop costs this much
@@ -104,6 +104,8 @@ class Point(ABC):
 
 
 class Differentiable(Objective, ABC):
+    """A log-likelihood with a gradient, and the facts about it that pick an optimiser."""
+
     guarantee = "stationary"
     kinked = False  # whether the gradient jumps between optimality regions
     is_probability = False  # of the expert's behaviour
@@ -130,5 +132,5 @@ class Differentiable(Objective, ABC):
         return iter(())
 
     def barriers(self) -> Iterator["Differentiable"]:
-        """Likewise, ones that fall without bound where soft values are about to diverge."""
+        """Ones that come ever closer to it, but fall without bound as soft values diverge."""
         return iter(())

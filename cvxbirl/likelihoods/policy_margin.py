@@ -1,4 +1,9 @@
-"""The linear program of Ng and Russell (2000, section 3), for a policy known in every state."""
+"""The linear program of Ng and Russell (2000, section 3), for a policy known in every state.
+
+    maximise Σ_s margin(s) - λ Σ|R|,    with |R| <= 1 and margin >= 0,
+
+where in each state every other action's Q^π is below the policy's by at least the margin.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +56,12 @@ class PolicyMargin(Likelihood):
 
 
 class PolicyMarginForm(Objective, ConvexForm):
+    """The program for one problem.
+
+    Attributes:
+        contested: (S,), the mask of the states in which the policy has a rival action.
+    """
+
     has_interior = False
 
     def __init__(self, problem: Problem, penalty: float | None) -> None:
@@ -79,7 +90,10 @@ class PolicyMarginForm(Objective, ConvexForm):
 
     @cached_property
     def penalty(self) -> float:
-        """Both terms scale with the reward, so the answer is zero once λ >= max lead / Σ|R|."""
+        """λ: the one given, or else just below that at which the answer becomes zero.
+
+        Both terms scale with the reward, so that happens once λ >= max lead / Σ|R|.
+        """
         if self.given_penalty is not None:
             return self.given_penalty
 
@@ -107,7 +121,7 @@ class PolicyMarginForm(Objective, ConvexForm):
         return PolicyMarginForm(problem, self.given_penalty)
 
     def reward_rows(self) -> Sparse:
-        """The penalty tells a terminal state's reward from that of the steps into it."""
+        """The entries of R, since the penalty tells a terminal state's from the steps into it."""
         return self.entries
 
     def is_zero(self, weights: Array) -> bool:

@@ -1,4 +1,7 @@
-"""The paper's f_J: the likelihood of policy matching (Lemma 4)."""
+"""The paper's f_J: the likelihood of policy matching (Lemma 4).
+
+It is a least-squares loss on the policy softmax(βQ*), so its curvature is Gauss-Newton's.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,11 +56,16 @@ class PolicyMismatch(QLikelihood):
 
 
 class _Mismatch(ChoiceObjective):
+    """The mismatch for one problem."""
+
     ignores_constant = True
     ignores_shaping = True
 
     def fitted_agent(self, mode: Point | None) -> Agent:
-        """A squared distance hardly minds ruling out a rare action, but a forecast must not."""
+        """The agent with random actions added, at the rate that fits the demonstrations.
+
+        A squared distance hardly minds ruling out a rare action, but a forecast must not.
+        """
         if self.is_exact or not isinstance(mode, ChoicePoint):
             return self.agent
         return Lapsing.fitted(self.beta, mode.q, mode.counts)
@@ -71,4 +79,5 @@ class _Mismatch(ChoiceObjective):
 
 
 def _visit_shares(counts: Array) -> Array:
+    """μ, (n, 1): each state's share of the decisions."""
     return counts.sum(axis=1, keepdims=True) / counts.sum()

@@ -51,10 +51,10 @@ class QLikelihood(Likelihood):
     def _slope_fall(self, point: ChoicePoint, changes: Array) -> Array:
         """How fast the gradient falls along each of the (n, A, m) changes in `q`."""
         finite = np.isfinite(point.q)
-        reach = DIFFERENCE * (1 + np.ptp(point.q[finite]))
+        largest_move = DIFFERENCE * (1 + np.ptp(point.q[finite]))
         falls = np.zeros(changes.shape)
         for column, change in enumerate(np.moveaxis(changes, 2, 0)):
-            step = reach / (np.abs(change).max() or 1)
+            step = largest_move / (np.abs(change).max() or 1)
             below = self.log_likelihood(point.q - step * change, point.counts)[1]
             above = self.log_likelihood(point.q + step * change, point.counts)[1]
             falls[finite, column] = (below[finite] - above[finite]) / (2 * step)

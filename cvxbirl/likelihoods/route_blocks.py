@@ -23,11 +23,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class DecisionScores:
-    """About the distinct decisions in `rows`."""
+    """What standard errors need to know of the distinct decisions in `rows`."""
 
     rows: Array
-    scores: Array
-    ties: Array
+    scores: Array  # (n, K): the gradient of the log-probability of each
+    ties: Array  # (n,): whether it had a choice, and all its open links tie
     fisher: Array  # (K, K), summed over them
 
 
@@ -35,6 +35,11 @@ class Decisions:
     """The distinct demonstrated decisions, each a link and a goal: all that a worker needs.
 
     Derivatives are in weights times `sizes`, so that a feature's unit takes none of z's range.
+
+    Attributes:
+        taken, counts: each distinct decision's link, and how often it was made.
+        row: for each demonstrated decision, its index among the distinct ones.
+        batches: the distinct decisions, by their goals.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -59,7 +64,7 @@ class Decisions:
         return vars(self) | {"_last": None}
 
     def routes(self, weights: Array) -> RouteChoice:
-        """The last are kept, for the other batches and for the derivatives."""
+        """The agent at these weights. The last is kept, for other batches and derivatives."""
         last = self._last
         if last is None or not np.array_equal(last[0], weights):
             reward = self.links.on_pairs((weights * self.sizes) @ self.features)
@@ -74,7 +79,7 @@ class Decisions:
         return [work(self, block) for block in self.routes(weights).blocks(self.batches[number])]
 
     def log_probabilities(self, block: GoalBlock) -> tuple[Array, Array]:
-        """The block's rows, and theirs."""
+        """The block's rows among the decisions, and their log-probabilities."""
         rows = block.batch.rows
         return rows, block.log_probabilities(self.taken[rows], block.batch.columns)
 
@@ -98,10 +103,11 @@ class Decisions:
         return self.features @ flows, half + half.T - (slopes * departures) @ slopes.T
 
     def with_moments(self, block: GoalBlock) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        """`log_probabilities` and `moments`, for the price of one solve for z."""
         return self.log_probabilities(block), self.moments(block)
 
     def scores(self, block: GoalBlock) -> DecisionScores:
-        """From all the links that were open where a decision was made."""
+        """The scores of the block's decisions, from all the links that were open at each."""
         batch = block.batch
         width = len(block.batch.goals)
         taken = self.taken[batch.rows]
@@ -129,13 +135,14 @@ class Decisions:
         return slopes @ slopes.T, len(options)
 
     def _feature(self, k: int) -> Array:
+        """One feature on every link, as a dense vector."""
         entries = slice(*self.features.indptr[k : k + 2])
         feature = np.zeros(len(self.links))
         feature[self.features.indices[entries]] = self.features.data[entries]
         return feature
 
     def _departures(self, batch: Batch) -> tuple[Array, Array, Array]:
-        """The nodes and columns of the cells that have any, and how many."""
+        """The nodes and columns of the cells with net departures, and how many each has."""
         taken = self.taken[batch.rows]
         counts = self.counts[batch.rows]
         size = self.links.mdp.n_states
@@ -147,7 +154,7 @@ class Decisions:
     def _open_links(
         self, block: GoalBlock, nodes: Array, columns: Array
     ) -> tuple[Array, Array, Array]:
-        """Those that leave these cells, and for each its cell's index and column."""
+        """The links with a route that leave these cells, and each one's cell and column."""
         options, owner = self.links.leaving(nodes)
         is_open = block.z[self.links.target[options], columns[owner]] > 0
         return options[is_open], owner[is_open], columns[owner[is_open]]

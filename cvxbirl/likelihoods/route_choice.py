@@ -28,13 +28,16 @@ from cvxbirl.numerics.workers import Workers
 
 T = TypeVar("T")
 
-MAX_SCORES = 150_000_000  # decisions times weights; a table of so many takes 1.2 GB
-# The log-odds are averaged over evenly spread goals: enough for so many links, and at least these.
+MAX_SCORES = 150_000_000  # the limit on decisions times weights; so many scores take 1.2 GB
+# The log-odds are averaged over an evenly spread sample of the goals. It has enough goals to make
+# this many links in all, and at least SAMPLED_GOALS.
 SAMPLED_LINKS = 200_000
 SAMPLED_GOALS = 8
 
 
 class Trips(Differentiable):
+    """The log-likelihood of a problem's trips. `workers` share out its batches of goals."""
+
     agent = Soft()
     is_probability = True
     ignores_constant = True
@@ -43,6 +46,7 @@ class Trips(Differentiable):
 
     @staticmethod
     def suits(problem: Problem) -> bool:
+        """Whether this is route choice with goals, and copies of the model are no quicker."""
         if not (problem.has_goals and RouteChoice.suits(problem.mdp)):
             return False
         return len(problem.features) <= switches.ROUTE_WEIGHTS or not problem.can_stack
@@ -69,17 +73,23 @@ class Trips(Differentiable):
         self.workers: Workers = cores_for(self.decisions.links)
 
     def barriers(self) -> Iterator[Differentiable]:
-        """These count decisions in every state, and so need a copy of the model for each goal."""
+        """Those of the general likelihood: they count decisions in every state of every copy."""
         if self.problem.can_stack:
             yield from SoftmaxChoices(Boltzmann(), Soft(), self.problem).barriers()
 
     def at(self, weights: Array, warm: Point | None = None) -> Point:
         """If the Hessian was read at `warm`, the pass for the value finds it here too."""
-        eager = isinstance(warm, TripsPoint) and warm.hessian_was_read
-        return TripsPoint(self, np.array(weights, float), eager)
+        with_hessian = isinstance(warm, TripsPoint) and warm.hessian_was_read
+        return TripsPoint(self, np.array(weights, float), with_hessian)
 
 
 class TripsPoint(Point):
+    """The log-likelihood of the trips at some weights.
+
+    Attributes:
+        logs: the log-probability of each distinct decision.
+    """
+
     def __init__(self, trips: Trips, weights: Array, with_hessian: bool) -> None:
         self.trips = trips
         self.decisions = trips.decisions
@@ -145,16 +155,19 @@ class TripsPoint(Point):
             yield from results
 
     def _unscaled(self, entries: Callable[[], Array]) -> Symmetric:
+        """A matrix in the weights, from its entries in weights times `sizes`."""
         sizes = self.decisions.sizes
         return Implicit.of(lambda: entries() * np.outer(sizes, sizes))
 
     def _information(self) -> Array:
         self.hessian_was_read = True
-        self._moments = self._moments or list(self._over_blocks(Decisions.moments))
+        if not self._moments:
+            self._moments = list(self._over_blocks(Decisions.moments))
         return np.sum([hessian for _, hessian in self._moments], axis=0)
 
     @cached_property
     def _decision_scores(self) -> DecisionScores:
+        """Those of all the blocks, put together."""
         count = len(self.logs)
         sizes = self.decisions.sizes
         scores = np.empty((count, len(sizes)))
@@ -167,6 +180,7 @@ class TripsPoint(Point):
         return DecisionScores(np.arange(count), scores, ties, fisher)
 
     def _log_odds(self) -> Array:
+        """The entries of `log_odds`, from a sample of the goals."""
         decisions = self.decisions
         routes = self.decisions.routes(self.weights)
         goals = np.concatenate([batch.goals for batch in decisions.batches])

@@ -1,4 +1,8 @@
-"""Scores: the gradients of the observations' log-probabilities, held without an (N, K) table."""
+"""Scores: the gradients of the observations' log-probabilities, held without an (N, K) table.
+
+Their outer products, summed over observations or over whole trajectories, are the middle of the
+sandwich that gives robust and clustered standard errors.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,6 +65,8 @@ class Scores:
         return self._outer(self.trajectories, self.copies)
 
     def _outer(self, members: Sparse, counts: Array) -> Symmetric:
+        """Σ count·score·scoreᵀ, where each row of `members` sums rows of the table to a score."""
+
         def product(vectors: Array) -> Array:
             along = members @ self.push_forward(vectors)
             return self.pull_back(members.T @ (counts[:, None] * along))

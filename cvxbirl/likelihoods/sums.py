@@ -50,7 +50,10 @@ class Sum(Differentiable):
 
 
 class SumPoint(Point):
-    """The comparisons' matrices come first in a sum, since they keep the other's preconditioner."""
+    """Both terms at some weights.
+
+    The comparisons' matrices come first in a sum, since a `Gram` keeps the other's preconditioner.
+    """
 
     def __init__(self, choices: Point, comparisons: Point) -> None:
         self.choices = choices
@@ -89,6 +92,7 @@ class SumPoint(Point):
 
     @cached_property
     def scores(self) -> Scores:
+        """The two tables, one above the other."""
         upper = self.choices.scores
         lower = self.comparisons.scores
         assert upper is not None and lower is not None

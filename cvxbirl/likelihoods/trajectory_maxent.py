@@ -67,7 +67,7 @@ class TrajectoryMaxEnt(Likelihood):
 
 
 def _lengths(mdp: MDP, demos: Demonstrations) -> Array:
-    """Of the observed paths: trajectories, cut at each gap and each impossible step."""
+    """The lengths of the observed paths: trajectories, cut at each gap and impossible step."""
     joined = demos.continues & (demos.chances(mdp) > 0)
     return np.diff(np.flatnonzero(~joined), prepend=-1)
 
@@ -85,6 +85,7 @@ class Observed:
 
     @classmethod
     def of(cls, mdp: MDP, demos: Demonstrations, moves: Moves) -> "Observed":
+        """The paths in the demonstrations, on those of the moves that they could have reached."""
         lengths = _lengths(mdp, demos)
         pairs = demos.pairs(mdp)
         longest = int(lengths.max())
@@ -96,7 +97,8 @@ class Observed:
         taken = moves.of_pair[pairs]
 
         step = np.arange(len(path)) - firsts[path]
-        discounts = moves.discount**step * (step < rewarded_steps(moves.discount, longest))
+        is_rewarded = step < rewarded_steps(moves.discount, longest)
+        discounts = np.where(is_rewarded, moves.discount**step, 0)
         visits = sp.csr_array((discounts, (path, taken)), (len(lasts), len(moves)))
         visits.eliminate_zeros()
 
@@ -108,6 +110,7 @@ class Observed:
         chances[lasts] = np.where(ended, ending, 1)
         log_chances = np.bincount(path, np.log(chances))
 
+        # A path that ended is measured against the longest horizon, so its length is a choice.
         keys = np.where(ended, longest, lengths) * mdp.n_states + moves.state[taken[firsts]]
         keys, start = np.unique(keys, return_inverse=True)
         horizons, states = np.divmod(keys, mdp.n_states)
@@ -137,7 +140,7 @@ class Observed:
 
 
 class WholePaths(Differentiable):
-    """With goals, each goal has a copy of the states."""
+    """The log-likelihood of a problem's paths. With goals, each has a copy of the states."""
 
     agent: Trajectories
     guarantee = "global"
@@ -163,11 +166,11 @@ class WholePaths(Differentiable):
         return self.centred(self.moves.features @ weights)
 
     def totals(self, on_moves: Array) -> Array:
-        """Its transpose."""
+        """The transpose of `reward`: the total of each feature under amounts on the moves."""
         return self._transposed @ self.centred(on_moves)
 
     def centred(self, on_moves: Array) -> Array:
-        """Where nothing ends a constant changes no probability, and would only cost digits."""
+        """Less its mean, if nothing ends: a constant then changes nothing, but costs digits."""
         return on_moves if len(self.mdp.terminal) else on_moves - on_moves.mean(axis=0)
 
     @cached_property
@@ -176,6 +179,8 @@ class WholePaths(Differentiable):
 
 
 class PathPoint(Point):
+    """The log-likelihood of the paths at some weights."""
+
     def __init__(self, objective: WholePaths, weights: Array) -> None:
         self.objective = objective
         self.observed = objective.observed
@@ -247,6 +252,7 @@ class PathPoint(Point):
 
     @cached_property
     def _moments(self) -> Callable[[], tuple[Array, Array]]:
+        """`_feature_moments` here, as a function that works them out at its first call."""
         # Nothing cached may refer back to the point: a cycle would keep its tables alive.
         return cache(partial(_feature_moments, self.objective, self.paths))
 

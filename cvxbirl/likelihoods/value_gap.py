@@ -1,4 +1,8 @@
-"""The paper's f_V = V^E - α·V*: the likelihood of Ng and Russell, and of MMP (Lemmas 1 and 2)."""
+"""The paper's f_V = V^E - α·V*: the likelihood of Ng and Russell, and of MMP (Lemmas 1 and 2).
+
+V* is convex in the reward (Theorem 2), so f_V is concave. It can be maximised as one linear
+program, or by cutting planes, each of which takes one plan.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack
 from cvxbirl.regions.visits import sampled_occupancy
 
-OCCUPANCY_ACCURACY = 1e-11  # far below the relative gap at which a fit stops
+OCCUPANCY_ACCURACY = 1e-11  # of the solve behind a plane's slope: far finer than a fit's gap
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,13 @@ class ValueGap(Likelihood):
 
 
 class ValueGapForm(Objective, ConvexForm):
+    """f_V for one problem, as a program and as an oracle of planes.
+
+    Attributes:
+        loss: (S, A), the margin on each action that was not demonstrated.
+        expert: (K,), the expert's discounted total of each feature.
+    """
+
     planner: Planner
     expert_occupancy: Callable[[Problem], Array] = staticmethod(sampled_occupancy)
 
@@ -81,7 +92,13 @@ class ValueGapForm(Objective, ConvexForm):
         return self.expert @ weights - self.start @ values, [slack >= self.loss[self.mdp.available]]
 
     def evaluate(self, weights: Array, accuracy: float = 0) -> tuple[float, Plane]:
-        """No policy's value is above V*, so V^E less that value is a plane above f_V."""
+        """A lower bound on f_V that is within `accuracy` of it, and a plane above f_V.
+
+        No policy's value is above V*, so V^E less the planned policy's value is such a plane.
+
+        Raises:
+            OutsideDomain: at discount 1, if a loop gains. It holds the cut that rules it out.
+        """
         if self.mdp.n_states <= switches.SMALL_MODEL:
             accuracy = 0  # a small model's plan is exact
         try:
@@ -122,4 +139,5 @@ class ValueGapForm(Objective, ConvexForm):
         return type(self)(problem, self.link, self.margin)
 
     def _visits(self, policy: Array) -> Array:
+        """A policy's occupancy of the available pairs."""
         return Resolvent(self.mdp, policy).occupancy(self.start)[self.mdp.available]

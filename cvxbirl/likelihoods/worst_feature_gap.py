@@ -1,4 +1,8 @@
-"""The paper's f_G = min_i (V_i^π - V_i^E): the likelihood of MWAL (Lemma 3)."""
+"""The paper's f_G = min_i (V_i^π - V_i^E): the likelihood of MWAL (Lemma 3).
+
+Here V_i is the discounted total of feature i. The fit's answer is the policy that does best on its
+worst feature, and it comes from the program of value_gap.py.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +39,8 @@ class WorstFeatureGap(Likelihood):
 
 
 class GameForm(ValueGapForm):
+    """The program of f_V, whose multipliers give the policy that wins the game."""
+
     expert_occupancy = staticmethod(completed_occupancy)
 
     def check_prior(self, prior: LogDensity) -> None:

@@ -1,1 +1,1 @@
-"""Array types, sparse factors and thread limits."""
+"""Array types, sparse factors, implicit matrices, threads and workers. None knows of an MDP."""

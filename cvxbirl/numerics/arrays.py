@@ -12,7 +12,7 @@ Sparse: TypeAlias = sp.csr_array
 Seed: TypeAlias = int | np.random.Generator | None
 
 EPSILON = float(np.finfo(float).eps)
-THIN = 16  # columns
+THIN = 16  # up to this many columns, `row_maxima` is quicker a column at a time
 
 
 def is_sparse(value: Any) -> bool:
@@ -65,6 +65,7 @@ def grouped(keys: Array) -> tuple[Array, list[Array]]:
 
 
 def frozen(array: Array) -> Array:
+    """The same array, made read-only."""
     array.flags.writeable = False
     return array
 
@@ -86,7 +87,10 @@ def largest(vector: Array) -> float:
 
 
 def row_maxima(table: Array) -> Array:
-    """numpy is slow to reduce along a short last axis, so a thin table is taken by columns."""
+    """The largest entry of each row.
+
+    numpy is slow to reduce along a short last axis, so a thin table is taken by columns.
+    """
     return reduce(np.maximum, table.T) if table.shape[1] <= THIN else table.max(axis=1)
 
 

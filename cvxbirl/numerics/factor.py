@@ -1,4 +1,8 @@
-"""LU factors of matrices that need no pivoting: M-matrices, and positive definite ones."""
+"""LU factors of matrices that need no pivoting: M-matrices, and positive definite ones.
+
+Every pivot is taken from the diagonal, so the only choice is the order of the rows and columns.
+That order decides how sparse the factors are, and depends on the pattern alone, so it is reused.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,6 +33,7 @@ class Factoriser:
         self._place: Array = np.empty(0, int)  # of each row and column, in the last ordering
 
     def __call__(self, matrix: Sparse) -> Solve:
+        """The function that solves with this matrix, or with its transpose."""
         crowded = hubs(matrix)
         same_hubs = np.array_equal(crowded, self._hubs)
         if not same_hubs or abs(matrix.nnz - self._entries) > LIKE_PATTERN * matrix.nnz:
@@ -101,6 +106,7 @@ def hubs(matrix: Sparse) -> Array:
 
 
 def singular() -> SolverError:
+    """The error for a system with a zero pivot."""
     return SolverError(
         "A linear system is singular in double precision: episodes last too long. "
         "Use a discount further below 1."
@@ -108,6 +114,7 @@ def singular() -> SolverError:
 
 
 def superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs omit `trans`
+    """SuperLU's factors, with diagonal pivots. Raises `SolverError` if one is zero."""
     if not matrix.diagonal().all():  # SuperLU can write out of bounds on a pattern with no pivot
         raise singular()
     with _plain_failures(matrix.shape[0]):
@@ -122,6 +129,8 @@ def superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs o
 
 
 def _solver(substitute: Callable[[Array, str], Array], size: int) -> Solve:
+    """A `Solve` from SuperLU's own, which shares many right-hand sides among threads."""
+
     def solve(right: Array, transpose: bool = False) -> Array:
         how = "T" if transpose else "N"
         with _plain_failures(size):

@@ -1,4 +1,7 @@
-"""Symmetric matrices that may be too large to write down, such as a Hessian in many weights."""
+"""Symmetric matrices that may be too large to write down, such as a Hessian in many weights.
+
+A sum of two stays implicit. `Implicit` is given by two functions, and `Gram` by sparse rows.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable

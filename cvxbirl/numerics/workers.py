@@ -1,4 +1,8 @@
-"""Independent pieces of work, on this machine's cores or on a Dask cluster."""
+"""Independent pieces of work, on this machine's cores or on a Dask cluster.
+
+`Cores` and `Cluster` offer the same `map`, whose results come in the order of the pieces. Sums of
+them are therefore the same however the work was shared out.
+"""
 
 import multiprocessing
 import os
@@ -69,6 +73,7 @@ def _end_with_parent() -> None:
 
 
 def _watch_parent() -> None:
+    """Wait until the parent process has gone, and then end this one."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     if parent.sentinel is not None:
@@ -97,7 +102,11 @@ class Cluster:
 
 @contextmanager
 def cluster_at(address: str) -> Iterator[Cluster]:
-    """A failure becomes a `SolverError` only here, since an optimiser would try on after one."""
+    """The workers of the Dask scheduler at this address.
+
+    A failure becomes a `SolverError` only on the way out, since an optimiser would try on after
+    one.
+    """
     with connected(address) as client:
         from distributed import CancelledError, KilledWorker
 

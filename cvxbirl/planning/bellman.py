@@ -15,8 +15,10 @@ from cvxbirl.numerics.arrays import EPSILON, Array, largest, row_maxima
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import backward_order, once_per_model
 
-MAX_SWEEPS = 15  # on a small model; so many cost about as much as evaluating a policy
-FEW_STATES = 0.4  # the share of states that is quicker to pick out than to sweep them all
+MAX_SWEEPS = 15  # in one `relax` of a small model; they cost about as much as an evaluation
+# A backup picks out the states whose best action may have changed, if they are at most this share
+# of all. With more, sweeping every state is quicker.
+FEW_STATES = 0.4
 
 
 class Bounds(NamedTuple):
@@ -35,18 +37,19 @@ def backup_rounding(mdp: MDP) -> float:
 
 @once_per_model
 def unavailable_pairs(mdp: MDP) -> Array:
-    """Their flat indices, which are quicker to assign to than a mask."""
+    """The flat indices of those pairs, which are quicker to assign to than a mask."""
     return np.flatnonzero(~mdp.available)
 
 
 def bellman_operator(mdp: MDP, reward: Array) -> "Bellman":
+    """The operator for an (S, A) reward, in the form that is quickest at this model's size."""
     if mdp.n_states <= switches.SMALL_MODEL:
         return Bellman(mdp, reward)
     return CompiledBellman(mdp, reward)
 
 
 class Bellman:
-    """For an (S, A) reward, in array operations."""
+    """The operator for an (S, A) reward, in array operations."""
 
     def __init__(self, mdp: MDP, reward: Array) -> None:
         self.mdp = mdp
@@ -88,9 +91,11 @@ class Bellman:
         return Bounds(residual, (most + least) / 2 * horizon, error)
 
     def _backup(self, values: Array, policy: Array, own: Resolvent | None) -> Array:
+        """BV. `policy` becomes greedy for the values."""
         return self._sweep(values, policy, 0)[0]
 
     def _sweep(self, values: Array, policy: Array, margin: Array | float) -> tuple[Array, bool]:
+        """The Q-values of the improved policy's actions, and whether any action changed."""
         q = self.mdp.transitions @ (self.mdp.discount * values)
         q += self._paid
         kept = q[self._first_pairs + policy]
@@ -127,7 +132,10 @@ class CompiledBellman(Bellman):
         self._last_values = None
 
     def _backup(self, values: Array, policy: Array, own: Resolvent | None) -> Array:
-        """If V moves by d, a gap between two actions closes by at most γ span(d)."""
+        """BV, with the other actions looked at only in states where one may have caught up.
+
+        If V moves by d, a gap between two actions closes by at most γ span(d).
+        """
         states = self._states
         out = np.empty(len(values))
         if own is not None and self._last_values is not None:

@@ -4,6 +4,9 @@ A state is removed by sending whatever enters it straight on to where it would g
 sum of its chances of leaving, not 1 less its chance of staying, so the digits are kept however
 long the chain takes to stop. Every number is held as its logarithm, since the chance of climbing
 a long queue against its drift is far below the smallest float. An ordinary solve is much quicker.
+
+While the moves are sparse, each round removes many states with no move between them. The rest are
+removed from a dense table. The visits then come from undoing the removals in reverse.
 """
 
 from typing import NamedTuple
@@ -12,11 +15,13 @@ import numpy as np
 
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, ranges, run_starts
 
-DENSE = 0.03  # the share of all possible moves from which the rest are eliminated in a table
+DENSE = 0.03  # the rest go into a dense table once this share of all possible moves are present
 BLOCK = 48  # states of that table whose paths are added up in one product of matrices
 FLOAT_SPAN = 650  # a product whose logarithm lies within this keeps its digits as a float
+# The search gives up past MAX_ENTRIES moves held in one round, or MAX_WORK handled in all, which
+# takes a few minutes.
 MAX_ENTRIES = 20_000_000
-MAX_WORK = 2_000_000_000  # in one round, and in all: a few minutes
+MAX_WORK = 2_000_000_000
 
 
 class _Moves(NamedTuple):
@@ -39,7 +44,7 @@ def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
     size = len(start)
     starts = np.flatnonzero(start)
     stops = np.flatnonzero(stopping)
-    left = _merged(
+    remaining = _merged(
         _Moves(
             np.concatenate([entry_rows(moves), stops, np.full(len(starts), size)]),
             np.concatenate([moves.indices, np.full(len(stops), size + 1), starts]),
@@ -51,17 +56,18 @@ def log_visits(moves: Sparse, stopping: Array, start: Array) -> Array | None:
     rounds = []
     work = 0
     generator = np.random.default_rng(0)
-    while size > BLOCK and (len(left.log) < DENSE * size**2 or size**2 > MAX_ENTRIES):
-        gone = _apart(left, size, generator)
-        links = np.bincount(left.source, minlength=size) * np.bincount(left.target, minlength=size)
-        entries = len(left.log) + links[gone].sum()
+    while size > BLOCK and (len(remaining.log) < DENSE * size**2 or size**2 > MAX_ENTRIES):
+        gone = _apart(remaining, size, generator)
+        exits = np.bincount(remaining.source, minlength=size)
+        entrances = np.bincount(remaining.target, minlength=size)
+        entries = len(remaining.log) + (exits * entrances)[gone].sum()
         work += entries
         if entries > MAX_ENTRIES or work > MAX_WORK:
             return None
-        left, into = _without(left, gone)
+        remaining, into = _without(remaining, gone)
         rounds.append((gone, into))
         size -= int(gone.sum())
-    visits = _dense(left, size, MAX_WORK - work)
+    visits = _dense(remaining, size, MAX_WORK - work)
     if visits is None:
         return None
     for gone, into in reversed(rounds):

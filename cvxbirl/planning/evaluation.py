@@ -1,4 +1,10 @@
-"""What one policy is worth, and where it spends its time."""
+"""What one policy is worth, and where it spends its time.
+
+    V^π = (I - γT^π)⁻¹ R^π,    visits = start·(I - γT^π)⁻¹.
+
+One solve is accurate only beside the largest value. `accurate_values` refines it until each state's
+value is accurate beside its own size, which policy iteration needs to tell a small gain from a tie.
+"""
 
 from typing import Any
 
@@ -22,7 +28,9 @@ MAX_STEPS = 1e13  # in an episode; past it, rounding leaves a value fewer than t
 STEPS_ACCURACY = 1e-3  # of the solve that counts those steps
 CORRECTION = 1e-6  # the accuracy asked of each step of iterative refinement
 MAX_CORRECTIONS = 60  # enough, at six digits each, for values that span all of a float's range
-FULL_CORRECTION = 4  # every so many steps, even residuals that are only rounding are corrected
+# Most steps of refinement correct only the residuals that are too large. One step in this many
+# corrects them all.
+FULL_CORRECTION = 4
 
 
 @needs_memory("evaluating a policy", "states or transitions")
@@ -46,6 +54,7 @@ def evaluate(mdp: MDP, reward: Any, policy: Any) -> Array:
 
 
 def _values(mdp: MDP, reward: Array, policy: Array) -> Array:
+    """V^π, for a policy that ends or is discounted."""
     resolvent = Resolvent(mdp, policy)
     return accurate_values(resolvent, resolvent.average(reward.ravel()))[0]
 
@@ -146,7 +155,10 @@ class _Refinement:
         self.rounding = EPSILON * (8 + np.diff(resolvent.chain.indptr))
 
     def refine(self, reward: Array, values: Array, size: Array | None = None) -> Array:
-        """With no `size`, the reward is not negative and the values are their own size."""
+        """The values, corrected until each is accurate beside its `size`.
+
+        With no `size`, the reward is not negative and the values are their own size.
+        """
         resolvent = self.resolvent
         values = values * self.earning
         for step in range(MAX_CORRECTIONS):

@@ -5,6 +5,9 @@ Within the region where π is optimal, V* = V^π is linear in the reward:
     ∇V = (I - γT^π)⁻¹ E^π Φ,    ∇Q = Φ + γ T ∇V.
 
 The inverse is applied by solves. The same formulas hold for soft values, with the soft policy.
+
+A `Region` gives these derivatives for one policy. A `Valuation` is the values at some weights with
+their region, and a `Planner` finds the region for one reward after another.
 """
 
 from dataclasses import dataclass
@@ -23,12 +26,13 @@ from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 
-CACHE_SIZE = 4  # regions; more were seldom met again
-HESSIAN_ACCURACY = 1e-6  # of an iterative solve; it costs half as much as one to rounding
-PLAN_ACCURACY = 1e-10  # relative to the reward, before the horizon magnifies it
+CACHE_SIZE = 4  # the regions that a planner remembers; an older one is seldom met again
+HESSIAN_ACCURACY = 1e-6  # of the solves behind a Hessian, which cost half as much as exact ones
+# A plan's tolerance as a share of the largest reward, before the horizon's factor.
+PLAN_ACCURACY = 1e-10
 
 LEAST_STOPPING = 1e-9  # stands in for 1 - γ at discount 1, where no tolerance is used
-GUESS_ACCURACY = 1e-4  # of the solve behind a first guess
+GUESS_ACCURACY = 1e-4  # of the solve that guesses the values for a nearby reward
 
 
 class StateRows:
@@ -73,6 +77,7 @@ class Region:
 
     @cached_property
     def _rough_jacobian(self) -> Array:
+        """∇V, with only the digits that a Hessian needs."""
         earned = self.earned.toarray()
         return np.ascontiguousarray(self.resolvent.solve(earned, accuracy=HESSIAN_ACCURACY))
 
@@ -90,6 +95,7 @@ class Region:
         return self._backed_up(rows, self._rough_jacobian)
 
     def _backed_up(self, rows: StateRows, jacobian: Array) -> Array:
+        """∇Q = Φ + γT∇V at these states, (n, A, K)."""
         gradient = rows.transitions @ jacobian
         gradient *= self.features.mdp.discount
         gradient += rows.features.toarray()
@@ -130,6 +136,7 @@ class Planner:
 
     Attributes:
         capacity: how many regions it keeps. At 0 it plans every time.
+        plans, cache_hits: how often it has planned, and how often a kept region served instead.
     """
 
     def __init__(self, features: Features) -> None:
@@ -146,7 +153,10 @@ class Planner:
     def __call__(
         self, reward: Array, guess: Array | None = None, allowed_loss: float = 0
     ) -> tuple[Array, Region]:
-        """V* and an optimal region, for an (S, A) reward. Its policy may lose up to `slack`."""
+        """V* and an optimal region, for an (S, A) reward.
+
+        `guess` is near V*, and the region's policy may lose up to `allowed_loss`.
+        """
         values, region = self._known(reward) or self._plan(reward, guess, allowed_loss)
         others = [other for other in self._regions if other is not region]
         self._regions = [region, *others][: self.capacity]
@@ -155,6 +165,7 @@ class Planner:
         return values, region
 
     def _known(self, reward: Array) -> tuple[Array, Region] | None:
+        """V* and its region, if a kept policy leaves no action a negative slack; else None."""
         for region in self._regions:
             values = region.resolvent.values(reward)
             slack = values[:, None] - q_values(self.features.mdp, reward, values)
@@ -166,6 +177,7 @@ class Planner:
     def _plan(
         self, reward: Array, guess: Array | None, allowed_loss: float
     ) -> tuple[Array, Region]:
+        """V* and its region, by policy iteration from the last policy and values."""
         mdp = self.features.mdp
         self.plans += 1
         horizon = 1 / max(1 - mdp.discount, LEAST_STOPPING)

@@ -31,24 +31,33 @@ from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.loops import CANCELS, cancelling_loop, keep_ending, tied_model
 from cvxbirl.planning.width import backward_order, has_horizon, is_narrow
 
-TIE = 1e-14  # gains below this share of a state's value are rounding; proofs allow ten times more
-LEAST_GAIN = 100 * UNDERFLOW  # well above the error of values that underflow
-MAX_ITERATIONS = 100_000  # a guard against a fault: tens are usual
-USUAL_STEPS = 1000  # in an episode at discount 1: a first guess, which is raised if need be
-LARGE_CONSTANT = 100  # in the reward, as a multiple of the spread of the states' best rewards
-LOOP_TIE = 1e-9  # every pair of a loop whose rewards cancel loses less than this share of V*
-STEPS_ERROR = 0.01  # generous, for the relative error of a computed number of steps
+# An action replaces the policy's only if it gains more than this share of the state's value, since
+# less may be rounding. Proofs allow ten times as much.
+TIE = 1e-14
+LEAST_GAIN = 100 * UNDERFLOW  # added to that margin; well above the error of an underflow
+MAX_ITERATIONS = 100_000  # of policy iteration: a guard against a fault, since tens are usual
+USUAL_STEPS = 1000  # the error bound's first guess at an episode's length, raised if need be
+# A constant in the reward is set aside before planning if it is more than this many times the
+# spread of the states' best rewards.
+LARGE_CONSTANT = 100
+# A loop whose rewards cancel is sought among the pairs that lose less than this share of V*.
+LOOP_TIE = 1e-9
+STEPS_ERROR = 0.01  # an error bound is widened by this share, for the error in counting steps
 
-# (a policy's resolvent, its reward, a guess) -> its values, and the size that their error is
-# relative to
-Evaluation = Callable[[Resolvent, Array, Array | None], tuple[Array, Array | float]]
-
+# The accuracy of the solves in inexact policy iteration: ROUGH for a usual step, and never coarser
+# than ROUGHEST.
 ROUGH = 0.03
-ROUGHEST = 0.3  # the accuracy of a usual step, and the least that any step gets
-ERROR_PER_CHANGE = 10  # times the share of actions that changed; from 3 to 30 do about as well
+ROUGHEST = 0.3
+# Where states mix fast, the accuracy is instead this many times the share of the actions that
+# changed. Anything from 3 to 30 does about as well.
+ERROR_PER_CHANGE = 10
 PROGRESS = 0.9  # an error bound counts as better if it is below this share of the best so far
 MAX_STALLS = 20  # steps with no progress, after which accurate evaluations take over
 BELOW_FLOOR = 0.01  # bounds often beat the worst case of rounding, so aim at this share of it
+
+# From a policy's resolvent, its reward on states and a guess, this gives its values and the size
+# that their error is relative to.
+Evaluation = Callable[[Resolvent, Array, Array | None], tuple[Array, Array | float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +207,16 @@ def optimise(
     policy: Array | None = None,
     values: Array | None = None,
 ) -> tuple[Array, Array, float]:
-    """Values, policy and (below discount 1) error bound, from an optional warm start."""
+    """V*, an optimal (S,) policy and a bound on the error of the values, for an (S, A) reward.
+
+    It checks no input, and at discount 1 its bound is infinite. A discounted model is first solved
+    by the quickest method for its size and shape. Unless that meets the tolerance, policy iteration
+    with accurate values finishes the job.
+
+    Args:
+        tolerance: the error that will do. With none, the policy is optimal to within rounding.
+        policy, values: a warm start, which is left unchanged.
+    """
     bellman = bellman_operator(mdp, reward)
     policy = _first_policy(mdp, reward) if policy is None else policy.copy()
     if mdp.discount == 1:
@@ -213,7 +231,7 @@ def optimise(
         values, policy = _policy_iteration(bellman, policy, None, _plain_values)
         error = _error(bellman, values, policy) if tolerance else np.inf
     else:
-        values, error = inexact_policy_iteration(bellman, values, policy, tolerance or 0)
+        values, error = _inexact_policy_iteration(bellman, values, policy, tolerance or 0)
     if tolerance and error <= tolerance:
         return values, policy, error
     values, policy = _policy_iteration(bellman, policy, values, accurate_values)
@@ -248,6 +266,7 @@ def _backward_induction(bellman: Bellman, policy: Array) -> Array:
 
 
 def _error(bellman: Bellman, values: Array, policy: Array) -> float:
+    """A bound on |values - V*| in every state, from one sweep."""
     bounds = bellman.bounds(values, policy.copy())
     return bounds.error + abs(bounds.shift)
 
@@ -261,7 +280,10 @@ def _plain_values(resolvent: Resolvent, reward: Array, _: Array | None) -> tuple
 def _policy_iteration(
     bellman: Bellman, policy: Array, guess: Array | None, evaluate: Evaluation
 ) -> tuple[Array, Array]:
-    """Evaluate and improve, until no gain is above rounding or a policy comes round again."""
+    """The values and the policy, once no action improves on it by more than rounding.
+
+    It also stops if a policy comes round again, which only rounding can cause.
+    """
     mdp = bellman.mdp
     seen = set()
     for _ in range(MAX_ITERATIONS):
@@ -284,10 +306,11 @@ def _policy_iteration(
 
 
 def _undiscounted_bound(mdp: MDP, reward: Array, values: Array) -> float:
-    """The largest residual times the longest run of tied actions, free loops not counted.
+    """A bound on |values - V*| at discount 1.
 
-    An action counts as tied if it loses less than a threshold. The bound holds once it is below
-    that threshold, since no other action can then make up its loss.
+    It is the largest residual times the longest run of tied actions, free loops not counted. An
+    action counts as tied if it loses less than a threshold. The bound holds once it is below that
+    threshold, since no other action can then make up its loss.
     """
     gains = q_values(mdp, reward, values) - values[:, None]
     residual = largest(row_maxima(gains)) + backup_rounding(mdp) * largest(values)
@@ -299,20 +322,23 @@ def _undiscounted_bound(mdp: MDP, reward: Array, values: Array) -> float:
     while True:
         tied, cost, free = tied_model(mdp, gains >= -threshold)
         try:
-            steps = optimise(tied, cost)[0].max() + (mdp.n_states if free.any() else 0)
+            steps = optimise(tied, cost)[0].max()
         except SolverError:  # tied actions can put the end off all but for ever
             return np.inf
+        if free.any():  # steps within loops were not counted, so allow one for each state
+            steps += mdp.n_states
         if residual * steps <= threshold:
             return residual * steps * (1 + STEPS_ERROR)
         threshold = 4 * residual * steps  # with room for the steps that further ties will add
 
 
-def inexact_policy_iteration(
+def _inexact_policy_iteration(
     bellman: Bellman, values: Array | None, policy: Array, tolerance: float
 ) -> tuple[Array, float]:
     """Values and their error bound, once that meets the tolerance or stops falling.
 
-    `policy` is improved in place.
+    Policy iteration is Newton's method on BV = V. While the policy is still changing, a rough solve
+    for each step is as good as an exact one. `policy` is improved in place.
     """
     mdp = bellman.mdp
     resolvent = Resolvent(mdp, policy.copy())
@@ -321,6 +347,7 @@ def inexact_policy_iteration(
     stalls = 0
     while True:
         residual, shift, error = bellman.bounds(values, policy, resolvent)
+        # Rounding alone may keep the error bound at this floor, so no stall below it is waited out.
         floor = 4 * backup_rounding(mdp) * largest(values) / (1 - mdp.discount)
         target = max(tolerance, BELOW_FLOOR * floor)
         if error < PROGRESS * best:
@@ -328,7 +355,8 @@ def inexact_policy_iteration(
             stalls = 0
         else:
             stalls += 1
-        if error <= target or stalls > (MAX_STALLS if error > floor else 0):
+        patience = MAX_STALLS if error > floor else 0
+        if error <= target or stalls > patience:
             return (values + shift) * ~mdp.ends, error
         accuracy = ROUGH
         if resolvent.mixes:  # the fewer actions change, the more a step is worth solving well
@@ -343,6 +371,7 @@ def inexact_policy_iteration(
 
 
 def _first_values(bellman: Bellman, resolvent: Resolvent, policy: Array) -> Array:
+    """Rough values to start from: the policy's own, if its states mix fast."""
     earned = resolvent.average(bellman.reward.ravel())
     values = resolvent.extrapolate(earned, ROUGH * np.ptp(earned))
     if values is None:

@@ -160,6 +160,7 @@ def split(chain: Raw, discount: float) -> tuple[Triangle, Triangle, Array]:
 
 @compiled
 def _triangle(chain: Raw, discount: float, scale: Array, side: int) -> Triangle:
+    """L if `side` is -1, or U if it is 1: that side of γP, with its rows times `scale`."""
     starts, successors, chances = chain
     cuts = np.zeros(len(starts), Index)
     adjacent = np.zeros(len(scale))

@@ -31,13 +31,15 @@ OnPairs = TypeVar("OnPairs", Array, Sparse)
 ACCURACY = 1e-13  # of a solve by default: its residual, as a share of the right side
 BEST_ACCURACY = 1e-14  # all that one run of BiCGSTAB can reach
 LEAST_RESIDUAL = 16 * EPSILON  # of a computed residual, as a share of the solution
-MANY_COLUMNS = 4  # right-hand sides from which factoring is considered
-FEW_CHANGES = 0.25  # the share of a chain's rows that is quicker to overwrite than to build anew
-# Runs of an iterative method before factoring instead: if the factors stay sparse, and if not.
+MANY_COLUMNS = 4  # with this many right-hand sides, a solve asks whether factoring would pay
+FEW_CHANGES = 0.25  # if at most this share of the actions change, a chain's rows are overwritten
+# An iterative method gets NARROW_ATTEMPTS runs before the system is factored instead, or
+# MAX_ATTEMPTS if the factors may not fit in memory.
 NARROW_ATTEMPTS = 3
 MAX_ATTEMPTS = 40
-# BiCGSTAB takes about 0.8 / √(1 - γ) products for each digit, and a factorisation as long as 0.65
-# products for each state of the model's width. Factors would also serve a couple of later solves.
+# The costs that decide whether to factor, in matrix products. BiCGSTAB takes PRODUCTS_PER_DIGIT /
+# √(1 - γ) for each digit, and a factorisation PRODUCTS_PER_WIDTH for each state of the model's
+# width. Factors are credited with serving LATER_SOLVES more solves.
 PRODUCTS_PER_DIGIT = 0.8
 PRODUCTS_PER_WIDTH = 0.65
 LATER_SOLVES = 2
@@ -46,11 +48,16 @@ Krylov = Callable[[Array, float], Array]  # (right side, accuracy) -> a solution
 
 MIXING = 0.75  # two sweeps must cut the residual's span to this share, or BiCGSTAB is quicker
 SINGLE_PRECISION = 1e-5  # sweeps to a coarser accuracy than this run in float32, a third faster
-RESTART = 60  # steps of BiCGSTAB, after which its own record of the residual has drifted
+RESTART = 60  # steps in one run of BiCGSTAB; after more, its own record of the residual drifts
 
 
 class Resolvent:
-    """(I - γT^π)⁻¹ for one policy, given as (S,) actions or (S, A) probabilities."""
+    """(I - γT^π)⁻¹ for one policy, given as (S,) actions or (S, A) probabilities.
+
+    Attributes:
+        factoriser: shared between similar policies, so that they reuse one ordering.
+        mixes: whether the chain forgets its start fast enough for `extrapolate` to pay.
+    """
 
     def __init__(self, mdp: MDP, policy: Array, factoriser: Factoriser | None = None) -> None:
         self.mdp = mdp
@@ -78,7 +85,7 @@ class Resolvent:
                 return True
         elif backward_order(mdp) is not None or (mdp.discount == 1 and is_narrow(mdp)):
             return True
-        return self.chain.nnz <= mdp.n_states
+        return self.chain.nnz <= mdp.n_states  # with one move from each state, nothing fills in
 
     @property
     def factors_cheaply(self) -> bool:
@@ -87,10 +94,12 @@ class Resolvent:
 
     @cached_property
     def _pairs(self) -> Array:
+        """The flat pair that each state takes, for a policy of actions."""
         return np.arange(0, self.mdp.available.size, self.mdp.n_actions) + self.policy
 
     @cached_property
     def _mixture(self) -> Sparse:
+        """E^π, (S, S*A), for a policy of probabilities."""
         return graph.mixture(self.policy)
 
     def average(self, on_pairs: OnPairs) -> OnPairs:
@@ -124,7 +133,7 @@ class Resolvent:
         return slope + self.occupancy(arrivals, accuracy)
 
     def factor(self) -> Solve:
-        """Factor now; every later solve uses the factors."""
+        """The function that solves by factors, made now if need be. Every later solve uses it."""
         mdp = self.mdp
         if self._factors is not None:
             return self._factors
@@ -145,7 +154,10 @@ class Resolvent:
             self.factor()
 
     def solve(self, right: Array, transpose: bool = False, accuracy: float = ACCURACY) -> Array:
-        """For (S,) or (S, m), to a residual of `accuracy` times the right side, or rounding."""
+        """(I - γT^π)⁻¹ or its transpose, times an (S,) or (S, m) right side.
+
+        The residual is at most `accuracy` times the right side, or else is only rounding.
+        """
         if right.ndim == 2 and right.shape[1] >= MANY_COLUMNS:
             self.prepare(right.shape[1], accuracy)
         solution = None
@@ -164,7 +176,10 @@ class Resolvent:
         return other
 
     def switched(self, actions: Array) -> "Resolvent":
-        """For other (S,) actions. It may take over this one's chain, so use this one no more."""
+        """The resolvent of other (S,) actions.
+
+        It may take over this one's chain, so use this one no more.
+        """
         other = Resolvent(self.mdp, actions.copy())
         other.mixes = self.mixes
         changed = np.flatnonzero(actions != self.policy)
@@ -178,12 +193,13 @@ class Resolvent:
 
     def extrapolate(self, right: Array, span: float) -> Array | None:
         """A solution whose residual spans so little. None if the states mix too slowly."""
-        solution = extrapolate(self.chain, self.mdp.discount, right, span) if self.mixes else None
+        solution = _extrapolate(self.chain, self.mdp.discount, right, span) if self.mixes else None
         self.mixes = solution is not None
         return solution
 
     @np.errstate(all="ignore")  # a breakdown shows in the residual
     def _iterate(self, right: Array, transpose: bool, accuracy: float) -> Array | None:
+        """One solution, by sweeps and then runs of BiCGSTAB. None if factors must take over."""
         chain = self.chain.T if transpose else self.chain
         discount = self.mdp.discount
         target = accuracy * largest(right)
@@ -200,7 +216,7 @@ class Resolvent:
             if not np.isfinite(size) or (attempt == NARROW_ATTEMPTS and self.factors_cheaply):
                 break
             if transpose not in self._krylov:
-                self._krylov[transpose] = krylov(self.chain, discount, transpose)
+                self._krylov[transpose] = _bicgstab_solver(self.chain, discount, transpose)
             # BiCGSTAB's tests for a breakdown are absolute, so give it a residual of unit size.
             step = self._krylov[transpose](residual / size, max(target / size, BEST_ACCURACY))
             solution += size * step
@@ -208,6 +224,7 @@ class Resolvent:
         return None
 
     def _iterate_columns(self, right: Array, transpose: bool, accuracy: float) -> Array | None:
+        """`_iterate` for each column, in threads. None as soon as one column stalls."""
         solution = np.empty(right.shape, order="F")
         stalled = threading.Event()
 
@@ -225,7 +242,7 @@ class Resolvent:
 
 
 def _factoring_pays(mdp: MDP, columns: int, accuracy: float) -> bool:
-    """Compare the costs, in products with the preconditioned matrix, as measured on grids."""
+    """Whether factors are quicker than iterating, by costs that were measured on grids."""
     if mdp.n_states < switches.THREADED_STATES or mdp.discount == 1:
         return True
     per_digit = PRODUCTS_PER_DIGIT / np.sqrt(1 - mdp.discount)
@@ -240,7 +257,7 @@ def _transposed(mdp: MDP) -> sp.csc_array:
 
 
 def _substitution(chain: Sparse, discount: float, order: Array) -> Solve:
-    """An acyclic system is triangular in the backward order, and is its own factor."""
+    """The solver of an acyclic chain, whose system is triangular in the backward order."""
     from cvxbirl.planning.kernels import raw, solve_acyclic
 
     @cache
@@ -258,10 +275,11 @@ def _substitution(chain: Sparse, discount: float, order: Array) -> Solve:
     return solve
 
 
-def extrapolate(chain: Sparse, discount: float, right: Array, span: float) -> Array | None:
-    """Sum Σ (γP)^k b until a term spans so little, and the rest, nearly constant, in closed form.
+def _extrapolate(chain: Sparse, discount: float, right: Array, span: float) -> Array | None:
+    """Nearly (I - γP)⁻¹b, or None if the states mix too slowly for this way to pay.
 
-    The rows of P must sum to 1. None if the states mix too slowly for this to pay.
+    It sums Σ (γP)^k b until a term's entries span at most `span`. The rest of the terms are nearly
+    constant, and are added in closed form. The rows of P must sum to 1.
     """
     low = right.min()
     high = right.max()
@@ -284,8 +302,8 @@ def extrapolate(chain: Sparse, discount: float, right: Array, span: float) -> Ar
     return np.multiply(total, scale, dtype=float) + (centre + scale * rest) / (1 - discount)
 
 
-def krylov(chain: Sparse, discount: float, transposed: bool) -> Krylov:
-    """BiCGSTAB, with a symmetric Gauss-Seidel preconditioner on a large model."""
+def _bicgstab_solver(chain: Sparse, discount: float, transposed: bool) -> Krylov:
+    """A solver by BiCGSTAB, with a symmetric Gauss-Seidel preconditioner on a large model."""
 
     def run(apply: Callable[[Array], Array], right: Array, accuracy: float) -> Array:
         operator = LinearOperator(chain.shape, apply, dtype=float)

@@ -4,7 +4,8 @@ The chain is sure to end or to enter a closed class of states. Within a class, t
 proportional to the visits between two returns to any one of its states. So two sparse solves
 serve periodic and reducible chains alike. Both count moves to other states, and a stay is
 weighted in afterwards, since 1 - P(s,s) would lose a small chance of leaving. Visits are kept as
-logarithms, since one well may hold more than the largest float times as much as another.
+logarithms, since one *well*, a set of states that is slow to leave, may hold more than the largest
+float times as much as another.
 """
 
 from contextlib import suppress
@@ -18,15 +19,18 @@ from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, with_
 from cvxbirl.planning.elimination import log_visits
 from cvxbirl.planning.linear import Resolvent
 
-NEGLIGIBLE = 1e-290  # a smaller chance has no reciprocal to speak of
-SWEEPS = 30  # of the chain, to find a state in each class that is often visited
-LONG_TIME = 1e8  # moves: enough to leave a shallow well, and to drift along any chain
+NEGLIGIBLE = 1e-290  # a move with a smaller chance is dropped, since dividing by it could overflow
+SWEEPS = 30  # the steps that `_crowd_soon` takes, to find a much visited state in each class
+LONG_TIME = 1e8  # the horizon of `_crowd_at_length`: enough to drift along any chain
 ROUGHLY = 1e-3  # the accuracy of a solve that only guides the next
-MAX_MOVES = 1e10  # before a stop; past it an ordinary solve keeps fewer than six digits
+MAX_MOVES = 1e10  # if a stop takes longer, a solve keeps under six digits, so states are eliminated
 
 
 def long_run(mdp: MDP, policy: Array, start: Array) -> Array:
-    """(S, A), for action probabilities and (S,) starts. What reaches an end drops out."""
+    """The long-run share of time on each pair, (S, A), for action probabilities and (S,) starts.
+
+    What reaches an end drops out.
+    """
     chain = graph.mixture(policy) @ mdp.transitions
     moving = (entry_rows(chain) != chain.indices) & (chain.data > NEGLIGIBLE)
     moves = compressed(with_data(chain, chain.data * moving))
@@ -38,6 +42,7 @@ def long_run(mdp: MDP, policy: Array, start: Array) -> Array:
 
 @np.errstate(divide="ignore")  # the logarithm of no visits
 def _limit(moves: Sparse, start: Array, ends: Array) -> Array:
+    """The long-run share of each state, given the chances of the moves to other states."""
     leaving = moves.sum(axis=1)
     source = entry_rows(moves)
     jumps = with_data(moves, moves.data / leaving[source])
@@ -117,7 +122,7 @@ def _visits_by_solving(jumps: Sparse, stops: Array, start: Array) -> Array | Non
 
 
 def _visits_by_elimination(jumps: Sparse, stops: Array, start: Array) -> Array:
-    """The same, however many they are."""
+    """As `_visits_by_solving`, however many the visits are."""
     rows = jumps[~stops]
     found = log_visits(rows[:, ~stops], rows @ stops, start[~stops])
     if found is None:

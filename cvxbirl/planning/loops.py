@@ -1,4 +1,9 @@
-"""Loops at discount 1: those that gain for ever, cost nothing, or have rewards that cancel."""
+"""Loops at discount 1: those that gain for ever, cost nothing, or have rewards that cancel.
+
+A policy that stays in a loop earns the loop's mean reward at each step, weighted by its stationary
+distribution. If that mean is positive, values are unbounded. If it is zero but some rewards are
+not, they cancel and have no total. If all are zero, the loop is free.
+"""
 
 import numpy as np
 import scipy.sparse as sp
@@ -31,7 +36,7 @@ def keep_ending(mdp: MDP, reward: Array, better: Array, policy: Array) -> None:
 
 
 def gaining_loop(mdp: MDP, loop: Array, gain: float) -> UnboundedError:
-    """For the (S, A) shares of time in a loop, and its mean reward."""
+    """The error for a loop that gains, given its (S, A) shares of time and its mean reward."""
     return UnboundedError(
         f'With discount 1 the values are unbounded: from state "'
         f'{mdp.states[loop.argmax() // mdp.n_actions]}", a loop gains {gain:.3g} a step '
@@ -41,6 +46,7 @@ def gaining_loop(mdp: MDP, loop: Array, gain: float) -> UnboundedError:
 
 
 def cancelling_loop(mdp: MDP, state: int) -> InputError:
+    """The error for a loop through this state whose rewards cancel."""
     return InputError(
         f'With discount 1, the rewards of a loop through state "{mdp.states[state]}" cancel, so a '
         "policy that stays in it has no total. Give the loop a cost, use a discount below 1, or "

@@ -1,4 +1,9 @@
-"""Simulated trajectories."""
+"""Simulated trajectories of a given policy.
+
+All trajectories advance together, one step at a time, with one vector of draws for the actions and
+one for the moves. A sample that is sure to pass the limit on its size is refused as soon as that is
+known.
+"""
 
 from typing import Any
 
@@ -66,7 +71,8 @@ def simulate(
         if not acting.any():
             break
         decisions += int(acting.sum())
-        _check_decisions(decisions + int(endless[state].sum()) * (horizon - step - 1))
+        sure_to_follow = int(endless[state].sum()) * (horizon - step - 1)
+        _check_decisions(decisions + sure_to_follow)
         running = running[acting]
         state = move((state * mdp.n_actions + action)[acting])
     rows = np.hstack(log)

@@ -20,8 +20,8 @@ from cvxbirl.numerics.factor import (
 )
 from cvxbirl.planning.width import once_per_model, width
 
-# Dense factors are also the quickest if the sparse ones would fill in: when the width is this
-# share of the states, or the matrix has this share of all possible entries.
+# Sparse factors would fill in, and dense ones are quicker, if the model's width is more than
+# FULL_WIDTH of its states or its matrix has more than FULL_PATTERN of all possible entries.
 FULL_WIDTH = 0.25
 FULL_PATTERN = 0.1
 
@@ -49,12 +49,13 @@ class Systems:
         self._rows = rows.astype(np.int32)
         self._starts = np.searchsorted(columns, np.arange(size + 1)).astype(np.int32)
         self._diagonal = entry[:size]
+        # The entries of -γT^π are this matrix times the policy's probabilities.
         terms = -mdp.discount * moves.data, (entry[size:], pairs)
         self._from_policy = sp.csr_array(terms, (len(keys), moves.shape[0]))
         self._last: tuple[bytes, Solve] | None = None
 
     def factor(self, policy: Array) -> Solve:
-        """For (S, A) probabilities, or (S,) actions.
+        """The function that solves with I - γT^π, for (S, A) probabilities or (S,) actions.
 
         The last factors for actions are kept. A gradient needs those of the policy just planned,
         and the next plan starts from it.

@@ -19,19 +19,25 @@ from cvxbirl.planning.width import backward_order
 
 MAX_STEPS = 1e9  # at discount 1, longer episodes cannot be told from endless ones
 STEPS_ACCURACY = 1e-6  # of the solve that counts those steps
-MAX_ITERATIONS = 200  # tens are usual. A discounted model, sure to converge, gets one more a state
-ABSOLUTE = 1e-11
-RELATIVE = 2e-14  # the final residual: in log-odds, and the rounding of values
-# An earlier resolvent is kept while the residual is this small, falls by this factor at each
-# step, and has risen no more than so many times.
+# The limit on Newton steps, of which tens are usual. A discounted model is sure to converge, and
+# gets one more for each state.
+MAX_ITERATIONS = 200
+# The values have settled once the residual is below the first of these, which is in log-odds, plus
+# the second times the largest value, which allows for rounding.
+ABSOLUTE_RESIDUAL = 1e-11
+RELATIVE_RESIDUAL = 2e-14
+# An earlier resolvent is kept while the residual is below NEARBY, falls by the factor FAST_DECREASE
+# at each step, and has risen at most MAX_SETBACKS times.
 NEARBY = 0.1
 FAST_DECREASE = 4
 MAX_SETBACKS = 2
-# The range of an iterative solve's accuracy. Past the finest, a further step is cheaper.
+# The range of the accuracy of a rough step's solve. Past the finest, a further step is cheaper than
+# more digits.
 FINEST = 1e-3
 COARSEST = 0.03
-# The horizon magnifies a rough step's error. So steps are all but exact at discount 1, and once
-# the residual has risen so many times. Exact steps are policy iteration, which always converges.
+# The horizon magnifies a rough step's error. So steps have this accuracy at discount 1, and once
+# the residual has risen more than ROUGH_SETBACKS times. Such steps are policy iteration, which
+# always converges.
 EXACT = 1e-10
 ROUGH_SETBACKS = 5
 
@@ -84,17 +90,19 @@ def _backward_induction(mdp: MDP, reward: Array, order: Array, guess: Array | No
 
 
 def _newton(mdp: MDP, reward: Array, values: Array, resolvent: Resolvent | None) -> SoftPlan:
+    """The plan, by Newton steps from these values. `resolvent` is a similar policy's, if any."""
     undiscounted = mdp.discount == 1
-    before = np.inf
+    last_size = np.inf
     setbacks = 0
-    for _ in range(MAX_ITERATIONS + (0 if undiscounted else mdp.n_states)):
+    limit = MAX_ITERATIONS if undiscounted else MAX_ITERATIONS + mdp.n_states
+    for _ in range(limit):
         plan = _backup(mdp, reward, values)
         residual = plan.values - values
         size = largest(residual)
-        tolerance = ABSOLUTE + RELATIVE * largest(values)
-        if size > before:
+        tolerance = ABSOLUTE_RESIDUAL + RELATIVE_RESIDUAL * largest(values)
+        if size > last_size:
             setbacks += 1
-        slow = size > min(NEARBY, before / FAST_DECREASE) or setbacks > MAX_SETBACKS
+        slow = size > min(NEARBY, last_size / FAST_DECREASE) or setbacks > MAX_SETBACKS
         if resolvent is None or undiscounted or (slow and size > tolerance):
             resolvent = Resolvent(mdp, plan.policy, resolvent.factoriser if resolvent else None)
         if undiscounted:
@@ -104,11 +112,12 @@ def _newton(mdp: MDP, reward: Array, values: Array, resolvent: Resolvent | None)
         exact = undiscounted or setbacks > ROUGH_SETBACKS
         accuracy = EXACT if exact else _accuracy(size, tolerance)
         values = values + resolvent.solve(residual, accuracy=accuracy)
-        before = size
+        last_size = size
     raise SolverError("The soft values did not settle. Rescale the reward, or lower the discount.")
 
 
 def _backup(mdp: MDP, reward: Array, values: Array) -> SoftPlan:
+    """One soft Bellman backup of the values, with its Q-values and its policy."""
     q = q_values(mdp, reward, values)
     policy, backed_up = softmax(q)
     policy[mdp.terminal] = 0
@@ -117,12 +126,15 @@ def _backup(mdp: MDP, reward: Array, values: Array) -> SoftPlan:
 
 
 def _accuracy(residual: float, tolerance: float) -> float:
-    """A Newton step squares the residual at best, and the last need only pass the tolerance."""
+    """The accuracy that a rough step's solve needs.
+
+    A Newton step squares the residual at best, and the last need only pass the tolerance.
+    """
     return max(min(COARSEST, residual), FINEST, tolerance / residual / 5)
 
 
 def _require_finite(resolvent: Resolvent, values: Array) -> None:
-    """Soft values diverge when the entropy of a loop outweighs its cost: episodes never end."""
+    """Refuse a policy that all but never ends: some loop's entropy then outweighs its cost."""
     mdp = resolvent.mdp
     with suppress(SolverError):
         steps = resolvent.steps(STEPS_ACCURACY)
@@ -133,6 +145,7 @@ def _require_finite(resolvent: Resolvent, values: Array) -> None:
 
 
 def divergence(mdp: MDP, state: int) -> UnboundedError:
+    """The error for soft values that diverge at this state."""
     return UnboundedError(
         f'With discount 1 the soft values diverge at state "{mdp.states[state]}": its loops cost '
         "less than the entropy that they earn. Raise the cost of a step, or use a discount below 1."

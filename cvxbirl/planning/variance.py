@@ -20,7 +20,9 @@ from cvxbirl.planning.gradients import Region, StateRows
 from cvxbirl.planning.width import is_narrow
 
 NEGLIGIBLE = 1e-12  # a state with less than this share of the largest amount is left out
-MAX_SUCCESSORS = 30  # of a state, as a root mean square; the factors hold their square
+# The preconditioner's matrix links every two successors of a state. It is not built if the root
+# mean square of their number is above this.
+MAX_SUCCESSORS = 30
 
 
 def centred(policy: Array, change: Array) -> Array:
@@ -30,6 +32,8 @@ def centred(policy: Array, change: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class _Term:
+    """One such matrix, summed over the states of `rows`."""
+
     region: Region
     rows: StateRows
     amounts: Array  # (n, A)
@@ -37,6 +41,7 @@ class _Term:
 
     @cached_property
     def dense(self) -> Array:
+        """The entries, a block of states at a time if ∇Q is too large to hold whole."""
         features = self.region.features
         (height, n_actions) = self.rows.shape
         size = len(features)
@@ -50,6 +55,7 @@ class _Term:
         return sum(sums, np.zeros((size, size)))
 
     def _sum(self, rows: StateRows, part: Array | slice) -> Array:
+        """The sum over `rows`, which are this part of the states of the term."""
         change = centred(self.policy[part], self.region.q_gradient(rows))
         change = change.reshape(-1, change.shape[2])
         return change.T @ (self.amounts[part].reshape(-1, 1) * change)
@@ -101,7 +107,10 @@ class QVariance(Symmetric):
         return self.region.pull_back(row_sets, slopes)
 
     def preconditioner(self, shift: Callable[[], Sparse]) -> Product | None:
-        """With a weight for each state, w = LV for L = I - γT^π, and the matrix in V is sparse."""
+        """Products with nearly (self + shift())⁻¹, if there is a weight for each state; else None.
+
+        Then w = LV for L = I - γT^π, and the same matrix in terms of V is sparse enough to factor.
+        """
         features = self.region.features
         mdp = self.region.features.mdp
         one_each = features.per_state and features.given.shape[1] == mdp.n_states

@@ -1,4 +1,8 @@
-"""The shape of a model's graph, which decides how its linear systems are best solved."""
+"""The shape of a model's graph, which decides how its linear systems are best solved.
+
+A narrow graph has sparse factors, and one with no cycle needs no factors at all. Each fact is
+worked out once for a model.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -14,6 +18,11 @@ from cvxbirl.numerics.arrays import Array, entry_rows
 from cvxbirl.numerics.factor import hubs
 
 T = TypeVar("T")
+
+# A model is narrow if its width is at most SMALL_WIDTH, which makes a cheap dense block in any
+# model, plus GRID_WIDTHS times the width of a square grid with as many states.
+SMALL_WIDTH = 200
+GRID_WIDTHS = 6
 
 
 def once_per_model(function: Callable[[MDP], T]) -> Callable[[MDP], T]:
@@ -53,7 +62,7 @@ def width(mdp: MDP) -> int:
 
 def is_narrow(mdp: MDP) -> bool:
     """Whether factors stay sparse: the dense block is small, or at most a few times a grid's."""
-    return width(mdp) <= 200 + 6 * np.sqrt(mdp.n_states)
+    return width(mdp) <= SMALL_WIDTH + GRID_WIDTHS * np.sqrt(mdp.n_states)
 
 
 @once_per_model

@@ -104,6 +104,7 @@ class Bracket:
         return least, most
 
     def floats(self, numerators: Array) -> Array:
+        """Numerators on this scale, as floats."""
         return (numerators / self.scale).astype(float)
 
     @property
@@ -111,6 +112,7 @@ class Bracket:
         return np.where(self.earning, self.steps * self._largest_residual, 0)
 
     def _begin(self, rows: ExactRows) -> None:
+        """Start from zero values for these rows, and take the first step."""
         self.rows = rows
         paid = np.zeros(self.mdp.n_states, bool)
         paid[rows.state] = rows.paid != 0
@@ -120,6 +122,7 @@ class Bracket:
         self.refine()
 
     def _move_to(self, values: Array, scale: int) -> None:
+        """Take these values and measure their residuals, forgetting what the last ones gave."""
         self.values = values
         self.scale = scale
         top, bottom = self.rows.residuals(values, scale)

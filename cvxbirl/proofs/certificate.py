@@ -102,7 +102,7 @@ def certificate_of(
     mistakes: Mistakes | None = None,
     radius: float | None = None,
 ) -> Certificate:
-    """The worst mistake is the witness."""
+    """A certificate whose witness is the worst of the mistakes."""
     worst, staying = mistakes or Mistakes()
     witness = (worst[0].state, worst[0].better) if worst else None
     return Certificate(verdict, lower, upper, witness, radius, worst, proof, staying)

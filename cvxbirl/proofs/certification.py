@@ -1,4 +1,9 @@
-"""`certify`: prove whether a policy is optimal, in exact arithmetic."""
+"""`certify`: prove whether a policy is optimal, in exact arithmetic.
+
+The verdicts are tried in turn. A policy that gets stuck is suboptimal at once. Otherwise it is
+optimal if no action gains over it, and failing that its regret is bounded ever more closely until
+it is known to lie on one side of the tolerance.
+"""
 
 import math
 from fractions import Fraction
@@ -33,8 +38,8 @@ BUDGET = 1100  # states in one dense rational solve: a 33 x 33 grid, in a few se
 MAX_BUDGET = 10_000  # the dense matrix of fractions then takes gigabytes
 WITNESS_DIGITS = 10  # to which the largest gain is known before its pair is named
 MAX_IMPROVEMENTS = 30  # of a policy that is optimal to within rounding; one or two are usual
-# Where every gain is rounding, a bound on the regret is worth stating once it is this share of
-# the values. The second number serves where the values are all 0.
+# Where every gain is rounding, a bound on the regret is worth stating once it is below this share
+# of the values plus NEGLIGIBLE, which serves where the values are all 0.
 NEGLIGIBLE_SHARE = Fraction(1, 10**9)
 NEGLIGIBLE = Fraction(1, 10**280)
 

@@ -23,7 +23,7 @@ whole_numbers = np.frompyfunc(int, 1, 1)
 
 
 def decimals(numbers: Array) -> tuple[Array, int]:
-    """Numerators over one denominator."""
+    """The shortest decimals of these floats, as numerators over one denominator."""
     distinct = np.unique(numbers)
     ratios = [Decimal(repr(number)).as_integer_ratio() for number in distinct.tolist()]
     scale = math.lcm(*{bottom for _, bottom in ratios})
@@ -77,6 +77,7 @@ class ExactRows:
         return self.total * (self.discount.denominator * self.unit)
 
     def select(self, rows: Array) -> "ExactRows":
+        """Only the rows with these indices."""
         chosen = copy.copy(self)
         lengths = np.diff(self.starts)[rows]
         chosen.starts = np.append(0, np.cumsum(lengths))
@@ -150,7 +151,7 @@ class ExactRows:
         return self.paid * scale + later - bottom * values[self.state], bottom
 
     def rewards(self) -> Array:
-        """As floats."""
+        """Each row's reward, as a float."""
         return (self.paid / self.denominators).astype(float)
 
     def moves(self, row: int) -> Iterator[tuple[int, int]]:

@@ -44,6 +44,7 @@ class Rounding:
 
     @cached_property
     def size(self) -> Bracket:
+        """The value of |R^π|."""
         return self.own.paying(np.abs(self.own.rows.paid))
 
     @cached_property
@@ -111,6 +112,7 @@ def prove_optimal(own: Bracket, rounding: Rounding, budget: int) -> Optimality |
 
 
 def _decide_ties(own: Bracket, ties: list[Gain], budget: int) -> Optimality | None:
+    """The evidence, from exact values. None if a tie gains, or they are past the budget."""
     needed = np.zeros(own.mdp.n_states, bool)
     needed[[state for tie in ties for state in tie.coefficients]] = True
     exact = exact_values(own.policy, needed, budget)

@@ -19,8 +19,9 @@ from cvxbirl.proofs.exact import ExactPolicy, ExactRows, where_else_zero, whole_
 AGREEMENT = Fraction(1, 10**8)  # bounds this close agree to six digits, with two to spare
 TIE_DIGITS = 60  # doubt that outlasts so many is almost surely a tie, which needs an exact solve
 MAX_ROUNDS = 200  # past them the bounds still hold, and are reported as they stand
-# For a ceiling at discount 1: the bonuses to try, as multiples of the values' error, and the loss,
-# in bonuses, within which an action counts as tied. A wrong choice only fails the exact check.
+# A ceiling at discount 1 adds a bonus for each tied step. These multiples of the values' error are
+# tried as the bonus, and an action is tied if it loses at most TIED_WITHIN bonuses. A wrong choice
+# only fails the exact check.
 BONUSES = (10, 10**4, 10**7)
 TIED_WITHIN = 10**6
 
@@ -36,6 +37,8 @@ class Regret:
 
     @classmethod
     def between(cls, own: Bracket, rival: Bracket, start: Array | None) -> "Regret":
+        """The bounds that follow from the policy's bracket and a rival's."""
+
         def gap(top: Array, bottom: Array) -> Fraction:
             gaps = top * own.scale - bottom * rival.scale
             return overall(gaps, start) / (own.scale * rival.scale)
@@ -87,6 +90,7 @@ def narrow_regret(
         if (better := improved(rival)) is not None:
             rival = better
             continue
+        # The lists make both brackets do the work, where `or` would stop at the first.
         tied = rival.error * 10**TIE_DIGITS < np.abs(rival.values).max()
         if tied and any([rival.solve_exactly(budget), own.solve_exactly(budget)]):
             continue

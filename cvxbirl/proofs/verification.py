@@ -94,6 +94,7 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
 
 
 def _checked(path: PathLike) -> dict[str, Any]:
+    """The file's contents, once the checker has accepted them."""
     collecting = gc.isenabled()
     gc.disable()  # the file is millions of small lists with no cycle, scanned again and again
     try:
