@@ -44,14 +44,14 @@ from .regions.optimality import value_upper_bound as value_upper_bound
 from .regions.reward_set import RewardSet as RewardSet
 from .regions.robust import robust_policy as robust_policy
 from .results.draws import Draws as Draws
-from .results.draws_storage import load_draws as load_draws
+from .results.draws import load_draws as load_draws
 from .results.fit import Fit as Fit
+from .results.fit import load_fit as load_fit
 from .results.forecast import Forecast as Forecast
 from .results.mixture import Mixture as Mixture
 from .results.mixture import load_mixture as load_mixture
 from .results.reporting import likelihood_ratio as likelihood_ratio
 from .results.reporting import table as table
-from .results.storage import load_fit as load_fit
 from .sampling.sampling import sample_posterior as sample_posterior
 from .studies.comparison import compare as compare
 from .studies.entrants import Policy as Policy

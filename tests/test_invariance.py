@@ -4,6 +4,7 @@ A new builder or option is a row of CHANGES, and a new method or result a row of
 change rightly matters, MATTERS says why.
 """
 
+import pickle
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cache, partial
@@ -112,6 +113,10 @@ def saved(problem, folder):
     return Case(cb.load(folder / "problem"), stored=stored)
 
 
+def pickled(problem, folder):
+    return Case(problem, stored=lambda result, load: pickle.loads(pickle.dumps(result)))
+
+
 def with_costly_action(price, problem, folder):
     moves, features = tables(problem)
     moves[1, 3, 4], features[1, 3] = 1, [-price, 1, -1]
@@ -128,6 +133,7 @@ CHANGES = {
     "counts for copies": counted,
     "rescaling a feature": rescaled,
     "saving and loading": saved,
+    "pickling": pickled,
     "an unused action that costs 9999": partial(with_costly_action, 9999),
     "an unused action that costs a million": partial(with_costly_action, 1e6),
 }
@@ -145,15 +151,29 @@ def of_forecast(method, case):
     forecast = fit.forecast(problem)
     figures = {"welfare": forecast.welfare, "flows": forecast.flows.sum(axis=0)[case.actions]}
     figures["score"] = np.exp(fit.score(problem))
+    figures["in its own model"] = [fit.forecast().welfare, np.exp(fit.score(problem.demos))]
+    figures["doubts"] = [forecast.determined, forecast.welfare_determined]
     if fit.covariance is not None:
         figures["interval"] = fit.interval(lambda w: fit.forecast(problem, weights=w).welfare)
     return figures
 
 
+def of_effect(case):
+    fit = case.stored(cb.fit(case.problem, "causal-maxent"), cb.load_fit)
+    effect = fit.effect(scale={"cost": 2})
+    return {"welfare": effect.welfare, "interval": effect.welfare_interval}
+
+
 def of_draws(method, case):
     draws = cb.sample_posterior(case.problem, method, 200, 1, workers=1)
-    table = case.stored(draws, cb.load_draws).table()
-    return {"means": table["mean"] * case.units, "spreads": table["sd"] * case.units}
+    draws = case.stored(draws, cb.load_draws)
+    table, forecast = draws.table(), draws.thin(20).forecast()
+    return {
+        "means": table["mean"] * case.units,
+        "spreads": table["sd"] * case.units,
+        "score": draws.thin(20).score(case.problem.demos),
+        "doubts": [forecast.determined, forecast.welfare_determined],
+    }
 
 
 def of_mixture(method, case):
@@ -163,7 +183,9 @@ def of_mixture(method, case):
     return {
         "mean weights": mean * case.units,
         "bic": mixture.bic,
-        "score": mixture.score(case.problem),
+        "score": mixture.score(case.problem.demos),
+        "welfare": mixture.forecast().welfare,
+        "flows": mixture.forecast().flows.sum(axis=0)[case.actions],
     }
 
 
@@ -172,6 +194,7 @@ def of_discount(case):
     return {
         "weights": fit.weights * case.units,
         "discounts": [fit.discount, *fit.discount_interval],
+        "welfare": fit.forecast().welfare,
     }
 
 
@@ -225,8 +248,9 @@ PROBABILITIES = ["causal-maxent", "boltzmann", "maxent"]
 ANSWERS = {
     **{f"fit {method}": partial(of_fit, method) for method in METHODS},
     **{f"forecast {method}": partial(of_forecast, method) for method in cb.methods.DEFAULT},
-    **{f"draws {method}": partial(of_draws, method) for method in PROBABILITIES[:1]},
-    **{f"mixture {method}": partial(of_mixture, method) for method in PROBABILITIES[:1]},
+    **{f"draws {method}": partial(of_draws, method) for method in PROBABILITIES[::2]},
+    **{f"mixture {method}": partial(of_mixture, method) for method in PROBABILITIES[::2]},
+    "effect": of_effect,
     "discount": of_discount,
     "likelihood ratio": of_test,
     "comparison": of_comparison,
@@ -263,6 +287,7 @@ MATTERS_A_LITTLE = {
     ("an unused*", "* max-margin"): "likewise",
     ("an unused*", "thin *"): "likewise, which can move `Auto`'s strengths by a step of their grid",
     ("an unused*", "* comparison"): "a random action, in the calibration, may be the new one",
+    ("a history*", "* mixture maxent"): "its rare type gets a norm, which is a mean over states",
     ("*", "* draws *"): "the sampler's own noise",
 }
 

@@ -1,4 +1,4 @@
-"""`cvxbirl fit`."""
+"""`cvxbirl fit`: `fit`, `fit_discount` or `fit_mixture` for a problem folder."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,14 +77,14 @@ def fit(
 ) -> None:
     """Recover a reward from demonstrations, or from a policy."""
     from cvxbirl.fitting.parsing import build_method, parse_numbers
-    from cvxbirl.results.storage import check_output, save_folder
+    from cvxbirl.results.fit import folder_format, save_folder
 
     with reporting_errors(json):
         posterior = build_method(
             method, prior, **given(beta=beta, signed=signed, power=power, margin=margin)
         )
         if out:
-            check_output(out, input_files(folder))
+            folder_format().check_output(out, input_files(folder))
         problem = cb.load(
             folder, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
         )
@@ -103,9 +103,8 @@ def fit(
             return _fit_types(problem, types, posterior, shared or [], seed, options, out, json)
         if shared:
             raise cb.InputError("--shared names what hidden types share. Give --types too.")
-        result = (cb.fit_discount if estimate_discount else cb.fit)(
-            problem, posterior, rng=seed, **options
-        )
+        estimator = cb.fit_discount if estimate_discount else cb.fit
+        result = estimator(problem, posterior, rng=seed, **options)
         if out:
             save_folder(result, out)
         if json:
@@ -126,7 +125,7 @@ def _fit_types(
     out: Path | None,
     json: bool,
 ) -> None:
-    from cvxbirl.results.mixture import FILE
+    from cvxbirl.results.mixture import MIXTURE_FORMAT
 
     if unused := sorted(set(options) - {"restarts", "max_iterations"}):
         raise cb.InputError(
@@ -136,10 +135,10 @@ def _fit_types(
         options["starts"] = options.pop("restarts") + 1
     mixture = cb.fit_mixture(problem, types, method, shared, rng=seed, **options)
     if out:
-        mixture.save(out / FILE)
+        mixture.save(out / MIXTURE_FORMAT.head)
     if json:
         membership = dict(zip(mixture.trajectories, mixture.membership))
         return say_json(mixture.summary() | {"membership": membership})
     say(mixture)
     if out:
-        say(f"Wrote {FILE} to {out}.")
+        say(f"Wrote {MIXTURE_FORMAT.head} to {out}.")

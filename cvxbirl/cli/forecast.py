@@ -1,8 +1,7 @@
-"""`cvxbirl forecast`."""
+"""`cvxbirl forecast`: `Fit.effect`, with a problem folder as the baseline."""
 
-import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -10,9 +9,6 @@ import cvxbirl as cb
 from cvxbirl.cli.options import AllowImpossible, Estimate, Folder, Json, Unseen, input_files
 from cvxbirl.cli.output import reporting_errors, say, say_json, say_table
 from cvxbirl.errors import InputError
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def forecast(
@@ -53,11 +49,11 @@ def forecast(
     json: Json = False,
 ) -> None:
     """Forecast behaviour and welfare, and what a change would do to them."""
-    from cvxbirl.cli.scenario import Figures, Scenario, closed, weight_changes
+    from cvxbirl.cli.scenario import closed, weight_changes
     from cvxbirl.files.atomic import check_target, write_files
     from cvxbirl.files.writing import frame_writer
     from cvxbirl.model.checks import check_level
-    from cvxbirl.results.starts import as_demand
+    from cvxbirl.results.starts import Demand, as_demand
 
     def load(path: Path) -> "cb.Problem":
         return cb.load(path, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible)
@@ -81,52 +77,57 @@ def forecast(
             if fit
             else cb.fit(limited(problem), method or "causal-maxent")
         )
-        factors, offsets, unread = weight_changes(result.feature_names, weight or (), weights)
-        scenario = Scenario(result, limited(changed), trips, factors, offsets)
-        notes = [*_stored_notes(result, problem, horizon), *changed.notes, *unread]
-        baseline = None
+        changes = weight_changes(result.feature_names, weight or (), weights)
+        notes = [*_stored_notes(result, problem, horizon), *changed.notes, *changes.notes]
+        baseline: tuple[cb.Problem, Demand] | bool = False
         if model or close or closures or weight or weights:
             try:
-                base = limited(closed(problem))
-                baseline = Scenario(result, base, as_demand(problem.mdp, demand, problem))
-                baseline.forecast()
+                baseline = limited(closed(problem)), as_demand(problem.mdp, demand, problem)
             except InputError as error:
-                baseline, notes = None, [*notes, f"No change is shown, since in {folder}: {error}"]
-        figures = Figures(scenario, baseline, level)
-        summary, table = figures.summary(), figures.table() if out or json else None
-        notes = list(dict.fromkeys([*notes, *figures.notes]))
+                notes.append(f"No change is shown, since in {folder}: {error}")
+        effect = result.effect(
+            limited(changed), trips, changes.values, level, scale=changes.factors, baseline=baseline
+        )
+        table = effect.by_state() if out or json else None
+        notes = list(dict.fromkeys([*notes, *effect.notes]))
         if out and table is not None:
             write_files({out: frame_writer(table)})
         if json and table is not None:
             record = {"method": result.method, "level": level, "starts": trips.counts.sum()}
-            record |= {name: getattr(figures.forecast, name) for name in _FACTS}
-            tables = {"summary": summary.to_dict("records"), "table": table.to_dict("records")}
-            return say_json(record | tables | {"notes": notes})
+            record |= {name: getattr(effect.forecast, name) for name in _FACTS}
+            record["summary"] = effect.table().to_dict("records")
+            record["table"] = table.to_dict("records")
+            return say_json(record | {"notes": notes})
         say(f"{result.method}, from starts that add up to {trips.counts.sum():.6g}")
-        _say_summary(summary, level)
-        for note in [*notes, *([f"Wrote {out}."] if out else [])]:
+        say_table(effect.cells())
+        for note in notes:
             say(note)
+        if out:
+            say(f"Wrote {out}.")
 
 
 _FACTS = "welfare", "determined", "welfare_determined"
-_TITLES = {"welfare": "welfare", "flow": "flow of ", "stationary": "long-run share of "}
 
 
 def _inputs(
     folder: Path, model: Path | None, fit: Path | None, *tables: Path | None
 ) -> tuple[Path, ...]:
-    from cvxbirl.results.mixture import FILE
-    from cvxbirl.results.storage import FILES
+    """Every file that the command may read, so that --out replaces none."""
+    from cvxbirl.results.fit import FIT_FORMAT
+    from cvxbirl.results.mixture import MIXTURE_FORMAT
 
-    stored = [fit / name for name in (*FILES, FILE)] if fit and fit.is_dir() else [fit]
+    names = FIT_FORMAT.head, *FIT_FORMAT.companions, MIXTURE_FORMAT.head
+    stored = [fit / name for name in names] if fit and fit.is_dir() else [fit]
     return *input_files(folder, *stored, *tables), *(input_files(model) if model else ())
 
 
 def _stored(path: Path, hidden_type: int | None) -> "cb.Fit":
-    from cvxbirl.results.mixture import FILE
+    """The fit at this path, or this type of the mixture there."""
+    from cvxbirl.results.fit import FIT_FORMAT
+    from cvxbirl.results.mixture import MIXTURE_FORMAT
 
-    only_mixture = path.name == FILE or (
-        (path / FILE).exists() and not (path / "fit.json").exists()
+    only_mixture = path.name == MIXTURE_FORMAT.head or (
+        MIXTURE_FORMAT.is_in(path) and not FIT_FORMAT.is_in(path)
     )
     if hidden_type is None and not only_mixture:
         return cb.load_fit(path)
@@ -139,22 +140,11 @@ def _stored(path: Path, hidden_type: int | None) -> "cb.Fit":
 def _stored_notes(fit: "cb.Fit", problem: "cb.Problem", horizon: int | None) -> list[str]:
     """How the folder's model differs from the one that a stored fit was made on."""
     notes = []
-    if fit.discount != (used := fit.setting(problem).mdp.discount):
+    used = fit.setting(problem).mdp.discount
+    if fit.discount != used:
         notes.append(f"The fit was made at discount {fit.discount:g}, but the folder has {used:g}.")
     elif fit.discount_interval:
         notes.append(f"The discount is the fit's estimate, {fit.discount:g}.")
     if horizon is None and fit.states != problem.mdp.states:
         notes.append("The fit was made on other states. If it had a horizon, give --horizon.")
     return notes
-
-
-def _say_summary(summary: "pd.DataFrame", level: float) -> None:
-    def cells(estimate: float, low: float, high: float) -> list[str]:
-        return [f"{estimate:.5g}", "none" if math.isnan(low) else f"{low:.5g} to {high:.5g}"]
-
-    title = f"{100 * level:g}% interval"
-    rows = [["figure", "forecast", title, *["change", title] * ("change" in summary)]]
-    for figure, of, *numbers in summary.itertuples(index=False):
-        change = cells(*numbers[3:]) if numbers[3:] else []
-        rows.append([_TITLES[figure] + of, *cells(*numbers[:3]), *change])
-    say_table(rows)

@@ -1,5 +1,6 @@
-"""`cvxbirl posterior`."""
+"""`cvxbirl posterior`: draws for a problem folder, a regret bound and a robust policy."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,9 +22,12 @@ from cvxbirl.cli.output import reporting_errors, say, say_json
 from cvxbirl.errors import InputError, SamplingError
 
 if TYPE_CHECKING:
+    from cvxbirl.files.stored import StoredFormat
     from cvxbirl.regions.robust import RobustPolicy
 
-DRAWS, WEIGHTS, ROBUST = "draws.npz", "weights.csv", "robust_policy.csv"
+DRAWS = "draws.npz"
+WEIGHTS = "weights.csv"
+ROBUST = "robust_policy.csv"
 UNTRUSTED = "untrusted_draws.npz"
 
 
@@ -103,17 +107,18 @@ def posterior(
         _say(found, level, bound, safe, out)
 
 
-def _check_output(out: Path, inputs: tuple[Path, ...]) -> None:
-    from cvxbirl.files.atomic import check_target, was_interrupted
+def _folder_format() -> "StoredFormat":
+    """That of draws, with the tables that this command writes beside them."""
+    from cvxbirl.results.draws import DRAWS_FORMAT
 
-    for name in (DRAWS, WEIGHTS, ROBUST, UNTRUSTED):
-        check_target(out / name, inputs)
-    present = [name for name in (WEIGHTS, ROBUST) if (out / name).exists()]
-    if present and not ((out / DRAWS).exists() or was_interrupted(out / DRAWS)):
-        raise InputError(
-            f"{out} holds no draws, so saving there would replace your own {present[0]}. Choose "
-            "another folder, or move it."
-        )
+    return replace(DRAWS_FORMAT, companions=(WEIGHTS, ROBUST))
+
+
+def _check_output(out: Path, inputs: tuple[Path, ...]) -> None:
+    from cvxbirl.files.atomic import check_target
+
+    _folder_format().check_output(out, inputs)
+    check_target(out / UNTRUSTED, inputs)
 
 
 def _check_problem(problem: "cb.Problem", folder: Path, needs_policy: bool, robust: bool) -> None:
@@ -140,21 +145,21 @@ def _sample(
 
 def _write(out: Path, draws: "cb.Draws", safe: "RobustPolicy | None" = None) -> None:
     """A robust policy from other draws is removed, or it would seem to belong to these."""
-    from cvxbirl.files.atomic import write_files
     from cvxbirl.files.writing import Sheets, frame_writer
-    from cvxbirl.results.draws_storage import draws_writer
+    from cvxbirl.results.draws import draws_writer
 
-    mdp, table = draws.features.mdp, draws.table().reset_index()
-    files = {out / DRAWS: draws_writer(draws), out / WEIGHTS: frame_writer(table)}
+    mdp = draws.features.mdp
+    contents = {DRAWS: draws_writer(draws), WEIGHTS: frame_writer(draws.table().reset_index())}
     if safe:
-        files[out / ROBUST] = Sheets(mdp.states, mdp.actions).policy(safe.policy)
-    write_files(files, [out / ROBUST] if not safe and (out / ROBUST).exists() else [])
+        contents[ROBUST] = Sheets(mdp.states, mdp.actions).policy(safe.policy)
+    _folder_format().write_folder(out, contents)
 
 
 def _record(
     draws: "cb.Draws", level: float, bound: float | None, safe: "RobustPolicy | None"
 ) -> dict[str, Any]:
-    mdp, record = draws.features.mdp, draws.summary() | {"level": level}
+    mdp = draws.features.mdp
+    record = draws.summary() | {"level": level}
     if bound is not None:
         record["regret_bound"] = bound
     if safe:
@@ -173,6 +178,8 @@ def _say(
     if bound is not None:
         say(f"With probability {100 * level:g}%, the policy's regret is at most {bound:.6g}.")
     if safe:
-        say(f"Robust: {safe}" + " Give --out or --json to see its choices." * (not out))
+        advice = "" if out else " Give --out or --json to see its choices."
+        say(f"Robust: {safe}{advice}")
     if out:
-        say(f"Wrote {DRAWS}{f', {ROBUST}' * bool(safe)} and {WEIGHTS} to {out}.")
+        written = f"{DRAWS}, {ROBUST}" if safe else DRAWS
+        say(f"Wrote {written} and {WEIGHTS} to {out}.")

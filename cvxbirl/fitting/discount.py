@@ -23,16 +23,18 @@ from cvxbirl.likelihoods.base import Joint, Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.likelihoods.trajectory_maxent import TrajectoryMaxEnt
 from cvxbirl.model.checks import check_level
+from cvxbirl.model.notes import Note, NoteKind
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.priors import Prior
 from cvxbirl.results.fit import Fit
-from cvxbirl.results.trial_discount import HIGHEST
+from cvxbirl.results.intervals import HIGHEST_DISCOUNT
+from cvxbirl.results.record import DiscountRecord
 from cvxbirl.results.uncertainty import multiplier
 
-GRID = (0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999, HIGHEST)  # searched first
-ACCURACY = 1e-4  # in u
+GRID = (0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999, HIGHEST_DISCOUNT)  # searched first
+ACCURACY = 1e-4  # in u, to which the ends of the interval are found
 LEVEL_PROFILE = 1e-6  # a profile that rises by less than this, relatively, has no peak
 CLUSTER_STEP = 0.05  # in u, of the differences that give each trajectory's score
 
@@ -75,26 +77,25 @@ def fit_discount(
     reach = multiplier(level, whole.degrees if whole else np.inf)
     inflation = profile.inflation(best) if result.error_kind == "clustered" else 1
     ends = profile.interval(best, inflation * reach**2 / 2)
-    if result.provenance["auto_weight"]:  # the flat fits may have run off to infinity
-        profile = _Profile(
-            problem,
-            posterior.likelihood * settled_prior(posterior.prior, result.provenance["auto_weight"]),
-        )
+    if result.record.auto_weight:  # the flat fits may have run off to infinity
+        tuned = settled_prior(posterior.prior, result.record.auto_weight)
+        profile = _Profile(problem, posterior.likelihood * tuned)
     points = np.array([[*profile.at(u).weights, _discount(u)] for u in (best, *ends)])
-    inside = ends[0] > 0 and ends[1] < _log_horizon(HIGHEST)
-    result = _allowing_for(result, (points[1:] - points[0]) / reach, inside)
-    parameters = result.provenance["parameters"]
-    record = {
-        "given_discount": problem.mdp.discount,
-        "discount_changes": problem.mdp.discount_changes,
-        "level": level,
-        "parameters": parameters and parameters + 1,
-    }
+    inside = ends[0] > 0 and ends[1] < _log_horizon(HIGHEST_DISCOUNT)
+    result, covariance = _allowing_for(result, (points[1:] - points[0]) / reach, inside)
+    data = result.record.data
+    record = replace(
+        result.record,
+        data=replace(data, parameters=data.parameters and data.parameters + 1),
+        estimated_discount=DiscountRecord(
+            problem.mdp.discount, level, problem.mdp.discount_changes, covariance
+        ),
+    )
     return replace(
         result,
         discount_interval=(_discount(ends[0]), _discount(ends[1])),
         notes=(*result.notes, *_notes(best, ends)),
-        provenance={**result.provenance, **record},
+        record=record,
     )
 
 
@@ -131,6 +132,8 @@ class _Best:
 
 @dataclass(frozen=True, eq=False)
 class _Profile:
+    """The best fit at each u that is asked for. Each starts from the nearest one known."""
+
     problem: Problem
     posterior: Posterior
     known: dict[float, _Best] = field(default_factory=dict)
@@ -158,10 +161,11 @@ class _Profile:
         return self.known[u]
 
     def peak(self) -> float:
+        """The u of the best fit. If the profile is level, that of the problem's own discount."""
         grid = [_log_horizon(discount) for discount in GRID]
         values = np.array([self.at(u).value for u in grid])
         if np.ptp(values) <= LEVEL_PROFILE * (1 + abs(values.max())):
-            return _log_horizon(min(self.problem.mdp.discount, HIGHEST))
+            return _log_horizon(min(self.problem.mdp.discount, HIGHEST_DISCOUNT))
         top = int(values.argmax())
         bracket = grid[max(top - 1, 0)], grid[min(top + 1, len(grid) - 1)]
         minimize_scalar(
@@ -188,41 +192,47 @@ class _Profile:
 
     def inflation(self, best: float) -> float:
         """The variance of the trajectories' scores over the curvature: 1 if they are alike."""
-        middle = np.clip(best, CLUSTER_STEP, _log_horizon(HIGHEST) - CLUSTER_STEP)
+        middle = np.clip(best, CLUSTER_STEP, _log_horizon(HIGHEST_DISCOUNT) - CLUSTER_STEP)
         below, here, above = (self.at(middle + k * CLUSTER_STEP) for k in (-1, 0, 1))
-        copies, scores = here.copies, (above.by_trajectory - below.by_trajectory) / 2
+        copies = here.copies
+        scores = (above.by_trajectory - below.by_trajectory) / 2
         scatter = copies @ (scores - np.average(scores, weights=copies)) ** 2
         curvature = 2 * here.value - below.value - above.value
         return max(1.0, scatter / curvature) if curvature > LEVEL_PROFILE else 1.0
 
 
-def _allowing_for(result: Fit, moves: Array, inside: bool) -> Fit:
-    """`moves` (2, K + 1) take the weights and the discount one standard error towards each end."""
+def _allowing_for(result: Fit, moves: Array, inside: bool) -> tuple[Fit, tuple[float, ...] | None]:
+    """The fit with errors that allow for the discount's, and the discount's row of the covariance.
+
+    `moves` (2, K + 1) take the weights and the discount one standard error towards each end.
+    """
     known = result.uncertainty
     if known is None or known.whole is None or result.standard_errors is None:
-        return result
+        return result, None
     if not inside:  # an edge cuts one side short, so the other tells how far they can move
         moves = moves[[np.abs(moves[:, -1]).argmax()]]
     in_x = moves[:, :-1] * known.spread
     moves[:, :-1] = (in_x - in_x @ known.uninformed @ known.uninformed.T) / known.spread
     added = moves.T @ moves / len(moves)
     whole = replace(known.whole, matrix=known.whole.matrix + added[:-1, :-1])
-    return replace(
+    widened = replace(
         result,
         standard_errors=np.sqrt(result.standard_errors**2 + added.diagonal()[:-1]),
         uncertainty=replace(known, whole=whole),
-        provenance={**result.provenance, "discount_covariance": added[-1].tolist()},
     )
+    return widened, tuple(added[-1].tolist())
 
 
 def _notes(best: float, ends: tuple[float, float]) -> list[str]:
-    notes = []
-    if ends == (0, _log_horizon(HIGHEST)):
-        notes.append(
-            f"The data cannot tell the discount: none from 0 to {HIGHEST} fits significantly "
-            "worse. Set it from outside knowledge, or use features that restrict the reward more."
+    notes: list[str] = []
+    if ends == (0, _log_horizon(HIGHEST_DISCOUNT)):
+        text = (
+            f"The data cannot tell the discount: none from 0 to {HIGHEST_DISCOUNT} fits "
+            "significantly worse. Set it from outside knowledge, or use features that restrict the "
+            "reward more."
         )
-    if _discount(best) in (0, HIGHEST):
+        notes.append(Note(text, NoteKind.DISCOUNT_UNKNOWN))
+    if _discount(best) in (0, HIGHEST_DISCOUNT):
         notes.append(f"The best discount lies at the edge of the range, {_discount(best):g}.")
     return notes
 

@@ -1,7 +1,12 @@
-"""`fit`: find the mode of a posterior, by the optimiser that its structure calls for."""
+"""`fit`: find the mode of a posterior, by the optimiser that its structure calls for.
+
+The mode is the w that maximises log likelihood(w) + log prior(w). `find_mode` searches for it,
+`findings_of` puts what it found in the user's terms, and `as_fit` adds the behaviour at those
+weights, the notes and the record.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,10 +20,11 @@ from cvxbirl.fitting.identification import is_null, sparse_rows
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import find_mode
 from cvxbirl.fitting.progress import progress_line
-from cvxbirl.fitting.sample_record import sample_record
+from cvxbirl.fitting.sample_record import preference_record, sample_record
 from cvxbirl.fitting.task import Mode, Options
 from cvxbirl.fitting.ties import share_of_ties
 from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.model.checks import whole
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
@@ -27,14 +33,16 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.solvers import installed
+from cvxbirl.optimise.trace import Trace
 from cvxbirl.priors import Prior
 from cvxbirl.results import remarks
 from cvxbirl.results.fit import Fit
-from cvxbirl.results.preference_score import preference_record
+from cvxbirl.results.record import FitRecord
 from cvxbirl.results.setting import Setting
+from cvxbirl.results.uncertainty import Uncertainty
 from cvxbirl.results.weights import checked_weights
 
-MOST = 0.5  # a fit is degenerate if more than this share of the choices tie
+MOST_TIES = 0.5  # a fit is degenerate if more than this share of the choices tie
 MAX_PATH = 1_000_000  # numbers; a longer path is not kept
 
 
@@ -99,11 +107,11 @@ def fit(
             scheduler,
         )
         mode = find_mode(problem, posterior, options)
-    result = _assemble(name, problem, posterior, mode, _provenance(problem, options, rng))
-    if not mode.solution.converged:
-        raise ConvergenceError(
-            remarks.not_converged(name, mode.task.trace, result.objective, result.gap), result
-        )
+    found = findings_of(mode)
+    result = as_fit(name, problem, posterior, found, options, rng)
+    if not found.converged:
+        message = remarks.not_converged(name, found.trace, result.objective, result.gap)
+        raise ConvergenceError(message, result)
     return result
 
 
@@ -114,74 +122,159 @@ def _checked_solver(solver: str) -> str:
     return name
 
 
-def _provenance(problem: Problem, options: Options, rng: Seed) -> dict[str, Any]:
-    return {
-        "cvxbirl": __version__,
-        "optimiser": options.optimiser,
-        "solver": options.solver,
-        "errors": options.errors,
-        "restarts": options.restarts,
-        "rng": rng if isinstance(rng, int) else None,
-        "discount": problem.mdp.discount,
-        "model_sha256": model_fingerprint(problem.mdp),
-        "problem_sha256": fingerprint(problem),
-    }
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Findings:
+    """What a search found, in the user's weights. A field of `Fit`'s name means the same."""
+
+    weights: Array
+    log_likelihood: float
+    log_prior: float
+    route: str
+    guarantee: str
+    gap: float
+    converged: bool
+    trace: Trace
+    path: Array  # (n, K), before the last weights
+    plans: int
+    cache_hits: int
+    agent: Agent
+    point: Point | None  # the likelihood at the weights, if it is differentiable
+    behaviour: Behaviour | None  # the agent's in the stacked model, if it is at hand
+    details: dict[str, float]
+    is_probability: bool
+    is_of_a_sample: bool  # whether the point gives each trajectory's log-probability
+    explains_nothing: bool  # zero weights do as well, or these make all actions tie
+    scale_known: bool
+    null: Array  # (K, D), orthonormal in spread·w: the unidentified directions
+    spread: Array  # (K,), the weights' scales
+    null_is_complete: bool
+    undetermined: tuple[str, ...]
+    auto_weight: float | None
+    weakest_weight: float | None
+    standard_errors: Array | None
+    uncertainty: Uncertainty | None
+    notes: tuple[str, ...]
 
 
-def _assemble(
-    name: str, problem: Problem, posterior: Posterior, mode: Mode, provenance: dict[str, Any]
+def findings_of(mode: Mode) -> Findings:
+    """All that a result needs of a mode."""
+    task = mode.task
+    solution = mode.solution
+    objective = task.objective
+    point = solution.point
+    if solution.policy is None:
+        agent = objective.fitted_agent(point)
+    else:
+        by_goal = solution.policy.reshape(-1, *task.problem.mdp.shape)
+        agent = Mixed(policies=dict(zip(task.problem.copy_goals.tolist(), by_goal)))
+    planner = objective.planner
+    evaluations = task.baseline.evaluations if point and not planner else 0
+    is_probability = getattr(objective, "is_probability", False)
+    path = [*task.trace.path[: MAX_PATH // len(mode.weights)], solution.weights]
+    return Findings(
+        weights=mode.weights,
+        log_likelihood=float(solution.log_likelihood),
+        log_prior=float(task.prior.value(solution.weights)),
+        route=solution.route,
+        guarantee=objective.guarantee,
+        gap=float(solution.gap),
+        converged=solution.converged,
+        trace=task.trace,
+        path=mode.space.to_user(np.array(path).T).T[:-1],
+        plans=planner.plans if planner else evaluations,
+        cache_hits=planner.cache_hits if planner else 0,
+        agent=agent,
+        point=point,
+        behaviour=point.behaviour if point and agent is objective.agent else None,
+        details=objective.details(solution.weights),
+        is_probability=is_probability,
+        is_of_a_sample=is_probability and not objective.is_exact,
+        explains_nothing=not solution.beats_zero
+        or is_null(task.problem, mode.space, solution.weights),
+        scale_known=solution.scale_known,
+        null=mode.null,
+        spread=mode.space.as_given.spread,
+        null_is_complete=task.space.null_is_complete,
+        undetermined=mode.undetermined,
+        auto_weight=mode.norm_weight,
+        weakest_weight=mode.weakest_weight,
+        standard_errors=mode.standard_errors,
+        uncertainty=mode.uncertainty,
+        notes=mode.notes,
+    )
+
+
+def as_fit(
+    name: str, problem: Problem, posterior: Posterior, found: Findings, options: Options, rng: Seed
 ) -> Fit:
-    task, solution, weights = mode.task, mode.solution, mode.weights
-    prior, planner = settled_prior(posterior.prior, mode.norm_weight), task.objective.planner
+    """The result for weights that are already found. It costs a plan at most, and no search."""
+    weights = found.weights
     data = posterior.likelihood.data(problem)
-    setting = Setting(_agent(problem, mode), problem.mdp, problem.features.reward(weights))
-    at_hand = None
-    if solution.point and not data.has_goals and setting.agent is task.objective.agent:
-        at_hand = solution.point.behaviour
-    behaviour, policy_notes = (at_hand, []) if at_hand else _with_every_end_open(setting, data)
-    ties = share_of_ties(data, setting, behaviour, solution.point, weights)
-    degenerate = _degeneracy(mode, ties)
-    path = [*task.trace.path[: MAX_PATH // len(weights)], solution.weights]
-    notes = [*problem.notes, *remarks.unread(problem, data), *degenerate, *policy_notes]
-    notes += [remarks.SCALE_UNKNOWN] * (not solution.scale_known)
-    notes += [remarks.INCOMPLETE] * (not task.space.null_is_complete)
+    prior = settled_prior(posterior.prior, found.auto_weight)
+    setting = Setting(found.agent, problem.mdp, problem.features.reward(weights))
+    behaviour = None if data.has_goals else found.behaviour
+    policy_notes: list[str] = []
+    if behaviour is None:
+        behaviour, policy_notes = _with_every_end_open(setting, data)
+    ties = share_of_ties(data, setting, behaviour, found.point, weights)
+    degeneracy = _degeneracy(found, ties)
+    notes = [*problem.notes, *remarks.unread(problem, data), *degeneracy, *policy_notes]
+    if not found.scale_known:
+        notes.append(remarks.SCALE_UNKNOWN)
+    if not found.null_is_complete:
+        notes.append(remarks.INCOMPLETE)
+    sample = None
+    if found.point is not None and found.is_of_a_sample:
+        sample = np.array([found.point.by_trajectory, data.copies])
+    record = FitRecord(
+        cvxbirl=__version__,
+        optimiser=options.optimiser,
+        solver=options.solver,
+        errors=options.errors,
+        restarts=options.restarts,
+        rng=rng if isinstance(rng, int) else None,
+        discount=problem.mdp.discount,
+        model_sha256=model_fingerprint(problem.mdp),
+        problem_sha256=fingerprint(problem),
+        posterior=repr(posterior.likelihood * prior),
+        auto_weight=found.auto_weight,
+        weakest_weight=found.weakest_weight,
+        data=sample_record(data, prior, found.null, found.is_probability),
+        preferences=preference_record(posterior.likelihood, data),
+    )
     return Fit(
         method=name,
-        route=solution.route,
+        route=found.route,
         prior=repr(prior),
         feature_names=problem.feature_names,
         weights=weights,
         reward=setting.reward,
         policy=behaviour.policy,
-        objective=float(solution.log_likelihood + task.prior.value(solution.weights)),
-        log_likelihood=float(solution.log_likelihood),
-        guarantee=task.objective.guarantee,
-        gap=float(solution.gap),
-        degenerate=bool(degenerate),
+        objective=found.log_likelihood + found.log_prior,
+        log_likelihood=found.log_likelihood,
+        guarantee=found.guarantee,
+        gap=found.gap,
+        degenerate=bool(degeneracy),
         ties=ties,
-        scale_known=solution.scale_known,
-        undetermined=mode.undetermined,
-        unidentified=sparse_rows(mode.null, mode.space.as_given.spread),
-        standard_errors=mode.standard_errors,
-        uncertainty=mode.uncertainty,
-        iterations=task.trace.iterations,
-        plans=planner.plans if planner else task.baseline.evaluations if solution.point else 0,
-        cache_hits=planner.cache_hits if planner else 0,
-        details=task.objective.details(solution.weights) | setting.agent.details,
-        notes=(*notes, *mode.notes),
-        provenance=provenance
-        | preference_record(posterior.likelihood, data)
-        | sample_record(data, prior, mode.null, getattr(task.objective, "is_probability", False))
-        | {"posterior": repr(posterior.likelihood * prior), "auto_weight": mode.norm_weight}
-        | {"weakest_weight": mode.weakest_weight},
-        agent=setting.agent,
+        scale_known=found.scale_known,
+        undetermined=found.undetermined,
+        unidentified=sparse_rows(found.null, found.spread),
+        standard_errors=found.standard_errors,
+        uncertainty=found.uncertainty,
+        iterations=found.trace.iterations,
+        plans=found.plans,
+        cache_hits=found.cache_hits,
+        details=found.details | found.agent.details,
+        notes=(*notes, *found.notes),
+        record=record,
+        agent=found.agent,
         states=problem.mdp.states,
         actions=problem.mdp.actions,
         available=problem.mdp.available,
         unfolded_reward=problem.features.unfolded_reward(weights),
-        path=np.vstack([mode.space.to_user(np.array(path).T).T[:-1], weights]),
+        path=np.vstack([found.path, weights]),
         problem=problem,
-        sample=_sample(data, mode),
+        sample=sample,
     )
 
 
@@ -203,25 +296,10 @@ def _with_every_end_open(setting: Setting, data: Problem) -> tuple[Behaviour, li
     return setting.behaviour(goal), [note]
 
 
-def _sample(data: Problem, mode: Mode) -> Array | None:
-    """What a likelihood-ratio test needs in order to cluster."""
-    point = mode.solution.point
-    if point is None or not mode.task.objective.is_probability or mode.task.objective.is_exact:
-        return None
-    return np.array([point.by_trajectory, data.copies])
-
-
-def _agent(problem: Problem, mode: Mode) -> Agent:
-    if mode.solution.policy is None:
-        return mode.task.objective.fitted_agent(mode.solution.point)
-    by_goal = mode.solution.policy.reshape(-1, *problem.mdp.shape)
-    return Mixed(policies=dict(zip(problem.copy_goals.tolist(), by_goal)))
-
-
-def _degeneracy(mode: Mode, ties: float) -> list[str]:
+def _degeneracy(found: Findings, ties: float) -> list[str]:
     """The note that says why the reward explains nothing, if it does not."""
-    solution = mode.solution
-    if not solution.beats_zero or is_null(mode.task.problem, mode.space, solution.weights):
-        return [remarks.DEGENERATE if solution.policy is None else remarks.DEGENERATE_GAME]
+    is_game = isinstance(found.agent, Mixed)
+    if found.explains_nothing:
+        return [remarks.DEGENERATE_GAME if is_game else remarks.DEGENERATE]
     # A game's answer is its policy, and its weights make the actions that it mixes tie.
-    return [remarks.mostly_ties(ties)] if ties > MOST and solution.policy is None else []
+    return [remarks.mostly_ties(ties)] if ties > MOST_TIES and not is_game else []

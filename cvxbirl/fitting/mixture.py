@@ -1,7 +1,10 @@
-"""`fit_mixture`: hidden types, by Newton's method on all weights and shares at once."""
+"""`fit_mixture`: hidden types, by Newton's method on all weights and shares at once.
+
+The likelihood is Σ_i log Σ_t share_t · P_t(trajectory i); likelihoods/mixture.py has its
+derivatives. It has local maxima, so it is climbed from several splits of the pooled fit.
+"""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -14,7 +17,7 @@ from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
 from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
 from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.discount import require_probability
-from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.fit import Findings, findings_of, fit
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mixture_assembly import assemble
 from cvxbirl.fitting.mixture_starts import split_starts
@@ -75,49 +78,53 @@ def fit_mixture(
     require_probability(name, posterior.likelihood, problem, "fit_mixture")
     mixed = Types(posterior.likelihood, problem, _layout(problem, types, shared))
     pooled = fit(problem, posterior, errors="hessian", restarts=0)
-    priors = [settled_prior(posterior.prior, pooled.provenance["auto_weight"])] * types
-    trace, target = (
-        Trace(whole(max_iterations, "max_iterations", 1)),
-        _target(mixed, pooled, priors),
-    )
-    guesses = split_starts(
-        mixed, pooled, target, whole(starts, "starts", 1), np.random.default_rng(rng)
-    )
+    priors = [settled_prior(posterior.prior, pooled.record.auto_weight)] * types
+    trace = Trace(whole(max_iterations, "max_iterations", 1))
+    target = _target(mixed, pooled, priors)
+    generator = np.random.default_rng(rng)
+    guesses = split_starts(mixed, pooled, target, whole(starts, "starts", 1), generator)
     best = _highest(mixed, target, guesses, trace)
-    alone = list(_each_type(mixed, best.at.point, posterior))
-    fits = [
-        replace(
-            fit(members, held, start=weights, errors=None, restarts=0), method=name, sample=None
-        )
-        for members, held, weights in alone
-    ]
-    # Auto is settled for each type on its own members, and one that they leave open needs a prior.
-    tuned = [settled_prior(posterior.prior, each.provenance["auto_weight"]) for each in fits]
+    # Each type's own members say what they leave undetermined, and so what `Auto` is for it.
+    each_type = list(_each_type(mixed, best.at.point, posterior))
+    alone = [_on_its_members(*own) for own in each_type]
+    tuned = [settled_prior(posterior.prior, found.auto_weight) for found in alone]
     if tuned != priors:
-        target = _target(mixed, pooled, priors := tuned)
-        start = mixed.layout.packed(np.array([each.weights for each in fits]), best.at.point.shares)
-        best = _highest(mixed, target, [start], trace)
+        priors = tuned
+        target = _target(mixed, pooled, priors)
+        weights = np.array([found.weights for found in alone])
+        best = _highest(mixed, target, [mixed.layout.packed(weights, best.at.point.shares)], trace)
     # As for one fit, the errors come from the weakest priors that the evidence does not reject.
-    weakest, cautious = list(priors), best
-    for t, (members, held, weights) in enumerate(alone):
-        if fits[t].provenance["auto_weight"]:
-            options = Options(errors=None, restarts=0, start=weights, weakest=True)
-            weakest[t] = settled_prior(
-                posterior.prior, find_mode(members, held, options).norm_weight
-            )
+    weakest = list(priors)
+    for t, own in enumerate(each_type):
+        if alone[t].auto_weight:
+            weight = _on_its_members(*own, weakest=True).auto_weight
+            weakest[t] = settled_prior(posterior.prior, weight)
+    cautious = best
     if weakest != priors:
         target = _target(mixed, pooled, weakest)
         cautious = _highest(mixed, target, [best.at.weights], trace)
-    if types > 1:
-        # A shared weight was held only for a type's own fit, and one type's members have no AIC.
-        record = {"fixed": pooled.provenance["fixed"], "parameters": None}
-        fits = [replace(each, provenance={**each.provenance, **record}) for each in fits]
-    return assemble(mixed, best, fits, priors, target, cautious)
+    return assemble(name, posterior, mixed, best, alone, target, cautious)
+
+
+def _on_its_members(
+    members: Problem, posterior: Posterior, weights: Array, weakest: bool = False
+) -> Findings:
+    """What one type's members say by themselves. The search starts at the mixture's maximum."""
+    options = Options(errors=None, restarts=0, start=weights, weakest=weakest)
+    found = findings_of(find_mode(members, posterior, options))
+    if not (found.converged or weakest):
+        raise SolverError(
+            "fit_mixture did not converge on one type's members. Add a Gaussian prior, or fit "
+            "fewer types."
+        )
+    return found
 
 
 def _layout(problem: Problem, types: int, shared: Iterable[str]) -> Layout:
+    """Where each type's weights lie among the unknowns, for a size within the limits."""
     assert problem.demos is not None
-    names, count = problem.feature_names, len(problem.demos)
+    names = problem.feature_names
+    count = len(problem.demos)
     if whole(types, "types", 1) > count:
         raise InputError(
             f"{types} types need as many trajectories, and there are {count}. Use fewer."
@@ -125,8 +132,7 @@ def _layout(problem: Problem, types: int, shared: Iterable[str]) -> Layout:
     if len(names) > switches.DENSE_WEIGHTS or types**2 * count * len(names) > MAX_CELLS:
         raise InputError(
             f"fit_mixture is limited to {switches.DENSE_WEIGHTS} weights, and to {MAX_CELLS:,} "
-            f"for the "
-            "square of the types times trajectories times weights. Use fewer of them."
+            "for the square of the types times trajectories times weights. Use fewer of them."
         )
     mask = np.zeros(len(names), bool)
     mask[columns(names, [shared] if isinstance(shared, str) else shared, "shared")] = True
@@ -179,6 +185,7 @@ def _ignored(layout: Layout, null: Array) -> Array:
 def _highest(
     mixed: Types, target: Target[TypesPoint], starts: Iterable[Array], trace: Trace
 ) -> Maximum[TypesPoint]:
+    """The highest maximum that a climb from any of the starts converges to."""
     climb = bundle if mixed.objective.kinked else newton
     found = [maximum for start in starts if (maximum := climb(target, start, trace))]
     best = max(found, key=lambda maximum: (maximum.converged, maximum.at.value), default=None)
@@ -197,7 +204,8 @@ def _each_type(
     mixed: Types, point: TypesPoint, posterior: Posterior
 ) -> Iterator[tuple[Problem, Posterior, Array]]:
     """Each type's members, its posterior with the shared weights held, and its weights."""
-    layout, names = mixed.layout, np.array(mixed.problem.feature_names)
+    layout = mixed.layout
+    names = np.array(mixed.problem.feature_names)
     shared = (layout.columns == layout.columns[0]).all(axis=0) & (len(layout.columns) > 1)
     for membership, weights in zip(point.membership.T, point.unknowns[layout.columns]):
         held = posterior * Fixed(dict(zip(names[shared], weights[shared])))

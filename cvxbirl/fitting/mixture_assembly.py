@@ -1,16 +1,23 @@
-"""A mixture's maximum as a result: a fit for each type, with errors from the whole Hessian."""
+"""A mixture's maximum as a result: a fit for each type, with errors from the whole Hessian.
+
+The covariance of all weights and log-odds is the inverse of the observed information, and a type's
+is its own block of that. The shares are the softmax of the log-odds, so their errors follow by the
+delta method, with the Jacobian diag(shares) - shares·sharesᵀ.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, default_of
-from cvxbirl.fitting.fit import fit
+from cvxbirl.fitting.fit import Findings, as_fit
+from cvxbirl.fitting.task import Options
+from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.likelihoods.mixture import Types, TypesPoint
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.target import Maximum, Target
-from cvxbirl.priors import Fixed, Prior
 from cvxbirl.results import remarks
 from cvxbirl.results.fit import Fit
 from cvxbirl.results.mixture import Mixture
@@ -20,15 +27,23 @@ FEW_MEMBERS = 2  # trajectories; a type with fewer describes no group
 
 
 def assemble(
+    name: str,
+    posterior: Posterior,
     mixed: Types,
     best: Maximum[TypesPoint],
-    alone: list[Fit],
-    priors: list[Prior],
+    alone: list[Findings],
     target: Target[TypesPoint],
     cautious: Maximum[TypesPoint],
 ) -> Mixture:
-    """`best` is the maximum under `priors`. The errors come from `cautious`, that of `target`."""
-    point, layout, total = best.at.point, mixed.layout, mixed.demos.weights.sum()
+    """The mixture at its maximum, `best`.
+
+    Args:
+        alone: what each type's members say by themselves.
+        cautious: the maximum of `target`, under the weakest priors. The errors come from it.
+    """
+    point = best.at.point
+    layout = mixed.layout
+    total = mixed.demos.weights.sum()
     wide = cautious.at.point
     gradient = wide.gradient + target.density.gradient(wide.unknowns)
     free = target.free_directions(wide.unknowns, gradient)
@@ -40,23 +55,13 @@ def assemble(
     order = np.argsort(-point.shares, kind="stable")
     fits = []
     for t in order:
-        own, names = layout.columns[t], mixed.problem.feature_names
-        held = Fixed(dict(zip(names, point.unknowns[own])))
-        there = fit(
-            mixed.members(point.membership[:, t]),
-            mixed.likelihood * priors[t] * held,
-            errors=None,
-            restarts=0,
-        )
-        # Holding every weight gives the policy and the likelihood there, but says nothing else.
-        kept = {name: getattr(there, name) for name in _AT_THE_WEIGHTS}
-        result = replace(alone[t], **kept, prior=repr(priors[t]), gap=best.gap)
+        own = layout.columns[t]
+        result = _type_fit(name, posterior, best, t, alone[t])
         part = replace(whole, matrix=covariance[np.ix_(own, own)])
         fits.append(_with_errors(result, part, uninformed[own], free[own], target.spread[own]))
+    jacobian = np.diag(point.shares) - np.outer(point.shares, point.shares)
     to_shares = np.zeros((len(order), layout.size))
-    to_shares[:, layout.odds] = (np.diag(point.shares) - np.outer(point.shares, point.shares))[
-        :, 1:
-    ]
+    to_shares[:, layout.odds] = jacobian[:, 1:]
     share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0))
     share_errors[np.linalg.norm(uninformed[layout.odds]) > RESTS_ON] = np.nan
     unknowns = free.shape[1] - target.movable_null.shape[1]
@@ -72,24 +77,41 @@ def assemble(
     )
 
 
-_AT_THE_WEIGHTS = (
-    "weights",
-    "reward",
-    "unfolded_reward",
-    "policy",
-    "objective",
-    "log_likelihood",
-    "ties",
-    "problem",
-)
+def _type_fit(
+    name: str, posterior: Posterior, best: Maximum[TypesPoint], index: int, alone: Findings
+) -> Fit:
+    """One type's fit of its members, from the mixture's own evaluation at its weights."""
+    point = best.at.point
+    members = point.types.members(point.membership[:, index])
+    weights = point.unknowns[point.layout.columns[index]]
+    there = point.points[index]
+    prior = settled_prior(posterior.prior, alone.auto_weight)
+    found = replace(
+        alone,
+        weights=weights,
+        log_likelihood=float((point.copies * point.membership[:, index]) @ there.by_trajectory),
+        log_prior=float(prior.density_in(members).value(weights)),
+        gap=best.gap,
+        point=there,
+        behaviour=there.behaviour,
+        is_of_a_sample=False,  # who is a member is estimated too
+    )
+    result = as_fit(name, members, posterior, found, Options(errors=None, restarts=0), rng=0)
+    if len(point.points) == 1:
+        return result
+    # One type's members have no AIC.
+    data = replace(result.record.data, parameters=None)
+    return replace(result, record=replace(result.record, data=data))
 
 
 def _covariance(point: TypesPoint, inverse: Array, target: Target[TypesPoint]) -> Covariance:
     """From the inverse Hessian, or clustered if people differ within their types too."""
-    plain, groups = Covariance(inverse, "hessian"), point.copies.sum()
+    plain = Covariance(inverse, "hessian")
+    groups = point.copies.sum()
     if groups < 2:
         return plain
-    pulls, held = point.mean_scores @ inverse, target.density.root @ inverse
+    pulls = point.mean_scores @ inverse
+    held = target.density.root @ inverse
     scatter = pulls.T @ (point.copies[:, None] * pulls) * groups / (groups - 1)
     clustered = Covariance(scatter + 2 * held.T @ held, "clustered", groups - 1)
     return default_of(

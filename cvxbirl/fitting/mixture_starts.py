@@ -1,4 +1,8 @@
-"""Where the climbs of a mixture start."""
+"""Where the climbs of a mixture start.
+
+A trajectory's *pull* is its score at the pooled fit, in coordinates where the curvature is the
+identity. A group's mean pull is then one Newton step towards the weights of that group alone.
+"""
 
 from collections.abc import Iterator
 
@@ -10,6 +14,7 @@ from cvxbirl.optimise.target import Target
 from cvxbirl.results.fit import Fit
 
 HALVINGS = 10  # of a start's distance from the pooled fit, until its values are finite
+SINGULAR = 1e-10  # a direction with a smaller share of the largest curvature is not split along
 
 
 def split_starts(
@@ -23,12 +28,15 @@ def split_starts(
 
     The first start sorts them along the direction in which they disagree most; the rest, at random.
     """
-    layout, copies, types = mixed.layout, mixed.demos.weights, len(mixed.layout.columns)
-    point, spread = mixed.objective.at(pooled.weights), target.spread[layout.columns[0]]
+    layout = mixed.layout
+    copies = mixed.demos.weights
+    types = len(layout.columns)
+    point = mixed.objective.at(pooled.weights)
+    spread = target.spread[layout.columns[0]]
     assert point.scores is not None
     precision = target.density.precision.toarray()[np.ix_(*[layout.columns[0]] * 2)]
     sizes, axes = np.linalg.eigh((point.curvature.dense + precision) / np.outer(spread, spread))
-    kept = sizes > 1e-10 * sizes[-1]
+    kept = sizes > SINGULAR * sizes[-1]
     whitening = axes[:, kept] / np.sqrt(sizes[kept]) / spread[:, None]
     pulls = point.scores.by_trajectory @ whitening
     pulls -= np.average(pulls, 0, copies)

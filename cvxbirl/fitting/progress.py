@@ -5,12 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+QUIET_SECONDS = 2  # work that ends sooner shows no status line, unless one was asked for
+
 
 @contextmanager
 def progress_line(shown: bool | None) -> Iterator[Callable[[str], None]]:
     """A status line on standard error. By default it appears on a terminal, after two seconds."""
-    begin = time.monotonic() + (0 if shown else 2)
-    if not (sys.stderr is not None and sys.stderr.isatty() if shown is None else shown):
+    begin = time.monotonic() + (0 if shown else QUIET_SECONDS)
+    if shown is None:
+        shown = sys.stderr is not None and sys.stderr.isatty()
+    if not shown:
         yield lambda text: None
         return
     from rich.console import Console

@@ -1,4 +1,8 @@
-"""How often a fitted reward has nothing to say about a choice that the expert made."""
+"""How often a fitted reward has nothing to say about a choice that the expert made.
+
+A choice is a tie if all open actions have the same Q, to within the agent's resolution. Twins,
+which are actions with the same features and transitions, tie under any weights, and count as one.
+"""
 
 from dataclasses import replace
 
@@ -28,10 +32,13 @@ def share_of_ties(
     if demos is None or not problem.has_goals:
         counts = problem.counts @ np.ones(problem.mdp.n_actions)
         states = np.flatnonzero(counts)
-        counts, tied = counts[states], _tied(problem, behaviour, states, coarsest)
+        counts = counts[states]
+        tied = _tied(problem, behaviour, states, coarsest)
     else:
-        states, counts = demos.state, demos.copies
-        if (at_hand := point.ties if point else None) is not None:
+        states = demos.state
+        counts = demos.copies
+        at_hand = point.ties if point else None
+        if at_hand is not None:
             tied = at_hand
         else:
             tied = np.empty(len(states), bool)
@@ -44,6 +51,7 @@ def share_of_ties(
 
 
 def _tied(problem: Problem, behaviour: Behaviour, states: Array, coarsest: float) -> Array:
+    """The mask of these states that have a real choice, at which all open actions tie."""
     behaviour = replace(behaviour, resolution=min(behaviour.resolution, coarsest))
     is_open = behaviour.q[states] > -np.inf
     tied = behaviour.ties(states) & (is_open.sum(axis=1) > 1)
@@ -51,5 +59,6 @@ def _tied(problem: Problem, behaviour: Behaviour, states: Array, coarsest: float
 
 
 def _has_choice(problem: Problem, states: Array, is_open: Array) -> Array:
+    """The mask of these states whose open actions are not all twins."""
     groups = problem.features.twins[states]
     return np.where(is_open, groups, -1).max(axis=1) > np.where(is_open, groups, np.inf).min(axis=1)

@@ -1,31 +1,27 @@
 """Whether weights that fit equally well would forecast otherwise.
 
 An unidentified direction changes no behaviour in the fitted model. It changes none in another
-exactly when its reward has zero advantage there too, and it then moves each value by a constant of
-that state. One random mixture of the directions stands for all of them.
+exactly when its reward r has zero advantage there too, r + γT·V - V = 0 for some V, and it then
+moves each state's value by V. One random mixture of the directions stands for all of them.
+
+A direction that only these data leave open may change behaviour, so it is tried: the forecast is in
+doubt if a unit of reward along it moves a material share of the flows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.linalg import null_space
 
 from cvxbirl.errors import UnboundedError
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.linear import Resolvent
-from cvxbirl.results import transfer
 from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Demand
 from cvxbirl.results.uncertainty import RESTS_ON
-from cvxbirl.results.weights import columns
-
-if TYPE_CHECKING:
-    from cvxbirl.results.fit import Fit
 
 MATERIAL = 0.01  # the share of the flows that a unit of reward must move, where data are lacking
 
@@ -39,14 +35,31 @@ UNINFORMED = (
     "when a state is never seen or an action never chosen. Use fewer features, or add data."
 )
 UNCHECKED = (
-    "Not determined, as far as is known: some weights are unidentified, and a loaded fit has no "
-    "features to test them with. Give a Problem in place of the MDP."
+    "Not determined, as far as is known: some weights are unidentified, and this fit was stored "
+    "without features to test them with. Give a Problem in place of the MDP."
+)
+UNRECORDED = (
+    "Not determined, as far as is known: these draws were stored without a record of what the "
+    "data cannot identify. Sample again to find out."
 )
 LEVEL = (
     "The level of welfare is not identified: weights that fit equally well shift it, and leave "
     "behaviour as it is. Report a difference of two forecasts; `interval` refuses one in which "
     "the shift does not cancel."
 )
+
+
+@dataclass(frozen=True, eq=False)
+class OpenDirections:
+    """The moves of the weights that the data cannot tell from staying put. Each row is one.
+
+    Attributes:
+        unidentified: (D, K), those that no amount of data would tell, and that the prior allows.
+        uninformed: (U, K), those together with any that only these data leave open.
+    """
+
+    unidentified: Array
+    uninformed: Array
 
 
 @dataclass(frozen=True)
@@ -57,44 +70,26 @@ class Doubts:
     welfare: str | None = None
 
 
-def doubts(
-    fit: "Fit", model: MDP | Problem, setting: Setting, demand: Demand, set_by_hand: Array
+def doubts_about(
+    setting: Setting,
+    demand: Demand,
+    directions: OpenDirections,
+    unit_reward: Callable[[Array], Array],
 ) -> Doubts:
-    """Of a fit's forecast. The masked weights were set by hand, and do not move with the others."""
-    uninformed = np.zeros((0, len(fit.weights)))
-    if fit.uncertainty:
-        uninformed = fit.uncertainty.uninformed.T / fit.uncertainty.spread
-    unidentified, features = _unidentified(fit), transfer.features_on(fit, model)
-    if features is None:
-        if not (unidentified.size or uninformed.size):
-            return Doubts()
-        fitted = transfer.is_fitted(fit, model, setting.reward)
-        saw_choices = fit.provenance.get("decisions", True)  # preferences alone may miss behaviour
-        return Doubts(welfare=LEVEL) if fitted and saw_choices else Doubts(UNCHECKED)
-    order = columns(fit.feature_names, features.names, "features")
+    """The doubts of a forecast.
 
-    def unit_reward(rows: Array) -> Array:
-        """Of a mixture of the rows, scaled so that its terms add up to at most 1 in size."""
-        rows = rows * ~set_by_hand
-        sizes = np.abs(rows[:, order]) @ features.sizes
-        draws = np.random.default_rng(0).uniform(1, 2, len(rows))
-        mixed = (draws / np.where(sizes > 0, sizes, 1)) @ rows
-        size = (abs(features.given) @ np.abs(mixed[order])).max()
-        return transfer.reward_on(fit, model, mixed / (size or 1))[1]
-
-    shifts = _shifts(setting.mdp, unit_reward(unidentified), demand) if unidentified.size else 0
+    Args:
+        unit_reward: gives the (S, A) reward of a mixture of some directions, of size at most 1.
+    """
+    shifts: Array | None = np.zeros(1)
+    if directions.unidentified.size:
+        shifts = _shifts(setting.mdp, unit_reward(directions.unidentified), demand)
     if shifts is None:
         return Doubts(UNIDENTIFIED)
-    if len(uninformed) > len(unidentified) and _moves(setting, unit_reward(uninformed), demand):
+    data_are_lacking = len(directions.uninformed) > len(directions.unidentified)
+    if data_are_lacking and _moves(setting, unit_reward(directions.uninformed), demand):
         return Doubts(UNINFORMED)
     return Doubts(welfare=LEVEL if np.abs(shifts).max() > RESTS_ON else None)
-
-
-def _unidentified(fit: "Fit") -> Array:
-    """(D, K): the directions that also leave the fixed weights alone."""
-    rows = fit.unidentified
-    fixed = rows[:, columns(fit.feature_names, fit.provenance.get("fixed", ()), "fixed")]
-    return null_space(fixed.T).T @ rows if fixed.any() else rows
 
 
 def _shifts(mdp: MDP, reward: Array, demand: Demand) -> Array | None:

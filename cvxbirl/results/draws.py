@@ -1,42 +1,55 @@
-"""Draws from a posterior, and what they say."""
+"""Draws from a posterior, what they say, and their file.
 
-from collections.abc import Callable, Iterator, Mapping
+`Draws` are an `Expert` with many vectors of weights. A probability or a forecast is the mean over
+them, and an interval is a pair of quantiles.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from os import PathLike
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import log_expit
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.errors import InputError, needs_memory
+from cvxbirl.files.atomic import PathLike, Writer, write_files
+from cvxbirl.files.stored import Record, StoredFormat, arrays_writer
 from cvxbirl.model.checks import check_level, floats, whole
-from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.features import Features
-from cvxbirl.model.labels import choice
-from cvxbirl.model.mdp import MDP
-from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
-from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, frozen, top_indices
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.regions.robust import bound_of, checked_share
+from cvxbirl.results import remarks, storage
 from cvxbirl.results.averages import PosteriorForecast, central
-from cvxbirl.results.fit import MAX_SHOWN, finite
+from cvxbirl.results.doubts import OpenDirections
+from cvxbirl.results.expert import Data, Expert, Model
+from cvxbirl.results.fit import MAX_SHOWN
 from cvxbirl.results.forecast import Forecast
-from cvxbirl.results.preference_score import comparisons_beta
-from cvxbirl.results.regret import Policies, regrets_from
-from cvxbirl.results.setting import Setting
+from cvxbirl.results.goal_policies import Policies
+from cvxbirl.results.record import DrawsRecord
+from cvxbirl.results.regret import regrets_from
 from cvxbirl.results.starts import Start, as_demand
-from cvxbirl.results.weights import checked_weights, matching_order
+from cvxbirl.results.storage import finite
+from cvxbirl.results.weights import Weights
 
 if TYPE_CHECKING:
     import pandas as pd
     from xarray import DataTree
 
-Data = Demonstrations | Preferences | Problem
+DRAWS_FORMAT = StoredFormat(
+    "draws", "draws.npz", version=2, remedy="Give one that `Draws.save` wrote, or sample again."
+)
+_PLAIN = (
+    "method",
+    "prior",
+    "chains",
+    "divergences",
+    "gradients",
+)  # fields that JSON holds as they are
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +66,6 @@ class Draws:
         divergences: trajectories that the sampler could not follow.
         gradients: evaluations of the posterior, with those for the mode and the warm-up.
         notes: remarks on the data and the draws.
-        provenance: the version, the seed and a hash of the problem.
     """
 
     method: str
@@ -65,13 +77,38 @@ class Draws:
     divergences: int
     gradients: int
     notes: tuple[str, ...]
-    provenance: Mapping[str, Any]
+    record: DrawsRecord
     agent: Agent  # how the likelihood turns a reward into behaviour
     departures: Problem  # the model and features, with where the demonstrations set out
+    directions: OpenDirections | None  # what the data leave open, unless a stored file does not say
+    caveats: tuple[str, ...]  # the notes on that, which forecasts repeat
 
     def __post_init__(self) -> None:
         for array in (self.weights, self.ess, self.rhat):
             frozen(array)
+
+    @property
+    def provenance(self) -> Mapping[str, Any]:
+        """The version, the seed and a hash of the problem."""
+        return self.record.provenance()
+
+    @cached_property
+    def expert(self) -> Expert:
+        """What turns each draw into forecasts and scores."""
+        mdp = self.departures.mdp
+        return Expert(
+            method=self.method,
+            agent=self.agent,
+            feature_names=self.feature_names,
+            states=mdp.states,
+            actions=mdp.actions,
+            discount=mdp.discount,
+            problem=self.departures,
+            directions=self.directions,
+            caveats=self.caveats,
+            reads_demonstrations=self.record.reads_demonstrations,
+            preferences=self.record.preferences,
+        )
 
     @property
     def features(self) -> Features:
@@ -87,7 +124,7 @@ class Draws:
 
         With goals, it is the policy when every terminal state is open.
         """
-        return frozen(self.predict(self.features.mdp))
+        return frozen(self.predict(self.departures))
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each feature: mean, sd, an interval from low to high, ess and rhat.
@@ -116,7 +153,8 @@ class Draws:
         values = floats(
             [function(w.copy()) for w in self.weights], "interval: the function's value"
         )
-        if len(undefined := np.argwhere(np.isnan(values))):
+        undefined = np.argwhere(np.isnan(values))
+        if len(undefined):
             raise InputError(
                 f"interval: the function is NaN for draw {undefined[0, 0]}. It must be defined "
                 "for all weights that the prior allows."
@@ -125,30 +163,30 @@ class Draws:
 
     @needs_memory("predicting", "states or transitions")
     @one_thread
-    def predict(self, model: MDP | Problem, goal: int | None = None) -> Array:
+    def predict(self, model: Model, goal: int | None = None) -> Array:
         """The (S, A) policy in another model, as for `Fit.predict`, averaged over the draws."""
-        policies = (setting.behaviour(goal).policy for setting in self._settings(model))
+        policies = (self.expert.setting(w, model).behaviour(goal).policy for w in self.weights)
         return sum(policies, np.zeros(1)) / len(self.weights)
 
     @overload
     def forecast(
-        self, model: MDP | Problem | None = None, start: Start | None = None, weights: None = None
+        self, model: Model | None = None, start: Start | None = None, weights: None = None
     ) -> PosteriorForecast: ...
 
     @overload
     def forecast(
         self,
-        model: MDP | Problem | None = None,
+        model: Model | None = None,
         start: Start | None = None,
         *,
-        weights: Array | Mapping[str, float],
+        weights: Weights,
     ) -> Forecast: ...
 
     def forecast(
         self,
-        model: MDP | Problem | None = None,
+        model: Model | None = None,
         start: Start | None = None,
-        weights: Array | Mapping[str, float] | None = None,
+        weights: Weights | None = None,
     ) -> PosteriorForecast | Forecast:
         """What the expert does and what that is worth to it, averaged over the draws.
 
@@ -158,13 +196,12 @@ class Draws:
             weights: forecast for these alone, as in a function for `interval`. Those left out of
                 a dict are at their means.
         """
-        model = self.features.mdp if model is None else model
-        setting, own = self._setting_in(model), model if isinstance(model, Problem) else None
-        demand = as_demand(setting(self.weights[0]).mdp, start, own, self.departures)
-        if weights is None:
-            return PosteriorForecast(lambda w: Forecast(setting(w), demand), self.weights)
-        weights = checked_weights(self.feature_names, weights, "weights", self._mean)
-        return Forecast(setting(weights), demand)
+        if weights is not None:
+            return self.expert.forecast(self._mean, model, start, weights)
+        self.expert.setting(self.weights[0], model)  # which refuses a wrong model now
+        demand = self.expert.demand(self.expert.model(model), start)
+        forecast = partial(self.expert.forecast, model=model, start=demand)
+        return PosteriorForecast(forecast, self.weights)
 
     @overload
     def score(self, data: Data, by: None = None) -> float: ...
@@ -182,21 +219,7 @@ class Draws:
         Args:
             by: "trajectory" gives (n,), the log of each whole trajectory's mean probability.
         """
-        by = None if by is None else choice(by, ("trajectory",), "value of `by`")
-        if isinstance(data, Preferences):
-            data = self.departures.replace(demos=None, preferences=data)
-        problem = data if isinstance(data, Problem) else self.departures.replace(demos=data)
-        demos, judged = problem.demos, problem.preferences
-        if judged is not None and (demos is None or not self.provenance["reads_demonstrations"]):
-            each, counts = self._judgement_logs(problem, judged), judged.counts
-        elif demos is not None:
-            logs = (setting.log_probabilities(demos) for setting in self._settings(problem))
-            each = (np.bincount(demos.trajectory, own) if by else own for own in logs)
-            counts = demos.copies
-        else:
-            raise InputError("The problem has no demonstrations to score.")
-        means = reduce(np.logaddexp, each) - np.log(len(self.weights))
-        return means if by else float(np.average(means, weights=counts))
+        return self.expert.score(self.weights, data, by)
 
     @needs_memory("finding regrets", "states or transitions")
     @one_thread
@@ -204,7 +227,8 @@ class Draws:
         """(n,): the expected discounted reward that a policy loses against each draw's optimum.
 
         Args:
-            policy: (S,) actions or (S, A) probabilities. With goals, a dict of them by goal.
+            policy: (S,) actions or (S, A) probabilities. With goals, a dict of them by
+                goal, or a function from a goal's index to one.
             start: as for `forecast`, and taken as shares. By default it is the model's initial
                 distribution or, with goals, the demonstrations' starts and goals.
         """
@@ -241,14 +265,13 @@ class Draws:
         )
 
     @needs_memory("saving the draws", "draws or states")
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write one file with the draws, the model and the features, for `load_draws`.
 
         Given a folder that exists, the file is draws.npz in it.
         """
-        from cvxbirl.results.draws_storage import save_draws
-
-        save_draws(self, path)
+        path = Path(path)
+        write_files({path / DRAWS_FORMAT.head if path.is_dir() else path: draws_writer(self)})
 
     def summary(self) -> dict[str, Any]:
         """The table and the diagnostics, ready for JSON: what is not finite is None."""
@@ -262,13 +285,15 @@ class Draws:
             "divergences": self.divergences,
             "gradients": self.gradients,
             "notes": list(self.notes),
-            "provenance": dict(self.provenance),
+            "provenance": self.provenance,
         }
 
     def __repr__(self) -> str:
         shown = top_indices(np.abs(self._mean), MAX_SHOWN)
-        width, names = max(len(self.feature_names[k]) for k in shown), self.feature_names
-        spread, (low, high) = self.weights.std(axis=0, ddof=1), central(self.weights, 0.95)
+        names = self.feature_names
+        width = max(len(names[k]) for k in shown)
+        spread = self.weights.std(axis=0, ddof=1)
+        low, high = central(self.weights, 0.95)
         figures = np.column_stack([self._mean, spread, low, high])
         lines = [
             f"{self.method}: {len(self.weights):,} draws in {self.chains} chains, worth at least "
@@ -278,8 +303,9 @@ class Draws:
         ]
         if len(shown) < len(names):
             lines.append(f"  ... and {len(names) - len(shown)} smaller weights")
-        lines.append(f"prior: {self.prior}" + ", tuned to the data" * self.provenance["tuned"])
-        return "\n".join([*lines, *self.notes])
+        tuning = ", tuned to the data" if self.record.tuned else ""
+        lines.append(f"prior: {self.prior}{tuning}")
+        return "\n".join([*lines, *remarks.in_short(self.notes)])
 
     @cached_property
     def _mean(self) -> Array:
@@ -289,48 +315,56 @@ class Draws:
     def _by_chain(self) -> Array:
         return self.weights.reshape(self.chains, -1, self.weights.shape[1])
 
-    def _judgement_logs(self, problem: Problem, judged: Preferences) -> Iterator[Array]:
-        """Under each draw, the log-probability of each comparison."""
-        beta = comparisons_beta(self.method, self.provenance)
-        order = matching_order(self.feature_names, problem.feature_names, "draws")
-        differences = judged.differences(problem.features)
-        return (log_expit(beta * (differences @ weights[order])) for weights in self.weights)
 
-    def _settings(self, model: MDP | Problem) -> Iterator[Setting]:
-        return map(self._setting_in(model), self.weights)
-
-    def _setting_in(self, model: MDP | Problem) -> Callable[[Array], Setting]:
-        """The agent in this model, for any weights."""
-        own, agent = self.features, self.agent
-        if isinstance(model, Problem):
-            order = matching_order(self.feature_names, model.feature_names, "draws")
-            return lambda w: Setting(agent, model.mdp, model.features.reward(w[order]))
-        labels = own.mdp.states, own.mdp.actions
-        if not isinstance(model, MDP) or (model.states, model.actions) != labels:
-            raise InputError(
-                "The model must have the states and actions of the draws, in the same order. For "
-                "any other, pass a Problem with its features."
-            )
-        if model is own.mdp:
-            return lambda w: Setting(agent, model, own.reward(w))
-        return lambda w: Setting(agent, model, pair_reward(model, own.unfolded_reward(w)))
+def draws_writer(draws: Draws) -> Writer:
+    """A writer of draws.npz: plain arrays and a JSON header."""
+    header, arrays = storage.model_parts(draws.departures)
+    header |= {name: getattr(draws, name) for name in _PLAIN}
+    header |= {
+        "format": DRAWS_FORMAT.version,
+        "notes": storage.note_records(draws.notes),
+        "caveats": storage.note_records(draws.caveats),
+        "provenance": draws.provenance,
+        "behaviour": storage.agent_record(draws.agent),
+        "states": draws.expert.states,
+        "actions": draws.expert.actions,
+        "features": draws.feature_names,
+    }
+    arrays |= {"weights": draws.weights, "ess": draws.ess, "rhat": draws.rhat}
+    arrays |= storage.departure_arrays(draws.departures)
+    if draws.directions:
+        arrays |= vars(draws.directions)
+    return arrays_writer(header, arrays)
 
 
-def departures(problem: Problem) -> Problem:
-    """The problem with, of its data, only how many trajectories had each start and goal.
-
-    That is all that a forecast needs of them, so a saved file gives no more away.
-    """
-    if (demos := problem.demos) is None:
-        return Problem(problem.mdp, None, problem.features)
-    trips = np.column_stack([demos.state[demos.firsts], demos.goals])
-    trips, one, kind = np.unique(trips, axis=0, return_index=True, return_inverse=True)
-    rows = np.column_stack([trips, demos.action[demos.firsts[one]]])
-    return with_departures(problem.features, rows, np.bincount(kind.ravel(), demos.weights))
+@needs_memory("loading the draws", "draws or states")
+def load_draws(path: PathLike) -> Draws:
+    """Read what `Draws.save` wrote, or a folder that holds a draws.npz."""
+    return DRAWS_FORMAT.read_arrays(path, _rebuild)
 
 
-def with_departures(features: Features, rows: Array, counts: Array) -> Problem:
-    """For rows of start, goal, and an action that is open there."""
-    steps = [[(start, action)] for start, _, action in rows.tolist()]
-    goals = [None if goal == NONE else goal for goal in rows[:, 1].tolist()]
-    return Problem(features.mdp, Demonstrations(steps, goals, weights=counts), features)
+def _rebuild(header: Record, arrays: Mapping[str, Array]) -> Draws:
+    names = header["features"]
+    model = storage.model_from_parts(header, arrays, header["states"], header["actions"], names)
+    weights, ess, rhat = (np.array(arrays[name], float) for name in ("weights", "ess", "rhat"))
+    shapes = {weights.shape[1:], ess.shape, rhat.shape}
+    directions = None
+    if "unidentified" in arrays:
+        directions = OpenDirections(arrays["unidentified"], arrays["uninformed"])
+        shapes |= {directions.unidentified.shape[1:], directions.uninformed.shape[1:]}
+    if shapes != {(len(names),)}:
+        raise ValueError("its draws do not match its features")
+    if not (header["chains"] > 0 and weights.size) or len(weights) % header["chains"]:
+        raise ValueError("its draws do not fill its chains")
+    return Draws(
+        **{name: header[name] for name in _PLAIN},
+        weights=weights,
+        ess=ess,
+        rhat=rhat,
+        notes=storage.notes_from(header["notes"]),
+        record=DrawsRecord.from_provenance(header["provenance"]),
+        agent=storage.agent_from_record(header["behaviour"], {}),
+        departures=storage.with_departures(model, arrays),
+        directions=directions,
+        caveats=storage.notes_from(header.get("caveats", ())),
+    )

@@ -1,31 +1,51 @@
-"""The result of a fit."""
+"""The result of a fit, and its file.
+
+A `Fit` is an `Expert` with one vector of weights, and what is known of their error. fit.json holds
+its summary for people, then its tables over the states, and then its model.
+"""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from os import PathLike
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+from scipy.linalg import null_space
 
 from cvxbirl.agents.base import Agent
-from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.model.demonstrations import Demonstrations
-from cvxbirl.model.labels import choice
-from cvxbirl.model.mdp import MDP
+from cvxbirl.agents.optimal import Mixed
+from cvxbirl.errors import needs_memory
+from cvxbirl.files.atomic import PathLike, Writer, write_files
+from cvxbirl.files.stored import Record, StoredFormat
+from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.notes import of_kind
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, frozen, top_indices
-from cvxbirl.results import intervals, remarks, transfer
-from cvxbirl.results.forecast import Forecast, forecast_of
-from cvxbirl.results.preference_score import asks_for_preferences, preference_score
+from cvxbirl.results import intervals, remarks, storage
+from cvxbirl.results.doubts import OpenDirections
+from cvxbirl.results.effect import Effect, effect_of
+from cvxbirl.results.expert import Data, Expert, FittedReward, Model
+from cvxbirl.results.forecast import Forecast
+from cvxbirl.results.record import FitRecord
 from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Start
+from cvxbirl.results.storage import finite
 from cvxbirl.results.uncertainty import Covariance, Uncertainty, multiplier
-from cvxbirl.results.weights import columns
+from cvxbirl.results.weights import Weights, columns
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MAX_SHOWN = 20  # weights, when a fit is printed
+
+FIT_FORMAT = StoredFormat(
+    "fit",
+    "fit.json",
+    version=2,
+    remedy="load_fit reads a fit, and load_mixture a mixture. If it is damaged, fit again.",
+    companions=("reward.csv", "policy.csv"),
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,10 +78,10 @@ class Fit:
         cache_hits: how often a remembered optimality region saved a plan.
         details: further figures of the method, by name.
         notes: remarks on the data and the fit.
-        provenance: the version, the options and a hash of the problem.
         path: (n, K), the weights that the optimiser passed through.
         discount_interval: from `fit_discount`, the discounts that the data do not reject.
-        problem: the one that was fitted. A loaded fit has none.
+        problem: the one that was fitted. A loaded fit has none, since its file holds the model
+            and the features but not the demonstrations.
     """
 
     method: str
@@ -87,7 +107,7 @@ class Fit:
     cache_hits: int
     details: Mapping[str, float]
     notes: tuple[str, ...]
-    provenance: Mapping[str, Any]
+    record: FitRecord
     agent: Agent  # how the likelihood turns a reward into behaviour
     states: tuple[str, ...]
     actions: tuple[str, ...]
@@ -97,6 +117,7 @@ class Fit:
     discount_interval: tuple[float, float] | None = None
     problem: Problem | None = None
     sample: Array | None = None  # (2, n): each trajectory's log-probability, and its copies
+    departures: Problem | None = None  # a loaded fit's model, with where its trajectories set out
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
@@ -106,7 +127,39 @@ class Fit:
     @property
     def discount(self) -> float:
         """The problem's, or the one that `fit_discount` found."""
-        return self.provenance["discount"]
+        return self.record.discount
+
+    @property
+    def provenance(self) -> Mapping[str, Any]:
+        """The version, the options and a hash of the problem."""
+        return self.record.provenance()
+
+    @cached_property
+    def expert(self) -> Expert:
+        """What turns weights into this fit's forecasts and scores."""
+        record = self.record
+        return Expert(
+            method=self.method,
+            agent=self.agent,
+            feature_names=self.feature_names,
+            states=self.states,
+            actions=self.actions,
+            discount=record.discount,
+            problem=self.problem or self.departures,
+            directions=self._open_directions(),
+            caveats=of_kind(self.notes, *remarks.CAVEATS),
+            reads_demonstrations=record.data.decisions > 0 or record.preferences is None,
+            preferences=record.preferences,
+            estimated_discount=record.estimated_discount,
+            fitted=FittedReward(
+                self.weights,
+                self.reward,
+                self.unfolded_reward,
+                record.model_sha256,
+                record.problem_sha256,
+                record.data.has_goals,
+            ),
+        )
 
     @property
     def covariance(self) -> Array | None:
@@ -118,7 +171,7 @@ class Fit:
         """The kind of the standard errors: "scores", "hessian" or "clustered"."""
         if self._whole:
             return self._whole.kind
-        asked = self.provenance["errors"]
+        asked = self.record.errors
         return None if self.standard_errors is None or asked == "auto" else asked
 
     @needs_memory("finding standard errors", "features")
@@ -138,7 +191,8 @@ class Fit:
             if names is None
             else columns(self.feature_names, names, "features")
         )
-        errors, found = np.full(len(rows), np.nan), self._whole
+        errors = np.full(len(rows), np.nan)
+        found = self._whole
         if self.standard_errors is not None:
             errors = self.standard_errors[rows]
         elif self.uncertainty and names is not None:
@@ -158,7 +212,7 @@ class Fit:
         )
 
     @needs_memory("predicting", "states or transitions")
-    def predict(self, model: MDP | Problem, goal: int | None = None) -> Array:
+    def predict(self, model: Model, goal: int | None = None) -> Array:
         """The (S, A) policy that the fitted agent would follow in another model.
 
         An `MDP` must have the same states and actions, and keeps the fitted reward. A `Problem`
@@ -168,9 +222,9 @@ class Fit:
 
     def forecast(
         self,
-        model: MDP | Problem | None = None,
+        model: Model | None = None,
         start: Start | None = None,
-        weights: Array | Mapping[str, float] | None = None,
+        weights: Weights | None = None,
     ) -> Forecast:
         """What the fitted agent does, and what that is worth to it.
 
@@ -181,7 +235,30 @@ class Fit:
                 the shares of the demonstrations' starts and goals.
             weights: in place of the fitted ones, in order or by name. Those left out stay.
         """
-        return forecast_of(self, model, start, weights)
+        return self.expert.forecast(self.weights, model, start, weights)
+
+    def effect(
+        self,
+        model: Model | None = None,
+        start: Start | None = None,
+        weights: Weights | None = None,
+        level: float = 0.95,
+        *,
+        scale: Mapping[str, float] | None = None,
+        baseline: tuple[Model, Start | None] | bool = True,
+    ) -> Effect:
+        """What another model or other weights would change, with intervals.
+
+        Args:
+            model: as for `forecast`.
+            start: likewise, before and after the change. By default the fitted trips.
+            weights: to set, in order or by name. A weight that is set has no error.
+            level: the intervals' confidence.
+            scale: factors on weights, by name. A weight that is scaled keeps its error.
+            baseline: a pair (model, start) to compare with, in place of the fitted model.
+                False compares with nothing.
+        """
+        return effect_of(self._estimate, model, start, weights, scale, level, baseline)
 
     @needs_memory("finding an interval", "features or states")
     def interval(self, function: intervals.Function, level: float = 0.95) -> tuple[Array, Array]:
@@ -198,16 +275,16 @@ class Fit:
             InputError: if the fit has no standard errors, or the function depends on what the
                 data cannot identify.
         """
-        return intervals.interval(self, function, level)
+        return intervals.interval(self._estimate, function, level)
 
     @overload
-    def score(self, data: Demonstrations | Problem, by: None = None) -> float: ...
+    def score(self, data: Data, by: None = None) -> float: ...
 
     @overload
-    def score(self, data: Demonstrations | Problem, by: str) -> Array: ...
+    def score(self, data: Data, by: str) -> Array: ...
 
     @needs_memory("scoring", "states or trajectories")
-    def score(self, data: Demonstrations | Problem, by: str | None = None) -> float | Array:
+    def score(self, data: Data, by: str | None = None) -> float | Array:
         """The mean log-probability of the demonstrated actions, per decision.
 
         It is minus infinity if the policy rules one out, as an optimal policy usually does.
@@ -217,48 +294,33 @@ class Fit:
         Args:
             by: "trajectory" gives (n,), the total log-probability of one copy of each.
         """
-        by = None if by is None else choice(by, ("trajectory",), "value of `by`")
-        if asks_for_preferences(self, data):
-            return preference_score(self, data, each=bool(by))
-        if isinstance(data, Problem):
-            setting, demos = self.setting(data), data.demos
-        else:
-            setting = self.setting()
-            demos = transfer.checked_demonstrations(self, setting.mdp, data)
-        if demos is None:
-            raise InputError("The problem has no demonstrations to score.")
-        logs = setting.log_probabilities(demos)
-        return (
-            np.bincount(demos.trajectory, logs)
-            if by
-            else float(np.average(logs, weights=demos.copies))
-        )
+        return self.expert.score(self.weights[None], data, by)
 
     @property
     def answers_with_policy(self) -> bool:
         """Whether the answer is `policy` itself, as for `mwal`, rather than the reward."""
-        return self.agent.in_another_model() is not self.agent
+        return self.expert.answers_with_policy
 
-    def setting(self, model: MDP | Problem | None = None, weights: Array | None = None) -> Setting:
+    def setting(self, model: Model | None = None, weights: Array | None = None) -> Setting:
         """The fitted agent in a model, as for `predict`; by default the fitted one.
 
         Args:
             weights: (K,), in place of the fitted ones.
         """
-        if model is None and weights is None:
-            return Setting(self.agent, transfer.fitted_problem(self).mdp, self.reward)
-        model = (
-            transfer.fitted_problem(self) if model is None else transfer.with_discount(self, model)
-        )
-        mdp, reward = transfer.reward_on(self, model, weights)
-        elsewhere = self.answers_with_policy and not transfer.is_fitted(self, model, reward)
-        return Setting(self.agent.in_another_model() if elsewhere else self.agent, mdp, reward)
+        return self.expert.setting(self.weights if weights is None else weights, model)
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write fit.json, reward.csv and policy.csv to a folder, or the first to a .json path."""
-        from cvxbirl.results.storage import save_fit
+    @needs_memory("saving the fit", "features or states")
+    def save(self, path: PathLike) -> None:
+        """Write fit.json, reward.csv and policy.csv to a folder, or the first to a .json path.
 
-        save_fit(self, path)
+        The file holds the model and the features. Of the demonstrations it holds each distinct
+        start and goal with a count and a first action, and each trajectory's log-probability.
+        """
+        path = Path(path)
+        if path.suffix == ".json":
+            write_files({path: _file_text(self)})
+        else:
+            save_folder(self, path)
 
     def summary(self) -> dict[str, Any]:
         """Everything but the tables over states, ready for JSON: what is not finite is None."""
@@ -289,14 +351,14 @@ class Fit:
             "cache_hits": self.cache_hits,
             "details": dict(self.details),
             "notes": list(self.notes),
-            "provenance": dict(self.provenance),
+            "provenance": self.provenance,
         }
 
     def remarks(self) -> list[str]:
         """What the data leave undetermined, and the other notes, in words."""
         return [
-            *remarks.unidentified(self.feature_names, self.unidentified, self.provenance),
-            *self.notes,
+            *remarks.unidentified(self.feature_names, self.unidentified, self.record),
+            *remarks.in_short(self.notes),
         ]
 
     def __repr__(self) -> str:
@@ -315,21 +377,17 @@ class Fit:
             lines.append(f"  {self.feature_names[k]:<{width}} {self.weights[k]:>12.6g}{error}")
         if len(shown) < len(self.weights):
             lines.append(f"  ... and {len(self.weights) - len(shown)} smaller weights")
-        if self.discount_interval:
-            (low, high), level = self.discount_interval, self.provenance["level"]
+        if self.discount_interval and self.record.estimated_discount:
+            low, high = self.discount_interval
+            level = self.record.estimated_discount.level
             lines.append(
                 f"discount: {self.discount:.6g} ({level:.0%} from {low:.4g} to {high:.4g})"
             )
         if self.error_kind and np.isfinite(errors).any():
-            lines.append(
-                remarks.error_kind(
-                    self.error_kind, self._whole.degrees if self._whole else np.inf, self.provenance
-                )
-            )
-        lines.append(
-            f"prior: {self.prior}"
-            + ", tuned to the data" * bool(self.provenance.get("auto_weight"))
-        )
+            degrees = self._whole.degrees if self._whole else np.inf
+            lines.append(remarks.error_kind(self.error_kind, degrees, self.record))
+        tuning = ", tuned to the data" if self.record.auto_weight else ""
+        lines.append(f"prior: {self.prior}{tuning}")
         lines += [f"{name.replace('_', ' ')}: {value:.6g}" for name, value in self.details.items()]
         return "\n".join([*lines, *self.remarks()])
 
@@ -337,6 +395,129 @@ class Fit:
     def _whole(self) -> Covariance | None:
         return self.uncertainty.whole if self.uncertainty else None
 
+    @property
+    def _estimate(self) -> intervals.Estimate:
+        return intervals.Estimate(self.expert, self.weights, self.uncertainty, self.notes)
 
-def finite(number: float) -> float | None:
-    return float(number) if np.isfinite(number) else None
+    def _open_directions(self) -> OpenDirections:
+        unidentified = self.unidentified
+        on_fixed = unidentified[:, columns(self.feature_names, self.record.data.fixed, "fixed")]
+        if on_fixed.any():  # only the mixtures that leave the fixed weights alone are allowed
+            unidentified = null_space(on_fixed.T).T @ unidentified
+        uninformed = np.zeros((0, len(self.weights)))
+        if self.uncertainty:
+            uninformed = self.uncertainty.uninformed.T / self.uncertainty.spread
+        return OpenDirections(unidentified, uninformed)
+
+
+def folder_format() -> StoredFormat:
+    """That of a fit, which keeps out of a problem folder: it has tables of the same names."""
+    from cvxbirl.files.folder import PROBLEM  # here, so that fitting does not load pandas
+
+    return replace(FIT_FORMAT, rivals=(PROBLEM,))
+
+
+def save_folder(fit: Fit, folder: Path) -> None:
+    """Write fit.json, and the reward and the policy as tables for other programs."""
+    from cvxbirl.files.writing import Sheets
+
+    sheets = Sheets(fit.states, fit.actions)
+    contents: dict[str, Writer | str] = {
+        FIT_FORMAT.head: _file_text(fit),
+        "reward.csv": sheets.reward(fit.reward, fit.available),
+        "policy.csv": sheets.policy(fit.policy),
+    }
+    folder_format().write_folder(folder, contents)
+
+
+def _file_text(fit: Fit) -> str:
+    record = {"format": FIT_FORMAT.version, **fit_record(fit)}
+    if fit.expert.problem is not None:
+        record["model"] = storage.model_record(fit.expert.problem)
+    return storage.json_text(record)
+
+
+@needs_memory("loading the fit", "features or states")
+def load_fit(path: PathLike) -> Fit:
+    """Read a fit.json, or the folder that holds it."""
+
+    def build(record: Record) -> Fit:
+        model = storage.model_from_record(record["model"], record) if "model" in record else None
+        return fit_from_record(record, model)
+
+    return FIT_FORMAT.read_json(path, build)
+
+
+def fit_record(fit: Fit) -> Record:
+    """All of a fit but its model, as plain data. `fit_from_record` reads it."""
+    tables: Record = {
+        "reward": fit.reward.tolist(),
+        "policy": fit.policy.tolist(),
+        "unfolded_reward": fit.unfolded_reward.tolist(),
+        "available": fit.available.tolist(),
+        "path": fit.path.tolist(),
+        "states": fit.states,
+        "actions": fit.actions,
+        "notes": storage.note_records(fit.notes),
+    }
+    if fit.sample is not None:
+        tables["sample"] = fit.sample.tolist()
+    if fit.uncertainty:
+        tables["uncertainty"] = storage.uncertainty_record(fit.uncertainty)
+    if isinstance(fit.agent, Mixed):
+        by_goal = {goal: policy for goal, policy in fit.agent.policies.items() if goal != NONE}
+        tables["goal_policies"] = {fit.states[goal]: p.tolist() for goal, p in by_goal.items()}
+    if fit.expert.problem is not None:
+        departures = storage.departure_arrays(fit.expert.problem)
+        tables |= {name: array.tolist() for name, array in departures.items()}
+    return {**fit.summary(), "behaviour": storage.agent_record(fit.agent), "tables": tables}
+
+
+def fit_from_record(record: Record, model: Problem | None) -> Fit:
+    """The fit in a record of any format, with the model if its file holds one."""
+    tables = record["tables"]
+    names = tuple(record["weights"])
+    states = tuple(tables["states"])
+    actions = tuple(tables["actions"])
+    facts = FitRecord.from_provenance(record["provenance"])
+    uncertainty = tables.get("uncertainty")
+    shapes = {np.shape(tables[name]) for name in ("reward", "policy", "available")}
+    if shapes != {(len(states), len(actions))}:
+        raise ValueError("its tables do not match its labels")
+    errors = record["standard_errors"]
+    rows = [[row.get(name, 0) for name in names] for row in record["unidentified"]]
+    return Fit(
+        method=record["method"],
+        route=record.get("route"),
+        prior=record.get("prior") or facts.posterior.partition(" * ")[2],
+        feature_names=names,
+        weights=np.array(list(record["weights"].values()), float),
+        reward=np.array(tables["reward"], float),
+        policy=np.array(tables["policy"], float),
+        objective=record["objective"],
+        log_likelihood=record["log_likelihood"],
+        guarantee=record["guarantee"],
+        gap=record["gap"],
+        degenerate=record["degenerate"],
+        ties=record.get("ties"),
+        undetermined=tuple(record.get("undetermined", ())),
+        uncertainty=storage.uncertainty_from_record(uncertainty) if uncertainty else None,
+        scale_known=record["scale_known"],
+        standard_errors=None if errors is None else np.array([errors[n] for n in names], float),
+        unidentified=np.array(rows, float).reshape(-1, len(names)),
+        iterations=record["iterations"],
+        plans=record["plans"],
+        cache_hits=record["cache_hits"],
+        details=record["details"],
+        notes=storage.notes_from(tables.get("notes", record["notes"])),
+        record=facts,
+        agent=storage.agent_from_record(record["behaviour"], tables),
+        states=states,
+        actions=actions,
+        available=np.array(tables["available"], bool),
+        unfolded_reward=np.array(tables["unfolded_reward"], float),
+        path=np.array(tables["path"], float),
+        discount_interval=tuple(record.get("discount_interval") or ()) or None,
+        sample=np.array(tables["sample"], float).reshape(2, -1) if "sample" in tables else None,
+        departures=None if model is None else storage.with_departures(model, tables),
+    )

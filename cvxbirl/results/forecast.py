@@ -1,8 +1,13 @@
-"""What an agent does from given starts, and what that is worth to it."""
+"""What an agent does from given starts, and what that is worth to it.
 
-from collections.abc import Callable, Mapping
+With the agent's policy π, its values V and the counts α of the starts, welfare is α·V. The flows x
+are the expected discounted visits, x(s, a) = π(s, a)·(α + γ·Tᵀx)(s). Each goal has its own policy
+and values, and the figures of the goals add up.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,28 +17,19 @@ from cvxbirl.agents.demand import Assignment, NoRouteError, rows_by_goal
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.mdp import MDP
-from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed, first, frozen, shares, top_indices
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.sampling import check_sample_size
-from cvxbirl.results import remarks, transfer
-from cvxbirl.results.doubts import Doubts, doubts
+from cvxbirl.results.doubts import Doubts
 from cvxbirl.results.setting import Setting
-from cvxbirl.results.starts import Demand, Start, as_demand
-from cvxbirl.results.weights import checked_weights
+from cvxbirl.results.starts import Demand
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from cvxbirl.results.fit import Fit
 
 MAX_SHOWN = 8  # actions, when a forecast is printed
-
-ESTIMATED_DISCOUNT = (
-    "The discount is the fit's estimate, {:g}. For another, set it with mdp.replace(discount=...)."
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,20 +39,24 @@ class Forecast:
     Attributes:
         setting: the agent, the model and the reward.
         demand: the starts, with their goals and counts.
+        find_doubts: called when `determined` or `notes` is first read, since it costs solves.
+        caveats: the notes of the fit that bear on its forecasts.
     """
 
     setting: Setting
     demand: Demand
     find_doubts: Callable[[], Doubts] = Doubts
-    caveats: tuple[str, ...] = ()  # of the fit
+    caveats: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         with self.demand.naming_the_row():
             self._check_routes()
 
     def _check_routes(self) -> None:
-        mdp, starts = self.setting.mdp, self.demand.starts
-        if (closed := mdp.closed[starts]).any():
+        mdp = self.setting.mdp
+        starts = self.demand.starts
+        closed = mdp.closed[starts]
+        if closed.any():
             start = starts[first(closed)]
             raise NoRouteError(
                 f'No route starts from "{mdp.states[start]}", which is closed. '
@@ -103,7 +103,8 @@ class Forecast:
     @needs_memory("forecasting", "states or transitions")
     def stationary(self) -> Array:
         """(S, A) long-run shares of time. They add up to the chance that an episode never ends."""
-        mdp, total = self.setting.mdp, np.zeros(self.setting.mdp.shape)
+        mdp = self.setting.mdp
+        total = np.zeros(mdp.shape)
         if mdp.discount == 1:  # every episode ends
             return frozen(total)
         for goal, rows in zip(*rows_by_goal(self.demand.goals)):
@@ -140,7 +141,8 @@ class Forecast:
         """
         import pandas as pd
 
-        mdp, columns = self.setting.mdp, {}
+        mdp = self.setting.mdp
+        columns = {}
         state, action = np.nonzero(mdp.available)
         if self._n_goals == 1:
             columns = {"probability": self.policy[state, action], "value": self.values[state]}
@@ -156,8 +158,11 @@ class Forecast:
 
         Starts and goals are drawn in proportion to their counts, among those with a step to take.
         """
-        count, horizon = whole(count, "count", 1), whole(horizon, "horizon", 1)
-        mdp, demand, generator = self.setting.mdp, self.demand, np.random.default_rng(rng)
+        count = whole(count, "count", 1)
+        horizon = whole(horizon, "horizon", 1)
+        mdp = self.setting.mdp
+        demand = self.demand
+        generator = np.random.default_rng(rng)
         check_sample_size(mdp, count, horizon)
         chances = shares(demand.counts * ~mdp.ends[demand.starts])
         if not chances.any():
@@ -166,13 +171,15 @@ class Forecast:
         return self.setting.simulate(demand.starts[drawn], demand.goals[drawn], horizon, generator)
 
     def __repr__(self) -> str:
-        mdp, flows = self.setting.mdp, self.flows.sum(axis=0)
+        mdp = self.setting.mdp
+        flows = self.flows.sum(axis=0)
+        discounting = f", discounted by {mdp.discount}" if mdp.discount < 1 else ""
         shown = top_indices(flows, MAX_SHOWN)
         width = max(len(mdp.actions[action]) for action in shown)
         lines = [
             f"Forecast: welfare {self.welfare:.6g}, from starts that add up to "
             f"{self.demand.counts.sum():.6g}",
-            "Expected decisions" + f", discounted by {mdp.discount}" * (mdp.discount < 1) + ":",
+            f"Expected decisions{discounting}:",
             *(f"  {mdp.actions[action]:<{width}} {flows[action]:>12.6g}" for action in shown),
         ]
         if len(shown) < mdp.n_actions:
@@ -206,40 +213,6 @@ class Forecast:
         return self.setting.behaviour(None if goal == NONE else goal)
 
     def _entering(self, rows: Array | slice) -> Array:
+        """(S,): how many of the trips in these rows of the demand start in each state."""
         demand = self.demand
         return np.bincount(demand.starts[rows], demand.counts[rows], self.setting.mdp.n_states)
-
-
-def forecast_of(
-    fit: "Fit",
-    model: MDP | Problem | None,
-    start: Start | None,
-    weights: Array | Mapping[str, float] | None,
-) -> Forecast:
-    """See `Fit.forecast`."""
-    by_name, set_by_hand = hasattr(weights, "keys"), np.zeros(len(fit.weights), bool)
-    if weights is not None:
-        weights = checked_weights(fit.feature_names, weights, "weights", fit.weights)
-        set_by_hand = by_name & (weights != fit.weights)
-    given, caveats = model, _caveats(fit)
-    model = transfer.fitted_problem(fit) if model is None else transfer.with_discount(fit, model)
-    if given is not None and model is not given:
-        caveats += (ESTIMATED_DISCOUNT.format(fit.discount),)
-    setting = fit.setting(model, weights)
-    own = model if isinstance(model, Problem) else None
-    had_goals = fit.provenance.get("has_goals", False)
-    demand = as_demand(setting.mdp, start, own, fit.problem, had_goals=had_goals)
-    find_doubts = partial(doubts, fit, model, setting, demand, set_by_hand)
-    return Forecast(setting, demand, find_doubts, caveats)
-
-
-def _caveats(fit: "Fit") -> tuple[str, ...]:
-    """The fit's notes that bear on anything made from its weights."""
-    kinds = (
-        "The data cannot tell the discount",
-        "Degenerate:",
-        "Undetermined:",
-        remarks.SCALE_UNKNOWN,
-        remarks.INCOMPLETE,
-    )
-    return tuple(note for note in fit.notes if note.startswith(kinds))

@@ -7,38 +7,44 @@ of exp f is exp of that of f.
 
 A slope costs an evaluation for each column of L. With very many weights, L is a hundred random
 draws instead, whose own error widens the multiplier, and the interval is symmetric.
+
+An estimated discount is one more unknown, after the weights. The function takes only the weights,
+so the expert is put on trial at each discount while it runs.
 """
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import fdtri
 
 from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.model.checks import check_level, floats
 from cvxbirl.model.labels import listing
+from cvxbirl.model.notes import NoteKind, of_kind
 from cvxbirl.numerics.arrays import EPSILON, Array, first
-from cvxbirl.results import remarks
-from cvxbirl.results.trial_discount import Function, with_discount_as_a_weight
+from cvxbirl.results.expert import Expert, Trial
 from cvxbirl.results.uncertainty import DRAWS, FALSE_ALARM, Covariance, Uncertainty, multiplier
 
-if TYPE_CHECKING:
-    from cvxbirl.results.fit import Fit
-
+Function = Callable[[Array], ArrayLike]
 
 STEP = 1e-3  # of a finite difference, in standard errors
-FEW = 8  # a function of no more weights than this needs no sketch
+FEW = 8  # a function of no more weights than this gets the delta method, and needs no draws
 MAX_DIRECTIONS = 50  # in which the ellipsoid's edge is visited, for all entries together
 MAX_TURNED = 10  # weights, up to which each of a few entries' directions is corrected once
-# The cosines at which an entry may borrow another's direction, and at which it wants no better.
-ALIGNED, WELL_ALIGNED = 0.95, 0.995
-PROBE, PROBES = 0.01, 2  # the size, in log-odds, and number of the tests for identification
+ALIGNED = 0.95  # an entry may borrow another's visit if their directions have this cosine
+WELL_ALIGNED = 0.995  # and among many entries, it then gets no visit of its own
+PROBE = 0.01  # the length, in log-odds, of a move that tests for identification
+PROBES = 2  # the number of such moves
 DEPENDS = 1e-4  # an entry rests on directions that move it by this share of what any would
 NOISE = 1e-10  # of a function's values, as a share of the largest
+HIGHEST_DISCOUNT = 0.9999  # that is ever estimated or tried
+# A trial discount this near past an edge is a finite difference, to be taken the other way.
+JUST_PAST = 1e-3
 
 NO_ERRORS = (
     "This fit has no covariance. Fit again with causal-maxent, boltzmann or maxent, and without "
@@ -52,6 +58,16 @@ CONSTANT = (
 
 class UndeterminedError(InputError):
     """An interval was asked for what the data cannot tell."""
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """An expert's fitted weights, with their sampling error and the fit's notes on it."""
+
+    expert: Expert
+    weights: Array
+    uncertainty: Uncertainty | None
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,18 +108,19 @@ class _Changes:
 
 
 def interval(
-    fit: "Fit", function: Function, level: float, partly: bool = False
+    estimate: Estimate, function: Function, level: float, partly: bool = False
 ) -> tuple[Array, Array]:
     """See `Fit.interval`. With `partly`, entries that the data cannot identify get NaN."""
     check_level(level)
-    centre = _checked_value(function, fit.weights)
-    fit, function = with_discount_as_a_weight(fit, function)
-    uncertainty = _checked_uncertainty(fit)
-    changes = _Changes(function, fit.weights, centre.ravel())
+    centre = _checked_value(function, estimate.weights)
+    uncertainty = _checked_uncertainty(estimate)
+    changes = _Changes(function, estimate.weights, centre.ravel())
+    changes, uncertainty = _with_the_discount(estimate.expert, changes, uncertainty)
     unknown = _unidentified(uncertainty, changes)
     if unknown.any() and not partly:
-        raise _refusal(fit, uncertainty, unknown)
-    changes, whole = replace(changes, wanted=~unknown), uncertainty.whole
+        raise _refusal(estimate.expert.feature_names, uncertainty, unknown)
+    changes = replace(changes, wanted=~unknown)
+    whole = uncertainty.whole
     if whole and (root := _root(whole)).shape[1] <= switches.MAX_SLOPES:
         ends = np.array(_range(changes, root * multiplier(level, whole.degrees)))
     else:
@@ -114,15 +131,42 @@ def interval(
     return low, high
 
 
-def _checked_uncertainty(fit: "Fit") -> Uncertainty:
-    uncertainty = fit.uncertainty
+def _with_the_discount(
+    expert: Expert, changes: _Changes, uncertainty: Uncertainty
+) -> tuple[_Changes, Uncertainty]:
+    """Both with the discount last among the unknowns, if `fit_discount` gave its covariance."""
+    column = expert.estimated_discount and expert.estimated_discount.discount_covariance
+    if not column or uncertainty.whole is None:
+        return changes, uncertainty
+    following = np.array(column[:-1]) / (column[-1] or 1)  # the weights' slope in the discount
+
+    def at(unknowns: Array) -> ArrayLike:
+        discount = float(np.clip(unknowns[-1], 0, HIGHEST_DISCOUNT))
+        if 0 < abs(unknowns[-1] - discount) < JUST_PAST:
+            raise InputError(f"The discount must lie from 0 to {HIGHEST_DISCOUNT}.")
+        with expert.trying(Trial(discount=discount)):
+            # Past an edge, the weights stop following the discount too.
+            return changes.function(unknowns[:-1] + (discount - unknowns[-1]) * following)
+
+    matrix = np.pad(uncertainty.whole.matrix, (0, 1))
+    matrix[-1] = matrix[:, -1] = column
+    joint = Uncertainty(
+        np.append(uncertainty.spread, 1 / (1 - expert.discount)),
+        np.pad(uncertainty.uninformed, ((0, 1), (0, 0))),
+        replace(uncertainty.whole, matrix=matrix),
+    )
+    return _Changes(at, np.append(changes.weights, expert.discount), changes.centre), joint
+
+
+def _checked_uncertainty(estimate: Estimate) -> Uncertainty:
+    """The uncertainty, or a refusal with the reason that it can give no interval."""
+    uncertainty = estimate.uncertainty
     if uncertainty is None:
-        known = remarks.NO_PROBABILITY, remarks.NO_SAMPLE, remarks.NOT_CONVERGED
-        reason = next((note for note in known if note in fit.notes), NO_ERRORS)
+        reason = " ".join(of_kind(estimate.notes, NoteKind.NO_ERRORS)) or NO_ERRORS
     elif not (uncertainty.whole or uncertainty.on_demand):
         reason = "A stored fit with this many weights holds no covariance. Fit again."
     elif uncertainty.whole and np.isnan(uncertainty.whole.matrix).any():
-        reason = " ".join(note for note in fit.notes if note.startswith("No standard error"))
+        reason = " ".join(of_kind(estimate.notes, NoteKind.MISSING_ERROR))
     else:
         return uncertainty
     raise UndeterminedError(f"There is no interval. {reason}")
@@ -142,7 +186,8 @@ def _checked_value(function: Function, weights: Array) -> Array:
 
 def _unidentified(uncertainty: Uncertainty, changes: _Changes) -> Array:
     """The mask of the entries that move along directions of which the data say nothing."""
-    open_, spread = uncertainty.uninformed, uncertainty.spread[:, None]
+    open_ = uncertainty.uninformed
+    spread = uncertainty.spread[:, None]
     if not open_.size:
         return np.zeros(len(changes.centre), bool)
     generator = np.random.default_rng(0)
@@ -157,12 +202,12 @@ def _unidentified(uncertainty: Uncertainty, changes: _Changes) -> Array:
     return along > DEPENDS * typical + NOISE / PROBE * np.abs(changes.centre).max()
 
 
-def _refusal(fit: "Fit", uncertainty: Uncertainty, unknown: Array) -> UndeterminedError:
+def _refusal(names: tuple[str, ...], uncertainty: Uncertainty, unknown: Array) -> UndeterminedError:
     what = "the function" if len(unknown) == 1 else f"entry {first(unknown)} of the function"
     involved = np.flatnonzero(np.abs(uncertainty.uninformed).max(axis=1) > DEPENDS)
     return UndeterminedError(
         f"There is no interval: {what} depends on what the data cannot identify, since weights "
-        f"that fit equally well (in {listing([fit.feature_names[k] for k in involved])}) give it "
+        f"that fit equally well (in {listing([names[k] for k in involved])}) give it "
         "other values. Ask for a difference in which that cancels, hold a weight with "
         "priors.Fixed, or use fewer features."
     )
@@ -183,20 +228,25 @@ def _range(changes: _Changes, root: Array) -> tuple[Array, Array]:
     reach = np.linalg.norm(slopes, axis=1)
     directions = slopes / np.where(reach > 0, reach, 1)[:, None]
     # The best cosine so far, and the changes there. An entry that gets no visit stays linear.
-    cosines, ends = 1.0 * (reach == 0), np.array([-reach, reach])
+    cosines = 1.0 * (reach == 0)
+    ends = np.array([-reach, reach])
     few_entries = len(reach) <= MAX_DIRECTIONS
     for _ in range(MAX_DIRECTIONS):
-        if not (waiting := cosines < (1 - NOISE if few_entries else WELL_ALIGNED)).any():
+        waiting = cosines < (1 - NOISE if few_entries else WELL_ALIGNED)
+        if not waiting.any():
             break
         entry = int(np.argmax(reach * waiting * (1 - cosines)))
         along = directions @ directions[entry]
         better = np.abs(along) > cosines
         cosines[better] = np.abs(along[better])
-        served, seen = better & (cosines >= ALIGNED), []
+        served = better & (cosines >= ALIGNED)
+        seen = []
         for sign in (-1, 1):
-            change = changes.at(move := sign * root @ directions[entry])
+            move = sign * root @ directions[entry]
+            change = changes.at(move)
             seen.append(np.where(np.isnan(change), sign * reach * along, change))
-            if (rise := sign * change[entry] / reach[entry]) < 1 / 2:
+            rise = sign * change[entry] / reach[entry]
+            if rise < 1 / 2:
                 # The parabola with this slope and this end turns back inside the ellipsoid.
                 seen.append(changes.at(move / (2 * (1 - rise))))
             if few_entries and root.shape[1] <= MAX_TURNED and not np.isnan(change).any():
@@ -224,8 +274,10 @@ def _turned(changes: _Changes, root: Array, move: Array, change: Array, entry: i
 
 
 def _half_widths(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:
+    """Of each entry's symmetric interval, when there are too many weights for a slope in each."""
     reach = _reach_of_few(uncertainty, changes, level)
-    reach = _reach_by_draws(uncertainty, changes, level) if reach is None else reach
+    if reach is None:
+        reach = _reach_by_draws(uncertainty, changes, level)
     if np.isnan(reach).any():
         raise UndeterminedError(
             "There is no interval: the data say too little about some weights for their errors "
@@ -237,10 +289,12 @@ def _half_widths(uncertainty: Uncertainty, changes: _Changes, level: float) -> A
 def _reach_of_few(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array | None:
     """The delta method for a function of a few weights, found by halving. None for any other."""
     steps = np.random.default_rng(0).uniform(1, 2, len(changes.weights)) / uncertainty.spread
-    gradients, everything = np.zeros((len(changes.centre), len(steps))), np.arange(len(steps))
+    gradients = np.zeros((len(changes.centre), len(steps)))
+    everything = np.arange(len(steps))
     blocks = np.array_split(everything, 2 * FEW)
     while blocks:
-        used, halves = gradients.any(axis=0).sum(), []
+        used = gradients.any(axis=0).sum()
+        halves = []
         for block in filter(len, blocks):
             move = steps * np.isin(everything, block)
             slope = changes.slopes(move[:, None], STEP * PROBE)[:, 0]
@@ -253,7 +307,8 @@ def _reach_of_few(uncertainty: Uncertainty, changes: _Changes, level: float) -> 
                 halves += np.array_split(block, 2)
         blocks = halves
     # The function is identified, so a slope along an uninformed direction is only its curvature.
-    open_, spread = uncertainty.uninformed, uncertainty.spread
+    open_ = uncertainty.uninformed
+    spread = uncertainty.spread
     gradients -= gradients / spread @ open_ @ open_.T * spread
     # The covariance of the few weights' combinations, however many entries the function has.
     mixtures, sizes, combinations = np.linalg.svd(gradients, full_matrices=False)

@@ -1,4 +1,8 @@
-"""The result of `fit_mixture`, and mixture.json."""
+"""The result of `fit_mixture`, and its file.
+
+A `Mixture` is a few fits with shares. A trajectory comes whole from one type, so its probability is
+Σ_t share_t · P_t(trajectory), and the population's forecast is Σ_t share_t · forecast_t.
+"""
 
 import json
 from dataclasses import dataclass
@@ -11,18 +15,22 @@ from scipy.special import logsumexp
 
 from cvxbirl.errors import needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
+from cvxbirl.files.stored import Record, StoredFormat
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import choice
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, frozen
-from cvxbirl.results.fit import Fit, finite
-from cvxbirl.results.storage import fit_from_record, fit_record, read_record
+from cvxbirl.results import storage
+from cvxbirl.results.averages import PopulationForecast
+from cvxbirl.results.expert import Model
+from cvxbirl.results.fit import FIT_FORMAT, Fit, fit_from_record, fit_record
+from cvxbirl.results.starts import Start
+from cvxbirl.results.storage import finite
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = 1
-FILE = "mixture.json"
+MIXTURE_FORMAT = StoredFormat("mixture", "mixture.json", version=2, remedy=FIT_FORMAT.remedy)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +61,19 @@ class Mixture:
         for array in (self.shares, self.share_errors, self.membership):
             frozen(array)
 
+    def forecast(
+        self, model: Model | None = None, start: Start | None = None
+    ) -> PopulationForecast:
+        """What the whole population does, and what that is worth to it.
+
+        Args:
+            model: as for `Fit.forecast`.
+            start: likewise. Each type takes its share of every start. By default, and unless the
+                model has demonstrations of its own, each starts where its own members did.
+        """
+        types = tuple(fit.forecast(model, start) for fit in self.fits)
+        return PopulationForecast(types, self.shares, self.notes)
+
     def score(self, data: Demonstrations | Problem, by: str | None = None) -> float | Array:
         """As `Fit.score`, with each trajectory's type unknown."""
         by = None if by is None else choice(by, ("trajectory",), "value of `by`")
@@ -60,6 +81,8 @@ class Mixture:
         totals = logsumexp(each, axis=1, b=self.shares)
         demos = data.demos if isinstance(data, Problem) else data
         assert demos is not None
+        if not isinstance(demos, Demonstrations):
+            demos = Demonstrations(demos)
         return totals if by else float(demos.weights @ totals / demos.copies.sum())
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
@@ -82,13 +105,15 @@ class Mixture:
     @needs_memory("saving the mixture", "types or states")
     def save(self, path: PathLike) -> None:
         """Write mixture.json to a folder, or to a .json path. `load_mixture` reads it."""
-        record = {
-            "format": FORMAT,
-            **self.summary(),
-            "fits": [fit_record(fit) for fit in self.fits],
-        }
+        record = {"format": MIXTURE_FORMAT.version, **self.summary()}
+        record["fits"] = [fit_record(fit) for fit in self.fits]
         record["membership"] = dict(zip(self.trajectories, self.membership.tolist()))
-        path = Path(path) if Path(path).suffix == ".json" else Path(path) / FILE
+        problem = self.fits[0].expert.problem
+        if problem is not None:  # the types share it
+            record["model"] = storage.model_record(problem)
+        path = Path(path)
+        if path.suffix != ".json":
+            path /= MIXTURE_FORMAT.head
         write_files({path: json.dumps(record, allow_nan=False) + "\n"})
 
     def __repr__(self) -> str:
@@ -96,7 +121,8 @@ class Mixture:
             f"{len(self.fits)} types: log-likelihood {self.log_likelihood:.8g}, BIC {self.bic:.8g}"
         ]
         for t, (fit, share, error) in enumerate(zip(self.fits, self.shares, self.share_errors)):
-            lines.append(f"type {t}: share {share:.3f}" + f" ± {error:.3f}" * bool(error > 0))
+            margin = f" ± {error:.3f}" if error > 0 else ""
+            lines.append(f"type {t}: share {share:.3f}{margin}")
             lines.append(indent(repr(fit).partition("\n")[2], "  "))
         return "\n".join([*lines, *self.notes])
 
@@ -104,12 +130,14 @@ class Mixture:
 @needs_memory("loading the mixture", "types or states")
 def load_mixture(path: PathLike) -> Mixture:
     """Read a mixture.json, or the folder that holds it."""
-    return read_record(path, FILE, FORMAT, _rebuild)
+    return MIXTURE_FORMAT.read_json(path, _rebuild)
 
 
-def _rebuild(record: dict[str, Any]) -> Mixture:
+def _rebuild(record: Record) -> Mixture:
+    fits = record["fits"]
+    model = storage.model_from_record(record["model"], fits[0]) if "model" in record else None
     return Mixture(
-        fits=tuple(map(fit_from_record, record["fits"])),
+        fits=tuple(fit_from_record(fit, model) for fit in fits),
         shares=np.array(record["shares"], float),
         share_errors=np.array(record["share_errors"], float),
         membership=np.array(list(record["membership"].values()), float),

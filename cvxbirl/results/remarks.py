@@ -1,39 +1,52 @@
-"""What a fit says in words."""
+"""What a fit says in words. Each note is made from its fields, and none is read back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from cvxbirl.model.labels import listing
+from cvxbirl.model.notes import Note, NoteKind, as_notes
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.trace import Trace
+from cvxbirl.results.record import FitRecord
 
-MAX_DIRECTIONS, MAX_TERMS = 5, 6  # that are spelt out
+MAX_DIRECTIONS = 5  # unidentified ones that are spelt out
+MAX_TERMS = 6  # of each such direction
+SAME_TERM = 1e-6  # a direction whose terms differ by less than this adds one constant
 
-DEGENERATE = (
+DEGENERATE = Note(
     "Degenerate: this reward explains nothing, since all choices tie under it or zero weights do "
-    "as well. Try other features, another prior or another method."
+    "as well. Try other features, another prior or another method.",
+    NoteKind.DEGENERATE,
 )
-DEGENERATE_GAME = (
+DEGENERATE_GAME = Note(
     "Degenerate weights: they say nothing of what the expert wants, as is usual when the game's "
     "value is 0. The answer is the policy, which does at least as well as the demonstrated "
-    "frequencies under all the weights allowed. For a reward to read, use causal-maxent."
+    "frequencies under all the weights allowed. For a reward to read, use causal-maxent.",
+    NoteKind.DEGENERATE,
 )
-SCALE_UNKNOWN = (
+SCALE_UNKNOWN = Note(
     "The data do not tell the scale of the weights: larger ones in the same proportions keep "
-    "fitting better, as with an expert or a judge who makes no mistakes. Only a prior can set it."
+    "fitting better, as with an expert or a judge who makes no mistakes. Only a prior can set it.",
+    NoteKind.SCALE_UNKNOWN,
 )
-INCOMPLETE = (
-    "With this many weights, a constant shift is the only unidentified direction looked for."
+INCOMPLETE = Note(
+    "With this many weights, a constant shift is the only unidentified direction looked for.",
+    NoteKind.INCOMPLETE,
 )
-NO_PROBABILITY = (
+NO_PROBABILITY = Note(
     "There are no standard errors, since this likelihood is not a probability of the "
-    "demonstrations. causal-maxent, boltzmann and maxent have them."
+    "demonstrations. causal-maxent, boltzmann and maxent have them.",
+    NoteKind.NO_ERRORS,
 )
-NO_SAMPLE = "There are no standard errors, since the expert is a policy and not a sample."
-NOT_CONVERGED = "There are no standard errors, since the fit did not converge."
+NO_SAMPLE = Note(
+    "There are no standard errors, since the expert is a policy and not a sample.",
+    NoteKind.NO_ERRORS,
+)
+NOT_CONVERGED = Note(
+    "There are no standard errors, since the fit did not converge.", NoteKind.NO_ERRORS
+)
 TOO_MANY = (
     "With this many weights, standard errors are worked out only when asked for: use "
     "fit.table(features=[...]) or fit.interval."
@@ -51,25 +64,34 @@ _KINDS = {
     "clustered": "clustered by {}",
 }
 _USE_BOTH = "To use both kinds of data, fit causal-maxent+bradley-terry."
-# Words for a fit of demonstrations, of preferences, and of both.
-_CLUSTERS = "trajectory", "comparison", "trajectory and by comparison"
-_UNCHANGED = (
-    "no behaviour",
-    "none of the comparisons, though it may change behaviour",
-    "no behaviour and none of the comparisons",
+
+# The notes of a fit that bear on anything made from its weights.
+CAVEATS = (
+    NoteKind.DEGENERATE,
+    NoteKind.UNDETERMINED,
+    NoteKind.SCALE_UNKNOWN,
+    NoteKind.INCOMPLETE,
+    NoteKind.DISCOUNT_UNKNOWN,
 )
 
 
+def in_short(notes: Iterable[str]) -> list[str]:
+    """Each note as a printed result shows it."""
+    return [note.short for note in as_notes(notes)]
+
+
 def missing(cause: str, names: Sequence[str], mask: Array) -> list[str]:
-    """Why these weights have no standard error."""
-    return [f"No standard error for {_named(names, mask)}: {_WHY_MISSING[cause]}."] * bool(
-        mask.any()
-    )
+    """Why the masked weights have no standard error, if there are any."""
+    if not mask.any():
+        return []
+    text = f"No standard error for {_named(names, mask)}: {_WHY_MISSING[cause]}."
+    return [Note(text, NoteKind.MISSING_ERROR)]
 
 
 def undetermined(
     names: Sequence[str], weak: Array, boundless: Array, has_prior: bool, has_choices: bool = True
 ) -> list[str]:
+    """Notes on the masked weights: the `weak` ones, of which the `boundless` run to infinity."""
     example = "no judgement ever goes against them"
     if has_choices:
         example = "an action is never chosen or a state never seen"
@@ -87,7 +109,7 @@ def undetermined(
             f"Undetermined: the data say too little about the weights of "
             f"{_named(names, weak & ~boundless)}. {source}"
         )
-    return notes
+    return [Note(text, NoteKind.UNDETERMINED) for text in notes]
 
 
 def not_converged(method: str, trace: Trace, objective: float, gap: float) -> str:
@@ -102,9 +124,10 @@ def not_converged(method: str, trace: Trace, objective: float, gap: float) -> st
 
 
 def mostly_ties(share: float) -> str:
-    return (
+    return Note(
         f"Degenerate: all actions tie at {share:.0%} of the demonstrated choices, so the reward "
-        "says nothing there. Try other features, another prior or another method."
+        "says nothing there. Try other features, another prior or another method.",
+        NoteKind.DEGENERATE,
     )
 
 
@@ -118,17 +141,25 @@ def unread(problem: Problem, data: Problem) -> list[str]:
     return notes
 
 
-def error_kind(kind: str, degrees: float, provenance: Mapping[str, Any] | None = None) -> str:
-    source = _KINDS[kind].format(_by_data(provenance, _CLUSTERS))
-    interval = f"; intervals use t with {degrees:g} degrees of freedom" * bool(np.isfinite(degrees))
-    return f"± is one standard error, {source}{interval}."
+def error_kind(kind: str, degrees: float, record: FitRecord) -> str:
+    """What a printed fit's ± means."""
+    cluster = _by_data(record, "trajectory", "comparison", "trajectory and by comparison")
+    line = f"± is one standard error, {_KINDS[kind].format(cluster)}"
+    if np.isfinite(degrees):
+        line += f"; intervals use t with {degrees:g} degrees of freedom"
+    return f"{line}."
 
 
-def unidentified(
-    names: Sequence[str], directions: Array, provenance: Mapping[str, Any] | None = None
-) -> list[str]:
+def unidentified(names: Sequence[str], directions: Array, record: FitRecord) -> list[str]:
+    """A line for each of the first few (D, K) directions that no data would tell."""
+    unchanged = _by_data(
+        record,
+        "no behaviour",
+        "none of the comparisons, though it may change behaviour",
+        "no behaviour and none of the comparisons",
+    )
     lines = [
-        f"Unidentified: {_change(names, row)} changes {_by_data(provenance, _UNCHANGED)}."
+        f"Unidentified: {_change(names, row)} changes {unchanged}."
         for row in directions[:MAX_DIRECTIONS]
     ]
     if len(directions) > MAX_DIRECTIONS:
@@ -136,21 +167,24 @@ def unidentified(
     return lines
 
 
-def _by_data(provenance: Mapping[str, Any] | None, words: tuple[str, str, str]) -> str:
-    demonstrations, preferences, both = words
-    if not provenance or "comparisons" not in provenance:
+def _by_data(record: FitRecord, demonstrations: str, preferences: str, both: str) -> str:
+    """The words for the kind of data that the fit read."""
+    if record.preferences is None:
         return demonstrations
-    return both if provenance["decisions"] else preferences
+    return both if record.data.decisions else preferences
 
 
 def _change(names: Sequence[str], row: Array) -> str:
+    """A move of the weights along this direction, in words."""
     used = np.flatnonzero(row)
     if len(used) == 1:
         return f"the weight of {_named(names, row != 0)}"
-    if np.ptp(row[used]) < 1e-6:
+    if np.ptp(row[used]) < SAME_TERM:
         return f"adding one constant to the weights of {_named(names, row != 0)}"
-    terms = " ".join(f'{row[k]:+.4g} "{names[k]}"' for k in used[:MAX_TERMS])
-    return f"moving the weights along {terms}{' ...' * (len(used) > MAX_TERMS)}"
+    terms = [f'{row[k]:+.4g} "{names[k]}"' for k in used[:MAX_TERMS]]
+    if len(used) > MAX_TERMS:
+        terms.append("...")
+    return f"moving the weights along {' '.join(terms)}"
 
 
 def _named(names: Sequence[str], mask: Array) -> str:

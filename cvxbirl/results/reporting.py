@@ -1,4 +1,8 @@
-"""Several fits side by side: a paper's table, and the likelihood-ratio test."""
+"""Several fits side by side: a paper's table, and the likelihood-ratio test.
+
+If a smaller model with d fewer unknowns is true, twice the larger's gain in log-likelihood is about
+χ²(d). Where a trajectory's decisions are correlated the gain varies more, and is scaled down.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,12 +15,28 @@ from cvxbirl.errors import InputError
 from cvxbirl.model.checks import whole
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.results.fit import Fit
+from cvxbirl.results.mixture import Mixture
 from cvxbirl.results.uncertainty import exceeds_chance
 
 if TYPE_CHECKING:
     import pandas as pd
 
 UNRESOLVED_GAIN = 1e-6  # of a maximised log-likelihood, as a share of it
+
+_FOOTER = (
+    "share",
+    "share (s.e.)",
+    "discount",
+    "discount's interval",
+    "N",
+    "trajectories",
+    "comparisons",
+    "log-likelihood",
+    "AIC",
+    "BIC",
+    "standard errors",
+    "prior",
+)
 
 CLUSTERED = (
     "Clustered by trajectory: p is that of the statistic over {:.3g}, among {:g} trajectories."
@@ -27,40 +47,89 @@ NOT_CLUSTERED = (
 )
 
 
-def table(fits: Mapping[str, Fit], digits: int = 4) -> "pd.DataFrame":
+@dataclass(frozen=True)
+class _Column:
+    """The text of one fit: each weight with the remark under it, and the rows below those."""
+
+    weights: dict[str, tuple[str, str]]
+    footer: dict[str, str]
+
+
+def table(fits: Mapping[str, Fit | Mixture] | Mixture, digits: int = 4) -> "pd.DataFrame":
     """A column for each fit: weights over their standard errors, then N, likelihood and AIC.
 
-    The cells are text. For a paper, use `to_latex()`, which here escapes labels by default.
+    The cells are text. For a paper, use `to_latex()`, which here escapes labels by default. A
+    mixture has a column for each type, with its share. The log-likelihood and BIC of the whole
+    mixture stand under the first.
 
     Args:
-        fits: by column title.
+        fits: fits or mixtures by column title, or one mixture.
         digits: the significant digits of a weight or an error.
     """
     from cvxbirl.results.paper_table import PaperTable
 
-    if not (isinstance(fits, Mapping) and fits and all(isinstance(f, Fit) for f in fits.values())):
-        raise InputError('table takes a dict of fits by title, such as {"linear": fit}.')
     digits = whole(digits, "digits", 1)
-    columns = [_weight_cells(fit, digits) for fit in fits.values()]
-    labels, rows = [], []
-    for name in dict.fromkeys(name for column in columns for name in column):
-        weights, errors = zip(*(column.get(name, ("", "")) for column in columns))
-        labels += [name, f"{name} (s.e.)"][: 1 + any(errors)]
-        rows += [weights, errors][: 1 + any(errors)]
-    footers = [_footer(fit) for fit in fits.values()]
-    for label in footers[0]:
-        if any(cells := tuple(footer[label] for footer in footers)):
+    titled = _titled_columns(fits, digits)
+    columns = [column for _, column in titled]
+    labels = []
+    rows = []
+    for name in dict.fromkeys(name for column in columns for name in column.weights):
+        weights, errors = zip(*(column.weights.get(name, ("", "")) for column in columns))
+        labels.append(name)
+        rows.append(weights)
+        if any(errors):
+            labels.append(f"{name} (s.e.)")
+            rows.append(errors)
+    for label in _FOOTER:
+        cells = tuple(column.footer.get(label, "") for column in columns)
+        if any(cells):
             labels.append(label)
             rows.append(cells)
-    return PaperTable(rows, labels, list(fits))
+    return PaperTable(rows, labels, [title for title, _ in titled])
+
+
+def _titled_columns(fits: object, digits: int) -> list[tuple[str, _Column]]:
+    if isinstance(fits, Mixture):
+        return _type_columns(fits, digits, prefix="")
+    results = fits.values() if isinstance(fits, Mapping) else ()
+    if not (results and all(isinstance(result, Fit | Mixture) for result in results)):
+        raise InputError('table takes a dict of fits by title, such as {"linear": fit}.')
+    assert isinstance(fits, Mapping)
+    columns = []
+    for title, result in fits.items():
+        if isinstance(result, Mixture):
+            columns += _type_columns(result, digits, prefix=f"{title}: ")
+        else:
+            columns.append((title, _Column(_weight_cells(result, digits), _footer(result))))
+    return columns
+
+
+def _type_columns(mixture: Mixture, digits: int, prefix: str) -> list[tuple[str, _Column]]:
+    """A column for each type. Its N and trajectories are its expected part of the whole."""
+    columns = []
+    for index, fit in enumerate(mixture.fits):
+        footer = _footer(fit) | {"log-likelihood": "", "AIC": ""}
+        footer["share"] = _rounded(mixture.shares[index], digits)
+        if mixture.share_errors[index] > 0:
+            footer["share (s.e.)"] = f"({_rounded(mixture.share_errors[index], digits)})"
+        if index == 0:
+            footer["log-likelihood"] = f"{mixture.log_likelihood:.3f}"
+            footer["BIC"] = f"{mixture.bic:.3f}"
+        columns.append((f"{prefix}type {index}", _Column(_weight_cells(fit, digits), footer)))
+    return columns
 
 
 def _weight_cells(fit: Fit, digits: int) -> dict[str, tuple[str, str]]:
-    fixed, cells = set(fit.provenance.get("fixed", ())), {}
+    """By feature, the weight and what stands under it: its error, or why it has none."""
+    cells = {}
     for name, weight, error in fit.table()[["weight", "standard_error"]].itertuples():
-        remark = f"({_rounded(error, digits)})" if np.isfinite(error) else ""
-        remark = "(undetermined)" if name in fit.undetermined else remark
-        cells[name] = _rounded(weight, digits), "(fixed)" if name in fixed else remark
+        if name in fit.record.data.fixed:
+            remark = "(fixed)"
+        elif name in fit.undetermined:
+            remark = "(undetermined)"
+        else:
+            remark = f"({_rounded(error, digits)})" if np.isfinite(error) else ""
+        cells[name] = _rounded(weight, digits), remark
     return cells
 
 
@@ -70,21 +139,25 @@ def _rounded(number: float, digits: int) -> str:
 
 def _footer(fit: Fit) -> dict[str, str]:
     """AIC needs a maximum of the likelihood itself, so a penalised fit has none."""
-    record = fit.provenance
-    has_likelihood = record.get("is_probability", fit.standard_errors is not None)
-    parameters = record.get("parameters") if has_likelihood else None
-    has_aic = parameters is not None and not record["penalised"]
-    return {
+    data = fit.record.data
+    comparisons = fit.record.preferences.comparisons if fit.record.preferences else 0
+    footer = {
         "discount": f"{fit.discount:.4g}" if fit.discount_interval else f"{fit.discount:.12g}",
         "discount's interval": " to ".join(f"{end:.4g}" for end in fit.discount_interval or ()),
-        "N": str(record["decisions"] + record.get("comparisons", 0)),
-        "trajectories": str(record.get("trajectories") or ""),
-        "comparisons": str(record.get("comparisons") or ""),
-        "log-likelihood": f"{fit.log_likelihood:.3f}" if has_likelihood else "",
-        "AIC": f"{2 * (record['parameters'] - fit.log_likelihood):.3f}" if has_aic else "",
+        "N": str(data.decisions + comparisons),
+        "trajectories": str(data.trajectories or ""),
+        "comparisons": str(comparisons or ""),
         "standard errors": fit.error_kind or "",
-        "prior": fit.prior if record.get("penalised") else "",
+        "prior": fit.prior if data.penalised else "",
     }
+    has_likelihood = data.is_probability
+    if has_likelihood is None:  # the stored fit does not say
+        has_likelihood = fit.standard_errors is not None
+    if has_likelihood:
+        footer["log-likelihood"] = f"{fit.log_likelihood:.3f}"
+        if data.parameters is not None and not data.penalised:
+            footer["AIC"] = f"{2 * (data.parameters - fit.log_likelihood):.3f}"
+    return footer
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,7 +180,7 @@ class LikelihoodRatio:
     scale: float = 1.0
 
     def __repr__(self) -> str:
-        degrees = f"{self.degrees} degree{'s' * (self.degrees != 1)} of freedom"
+        degrees = f"{self.degrees} {'degree' if self.degrees == 1 else 'degrees'} of freedom"
         head = f"Likelihood ratio {self.statistic:.3f} on {degrees}: p = {self.p_value:.3g}"
         return "\n".join([head, *self.notes])
 
@@ -136,9 +209,10 @@ def likelihood_ratio(smaller: Fit, larger: Fit, degrees: int | None = None) -> L
     plain = LikelihoodRatio(statistic, degrees, float(chdtrc(degrees, statistic)))
     if smaller.sample is None or larger.sample is None:
         return replace(plain, notes=(NOT_CLUSTERED,)) if larger.error_kind == "clustered" else plain
-    if larger.provenance["errors"] in ("scores", "hessian") or gain <= UNRESOLVED_GAIN:
+    if larger.record.errors in ("scores", "hessian") or gain <= UNRESOLVED_GAIN:
         return plain
-    gains, copies = larger.sample[0] - smaller.sample[0], larger.sample[1]
+    gains = larger.sample[0] - smaller.sample[0]
+    copies = larger.sample[1]
     return _clustered(plain, gains, copies, larger.error_kind == "clustered")
 
 
@@ -150,7 +224,8 @@ def _clustered(plain: LikelihoodRatio, gains: Array, copies: Array, known: bool)
     For one restriction the scaled test is the clustered t-test, and for more it errs on the safe
     side. Neither needs to know how the smaller model lies in the larger.
     """
-    if (groups := copies.sum()) < 2:
+    groups = copies.sum()
+    if groups < 2:
         return plain
     scatter = copies @ (gains - np.average(gains, weights=copies)) ** 2 * groups / (groups - 1)
     scale = max(1.0, float(scatter / plain.statistic))
@@ -165,15 +240,15 @@ def _check_maximum(fit: Fit, name: str) -> None:
     """Refuse all but a maximum of the probability of a sample."""
     if not isinstance(fit, Fit):
         raise InputError(f"likelihood_ratio: `{name}` must be a Fit, not {type(fit).__name__}.")
-    record = fit.provenance
-    if "penalised" not in record:
+    data = fit.record.data
+    if data.penalised is None:
         cause = "was stored without a record of its demonstrations. Fit it again"
-    elif not record["is_probability"]:
+    elif not data.is_probability:
         cause = "has no probability of the data. Use causal-maxent, boltzmann or maxent"
-    elif record["choices_sha256"] is None:
+    elif data.choices_sha256 is None:
         cause = "is of a policy, which is no sample. Fit demonstrations"
-    elif record["penalised"]:
-        kind = "a prior tuned to the data" if record["auto_weight"] else "a prior"
+    elif data.penalised:
+        kind = "a prior tuned to the data" if fit.record.auto_weight else "a prior"
         cause = (
             f"has {kind}, {fit.prior}, so it is no maximum of the likelihood. Fit with "
             "prior=Flat(), or compare the two by `score` on held-out trajectories"
@@ -184,8 +259,12 @@ def _check_maximum(fit: Fit, name: str) -> None:
 
 
 def _check_comparable(smaller: Fit, larger: Fit) -> None:
-    key = "demonstrations_sha256" if smaller.states == larger.states else "choices_sha256"
-    if smaller.provenance[key] != larger.provenance[key]:
+    """Refuse fits of different data, or by different likelihoods."""
+    if smaller.states == larger.states:
+        hashes = {fit.record.data.demonstrations_sha256 for fit in (smaller, larger)}
+    else:
+        hashes = {fit.record.data.choices_sha256 for fit in (smaller, larger)}
+    if len(hashes) > 1:
         raise InputError(
             "likelihood_ratio: the fits are of different demonstrations. Fit both to the same "
             "trajectories, in the same order."
@@ -199,7 +278,9 @@ def _check_comparable(smaller: Fit, larger: Fit) -> None:
 
 
 def _degrees(smaller: Fit, larger: Fit) -> int:
-    few, many = (fit.provenance["parameters"] for fit in (smaller, larger))
+    """The number of restrictions: how many more free, identified unknowns the larger has."""
+    few = smaller.record.data.parameters
+    many = larger.record.data.parameters
     estimated = larger.discount_interval is not None
     if smaller.discount != larger.discount and not estimated:
         cause = "the fits have different discounts"

@@ -1,4 +1,4 @@
-"""A fitted agent in a model: the fitted one, or another."""
+"""An agent, a model and a reward together: all that behaviour depends on."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class Setting:
     reward: Array
 
     def behaviour(self, goal: int | None = None) -> Behaviour:
+        """Of a trip that is bound for this goal. With None, every end is open."""
         goals = [NONE] if goal is None else indices([goal], self.mdp.n_states, "goal")
         check_goals(self.mdp, np.asarray(goals))
         return next(self.agent.bound_for(self.mdp, self.reward, goals))

@@ -1,4 +1,8 @@
-"""A forecast's `start`, in each form that users give it."""
+"""A forecast's `start`, in each form that users give it.
+
+An array, a dict or a table becomes one `Demand`: counts of trips, each with a start and a goal.
+What it leaves out comes from the demonstrations, whose states are matched to the model's by label.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,8 +31,8 @@ Start: TypeAlias = Union[
 ]
 
 _LOST_GOALS = (
-    "The fitted trips had goals, which a loaded fit does not hold. Give a Problem with trips, or "
-    "start={(state, goal): count}. A goal of None leaves every end open."
+    "The fitted trips had goals, which this stored fit does not hold. Give a Problem with trips, "
+    "or start={(state, goal): count}. A goal of None leaves every end open."
 )
 
 
@@ -92,18 +96,22 @@ def as_demand(
     elif hasattr(start, "items"):
         starts, goals, counts = _from_dict(mdp, list(start.items()))
     else:
-        starts, goals, counts = np.arange(mdp.n_states), None, floats(start, "start")
+        starts = np.arange(mdp.n_states)
+        goals = None
+        counts = floats(start, "start")
     if counts.shape != starts.shape:
         raise InputError(
             f"start has shape {counts.shape}. Give a count or share for each of the "
             f"{mdp.n_states} states, or a dict: {{state: count}} or {{(state, goal): count}}."
         )
-    if (wrong := unusable(counts) | (counts < 0)).any():
+    wrong = unusable(counts) | (counts < 0)
+    if wrong.any():
         raise InputError(
             f'start: state "{mdp.states[starts[first(wrong)]]}" has the count '
             f"{counts[first(wrong)]}. A count cannot be negative, infinite or NaN."
         )
-    if not (kept := counts > 0).any():
+    kept = counts > 0
+    if not kept.any():
         raise InputError("start has no positive count. Give at least one.")
     if goals is None and lost_goals:
         raise InputError(_LOST_GOALS)
@@ -117,6 +125,7 @@ def as_demand(
 
 
 def _default(mdp: MDP, source: Problem | None) -> Demand:
+    """The source's trips if they carry over, and otherwise the model's own initial states."""
     if source is not None and source.demos is not None:
         demand = Demand.of(source.demos)
         if source.mdp.states == mdp.states:
@@ -137,6 +146,7 @@ def _matched(mdp: MDP, source: Problem, states: Array) -> Array:
 
 
 def _only_goal(mdp: MDP, source: Problem | None) -> int:
+    """The goal of trips that name none: the demonstrations' if they have one, or NONE."""
     if source is None or not source.has_goals:
         return NONE
     if source.n_goals > 1:
@@ -148,7 +158,9 @@ def _only_goal(mdp: MDP, source: Problem | None) -> int:
 
 
 def _from_dict(mdp: MDP, entries: list[tuple[Any, Any]]) -> tuple[Array, Array | None, Array]:
-    keys, counts = [key for key, _ in entries], floats([count for _, count in entries], "start")
+    """The starts, the goals if the keys name any, and the counts."""
+    keys = [key for key, _ in entries]
+    counts = floats([count for _, count in entries], "start")
     if not any(isinstance(key, tuple) for key in keys) and None not in keys:
         return _states(mdp, keys, "start"), None, counts
     for key in keys:
@@ -172,6 +184,7 @@ def _states(mdp: MDP, given: Sequence[Any], place: str) -> Array:
 
 
 def _from_table(mdp: MDP, table: "Table") -> tuple[Array, Array | None, Array]:
+    """The starts, the goals if the table has any, and the counts."""
     from cvxbirl.files.tables import Vocabulary
 
     states = Vocabulary(mdp.states, "state")
@@ -182,7 +195,8 @@ def _from_table(mdp: MDP, table: "Table") -> tuple[Array, Array | None, Array]:
             goals == NONE,
             '"goal" is missing. Give every row its goal, or drop the column if trips have none.',
         )
-    starts, counts = table.indices("state", states), table.numbers("count")
+    starts = table.indices("state", states)
+    counts = table.numbers("count")
     if (counts < 0).any():
         raise table.error(first(counts < 0), '"count" is negative. Correct it.')
     if goals is not None and (wrong := ~mdp.ends[goals]).any():

@@ -1,193 +1,216 @@
-"""fit.json: a fit's summary and tables in one versioned file, with two CSV files beside it."""
+"""The parts that stored fits, mixtures and draws share, as plain data. None is a pickle.
 
+A result is stored with its model and features. Of the demonstrations it keeps only the
+*departures*: each distinct start and goal, with a count and one first action. That is all that a
+forecast needs of them, so a file gives no more away.
+
+The model is a small JSON header and some arrays. Draws write those into their .npz file. A JSON
+file holds the same archive as one line of base64, which is several times smaller and quicker than
+lists of numbers, and keeps the file whole by itself.
+"""
+
+import base64
+import io
 import json
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.agents.optimal import Lapsing, Mixed, Noisy, Optimal
 from cvxbirl.agents.soft import Soft
 from cvxbirl.agents.trajectories import Trajectories
-from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.files.atomic import (
-    PathLike,
-    Writer,
-    check_target,
-    last_whole,
-    was_interrupted,
-    write_files,
-)
-from cvxbirl.files.folder import own_files
-from cvxbirl.files.writing import Sheets
-from cvxbirl.model.demonstrations import NONE
-from cvxbirl.results.fit import Fit, finite
+from cvxbirl.errors import InputError
+from cvxbirl.files.stored import Record
+from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.estimation import Estimation
+from cvxbirl.model.features import Features
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.notes import Note, NoteKind, as_notes
+from cvxbirl.model.problem import Problem
+from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.results.uncertainty import Covariance, Uncertainty
 
-T = TypeVar("T")
+_SPARSE_PARTS = "data", "indices", "indptr", "shape"  # of a matrix that is stored by rows
+_QUICKEST = 1  # zlib's level; higher ones take several times as long, and save little
+_ONE_LINE = "tables", "model"  # entries that are too long to indent
 
-FORMAT = 1
-FILES = ("fit.json", "reward.csv", "policy.csv")
-
-
-def check_output(folder: Path, inputs: tuple[Path, ...] = ()) -> None:
-    if own_files(folder)["problem"] or was_interrupted(folder / "problem.toml"):
-        raise InputError(
-            f"{folder} is a problem folder, where reward.csv and policy.csv are the input's own "
-            "files. Write the fit to another folder."
-        )
-    for name in FILES:
-        check_target(folder / name, inputs)
-    present = [name for name in FILES if (folder / name).exists()]
-    if present and FILES[0] not in present and not was_interrupted(folder / FILES[0]):
-        raise InputError(
-            f"{folder} holds no fit, so saving there would replace your own {present[0]}. Choose "
-            "another folder, or move it."
-        )
+# Format 1 holds notes as plain text. This is how its releases began those of each kind.
+_FORMAT_1_OPENINGS = {
+    "Degenerate": NoteKind.DEGENERATE,
+    "Undetermined:": NoteKind.UNDETERMINED,
+    "The data do not tell the scale": NoteKind.SCALE_UNKNOWN,
+    "With this many weights, a constant shift": NoteKind.INCOMPLETE,
+    "The data cannot tell the discount": NoteKind.DISCOUNT_UNKNOWN,
+    "There are no standard errors": NoteKind.NO_ERRORS,
+    "No standard error": NoteKind.MISSING_ERROR,
+}
 
 
-@needs_memory("saving the fit", "features or states")
-def save_fit(fit: Fit, path: PathLike) -> None:
-    path = Path(path)
-    return write_files({path: _text(fit)}) if path.suffix == ".json" else save_folder(fit, path)
+def finite(number: float) -> float | None:
+    """The number as JSON can hold it."""
+    return float(number) if np.isfinite(number) else None
 
 
-def save_folder(fit: Fit, folder: Path) -> None:
-    check_output(folder)
-    sheets = Sheets(fit.states, fit.actions)
-    contents: list[Writer | str] = [
-        _text(fit),
-        sheets.reward(fit.reward, fit.available),
-        sheets.policy(fit.policy),
-    ]
-    write_files({folder / name: content for name, content in zip(FILES, contents)})
+def json_text(record: Record) -> str:
+    """The record, indented for people but for its long entries, which come last."""
+    short = {name: entry for name, entry in record.items() if name not in _ONE_LINE}
+    parts = [json.dumps(short, indent=2, allow_nan=False).removesuffix("\n}")]
+    for name in _ONE_LINE:
+        if name in record:
+            parts.append(f'  "{name}": {json.dumps(record[name], allow_nan=False)}')
+    return ",\n".join(parts) + "\n}\n"
 
 
-def _text(fit: Fit) -> str:
-    """The summary is indented for people; the tables stay on one line."""
-    record = fit_record(fit)
-    tables = json.dumps(record.pop("tables"), allow_nan=False)
-    head = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}")
-    return f'{head},\n  "tables": {tables}\n}}\n'
+# The model
 
 
-def fit_record(fit: Fit) -> dict[str, Any]:
-    tables: dict[str, Any] = {
-        "reward": fit.reward.tolist(),
-        "policy": fit.policy.tolist(),
-        "unfolded_reward": fit.unfolded_reward.tolist(),
-        "available": fit.available.tolist(),
-        "path": fit.path.tolist(),
-        "states": fit.states,
-        "actions": fit.actions,
+def departures(problem: Problem) -> Problem:
+    """The problem with, of its data, only how many trajectories had each start and goal."""
+    bare = Problem(problem.mdp, None, problem.features, allow_impossible=problem.allow_impossible)
+    return with_departures(bare, departure_arrays(problem))
+
+
+def departure_arrays(problem: Problem) -> dict[str, Array]:
+    """Rows of start, goal and an action that is open there, and each row's count."""
+    demos = problem.demos
+    if demos is None:
+        return {}
+    trips = np.column_stack([demos.state[demos.firsts], demos.goals])
+    trips, example, kind = np.unique(trips, axis=0, return_index=True, return_inverse=True)
+    return {
+        "departures": np.column_stack([trips, demos.action[demos.firsts[example]]]),
+        "departure_counts": np.bincount(kind.ravel(), demos.weights),
     }
-    if fit.sample is not None:
-        tables["sample"] = fit.sample.tolist()
-    if fit.uncertainty:
-        tables["uncertainty"] = _uncertainty_record(fit.uncertainty)
-    if isinstance(fit.agent, Mixed):
-        by_goal = {goal: policy for goal, policy in fit.agent.policies.items() if goal != NONE}
-        tables["goal_policies"] = {fit.states[goal]: p.tolist() for goal, p in by_goal.items()}
-    behaviour = agent_record(fit.agent)
-    return {"format": FORMAT, **fit.summary(), "behaviour": behaviour, "tables": tables}
 
 
-@needs_memory("loading the fit", "features or states")
-def load_fit(path: PathLike) -> Fit:
-    """Read a fit.json, or the folder that holds it."""
-    return read_record(path, FILES[0], FORMAT, fit_from_record)
+def with_departures(model: Problem, arrays: Mapping[str, Any]) -> Problem:
+    """The model with a trajectory of one decision for each row of `departure_arrays`."""
+    if "departures" not in arrays:
+        return model
+    rows = np.asarray(arrays["departures"]).tolist()
+    steps = [[(start, action)] for start, _, action in rows]
+    goals = [None if goal == NONE else goal for _, goal, _ in rows]
+    return model.replace(demos=Demonstrations(steps, goals, weights=arrays["departure_counts"]))
 
 
-def read_record(
-    place: PathLike, name: str, version: int, build: Callable[[dict[str, Any]], T]
-) -> T:
-    """Build a result from a JSON file, or from the one with this name in a folder."""
-    path = last_whole(Path(place) / name if Path(place).is_dir() else Path(place))
-    try:
-        record = json.loads(path.read_text(encoding="utf-8-sig"))
-        if record["format"] == version:
-            return build(record)
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
-        raise InputError(
-            f"{path} is not a readable {Path(name).stem} ({type(error).__name__}: {error}). "
-            "load_fit reads a fit, and load_mixture a mixture. If it is damaged, fit again."
-        ) from None
-    raise InputError(
-        f"{path} has format {record['format']!r}, but this cvxbirl reads format {version}. Upgrade "
-        "cvxbirl."
+def model_parts(problem: Problem) -> tuple[Record, dict[str, Any]]:
+    """The header and the arrays of a problem's model and features, without their labels."""
+    mdp = problem.mdp
+    header = {
+        "discount": mdp.discount,
+        "endless": mdp.endless,
+        "estimation": mdp.estimation and mdp.estimation.record(),
+        "per_state": problem.features.per_state,
+        "implicit": problem.features.implicit,
+        "allow_impossible": problem.allow_impossible,
+    }
+    arrays = {"terminal": mdp.terminal}
+    if mdp.initial is not None:
+        arrays["initial"] = mdp.initial
+    for name, matrix in (("transitions", mdp.given), ("features", problem.features.given)):
+        arrays |= {f"{name}_{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
+    return header, arrays
+
+
+def model_from_parts(
+    header: Record,
+    arrays: Mapping[str, Array],
+    states: Sequence[str],
+    actions: Sequence[str],
+    feature_names: Sequence[str],
+) -> Problem:
+    """The problem, with no data, that `model_parts` describes."""
+    estimation = header.get("estimation")
+    mdp = MDP(
+        _sparse(arrays, "transitions"),
+        header["discount"],
+        arrays.get("initial"),
+        arrays["terminal"],
+        states,
+        actions,
+        counts=True,
+        endless=header.get("endless"),
+        estimation=None if estimation is None else Estimation.from_record(estimation),
+    )
+    given = _sparse(arrays, "features")
+    features = Features(mdp, given, header["per_state"], tuple(feature_names), header["implicit"])
+    return Problem(mdp, None, features, allow_impossible=header.get("allow_impossible", False))
+
+
+def model_record(problem: Problem) -> Record:
+    """`model_parts` for a JSON file."""
+    header, arrays = model_parts(problem)
+    packed = io.BytesIO()
+    with ZipFile(packed, "w", ZIP_DEFLATED, compresslevel=_QUICKEST) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
+    return header | {"npz": base64.b64encode(packed.getbuffer()).decode()}
+
+
+def model_from_record(model: Record, fit: Record) -> Problem:
+    """The problem that `model_record` describes, with the labels in a fit's record."""
+    tables = fit["tables"]
+    packed = io.BytesIO(base64.b64decode(model["npz"], validate=True))
+    with np.lib.npyio.NpzFile(packed, allow_pickle=False) as arrays:
+        names = list(fit["weights"])
+        return model_from_parts(model, arrays, tables["states"], tables["actions"], names)
+
+
+def _sparse(arrays: Mapping[str, Array], name: str) -> Sparse:
+    data, indices, starts, shape = (arrays[f"{name}_{part}"] for part in _SPARSE_PARTS)
+    matrix = sp.csr_array((data, indices, starts), (int(shape[0]), int(shape[1])))
+    matrix.check_format()  # an index out of range would crash the process
+    return matrix
+
+
+# Notes
+
+
+def note_records(notes: Iterable[str]) -> list[dict[str, str]]:
+    return [note.record() for note in as_notes(notes)]
+
+
+def notes_from(records: Iterable[dict[str, str] | str]) -> tuple[Note, ...]:
+    """The notes of `note_records`, or the plain texts of format 1."""
+    return tuple(
+        _format_1_note(record) if isinstance(record, str) else Note.from_record(record)
+        for record in records
     )
 
 
-def fit_from_record(record: dict[str, Any]) -> Fit:
-    tables, names = record["tables"], tuple(record["weights"])
-    states, actions = tuple(tables["states"]), tuple(tables["actions"])
-    shapes = {np.shape(tables[name]) for name in ("reward", "policy", "available")}
-    if shapes != {(len(states), len(actions))}:
-        raise ValueError("its tables do not match its labels")
-    errors = record["standard_errors"]
-    rows = [[row.get(name, 0) for name in names] for row in record["unidentified"]]
-    return Fit(
-        method=record["method"],
-        route=record.get("route"),
-        prior=record.get("prior") or record["provenance"]["posterior"].partition(" * ")[2],
-        feature_names=names,
-        weights=np.array(list(record["weights"].values()), float),
-        reward=np.array(tables["reward"], float),
-        policy=np.array(tables["policy"], float),
-        objective=record["objective"],
-        log_likelihood=record["log_likelihood"],
-        guarantee=record["guarantee"],
-        gap=record["gap"],
-        degenerate=record["degenerate"],
-        ties=record.get("ties"),
-        undetermined=tuple(record.get("undetermined", ())),
-        uncertainty=_uncertainty(tables["uncertainty"]) if "uncertainty" in tables else None,
-        scale_known=record["scale_known"],
-        standard_errors=None if errors is None else np.array([errors[n] for n in names], float),
-        unidentified=np.array(rows, float).reshape(-1, len(names)),
-        iterations=record["iterations"],
-        plans=record["plans"],
-        cache_hits=record["cache_hits"],
-        details=record["details"],
-        notes=tuple(record["notes"]),
-        provenance=record["provenance"],
-        agent=agent_from_record(record["behaviour"], tables),
-        states=states,
-        actions=actions,
-        available=np.array(tables["available"], bool),
-        unfolded_reward=np.array(tables["unfolded_reward"], float),
-        path=np.array(tables["path"], float),
-        discount_interval=tuple(record.get("discount_interval") or ()) or None,
-        sample=np.array(tables["sample"], float).reshape(2, -1) if "sample" in tables else None,
-    )
+def _format_1_note(text: str) -> Note:
+    kinds = (kind for opening, kind in _FORMAT_1_OPENINGS.items() if text.startswith(opening))
+    return Note(text, next(kinds, NoteKind.OTHER))
 
 
-def _uncertainty_record(uncertainty: Uncertainty) -> dict[str, Any]:
+# Errors
+
+
+def uncertainty_record(uncertainty: Uncertainty) -> Record:
+    """All but what is worked out on demand, which needs the demonstrations."""
     record = {"scales": uncertainty.spread.tolist(), "uninformed": uncertainty.uninformed.tolist()}
-    if whole := uncertainty.whole:
+    whole = uncertainty.whole
+    if whole:
         record["covariance"] = np.where(np.isnan(whole.matrix), None, whole.matrix).tolist()  # type: ignore[call-overload]
         record |= {"kind": whole.kind, "degrees": finite(whole.degrees)}
     return record
 
 
-def _uncertainty(record: dict[str, Any]) -> Uncertainty:
+def uncertainty_from_record(record: Record) -> Uncertainty:
     whole = None
     if "covariance" in record:
         matrix = np.array(record["covariance"], float)
         whole = Covariance(matrix, record["kind"], record["degrees"] or np.inf)
-    return Uncertainty(
-        np.array(record["scales"], float), np.array(record["uninformed"], float), whole
-    )
+    spread = np.array(record["scales"], float)
+    return Uncertainty(spread, np.array(record["uninformed"], float), whole)
+
+
+# The agent
 
 
 def agent_record(agent: Agent) -> dict[str, Any]:

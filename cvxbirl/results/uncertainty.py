@@ -1,4 +1,9 @@
-"""What a fit knows of its own sampling error."""
+"""What a fit knows of its own sampling error.
+
+With the weights' covariance C, a function with gradient g has the variance gᵀCg, unless g has a
+part along a direction of which the data say nothing. With very many weights C is never written
+down: each gᵀCg is solved for on demand, or estimated from random draws of the error.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +34,8 @@ class RandomErrors(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Covariance:
+    """A covariance matrix, and its `kind`: "scores", "hessian" or "clustered"."""
+
     matrix: Array
     kind: str
     degrees: float = np.inf  # of freedom
@@ -64,6 +71,7 @@ class Uncertainty:
         return found
 
     def leaves_open(self, gradients: Array) -> Array:
+        """The mask of the (m, K) gradients that have a part along an uninformed direction."""
         in_x = gradients / self.spread
         along = np.linalg.norm(in_x @ self.uninformed, axis=1)
         return along > RESTS_ON * np.linalg.norm(in_x, axis=1)

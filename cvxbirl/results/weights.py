@@ -1,7 +1,7 @@
 """Weights as users give them: in the features' order, or by name."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,13 +10,16 @@ from cvxbirl.model.checks import floats, unusable
 from cvxbirl.model.labels import listing, suggestion
 from cvxbirl.numerics.arrays import Array
 
+Weights: TypeAlias = Array | Mapping[str, float]
+
 
 def checked_weights(
     names: Sequence[str], given: Any, place: str, others: Array | float = 0
 ) -> Array:
     """(K,), from K numbers, or from a dict or series by name. Those left out are `others`."""
     if hasattr(given, "keys") and all(isinstance(key, str) for key in given.keys()):  # noqa: SIM118
-        weights, given = np.zeros(len(names)) + others, dict(given)
+        given = dict(given)
+        weights = np.zeros(len(names)) + others
         weights[columns(names, given, place)] = floats(list(given.values()), place)
     else:
         weights = floats(given, place)
@@ -31,7 +34,8 @@ def checked_weights(
 def columns(names: Sequence[str], wanted: Iterable[str], place: str) -> list[int]:
     """The index of each wanted feature."""
     index = {name: k for k, name in enumerate(names)}
-    for name in (wanted := [str(name) for name in wanted]):
+    wanted = [str(name) for name in wanted]
+    for name in wanted:
         if name not in index:
             raise InputError(f'{place}: there is no feature "{name}". {suggestion(name, names)}')
     return [index[name] for name in wanted]

@@ -1,13 +1,20 @@
-"""`sample_posterior`: draws of the weights, made until they can be trusted."""
+"""`sample_posterior`: draws of the weights, made until they can be trusted.
+
+The chains start at the posterior's mode. While too many trajectories diverge, the step is tuned
+smaller. While the chains disagree or are worth too few independent draws, they are doubled in
+length and thinned. Draws that still fail either check are refused.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from cvxbirl import __version__
-from cvxbirl.errors import InputError, SamplingError, needs_memory
+from cvxbirl.errors import ConvergenceError, InputError, SamplingError, needs_memory
+from cvxbirl.fitting.fit import fit
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.progress import progress_line
+from cvxbirl.fitting.sample_record import preference_record
 from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.model.checks import whole
@@ -18,8 +25,10 @@ from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.priors import Auto, Prior
 from cvxbirl.results import remarks
-from cvxbirl.results.draws import Draws, departures
-from cvxbirl.results.preference_score import preference_record
+from cvxbirl.results.draws import Draws
+from cvxbirl.results.fit import Fit
+from cvxbirl.results.record import DrawsRecord
+from cvxbirl.results.storage import departures
 from cvxbirl.sampling.chains import Chains
 from cvxbirl.sampling.diagnostics import Diagnostics
 from cvxbirl.sampling.propriety import require_proper
@@ -96,7 +105,8 @@ def sample_posterior(
         )
     refuse_endless(problem.mdp, "sample_posterior")
     name, posterior = resolve(method, prior)
-    draws, chains = whole(draws, "draws", FEWEST_DRAWS), whole(chains, "chains", 1)
+    draws = whole(draws, "draws", FEWEST_DRAWS)
+    chains = whole(chains, "chains", 1)
     workers = None if workers is None else whole(workers, "workers", 1)
     if draws * chains * len(problem.features) > MAX_NUMBERS:
         raise InputError(
@@ -112,10 +122,12 @@ def sample_posterior(
         sampler = Chains(evaluate, prepared.mode, chains, generator, workers, report)
         run = _run(sampler, max(draws, FEWEST_JUDGED))
     kept = run.weights[:, np.arange(draws) * run.weights.shape[1] // draws]
-    density, checks = prepared.prior.density(problem.features), run.diagnostics
+    density = prepared.prior.density(problem.features)
+    checks = run.diagnostics
     if draws < FEWEST_JUDGED:
         checks = Diagnostics.of(kept, _varies(prepared.target))
     failure = _failure(run, problem.feature_names)
+    fitted = _fit_for_doubts(problem, posterior)
     result = Draws(
         method=name,
         prior=repr(prepared.prior),
@@ -126,23 +138,36 @@ def sample_posterior(
         divergences=int(run.diverged.sum()),
         gradients=prepared.evaluations + evaluate.count + sampler.evaluations,
         notes=_notes(problem, evaluate, run, failure, prepared.design_effect),
-        provenance={
-            "cvxbirl": __version__,
-            "posterior": repr(posterior.likelihood * prepared.prior),
-            "tuned": Auto() in posterior.prior.factors,
-            "design_effect": prepared.design_effect,
-            "rng": rng if isinstance(rng, int) else None,
-            "thinning": run.diverged.shape[1] // draws,
-            "problem_sha256": fingerprint(problem),
-            "reads_demonstrations": posterior.likelihood.reads_demonstrations,
-            **preference_record(posterior.likelihood, prepared.target.problem),
-        },
+        record=DrawsRecord(
+            cvxbirl=__version__,
+            posterior=repr(posterior.likelihood * prepared.prior),
+            tuned=Auto() in posterior.prior.factors,
+            design_effect=prepared.design_effect,
+            rng=rng if isinstance(rng, int) else None,
+            thinning=run.diverged.shape[1] // draws,
+            problem_sha256=fingerprint(problem),
+            reads_demonstrations=posterior.likelihood.reads_demonstrations,
+            preferences=preference_record(posterior.likelihood, prepared.target.problem),
+        ),
         agent=evaluate.objective.agent,
         departures=departures(problem),
+        directions=fitted.expert.directions,
+        caveats=fitted.expert.caveats,
     )
     if failure:
         raise SamplingError(failure, result)
     return result
+
+
+def _fit_for_doubts(problem: Problem, posterior: Posterior) -> Fit:
+    """The plain fit, which says what the data leave open. There, draws only repeat the prior.
+
+    The sampler's own mode cannot say it, since its `Auto` is never flat.
+    """
+    try:
+        return fit(problem, posterior, restarts=0, progress=False)
+    except ConvergenceError as error:
+        return error.best
 
 
 def _run(sampler: Chains, count: int) -> _Run:
@@ -150,27 +175,30 @@ def _run(sampler: Chains, count: int) -> _Run:
     for acceptance in ACCEPTANCES[:-1]:
         sampler.warm_up(acceptance, count)
         weights, diverged = sampler.draw(count, most_diverging=DIVERGING)
-        if (
-            diverged.mean() <= DIVERGING
-            and not (run := _longer(sampler, weights, diverged)).diverges
-        ):
-            return run
+        if diverged.mean() <= DIVERGING:
+            run = _longer(sampler, weights, diverged)
+            if not run.diverges:
+                return run
     sampler.warm_up(ACCEPTANCES[-1], count)
     return _longer(sampler, *sampler.draw(count))
 
 
 def _longer(sampler: Chains, weights: Array, diverged: Array) -> _Run:
     """Double the chains and thin them, while that can still make them pass."""
-    count, length, target = weights.shape[1], 1, sampler.target
+    count = weights.shape[1]
+    target = sampler.target
+    length = 1  # of a chain, as a multiple of the draws that are kept
     while True:
         kept = weights @ target.basis.T
-        run = _Run(kept, diverged, checks := Diagnostics.of(kept, _varies(target)))
+        checks = Diagnostics.of(kept, _varies(target))
+        run = _Run(kept, diverged, checks)
         hopeless = length == LONGEST or checks.least_ess * LONGEST / length < checks.needed
         if checks.passes or run.diverges or hopeless:
             return run
         more, more_diverged = sampler.draw(count, length)
         weights = np.concatenate([weights, more], axis=1)[:, 1::2]
-        diverged, length = np.hstack([diverged, more_diverged]), 2 * length
+        diverged = np.hstack([diverged, more_diverged])
+        length *= 2
 
 
 def _varies(target: LogPosterior) -> Array:
@@ -180,6 +208,7 @@ def _varies(target: LogPosterior) -> Array:
 
 
 def _failure(run: _Run, names: tuple[str, ...]) -> str | None:
+    """Why the draws cannot be trusted, or None if they can."""
     if run.diverges:
         cause = f"{run.diverged.mean():.1%} of the trajectories diverged, even with small steps"
     elif not run.diagnostics.passes:

@@ -1,20 +1,20 @@
-"""What can be scored: a reward, a policy, or the demonstrated frequencies."""
+"""What can be scored: a reward, a policy, or the demonstrated frequencies.
 
-from collections.abc import Callable
+Each is an *entrant*. For a block of goals it gives the policy that it would act by, whose regret is
+measured, and a forecast of the expert's actions, whose log-probability is.
+"""
+
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
 from cvxbirl.agents.optimal import fit_random_rate
 from cvxbirl.errors import SolverError, UnboundedError
-from cvxbirl.model.demonstrations import NONE
-from cvxbirl.model.mdp import MDP
-from cvxbirl.model.policies import checked_policy, twin_groups
+from cvxbirl.model.policies import twin_groups
 from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.results.goal_policies import Policies, policy_for_goal
 from cvxbirl.studies import calibration
 from cvxbirl.studies.blocks import GoalCopies
 
@@ -26,28 +26,22 @@ class Policy:
     """Marks what your own method returns to `compare` as a policy. A plain array is a reward.
 
     Args:
-        probabilities: (S, A) probabilities or (S,) actions. With goals, it may be a function from
-            a goal's index (None for no goal) to such an array. Actions that a goal closes are
-            dropped, and the others share their probability.
+        probabilities: (S, A) probabilities or (S,) actions. With goals, it may be a dict of such
+            arrays by goal, or a function from a goal's index (None for no goal) to one. Actions
+            that a goal closes are dropped, and the others share their probability.
     """
 
-    probabilities: ArrayLike | Callable[[int | None], ArrayLike]
+    probabilities: Policies
 
     def on(self, block: GoalCopies) -> Array:
         """The probabilities for each of a block's goals, in the shape of its model."""
-        idle = block.mdp.ends.reshape(len(block.goals), -1)
-        tables = list(map(partial(self._for, block.problem.mdp), block.goals.tolist(), idle))
+        stranded = block.mdp.ends.reshape(len(block.goals), -1)
+        tables = [
+            policy_for_goal(block.problem.mdp, self.probabilities, goal, own)
+            for goal, own in zip(block.goals.tolist(), stranded)
+        ]
         policy = shares(np.vstack(tables) * block.mdp.available)
         return np.where(policy.any(axis=1, keepdims=True), policy, block.mdp.uniform_policy)
-
-    def _for(self, mdp: MDP, goal: int, idle: Array) -> Array:
-        """A goal's own table need say nothing of the `idle` states, which cannot reach it."""
-        table = self.probabilities
-        if callable(table):
-            table = table(None if goal == NONE else goal)
-            if isinstance(table, np.ndarray) and table.shape == mdp.shape:
-                table = np.where(idle[:, None], mdp.uniform_policy, table)
-        return checked_policy(mdp, table)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +99,9 @@ class PolicyEntrant:
         self._random_rate: float | None = None
 
     def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
-        mdp, policy, taken = block.mdp, self.policy.on(block), block.counts > 0
+        mdp = block.mdp
+        policy = self.policy.on(block)
+        taken = block.counts > 0
         if not forecast:
             return Prediction(policy, policy)
         if self._random_rate is None:

@@ -55,7 +55,8 @@ class Entry:
             yield
         except Exception as error:  # a user's method may fail in any way, and the others still run
             kind = "" if isinstance(error, CvxbirlError) else f"{type(error).__name__}: "
-            self.row["error"], self.entrant = f"{kind}{error}", None
+            self.row["error"] = f"{kind}{error}"
+            self.entrant = None
 
 
 class Judge:
@@ -88,7 +89,8 @@ class Judge:
     @one_thread
     def score(self, entries: Iterable[Entry]) -> None:
         """Fill in the entries' rows, in one pass over the blocks of goals."""
-        entries, forecast = list(entries), bool(self.split.testing.any())
+        entries = list(entries)
+        forecast = bool(self.split.testing.any())
         if not any(entry.entrant for entry in entries):
             return
         for block in blocks(self.problem, self.split):
@@ -107,7 +109,8 @@ class Judge:
     def _enter_reference(self, entry: Entry, reference: Reference) -> None:
         entry.row["origin"] = REFERENCE
         if reference is Reference.TRUTH and self.truth is not None:
-            entry.entrant, entry.reward = RewardEntrant(self.truth), self.truth
+            entry.entrant = RewardEntrant(self.truth)
+            entry.reward = self.truth
         elif reference is Reference.RANDOM:
             entry.entrant = RandomActions()
         elif reference is Reference.FREQUENCIES:
@@ -140,7 +143,8 @@ class Judge:
                 "The fit has other states than the problem. Call with_horizon, with_history or "
                 "stack first, and compare methods on the result."
             )
-        entry.fit, carried = answer, self._carries_its_weights(answer)
+        entry.fit = answer
+        carried = self._carries_its_weights(answer)
         entry.reward = (
             answer.setting(self.problem).reward if carried else pair_reward(mdp, answer.reward)
         )
@@ -158,14 +162,13 @@ class Judge:
         A user's method may also change the features or the model, and then its own reward counts.
         The two are told apart by the expert, who in that case is this problem's.
         """
-        mdp, own = self.problem.mdp, result.problem
-        if own is self.training or result.provenance["problem_sha256"] == fingerprint(
-            self.training
-        ):
+        mdp = self.problem.mdp
+        own = result.problem
+        if own is self.training or result.record.problem_sha256 == fingerprint(self.training):
             return False
         if own is not None and _same_expert(own, self.problem):
             return False
-        same_model = result.provenance.get("model_sha256") == model_fingerprint(mdp)
+        same_model = result.record.model_sha256 == model_fingerprint(mdp)
         if set(result.feature_names) == set(self.problem.feature_names):
             return not (
                 same_model and np.allclose(result.setting(self.problem).reward, result.reward)
@@ -181,7 +184,7 @@ class Judge:
     def _own_score(self, result: Fit, carried: bool) -> float | None:
         """In the fit's own model, since a user's method may have changed the features."""
         demos = self.problem.demos
-        if demos is None or not (carried or result.problem) or not self.split.testing.any():
+        if demos is None or not (carried or result.expert.problem) or not self.split.testing.any():
             return None
         held_out = demos.replace(weights=self.split.testing.copy())
         held_out = held_out.where(self.scored & (held_out.copies > 0))
@@ -201,9 +204,10 @@ def _same_expert(fitted: Problem, problem: Problem) -> bool:
 
 
 def _fitted_policy(result: Fit, mdp: MDP, goal: int | None) -> Array:
+    """The fit's policy for a goal, in its own model if it holds one and otherwise in this."""
     if goal is None:
         return result.policy
-    return result.predict(mdp if result.problem is None else result.problem.mdp, goal)
+    return result.predict(result.expert.problem or mdp, goal)
 
 
 def _warn_if_probabilities(mdp: MDP, reward: Array) -> None:

@@ -43,7 +43,7 @@ def test_bad_requests_are_refused_before_any_sampling(folder, tmp_path):
         (["--regret"], "no policy.csv"),
         (["--level", 95], "between 0 and 1"),
         (["--baseline", "expert"], "belong to --robust"),
-        (["--out", tmp_path], "your own weights.csv"),
+        (["--out", tmp_path], 'your own "weights.csv"'),
     ]:
         result = run(folder, *options)
         assert result.exit_code == 2 and message in result.output

@@ -258,7 +258,7 @@ def test_a_huge_number_or_deep_nesting_is_refused(tmp_path):
         (lambda: cb.methods.boltzmann(beta=10**400), "beta must be"),
         (lambda: cb.MDP([[[10**400]]], 0.9), "real numbers"),
         (lambda: cb.load_sweep(tmp_path), "damaged"),
-        (lambda: cb.load_draws(tmp_path), "not a readable file"),
+        (lambda: cb.load_draws(tmp_path), "not a readable draws file"),
         (lambda: read("reward", huge), 'row 0: .*"reward"'),
     ):
         with pytest.raises(cb.InputError, match=message):

@@ -229,7 +229,11 @@ def test_a_saved_fit_loads_whole_and_predicts_in_a_changed_model(tmp_path):
     fit = cb.fit(problem, "causal-maxent")
     fit.save(tmp_path)
     loaded = cb.load_fit(tmp_path)
-    for name in {field.name for field in dataclasses.fields(fit)} - {"problem", "uncertainty"}:
+    for name in {field.name for field in dataclasses.fields(fit)} - {
+        "problem",
+        "departures",
+        "uncertainty",
+    }:
         np.testing.assert_equal(getattr(loaded, name), getattr(fit, name))
     np.testing.assert_equal(
         dataclasses.asdict(loaded.uncertainty), dataclasses.asdict(fit.uncertainty)
@@ -240,7 +244,7 @@ def test_a_saved_fit_loads_whole_and_predicts_in_a_changed_model(tmp_path):
         loaded.predict(problem.mdp.replace(discount=0)), odds / odds.sum(axis=1, keepdims=True)
     )
     record = json.loads((tmp_path / "fit.json").read_text())
-    (tmp_path / "fit.json").write_text(json.dumps(record | {"format": 2}))
+    (tmp_path / "fit.json").write_text(json.dumps(record | {"format": 3}))
     with pytest.raises(cb.InputError, match="Upgrade"):
         cb.load_fit(tmp_path)
 

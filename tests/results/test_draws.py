@@ -102,7 +102,7 @@ def test_a_damaged_or_newer_file_is_refused(draws, tmp_path):
     np.savez(path, **arrays | {"weights": np.array([None])})
     with pytest.raises(cb.InputError, match="not a readable"):
         cb.load_draws(path)
-    np.savez(path, header=np.frombuffer(b'{"format": 2}', np.uint8))
+    np.savez(path, header=np.frombuffer(b'{"format": 3}', np.uint8))
     with pytest.raises(cb.InputError, match="Upgrade"):
         cb.load_draws(path)
 

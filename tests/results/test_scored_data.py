@@ -1,5 +1,7 @@
 """Which demonstrations a fit agrees to score, and which starts to forecast from."""
 
+import json
+
 import pytest
 
 import cvxbirl as cb
@@ -24,10 +26,13 @@ def test_demonstrations_without_the_fits_horizon_get_advice_that_works(problem):
     assert fit.score(problem.with_horizon(5)) == pytest.approx(fit.log_likelihood / 100)
 
 
-def test_a_loaded_fit_does_not_forecast_trips_without_their_goals(tmp_path):
+def test_a_fit_stored_without_its_model_does_not_forecast_trips_without_their_goals(tmp_path):
     roads = cb.worlds.demonstrate(cb.worlds.road_network(20, 2), 20, expert="soft")
     fit = cb.fit(roads, "causal-maxent")
     fit.save(tmp_path)
+    record = json.loads((tmp_path / "fit.json").read_text())
+    del record["model"]
+    (tmp_path / "fit.json").write_text(json.dumps(record))
     loaded = cb.load_fit(tmp_path)
     for start in (None, {0: 1}):
         with pytest.raises(cb.InputError, match="had goals"):
