@@ -141,4 +141,4 @@ class FirstStep:
     @cached_property
     def _policy(self) -> Sparse:
         """(S, available pairs): the matrix that takes means under the policy."""
-        return graph.mixture(self.policy)[:, self.pairs]
+        return graph.policy_matrix(self.policy)[:, self.pairs]

@@ -145,13 +145,13 @@ def _sample(
 
 def _write(out: Path, draws: "cb.Draws", safe: "RobustPolicy | None" = None) -> None:
     """A robust policy from other draws is removed, or it would seem to belong to these."""
-    from cvxbirl.files.writing import Sheets, frame_writer
+    from cvxbirl.files.writing import TableWriters, frame_writer
     from cvxbirl.results.draws import draws_writer
 
     mdp = draws.features.mdp
     contents = {DRAWS: draws_writer(draws), WEIGHTS: frame_writer(draws.table().reset_index())}
     if safe:
-        contents[ROBUST] = Sheets(mdp.states, mdp.actions).policy(safe.policy)
+        contents[ROBUST] = TableWriters(mdp.states, mdp.actions).policy(safe.policy)
     _folder_format().write_folder(out, contents)
 
 

@@ -11,7 +11,7 @@ from cvxbirl.files.folder import PROBLEM
 from cvxbirl.files.preferences import named_trajectories
 from cvxbirl.files.settings import note_line, toml_text
 from cvxbirl.files.sources import WORKBOOK
-from cvxbirl.files.writing import Sheets
+from cvxbirl.files.writing import TableWriters
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 
@@ -38,7 +38,7 @@ def save(problem: Problem, folder: PathLike) -> None:
 def _tables(problem: Problem) -> dict[str, Writer]:
     """A writer for each table that the problem needs, by the table's name."""
     mdp = problem.mdp
-    sheets = Sheets(mdp.states, mdp.actions)
+    sheets = TableWriters(mdp.states, mdp.actions)
     tables = {"transitions": sheets.transitions(mdp)}
     if not problem.features.implicit:
         tables["features"] = sheets.features(problem.features)

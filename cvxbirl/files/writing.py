@@ -22,7 +22,7 @@ _BLOCK = 1_000_000  # cells turned into text at a time
 _MAX_FEATURES = MAX_COLUMNS - len(("state", "action"))
 
 
-class Sheets:
+class TableWriters:
     """Writers of the tables over one set of states and actions."""
 
     def __init__(self, states: Sequence[str], actions: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from scipy.sparse import csgraph
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 
 
-def mixture(policy: Array) -> Sparse:
+def policy_matrix(policy: Array) -> Sparse:
     """E^π, (S, S*A): averages a quantity on pairs over each state's action probabilities."""
     used = np.flatnonzero(policy).astype(np.int32)
     starts = np.searchsorted(used, np.arange(0, policy.size + 1, policy.shape[1]))
@@ -20,7 +20,7 @@ def mixture(policy: Array) -> Sparse:
 
 def moves(transitions: Sparse, pairs: Array) -> Sparse:
     """The (S, S) graph of single steps."""
-    return mixture(pairs > 0) @ transitions
+    return policy_matrix(pairs > 0) @ transitions
 
 
 def distances(graph: Sparse | sp.csc_array, sources: Array) -> Array:

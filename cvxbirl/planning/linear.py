@@ -100,7 +100,7 @@ class Resolvent:
     @cached_property
     def _mixture(self) -> Sparse:
         """E^π, (S, S*A), for a policy of probabilities."""
-        return graph.mixture(self.policy)
+        return graph.policy_matrix(self.policy)
 
     def average(self, on_pairs: OnPairs) -> OnPairs:
         """E^π x, for a vector or matrix with a row for each pair."""

@@ -31,7 +31,7 @@ def long_run(mdp: MDP, policy: Array, start: Array) -> Array:
 
     What reaches an end drops out.
     """
-    chain = graph.mixture(policy) @ mdp.transitions
+    chain = graph.policy_matrix(policy) @ mdp.transitions
     moving = (entry_rows(chain) != chain.indices) & (chain.data > NEGLIGIBLE)
     moves = compressed(with_data(chain, chain.data * moving))
     reached = np.flatnonzero(np.isfinite(graph.distances(moves, start > 0)))

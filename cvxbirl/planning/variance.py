@@ -70,7 +70,7 @@ class _Term:
         """The positive part of the term as a matrix in V, for a reward on states alone."""
         moves = self.rows.transitions
         n_actions = self.rows.shape[1]
-        means = graph.mixture(self.policy) @ moves
+        means = graph.policy_matrix(self.policy) @ moves
         used = np.flatnonzero(self.amounts > NEGLIGIBLE * np.abs(self.amounts).max())
         root = self.region.features.mdp.discount * np.sqrt(self.amounts.flat[used])
         change = sp.diags_array(root) @ (moves[used] - means[used // n_actions])

@@ -10,7 +10,7 @@ from typing import Any
 from cvxbirl.errors import needs_memory
 from cvxbirl.files.atomic import PathLike, write_files
 from cvxbirl.proofs.mistakes import Mistake, Mistakes
-from cvxbirl.proofs.writing import Findings, Stuck, write
+from cvxbirl.proofs.writing import ProvedBounds, Stuck, write
 
 NAMED_ACTIONS = 3  # of a mixed policy, so that a mistake fits on a line
 
@@ -35,7 +35,7 @@ class Certificate:
     witness: tuple[int, int] | None
     radius: float | None
     mistakes: tuple[Mistake, ...]
-    _proof: Findings | Stuck
+    _proof: ProvedBounds | Stuck
     _staying: frozenset[int]  # the states of the mistakes at which it is better to stay for ever
 
     @property
@@ -98,7 +98,7 @@ def certificate_of(
     verdict: str,
     lower: float,
     upper: float,
-    proof: Findings | Stuck,
+    proof: ProvedBounds | Stuck,
     mistakes: Mistakes | None = None,
     radius: float | None = None,
 ) -> Certificate:

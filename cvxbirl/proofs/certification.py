@@ -32,7 +32,7 @@ from cvxbirl.proofs.regret import (
     narrow_regret,
     settled_regret,
 )
-from cvxbirl.proofs.writing import Findings, Question, Stuck
+from cvxbirl.proofs.writing import ProvedBounds, Question, Stuck
 
 BUDGET = 1100  # states in one dense rational solve: a 33 x 33 grid, in a few seconds
 MAX_BUDGET = 10_000  # the dense matrix of fractions then takes gigabytes
@@ -102,7 +102,7 @@ def certify(
         own = _completed(model, stopping, scope)
     else:
         own = Bracket(ExactPolicy(model, stopping))
-    return _decide(Findings(question, own), scope, budget)
+    return _decide(ProvedBounds(question, own), scope, budget)
 
 
 def assert_optimal(
@@ -120,7 +120,7 @@ def assert_optimal(
     return certificate
 
 
-def _decide(proof: Findings, scope: Array, budget: int) -> Certificate:
+def _decide(proof: ProvedBounds, scope: Array, budget: int) -> Certificate:
     """The first verdict that applies to a policy whose values are finite."""
     rounding = Rounding(proof.own)
     tolerance = proof.question.tolerance
@@ -155,7 +155,7 @@ def _completed(model: ExactRows, given: Array, scope: Array) -> Bracket:
     return own
 
 
-def _negligible_regret(proof: Findings, allowance: Fraction, budget: int) -> Regret:
+def _negligible_regret(proof: ProvedBounds, allowance: Fraction, budget: int) -> Regret:
     """Where every gain is rounding: bounds on one side of the allowance, and worth stating."""
     own = proof.own
     enough = NEGLIGIBLE_SHARE * Fraction(np.abs(own.values).max(), own.scale) + NEGLIGIBLE
@@ -169,7 +169,7 @@ def _negligible_regret(proof: Findings, allowance: Fraction, budget: int) -> Reg
 
 
 def _decisive_regret(
-    proof: Findings, tolerance: Fraction | None, scope: Array, budget: int
+    proof: ProvedBounds, tolerance: Fraction | None, scope: Array, budget: int
 ) -> Regret:
     """Bounds that meet the tolerance, or else lie above it, agree, and single out a witness."""
     own = proof.own
@@ -187,7 +187,7 @@ def _decisive_regret(
 
 
 def _judge(
-    proof: Findings, regret: Regret, tolerance: Fraction | None, scope: Array
+    proof: ProvedBounds, regret: Regret, tolerance: Fraction | None, scope: Array
 ) -> Certificate:
     """The verdict on a policy which is not proved optimal."""
     lower = outward(regret.lower, -1)

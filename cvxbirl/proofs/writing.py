@@ -35,7 +35,7 @@ class Question:
 
 
 @dataclass(eq=False)
-class Findings:
+class ProvedBounds:
     """What the prover found about a policy whose values are finite."""
 
     question: Question
@@ -80,7 +80,7 @@ class Stuck:
         yield "rival", self.question.entries(self.rival)
 
 
-def write(stream: TextIO, claim: dict[str, Any], proof: Findings | Stuck) -> None:
+def write(stream: TextIO, claim: dict[str, Any], proof: ProvedBounds | Stuck) -> None:
     """Write one JSON object, with the pairs last and a line for each state's.
 
     So neither the writer nor a reader need hold the whole model as text.

@@ -199,7 +199,7 @@ class _Loops:
         step, slack, support = self._slack()
         room = cp.Variable()
         states = np.flatnonzero(self.pairs.any(axis=1))
-        by_state = graph.mixture(self.pairs)[states][:, self.pairs.ravel()]
+        by_state = graph.policy_matrix(self.pairs)[states][:, self.pairs.ravel()]
         finite = by_state @ cp.exp(room - slack) <= 1 if soft else slack >= room
         return room, [finite, room <= 1, *support], step
 

@@ -103,7 +103,7 @@ def rival_pairs(mdp: MDP, taken: Array, twins: Array) -> Array:
 
 def slack_matrix(mdp: MDP) -> Sparse:
     """B, with δ = BV - R: a row for each pair, and a column for each state that is not terminal."""
-    matrix = (graph.mixture(mdp.available).T - mdp.discount * mdp.transitions).tocsr()
+    matrix = (graph.policy_matrix(mdp.available).T - mdp.discount * mdp.transitions).tocsr()
     return matrix[:, ~mdp.ends] if len(mdp.terminal) else matrix
 
 

@@ -267,6 +267,6 @@ class _SlackProgram(PolicySlacks):
         _, slack = bellman_slack(mdp, features.reward(box.weights(step) / size))
         # V is the policy's value when the slack of the policy's own actions averages zero.
         pairs = np.flatnonzero(mdp.available)
-        followed = graph.mixture(self.policy)[~mdp.ends][:, pairs] @ slack == 0
+        followed = graph.policy_matrix(self.policy)[~mdp.ends][:, pairs] @ slack == 0
         chosen = slack[np.searchsorted(pairs, self.pairs[rows])]
         return rows, cp.multiply(size / self.lengths(box)[rows], chosen), [followed]

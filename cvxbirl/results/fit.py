@@ -419,9 +419,9 @@ def folder_format() -> StoredFormat:
 
 def save_folder(fit: Fit, folder: Path) -> None:
     """Write fit.json, and the reward and the policy as tables for other programs."""
-    from cvxbirl.files.writing import Sheets
+    from cvxbirl.files.writing import TableWriters
 
-    sheets = Sheets(fit.states, fit.actions)
+    sheets = TableWriters(fit.states, fit.actions)
     contents: dict[str, Writer | str] = {
         FIT_FORMAT.head: _file_text(fit),
         "reward.csv": sheets.reward(fit.reward, fit.available),

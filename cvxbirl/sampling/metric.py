@@ -70,7 +70,7 @@ def _whitening(target: LogPosterior, fisher: Array, faces: Array) -> Array:
         _apply(np.sqrt, free.T @ fisher @ free),
         np.sqrt(2) * (prior.root @ free),
         prior.absolute[:, None] * free / np.sqrt(2),  # a Laplace variance is 2 scale²
-        (target.loose * target.spread[:, None] ** 2).T @ free / WIDEST,
+        (target.unpenalised * target.spread[:, None] ** 2).T @ free / WIDEST,
         faces,
     ]
     if ball:  # in which each weight is about 1/K

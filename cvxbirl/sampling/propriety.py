@@ -29,7 +29,7 @@ def require_proper(evaluate: Evaluator, mode: Array) -> None:
     at_mode = evaluate.point(mode)
     if target.boundary.ball or at_mode is None:
         return
-    level = target.loose  # the moves along which the prior's density never falls
+    level = target.unpenalised  # the moves along which the prior's density never falls
     if not level.size:
         return
     information = level.T @ at_mode.curvature.dense @ level

@@ -42,7 +42,7 @@ class LogPosterior:
     free: Array  # (K, F): the moves that keep the equalities, orthonormal in spread·w
 
     @cached_property
-    def loose(self) -> Array:
+    def unpenalised(self) -> Array:
         """(K, L), likewise: the free moves along which the prior's density never falls."""
         held = np.diag(self.prior.absolute)[self.prior.absolute > 0]
         level = _kernel(np.vstack([self.prior.root.toarray(), held]), self.spread)
@@ -178,10 +178,11 @@ def _held(target: LogPosterior, norm_weight: float) -> LogPosterior:
 
     Such a move is charged as if its features had their largest values everywhere.
     """
-    if not (loose := target.loose).size:
+    unpenalised = target.unpenalised
+    if not unpenalised.size:
         return target
     sizes, prior = target.problem.trimmed_features.sizes, target.prior
-    rows = np.sqrt(norm_weight) * np.linalg.qr(loose * sizes[:, None])[0].T * sizes
+    rows = np.sqrt(norm_weight) * np.linalg.qr(unpenalised * sizes[:, None])[0].T * sizes
     extra = LogDensity.flat(len(sizes), root=sp.csr_array(rows), target=np.zeros(len(rows)))
     return replace(target, prior=prior + extra)
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats
-from cvxbirl.model.graph import mixture
+from cvxbirl.model.graph import policy_matrix
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
@@ -71,7 +71,7 @@ def _draw_states(
     label: str,
 ) -> None:
     """States as nodes, and moves between them as arrows."""
-    moves = sp.csr_array(mixture(mdp.available) @ mdp.transitions)
+    moves = sp.csr_array(policy_matrix(mdp.available) @ mdp.transitions)
     points = place(moves, mdp.states, positions, "state")
     tails, heads = moves.nonzero()
     leaves = tails != heads
@@ -80,7 +80,7 @@ def _draw_states(
 
     def carried(on_pairs: Array) -> Array:
         """Σ_a x(s,a) T(s,a,s'), for each move."""
-        return (mixture(on_pairs) @ mdp.transitions)[tails, heads]
+        return (policy_matrix(on_pairs) @ mdp.transitions)[tails, heads]
 
     if len(tails):
         widths = carried(flows) if flows is not None and flows.ndim == 2 else None
