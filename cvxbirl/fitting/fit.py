@@ -21,7 +21,7 @@ from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import find_mode
 from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.sample_record import preference_record, sample_record
-from cvxbirl.fitting.task import Mode, Options
+from cvxbirl.fitting.task import NEGLIGIBLE, Mode, Options
 from cvxbirl.fitting.ties import share_of_ties
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Point
@@ -189,8 +189,7 @@ def findings_of(mode: Mode) -> Findings:
         details=objective.details(solution.weights),
         is_probability=is_probability,
         is_of_a_sample=is_probability and not objective.is_exact,
-        explains_nothing=not solution.beats_zero
-        or is_null(task.problem, mode.space, solution.weights),
+        explains_nothing=not solution.beats_zero or _ties_everything(mode),
         scale_known=solution.scale_known,
         null=mode.null,
         spread=mode.space.as_given.spread,
@@ -201,6 +200,21 @@ def findings_of(mode: Mode) -> Findings:
         standard_errors=mode.standard_errors,
         uncertainty=mode.uncertainty,
         notes=mode.notes,
+    )
+
+
+def _ties_everything(mode: Mode) -> bool:
+    """Whether all actions tie under the weights."""
+    task = mode.task
+    weights = mode.solution.weights
+    if not is_null(task.problem, mode.space, weights):
+        return False
+    point = mode.solution.point
+    if point is None or not task.objective.is_probability or task.objective.ignores_shaping:
+        return True
+    # An agent who picks whole paths can tell actions apart whose advantages all tie.
+    return bool(
+        weights @ (point.curvature @ weights[:, None])[:, 0] <= NEGLIGIBLE * task.baseline.size
     )
 
 

@@ -247,3 +247,14 @@ def test_a_small_fit_does_not_load_the_compiler():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "False\n", done.stderr
+
+
+def test_undiscounted_maxent_is_not_degenerate_at_discount_0():
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(4), 40, 10, "soft")
+    myopic = problem.replace(mdp=problem.mdp.replace(discount=0))
+    method = cb.likelihoods.TrajectoryMaxEnt(discounted=False) * cb.priors.Gaussian(1)
+    fit = cb.fit(myopic, method)
+    assert fit.weights == pytest.approx(cb.fit(problem, method).weights, abs=1e-5)
+    assert not fit.degenerate
+    constant = myopic.replace(features=np.ones((16, 1)), feature_names=["one"])
+    assert cb.fit(constant, "maxent", prior=cb.priors.Box(1, 2)).degenerate
