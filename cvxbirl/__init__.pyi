@@ -48,9 +48,9 @@ from .results.draws import load_draws as load_draws
 from .results.fit import Fit as Fit
 from .results.fit import load_fit as load_fit
 from .results.forecast import Forecast as Forecast
+from .results.likelihood_ratio import likelihood_ratio as likelihood_ratio
 from .results.mixture import Mixture as Mixture
 from .results.mixture import load_mixture as load_mixture
-from .results.reporting import likelihood_ratio as likelihood_ratio
 from .results.reporting import table as table
 from .sampling.sampling import sample_posterior as sample_posterior
 from .studies.comparison import compare as compare
