@@ -42,6 +42,10 @@ FIRST_REWARD = 1.0  # where the search starts
 # determined and still forecast worse than chance.
 OBSERVATIONS_A_WEIGHT = 20
 REJECTED = 1.92  # a fall in log evidence: half the 95% point of χ² on one degree of freedom
+# Errors reach back to the best fit, but draws do not, and a few decisions under a very wide prior
+# throw them far past the truth. So their prior is widened by this factor, or to this root mean
+# square of β·R if that is wider, and no further.
+DRAWS_WIDENING, DRAWS_REWARD = 2, 1.5
 LONGEST_STEP = 1.5  # in log λ, over which the evidence is integrated by one rule
 NO_EFFECT = 0.05  # weights determined; with fewer, a stronger prior would change nothing
 STEPS_A_DECADE = 10  # λ lies on a grid, so that rounding cannot change which is chosen
@@ -99,6 +103,9 @@ def weakest(task: Task[Differentiable], norm: LogDensity, best: Mode) -> Mode:
     the number of weights determined. So it is followed down from the best λ, a fit at a time.
     """
     least = _least_weight(task, norm)
+    if best.norm_weight is not None and task.options.for_draws:
+        widest = min(best.norm_weight / DRAWS_WIDENING, _weight_for(DRAWS_REWARD, task, norm))
+        least = max(least, _on_grid(widest))
     if best.norm_weight is None or best.norm_weight <= least:
         return best
     task = task.again(trace=Trace(task.trace.max_iterations, task.trace.report))

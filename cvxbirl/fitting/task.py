@@ -47,6 +47,7 @@ class Options:
     report: Callable[[str], None] = lambda text: None
     scheduler: str | None = None
     weakest: bool = False
+    for_draws: bool = False  # which must not be as wide as that; see auto.py
 
 
 @dataclass(frozen=True, eq=False)

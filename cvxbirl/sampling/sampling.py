@@ -85,7 +85,7 @@ def sample_posterior(
     Args:
         problem: the model, the expert and the features.
         method: as for `fit`, with a likelihood that is a probability, such as "causal-maxent",
-            "boltzmann" or "maxent". `Auto` is never flat: it is the widest Gaussian that the data
+            "boltzmann" or "maxent". `Auto` is never flat: it is a wide Gaussian that the data
             do not reject. Under it the draws also allow for people who differ.
         draws: kept from each chain. A chain that mixes slowly is run for longer, and thinned.
         chains: independent runs, whose agreement is the check.
@@ -115,7 +115,9 @@ def sample_posterior(
         )
     generator = np.random.default_rng(rng)
     with progress_line(progress) as report:
-        options = Options(errors=None, generator=generator, report=report, weakest=True)
+        options = Options(
+            errors=None, generator=generator, report=report, weakest=True, for_draws=True
+        )
         prepared = prepare(problem, posterior, options)
         evaluate = Evaluator(prepared.target)
         require_proper(evaluate, prepared.mode)

@@ -9,6 +9,7 @@ from scipy.special import expit, log_expit
 
 import cvxbirl as cb
 from cvxbirl import switches
+from cvxbirl.fitting.parsing import parse_prior
 
 P = cb.priors
 
@@ -48,7 +49,8 @@ def test_errors_are_those_of_the_weakest_strength_that_the_evidence_does_not_rej
     )
     np.testing.assert_allclose(fit.standard_errors**2, variances + (modes - fit.weights) ** 2, 1e-3)
     draws = cb.sample_posterior(fit.problem, "causal-maxent", 100, 1, workers=1)
-    assert draws.prior.startswith(f"RewardNorm(weight={weakest:g},")
+    widest = min(fit.provenance["auto_weight"] / 2, len(ones) / 2 / 1.5**2)
+    assert parse_prior(draws.prior).weight == pytest.approx(max(weakest, widest), rel=0.15)
 
 
 def test_errors_on_demand_allow_for_the_strength_too(monkeypatch):
