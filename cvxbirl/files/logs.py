@@ -27,12 +27,12 @@ from cvxbirl.numerics.arrays import Array, first
 TRAJECTORY = ("trajectory", "episode", "episode_id")
 RENAME_FLAG = 'write it as a column "terminated" or "truncated", set on each episode\'s last step'
 
-_OPTIONAL = ("step", "next_state", "goal", "count", *FLAGS)
+_OPTIONAL = ("step", "next_state", "goal", "count", "cluster", *FLAGS)
 _TRUE = ("1", "true", "t", "yes")
 _FALSE = ("0", "false", "f", "no")
 _EXACT_NAMES = "set exact_names = true in problem.toml"
 # The keys of columns that cannot be the trajectories' names under another heading.
-_NO_NAMES = re.compile(r"state|action|step|goal|count|reward|index|unnamed\d+|")
+_NO_NAMES = re.compile(r"state|action|step|goal|count|cluster|reward|index|unnamed\d+|")
 _FLAG_ADVICE = (
     'If "done" is also set at time limits, as in old Gym, give the columns "terminated" and '
     '"truncated" in its place. If an automatic reset adds a row after each ending, delete it.'
@@ -58,6 +58,7 @@ class Log:
     ) -> None:
         table = Table(source, role, ["state", "action"])
         self.table = table
+        self.exact_names = exact_names
         read = ["state", "action", table.filled(*TRAJECTORY) or "trajectory", *_OPTIONAL]
         self.notes = unread_notes(table, read, flags=RENAME_FLAG, weights=RENAME_COUNT)
         self.has_successors = bool(table.filled("next_state"))
@@ -88,11 +89,15 @@ class Log:
             goal = table.indices("goal", states, optional=True)
             goals = trajectories.one_each(goal, goal != NONE, "goal")
         counts = trajectories.counts()
+        remedy = None if self.exact_names else _EXACT_NAMES
+        clusters = trajectories.clusters(table.filled("cluster"), remedy)
         trajectory, step, state, action, successor = (
             rows[self.order] for rows in (trajectories.member, self.step, state, action, successor)
         )
         try:
-            return from_log(trajectory, step, state, action, goals, names, counts, successor)
+            return from_log(
+                trajectory, step, state, action, goals, names, counts, successor, clusters
+            )
         except InputError as error:
             raise self.renamed(error) from None
 

@@ -48,6 +48,7 @@ def from_panel(
     final: Iterable[Any] = (),
     count: str | None = None,
     period: Any = None,
+    cluster: str | None = None,
     endless: str | None = None,
 ) -> Problem:
     """A problem from a panel, with its transitions estimated.
@@ -69,6 +70,7 @@ def from_panel(
         count: a column that says how many individuals each one stands for.
         period: a number, or a pandas frequency such as "B" or "Q". By default it is read from
             the rows' spacing, if that has only one reading.
+        cluster: a column, such as a market. Individuals that share its value may be correlated.
         endless: at discount 1, whether never ending is "allowed" or "forbidden"; see `MDP`.
 
     Returns:
@@ -80,7 +82,7 @@ def from_panel(
     table = Table(frame, "panel", [id, time, choice, *edges])
     unread = unread_notes(
         table,
-        [id, time, choice, *edges, *filter(None, [count])],
+        [id, time, choice, *edges, *filter(None, [count, cluster])],
         flags="name the choices that end an episode with final= (--final), and drop the column",
         weights="name it with count= (--count)",
     )
@@ -91,7 +93,7 @@ def from_panel(
     grid = _Grid({name: levels(table, name, edges[name]) for name in edges}, len(actions))
     people = Sequences.of(table, id)
     counted = periods(people, time, period)
-    demos = _trajectories(people, counted.steps, choice, count, grid, action, endings)
+    demos = _trajectories(people, counted.steps, choice, count, cluster, grid, action, endings)
     demos = demos.replace(step_length=counted.length)
     notes = [*unread, *counted.notes, *rare_notes(table, demos, actions.labels)]
     ends = [END] if endings.any() else []
@@ -174,6 +176,7 @@ def _trajectories(
     step: Array,
     choice: str,
     count: str | None,
+    cluster: str | None,
     grid: _Grid,
     action: Array,
     endings: Array,
@@ -200,6 +203,7 @@ def _trajectories(
         np.full(len(people.names), NONE),
         people.names,
         None if count is None else people.counts(count),
+        clusters=people.clusters(cluster),
     )
     following = np.where(endings[demos.action], grid.size, demos.next_state)
     return demos.replace(next_state=following)

@@ -78,6 +78,17 @@ class Sequences:
         given |= ~np.isin(self.member, self.member[given])  # so that it is refused
         return self.one_each(self.table.amounts(column, needed=given), given, column)
 
+    def clusters(self, column: str | None, remedy: str | None = RENAME) -> Array | None:
+        """Each sequence's label in this column, if one is named. `remedy` is as for `of`."""
+        if column is None:
+            return None
+        self.table.require(column)
+        clusters = Sequences.of(self.table, column, remedy)
+        if remedy is not None:
+            clusters.refuse_slips(None, remedy)
+        own = self.one_each(clusters.member, np.ones(len(self.table), bool), column)
+        return np.array(clusters.names, object)[own]
+
     def one_each(self, values: Array, given: Array, column: str) -> Array:
         """The one value that each sequence's rows give, or NONE."""
         result = np.full(len(self.names), NONE, values.dtype)

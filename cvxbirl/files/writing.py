@@ -105,6 +105,8 @@ class TableWriters:
             columns["goal"] = self.states[demos.goals[trajectory]]
         if demos.is_weighted:
             columns["count"] = _plain_numbers(demos.weights)[trajectory]
+        if demos.clusters is not None:
+            columns["cluster"] = np.array([*map(escape, demos.clusters)], object)[trajectory]
         order = np.lexsort((step, trajectory))
         return _columns({name: column[order] for name, column in columns.items()})
 

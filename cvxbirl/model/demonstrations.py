@@ -21,6 +21,7 @@ from cvxbirl.numerics.arrays import Array, first, frozen
 NONE = -1  # no action, no goal, or a state that was not seen
 DECISION_COLUMNS = ("step", "state", "action", "next_state")  # beside its trajectory
 _ANY_INDEX = 2**31  # bounds states and actions until a model is known
+_NO_LABEL = ("", "None", "nan", "<NA>", "NaT")  # how Python and pandas print a missing value
 JITTER = 0.25  # of a step: a time may be so early or late
 
 
@@ -34,6 +35,8 @@ class Demonstrations:
         goals: for each trajectory, the terminal state it is bound for, or None.
         names: a label for each trajectory.
         weights: for each trajectory, how many copies of it there are. 1 by default.
+        clusters: for each trajectory, a label, such as its driver or market. Trajectories that
+            share one may be correlated: errors allow for that, and `compare` keeps them together.
 
     Attributes:
         trajectory: for each decision, the index of its trajectory.
@@ -53,6 +56,7 @@ class Demonstrations:
     names: tuple[str, ...]
     weights: Array  # one for each trajectory, and positive
     step_length: float = 1.0
+    clusters: Array | None = None  # a label for each trajectory, as text
 
     @needs_memory("reading the demonstrations", "trajectories")
     def __init__(
@@ -61,6 +65,7 @@ class Demonstrations:
         goals: Iterable[int | None] | None = None,
         names: Iterable[Any] | None = None,
         weights: Any = None,
+        clusters: Iterable[Any] | None = None,
     ) -> None:
         if not isinstance(trajectories, Iterable):
             raise InputError("trajectories must be a list of sequences of (state, action).")
@@ -77,7 +82,7 @@ class Demonstrations:
         if bound_for.shape != (len(tables),):
             raise InputError(f"goals must have one entry for each of {len(tables)} trajectories.")
         labels = as_labels(names, len(tables), "names")
-        log = from_log(trajectory, step, state, action, bound_for, labels, weights)
+        log = from_log(trajectory, step, state, action, bound_for, labels, weights, None, clusters)
         vars(self).update(vars(log))
 
     def __len__(self) -> int:
@@ -92,7 +97,17 @@ class Demonstrations:
         return np.split(np.column_stack([self.state, self.action]), self.firsts[1:])
 
     def __repr__(self) -> str:
-        return f"Demonstrations({len(self)} trajectories, {len(self.state)} decisions)"
+        within = "" if self.clusters is None else f" in {self.cluster.max() + 1} clusters"
+        return f"Demonstrations({len(self)} trajectories{within}, {len(self.state)} decisions)"
+
+    @cached_property
+    def cluster(self) -> Array:
+        """Each trajectory's cluster, numbered from 0 as they first appear; by default its own."""
+        if self.clusters is None:
+            return frozen(np.arange(len(self)))
+        numbers: dict[str, int] = {}
+        found = [numbers.setdefault(label, len(numbers)) for label in self.clusters.tolist()]
+        return frozen(np.array(found))
 
     @cached_property
     def firsts(self) -> Array:
@@ -155,6 +170,7 @@ class Demonstrations:
             goals=self.goals[kept],
             names=names,
             weights=self.weights[kept],
+            clusters=None if self.clusters is None else self.clusters[kept],
             **columns,
         )
 
@@ -245,17 +261,27 @@ def picked(demos: Demonstrations, chosen: Array) -> Demonstrations:
         goals=demos.goals[chosen],
         names=tuple(demos.names[index] for index in chosen.tolist()),
         weights=demos.weights[chosen],
+        clusters=None if demos.clusters is None else demos.clusters[chosen],
         **{name: getattr(demos, name)[rows] for name in DECISION_COLUMNS},
     )
 
 
 def concatenated(logs: Sequence[Demonstrations]) -> Demonstrations:
-    """The trajectories of all these logs, one log after another."""
+    """The trajectories of all these logs, one log after another.
+
+    A cluster's label means the same in each. If only some logs have clusters, a trajectory of the
+    others is in the cluster of its own name.
+    """
+    clusters = None
+    if any(log.clusters is not None for log in logs):
+        labels = [log.names if log.clusters is None else log.clusters for log in logs]
+        clusters = np.concatenate([np.array(each, object) for each in labels])
     columns = (*DECISION_COLUMNS, "goals", "weights")
     lengths = np.concatenate([np.bincount(log.trajectory) for log in logs])
     return logs[0].replace(
         trajectory=np.repeat(np.arange(len(lengths)), lengths),
         names=tuple(name for log in logs for name in log.names),
+        clusters=clusters,
         **{name: np.concatenate([getattr(log, name) for log in logs]) for name in columns},
     )
 
@@ -269,6 +295,7 @@ def from_log(
     names: Iterable[str],
     weights: Any = None,
     next_state: Array | None = None,
+    clusters: Iterable[Any] | None = None,
 ) -> Demonstrations:
     """Demonstrations from rows sorted by trajectory and step. A row with no action is a stop.
 
@@ -287,6 +314,7 @@ def from_log(
         goals=goals,
         names=names,
         weights=_checked_weights(weights, names),
+        clusters=None if clusters is None else _checked_clusters(clusters, names),
     )
     if (continues & (action == NONE)).any():
         raise InputError(
@@ -327,6 +355,21 @@ def _checked_weights(weights: Any, names: tuple[str, ...]) -> Array:
             f"{weights[first(wrong)]:g}. Give its number of copies, which is zero or more."
         )
     return weights
+
+
+def _checked_clusters(clusters: Any, names: tuple[str, ...]) -> Array:
+    """Each trajectory's cluster, as text."""
+    is_list = isinstance(clusters, Iterable) and not isinstance(clusters, str)
+    labels = [str(label) for label in clusters] if is_list else []
+    if len(labels) != len(names):
+        raise InputError(f"clusters must have one label for each of {len(names)} trajectories.")
+    for name, label in zip(names, labels):
+        if label.strip() in _NO_LABEL:
+            raise InputError(
+                f'demonstrations: trajectory "{name}" has no cluster. Give it one, which may be '
+                "its own."
+            )
+    return np.array(labels, object)
 
 
 def _continues(trajectory: Array, step: Array) -> Array:

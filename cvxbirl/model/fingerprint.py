@@ -44,4 +44,9 @@ def model_fingerprint(mdp: MDP) -> str:
 
 def _parts(demos: Demonstrations) -> list[Array]:
     columns = [demos.trajectory, demos.step, demos.state, demos.action, demos.next_state]
-    return [*columns, demos.goals, *([demos.weights] if demos.is_weighted else [])]
+    parts = [*columns, demos.goals]
+    if demos.is_weighted:
+        parts.append(demos.weights)
+    if demos.clusters is not None:
+        parts.append(-demos.cluster)  # negated, so that they are never taken for weights
+    return parts
