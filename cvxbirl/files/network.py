@@ -16,7 +16,7 @@ from cvxbirl.files.spelling import refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.times import in_time_order
 from cvxbirl.files.unread import RENAME_COUNT, unread_notes
-from cvxbirl.model.demonstrations import Demonstrations, from_log
+from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
 from cvxbirl.model.labels import as_labels, choice, listing, suggestion
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
@@ -26,11 +26,21 @@ from cvxbirl.numerics.arrays import Array, Sparse, first
 LINK_COLUMNS = ("link", "from", "to")
 TRIP_COLUMNS = ("trip", "step", "link")
 TURN_COLUMNS = ("from_link", "to_link")
+_GAP_REMEDY = (
+    'Add the links between them or, if that part of the trip was not recorded, pass gaps="skip" '
+    "(--gaps skip)."
+)
 
 
 @needs_memory("reading the network", "links or trips")
 def from_network(
-    links: Any, trips: Any, turns: Any = None, *, unlisted_turns: str = "open"
+    links: Any,
+    trips: Any,
+    turns: Any = None,
+    *,
+    unlisted_turns: str = "open",
+    cluster: str | None = None,
+    gaps: str | None = None,
 ) -> Problem:
     """A route-choice problem, with certain moves and discount 1, in which trips must end.
 
@@ -44,6 +54,10 @@ def from_network(
             puts a trip's links in order, and may be a number or a time.
         turns: columns `from_link` and `to_link`.
         unlisted_turns: "open", with zeros for the turns' features, or "closed".
+        cluster: a column of `trips`, such as the driver. Trips that share its value may be
+            correlated.
+        gaps: "skip" reads links that do not join as a gap in the record, as when a GPS signal is
+            lost. The turns on either side count, and the trip keeps its destination.
 
     Returns:
         A problem whose state i is the link in row i, under its own label. The terminal states
@@ -53,6 +67,7 @@ def from_network(
     only_listed = choice(unlisted_turns, ("open", "closed"), "value of unlisted_turns") == "closed"
     if only_listed and turns is None:
         raise InputError('unlisted_turns="closed" needs a table of the turns that are allowed.')
+    skips_gaps = gaps is not None and choice(gaps, ("skip",), "value of gaps") == "skip"
     notes: list[str] = []
     roads = _Roads(Table(links, "links", LINK_COLUMNS))
     names, values = _attributes(roads.table, LINK_COLUMNS, notes)
@@ -74,8 +89,9 @@ def from_network(
     demos = None
     if trips is not None:
         table = Table(trips, "trips", TRIP_COLUMNS)
-        notes += unread_notes(table, [*TRIP_COLUMNS, "count"], weights=RENAME_COUNT)
-        demos = roads.trips(table, mdp)
+        read = [*TRIP_COLUMNS, "count", *filter(None, [cluster])]
+        notes += unread_notes(table, read, weights=RENAME_COUNT)
+        demos = roads.trips(table, mdp, cluster, skips_gaps, notes)
     features = sp.diags_array(1.0 * mdp.available.ravel()) @ features
     labels = as_labels(names, len(names), "The attributes of the links and turns")
     return Problem(mdp, demos, features, labels, notes=notes)
@@ -141,16 +157,24 @@ class _Roads:
         table.refuse_repeats(pairs, "turn")
         return pairs
 
-    def trips(self, table: Table, mdp: MDP) -> Demonstrations:
-        """Each trip's turns, and then its arrival."""
+    def trips(
+        self, table: Table, mdp: MDP, cluster: str | None, skips_gaps: bool, notes: list[str]
+    ) -> Demonstrations:
+        """Each trip's turns, and then its arrival. The turn into a gap was not seen."""
         trips = Sequences.of(table, "trip")
         steps = in_time_order(table, "step")
         trips.refuse_slips(steps)
         link = self._find(table, "link")
         order = trips.order(steps, "step")
         earlier, later = trips.neighbours(order)
-        remedy = "Add the links between them, or split the trip in two."
-        self._refuse_breaks(table, later, link[earlier], link[later], remedy, trips)
+        before_gap = np.zeros(len(link), bool)
+        if skips_gaps:
+            before_gap[earlier] = self.head[link[earlier]] != self.tail[link[later]]
+            notes += _gaps_notes(trips, order, before_gap)
+            joined = ~before_gap[earlier]
+            earlier = earlier[joined]
+            later = later[joined]
+        self._refuse_breaks(table, later, link[earlier], link[later], _GAP_REMEDY, trips)
         action = np.full(len(link), self.n_actions - 1)
         action[earlier] = self.exit[link[later]]
         banned = ~mdp.available[link[earlier], action[earlier]]
@@ -166,11 +190,18 @@ class _Roads:
         link = link[order]
         action = action[order]
         step = np.arange(len(trip)) - np.searchsorted(trip, trip)
-        arrives = action == self.n_actions - 1
+        seen = ~before_gap[order]
+        arrives = seen & (action == self.n_actions - 1)
         goals = len(self.links) + self.head[link[arrives]]
-        demos = from_log(trip, step, link, action, goals, trips.names, trips.counts())
-        following = np.where(demos.continues, demos.next_state, demos.goals[demos.trajectory])
-        return demos.replace(next_state=following)
+        following = np.where(arrives, goals[trip], np.roll(link, -1))
+        return from_log(
+            *(column[seen] for column in (trip, step, link, action)),
+            goals,
+            trips.names,
+            trips.counts(),
+            following[seen],
+            trips.clusters(cluster),
+        )
 
     def _pairs(self, source: Array, onto: Array) -> Array:
         """The pair of each turn from a link `source` to a link `onto`."""
@@ -206,7 +237,7 @@ class _Roads:
                     f'{trips.name(row)} has the link "{self.links.labels[one]}" twice running. If '
                     "it was logged again, as for each GPS point, keep one row. If the trip turned "
                     f"back, name the link of the other direction, which needs its own row in "
-                    f"{self.table.name}.",
+                    f'{self.table.name}. If links are missing, pass gaps="skip" (--gaps skip).',
                 )
             if self._ends(one) & self._ends(other):
                 remedy = (
@@ -269,6 +300,24 @@ def _attributes(table: Table, keys: tuple[str, ...], notes: list[str]) -> tuple[
     columns = [table.numbers(place, advice=NO_FEATURE) for place in places]
     values = np.reshape(columns, (len(places), len(table)))
     return [table.headers[place] for place in places], sp.csr_array(values.T)
+
+
+def _gaps_notes(trips: Sequences, order: Array, before_gap: Array) -> list[str]:
+    """Notes on the gaps, given the rows' order and the mask of the rows that one follows."""
+    name = trips.table.name
+    notes = []
+    if before_gap.any():
+        notes.append(
+            f"{name}: {before_gap.sum():,} gaps in {len(np.unique(trips.member[before_gap])):,} "
+            "trips are skipped. Each trip is bound for the end of its last link."
+        )
+    late = (before_gap & (trips.previous(order) == NONE)).sum()
+    if late:
+        notes.append(
+            f"{name}: {late:,} trips have a gap after their first link, so a forecast starts them "
+            "after it. To start them on that link, give the demand (`start`, or --demand)."
+        )
+    return notes
 
 
 def _unlisted_note(table: Table, attributes: list[str], unlisted: int) -> list[str]:

@@ -102,3 +102,16 @@ def test_junctions_that_differ_in_case_are_never_merged():
     assert fingerprint(cb.from_network(numbered, TRIPS)) == fingerprint(
         cb.from_network(LINKS, TRIPS)
     )
+
+
+def test_a_trip_keeps_its_goal_and_its_seen_turns_across_a_gap(tmp_path):
+    links = pd.concat([LINKS, pd.DataFrame([("cd", "c", "d", 1.0, "")], columns=LINKS.columns)])
+    traces = trips(*["in ab cd"] * 2, "in in ab bc cd", "in ac cd", "in cd")
+    with pytest.raises(cb.InputError, match='gaps="skip"'):
+        cb.from_network(links, traces)
+    problem = cb.from_network(links, traces, gaps="skip")
+    assert {problem.mdp.states[goal] for goal in problem.demos.goals} == {"junction d"}
+    assert cb.fit(problem, LIKELIHOOD).weights == pytest.approx([-np.log(3)], abs=1e-5)
+    assert "4 gaps in 4 trips" in problem.notes[1] and "2 trips" in problem.notes[2]
+    cb.save(problem, tmp_path)
+    assert fingerprint(cb.load(tmp_path)) == fingerprint(problem)
