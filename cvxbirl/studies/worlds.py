@@ -1,5 +1,6 @@
 """Seeded worlds with known rewards. Each is a `Problem` with a reward and no expert yet."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -22,6 +23,10 @@ from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, Seed, Sparse
 from cvxbirl.planning.sampling import check_sample_size
 
+CELLS_PER_OBJECT = 50  # in objectworld, for each colour
+# The highway's actions: what each adds to the lane, and to the speed.
+DRIVING = {"keep": (0, 0), "left": (-1, 0), "right": (1, 0), "faster": (0, 1), "slower": (0, -1)}
+
 
 @needs_memory("building the world", "states")
 def gridworld(size: int = 8, discount: float = 0.95, slip: float = 0.3, rng: Seed = 0) -> Problem:
@@ -39,20 +44,91 @@ def gridworld(size: int = 8, discount: float = 0.95, slip: float = 0.3, rng: See
 
 
 @needs_memory("building the world", "states")
-def objectworld(size: int = 16, discount: float = 0.9, slip: float = 0.3, rng: Seed = 0) -> Problem:
-    """A grid with red and blue objects, after Levine, Popović and Koltun (2011).
+def objectworld(
+    size: int = 16, discount: float = 0.9, slip: float = 0.3, rng: Seed = 0, *, colours: int = 2
+) -> Problem:
+    """A grid with coloured objects, after Levine, Popović and Koltun (2011).
 
     A cell pays 1 within 3 of a red object and 2 of a blue one, and -1 within 3 of a red one
-    alone. Each feature sees only one colour, so no weights fit the reward exactly.
+    alone. Each feature sees only one colour, so no weights fit the reward exactly. Further
+    `colours` only distract: each adds objects and five features, and changes no reward.
     """
     mdp = _grid(whole(size, "size", 4), discount, slip)
     cells = np.column_stack(np.divmod(np.arange(size * size), size))
-    objects = np.random.default_rng(rng).permutation(cells)[: 2 * max(1, size * size // 50)]
-    red, blue = (KDTree(objects[colour::2]).query(cells)[0] for colour in (0, 1))
-    reaches = range(1, 6)
-    features = np.column_stack([far <= reach for far in (red, blue) for reach in reaches])
-    names = [f"{colour}_within_{reach}" for colour in ("red", "blue") for reach in reaches]
-    return Problem(mdp, None, features, names, (red <= 3) * np.where(blue <= 2, 1.0, -1.0))
+    each = max(1, len(cells) // CELLS_PER_OBJECT)
+    if whole(colours, "colours", 2) * each > len(cells):
+        raise InputError(f"colours must be at most {len(cells) // each}: a cell holds one object.")
+    places = np.random.default_rng(rng).permutation(cells)
+    objects = {"red": places[0 : 2 * each : 2], "blue": places[1 : 2 * each : 2]}
+    for colour in range(2, colours):
+        objects[f"colour_{colour + 1}"] = places[colour * each : (colour + 1) * each]
+    distance = {colour: KDTree(own).query(cells)[0] for colour, own in objects.items()}
+    features = {
+        f"{colour}_within_{reach}": distance[colour] <= reach
+        for colour in objects
+        for reach in range(1, 6)
+    }
+    reward = (distance["red"] <= 3) * np.where(distance["blue"] <= 2, 1.0, -1.0)
+    return Problem(mdp, None, np.column_stack(list(features.values())), list(features), reward)
+
+
+@needs_memory("building the world", "lanes or speeds")
+def highway(
+    lanes: int = 3,
+    speeds: int = 3,
+    spacing: int = 4,
+    discount: float = 0.9,
+    slip: float = 0.3,
+    rng: Seed = 0,
+) -> Problem:
+    """Overtake slower cars without hitting them, after Abbeel and Ng (2004).
+
+    The cars are `spacing` lengths apart, each in a random lane. A state is the driver's lane and
+    speed, the gap to the next car, and the lanes of the next two. A step closes the gap by the
+    speed, and an action changes the lane or the speed by one. A change of lane fails with a chance
+    that rises from 0 at the lowest speed to `slip` at the highest. Passing a car in its own lane is
+    a collision. The driver likes speed and the right-hand lane, by amounts that `rng` varies.
+    """
+    if whole(spacing, "spacing", 1) < whole(speeds, "speeds", 2):
+        raise InputError(f"spacing must be at least speeds, {speeds}: a step passes one car.")
+    if positive(slip, "slip", or_zero=True) > 1:
+        raise InputError(f"slip must be a probability, not {slip}.")
+    shape = (whole(lanes, "lanes", 2), speeds, spacing, lanes, lanes)
+    n_states = math.prod(shape)
+    check_size(n_states, len(DRIVING))
+    # The axes are the state, the action, whether a change of lane fails, and a new car's lane.
+    lane, gear, gap, near, far = np.indices(shape).reshape(len(shape), -1, 1, 1, 1)
+    steer, accelerate = np.array(list(DRIVING.values())).T.reshape(2, -1, 1, 1)
+    fails = np.array([[False], [True]])
+    risk = slip * gear / (speeds - 1)
+    chances = np.where(fails, risk, 1 - risk) * np.full((len(DRIVING), 1, lanes), 1 / lanes)
+    next_lane = np.where(fails, lane, (lane + steer).clip(0, lanes - 1))
+    passes = gear >= gap  # both count from 0, for a speed and a gap of 1
+    after = (
+        next_lane,
+        (gear + accelerate).clip(0, speeds - 1),
+        (gap - gear - 1) % spacing,
+        np.where(passes, far, near),
+        np.where(passes, np.arange(lanes), far),
+    )
+    successors = np.ravel_multi_index(np.broadcast_arrays(*after), shape).reshape(-1, 2 * lanes)
+    transitions = _rows(successors, chances.reshape(successors.shape), n_states)
+    states = [
+        "lane {}, speed {}, gap {}, cars in {} and {}".format(*np.add(state, 1))
+        for state in np.ndindex(shape)
+    ]
+    mdp = MDP(transitions, discount, states=states, actions=DRIVING)
+    features = {
+        "collision": (chances * (passes & (next_lane == near))).sum(axis=(2, 3)).round(14),
+        **{f"lane_{number + 1}": lane[..., 0, 0] == number for number in range(lanes)},
+        **{f"speed_{number + 1}": gear[..., 0, 0] == number for number in range(speeds)},
+    }
+    values = np.stack(np.broadcast_arrays(*features.values()), axis=-1)
+    crash, right, haste = np.array([5, 0.5, 2]) * np.random.default_rng(rng).uniform(0.5, 1.5, 3)
+    weights = np.concatenate(
+        [[-crash], np.linspace(0, right, lanes), np.linspace(0, haste, speeds)]
+    )
+    return Problem(mdp, None, values, list(features), values @ weights)
 
 
 @needs_memory("building the world", "states, successors or features")
@@ -133,6 +209,7 @@ def road_network(links: int = 300, goals: int = 5, rng: Seed = 0) -> Problem:
 WORLDS: dict[str, Callable[..., Problem]] = {
     "gridworld": gridworld,
     "objectworld": objectworld,
+    "highway": highway,
     "random": random_model,
     "machine-replacement": machine_replacement,
     "road-network": road_network,
