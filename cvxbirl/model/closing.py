@@ -13,7 +13,7 @@ from scipy.sparse import csgraph
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.checks import indices
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, shares
+from cvxbirl.numerics.arrays import Array, entry_rows, shares
 
 if TYPE_CHECKING:
     from cvxbirl.model.mdp import MDP
@@ -34,8 +34,18 @@ def without(mdp: "MDP", states: Any, pairs: Any) -> "MDP":
             "without: every state of `initial` is closed or a dead end. Close less, or first give "
             "other starts with mdp.replace(initial=...)."
         )
+
+    def turned_back(pair: Array, successor: Array) -> Array:
+        """A move into a closed state stays put instead."""
+        return np.where(live[successor], successor, pair // mdp.n_actions)
+
+    given = mdp.given
+    pair = entry_rows(given)
+    entries = given.data * offered.ravel()[pair], (pair, turned_back(pair, given.indices))
+    kept = np.flatnonzero(offered)
     return mdp.derived(
-        _turned_back(mdp, offered, live),
+        sp.csr_array(entries, shape=given.shape),
+        estimation=mdp.estimation and mdp.estimation.carried(kept, kept, turned_back),
         terminal=mdp.ends | ~live,
         initial=None if mdp.initial is None else _among(mdp.initial, live),
     )
@@ -49,14 +59,6 @@ def _live(mdp: "MDP", offered: Array, allowed: Array) -> Array:
         _, component = csgraph.connected_components(steps, connection="strong")
         ways_on |= (np.bincount(component)[component] > 1) | (steps.diagonal() > 0)
     return graph.reaching(steps, ways_on)
-
-
-def _turned_back(mdp: "MDP", offered: Array, live: Array) -> Sparse:
-    """The offered pairs' transitions, where a move into a closed state stays put instead."""
-    given = mdp.given
-    pair = entry_rows(mdp.given)
-    successor = np.where(live[given.indices], given.indices, pair // mdp.n_actions)
-    return sp.csr_array((given.data * offered.ravel()[pair], (pair, successor)), shape=given.shape)
 
 
 def _among(initial: Array, live: Array) -> Array:

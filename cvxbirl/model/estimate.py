@@ -4,8 +4,9 @@ An action that was never chosen in a state is evidence against it, and closing i
 evidence away. So which pairs are available is never guessed, and `pools` estimates the outcomes.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,14 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.estimation import UNSEEN, Estimation
+from cvxbirl.model.estimation import UNSEEN, Estimation, Source, observed_steps
 from cvxbirl.model.labels import as_labels, choice, listing
 from cvxbirl.model.mdp import MDP, check_size
+from cvxbirl.model.noise import Factor, Outcomes
 from cvxbirl.model.notes import Note, NoteKind
-from cvxbirl.model.pools import OFF_GRID, shrink
+from cvxbirl.model.pools import OFF_GRID, shrunk_table
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse, first
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, incidence
 
 THIN = 5  # a pair with fewer observations than this is counted in the note as thinly observed
 NOTED_ACTIONS = 12  # the most actions whose pools the note lists
@@ -110,12 +112,11 @@ def estimate_problem(
     unseen = None if unseen is None else choice(unseen, UNSEEN, "value of unseen")
     offered = log.available(unseen, available, stops_are_cuts)
     live = log.ends | offered.any(axis=1)
-    outcomes, pools = _outcomes(log.moves, offered, live, _grids(coordinates, log.ends))
-    if successors is not None:
-        outcomes = _within(outcomes, successors + log.moves, live)
-    estimation = Estimation(log.fate_of_unseen(unseen, offered))
+    estimator = LogEstimator(offered, live, tuple(_grids(coordinates, log.ends)), successors)
+    outcomes, pools = estimator.with_pools(demos)
+    estimation = Estimation.of(demos, estimator, outcomes, log.fate_of_unseen(unseen, offered))
     mdp = MDP(
-        outcomes,
+        outcomes.transitions,
         discount,
         terminal=log.ends | ~live,
         states=states,
@@ -128,6 +129,96 @@ def estimate_problem(
     if estimation.unseen == "closed":
         notes.append(SEEN_ONLY)
     return Problem(mdp, demos, notes=notes)
+
+
+@dataclass(frozen=True, eq=False)
+class LogEstimator:
+    """The `Estimator` of a log: one table, with a row for each pair.
+
+    Attributes:
+        offered: (S, A) mask of the available pairs.
+        live: (S,) mask of the states that can be entered.
+        grids: (S, D) coordinates, one array for each way to order the states.
+        successors: (S*A, S), positive at the only moves that are possible beside those seen.
+    """
+
+    kind: ClassVar[str] = "log"
+    offered: Array
+    live: Array
+    grids: tuple[Array, ...]
+    successors: Sparse | None
+
+    def __call__(self, log: Demonstrations) -> Outcomes:
+        return self.with_pools(log)[0]
+
+    def with_pools(self, log: Demonstrations) -> tuple[Outcomes, dict[int, str]]:
+        """The estimate, and each action's pool in words."""
+        shape = self.offered.size, len(self.live)
+        moves = observed_steps(log, shape)
+        table, pools = shrunk_table(moves, self.offered, self.live, self.grids)
+        outcomes = table.probabilities
+        if self.successors is not None:
+            outcomes = _within(outcomes, self.successors + moves, self.live)
+        pair = entry_rows(outcomes)
+        seen = table.cells(log.state * self.offered.shape[1] + log.action, log.next_state)
+        factor = Factor(table, seen, table.cells(pair, outcomes.indices))
+        return Outcomes(shape, pair, outcomes.indices, outcomes.data, [factor]), pools
+
+    def arrays(self) -> dict[str, Array]:
+        arrays = {"offered": self.offered, "live": self.live, "grids": np.array(self.grids, int)}
+        if self.successors is not None:
+            arrays["successors"] = np.array(self.successors.nonzero())
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "LogEstimator":
+        offered = arrays["offered"]
+        successors = None
+        if "successors" in arrays:
+            pairs, states = arrays["successors"]
+            successors = incidence(pairs, states, (offered.size, len(offered)))
+        return cls(offered, arrays["live"], tuple(arrays["grids"]), successors)
+
+
+def estimated_without(mdp: MDP, names: Collection[str]) -> MDP:
+    """The model as it would be if the trajectories of these names had not been in its log.
+
+    It has the same states and available pairs, and may rule out a step of those trajectories. A
+    model that was built from an estimate gains no move that it lacks, and does not keep the new
+    estimate's noise.
+    """
+    estimation = mdp.estimation
+    if estimation is None or not estimation.can_be_repeated:
+        raise InputError("The model does not hold the log that it was estimated from.")
+    left_out = set(names)
+
+    def again(source: Source, prefix: str) -> tuple[Demonstrations, Outcomes]:
+        assert source.log is not None and source.estimator is not None
+        kept = np.array([prefix + name not in left_out for name in source.log.names])
+        if (source.log.next_state[kept[source.log.trajectory]] == NONE).all():
+            raise InputError("No step is left to estimate the model from. Leave out fewer.")
+        log = source.log.select(kept)
+        return log, source.estimator(log)
+
+    if estimation.is_plain:
+        source = estimation.placements[0].source
+        assert source.estimator is not None
+        log, outcomes = again(source, "")
+        record = Estimation.of(log, source.estimator, outcomes, estimation.unseen)
+        offered = sp.diags_array(1.0 * mdp.available.ravel())
+        return mdp.derived(offered @ outcomes.transitions, estimation=record)
+    estimated = sp.csr_array(mdp.given.shape)
+    for place in estimation.placements:
+        noise = place.source.noise
+        moves = noise.pair, noise.successor
+        before = sp.csr_array((noise.probability, moves), shape=place.source.shape)[moves]
+        after = again(place.source, place.prefix)[1].transitions[moves]
+        chances = noise.probability * after / np.where(before > 0, before, 1)
+        entries = chances[place.entry], (place.pair, place.successor)
+        estimated += sp.csr_array(entries, shape=mdp.given.shape)
+    estimated = sp.csr_array(estimated * mdp.given.sign())
+    as_before = sp.diags_array(1.0 * (estimated.sum(axis=1) == 0)) @ mdp.given
+    return mdp.derived(estimated + as_before, estimation=Estimation(estimation.unseen))
 
 
 def ranks(states: Sequence[str], terminal: Array) -> Array:
@@ -155,8 +246,7 @@ class _Observations:
                 "demonstrations: too few consecutive steps to estimate a model. Number the steps "
                 "of a trajectory 0, 1, 2, ... and end it with the state where it stopped."
             )
-        steps = demos.copies[seen], (pairs[seen], demos.next_state[seen])
-        self.moves = sp.csr_array(steps, shape=(n_pairs, len(states)))
+        self.moves = observed_steps(demos, (n_pairs, len(states)))
         self.chosen = np.bincount(pairs, minlength=n_pairs).reshape(len(states), -1) > 0
         self.acted = self.chosen.any(axis=1)
         self.stops = (self.moves.sum(axis=0) > 0) & ~self.acted & ~ends
@@ -246,33 +336,3 @@ def _within(outcomes: Sparse, successors: Sparse, live: Array) -> Sparse:
     kept = sp.csr_array(outcomes * possible)
     emptied = (outcomes.sum(axis=1) > 0) & (kept.sum(axis=1) == 0)
     return sp.csr_array(kept + sp.diags_array(1.0 * emptied) @ possible)
-
-
-def _outcomes(
-    moves: Sparse, offered: Array, live: Array, grids: list[Array]
-) -> tuple[Sparse, dict[int, str]]:
-    """The (S*A, S) outcomes, in proportion to their probabilities, and each action's pool."""
-    n_states, n_actions = offered.shape
-    steps = moves.tocoo()
-    state, action = np.divmod(steps.row, n_actions)
-
-    def counts(mask: Array) -> Sparse:
-        entries = steps.data[mask], (state[mask], steps.col[mask])
-        return sp.csr_array(entries, shape=(n_states, n_states))
-
-    all_counts = counts(np.ones(steps.nnz, bool))
-    entries = []
-    pools = {}
-    for own in np.flatnonzero(offered.any(axis=0)).tolist():
-        observed = counts((action == own) & offered[state, own])
-        shrunk = shrink(observed, all_counts, offered[:, own], live, grids)
-        block = shrunk.outcomes.tocoo()
-        entries.append((block.data, block.row.astype(np.int64) * n_actions + own, block.col))
-        evidence = f"strength {shrunk.strength:.7g}" if observed.nnz else "no outcome was seen"
-        pools[own] = f"{shrunk.pool} ({evidence})"
-        if shrunk.unseen_pool != shrunk.pool:
-            pools[own] += f", but {shrunk.unseen_pool} where it was never seen"
-    if not entries:
-        raise InputError("demonstrations: every decision is in a terminal state. Check `terminal`.")
-    data, rows, columns = map(np.concatenate, zip(*entries))
-    return sp.csr_array((data, (rows, columns)), shape=moves.shape), pools

@@ -61,6 +61,11 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
     blocks = [sp.diags_array(1.0 * mask.ravel()) @ mdp.given for mask in masks]
     suffixes = ["" if goal == NONE else f" (bound for {mdp.states[goal]})" for goal in goals]
     acting = np.array([mask.any(axis=1) for mask in masks])
+    pairs = np.flatnonzero(masks)
+    width = mdp.available.size
+    estimation = mdp.estimation and mdp.estimation.carried(
+        pairs % width, pairs, lambda pair, state: pair // width * mdp.n_states + state
+    )
     stacked = MDP(
         sp.block_diag(blocks, format="csr"),
         mdp.discount,
@@ -70,7 +75,7 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
         actions=mdp.actions,
         counts=True,
         endless=mdp.endless,
-        estimation=mdp.estimation,
+        estimation=estimation,
     )
     offset = mdp.n_states * copy[demos.trajectory]
     return stacked, demos.replace(

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.demonstrations import NONE, Demonstrations, concatenated
-from cvxbirl.model.estimation import combined
+from cvxbirl.model.estimation import Estimation, combined
 from cvxbirl.model.features import joined
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP, check_size
@@ -92,6 +92,18 @@ class _Group:
         height = self.problem.mdp.n_states * self.n_actions
         return sp.csr_array((matrix.data, places), shape=(height, width))
 
+    def estimation(self) -> Estimation | None:
+        """The record of the group's model, in the pairs and states of the whole."""
+        mdp = self.problem.mdp
+        if mdp.estimation is None:
+            return None
+        pairs = np.flatnonzero(mdp.available)
+        state, action = np.divmod(pairs, mdp.n_actions)
+        placed = self.states(state) * self.n_actions + self.actions[action]
+        return mdp.estimation.carried(
+            pairs, placed, lambda _, states: self.states(states), f"{self.name}: "
+        )
+
     def table(self, values: Array) -> Array:
         """An (S, A) array, in the actions of the whole."""
         table = np.zeros((len(values), self.n_actions))
@@ -139,7 +151,7 @@ def _model(groups: list[_Group], size: int, actions: dict[str, int]) -> MDP:
         actions=actions,
         counts=True,
         endless=_endless(groups),
-        estimation=combined(mdp.estimation for mdp in models),
+        estimation=combined(group.estimation() for group in groups),
     )
 
 

@@ -35,8 +35,13 @@ def with_history(problem: "Problem", steps: int) -> "Problem":
     )
     _check_size(problem, moves, steps)
     paths = _Paths(moves, steps)
-    rows = old.given[pairs_of(paths.last, old.n_actions)]
-    successor = paths.advance(entry_rows(rows) // old.n_actions, rows.indices)
+    copied = pairs_of(paths.last, old.n_actions)
+    rows = old.given[copied]
+
+    def follow(pair: Array, state: Array) -> Array:
+        return paths.advance(pair // old.n_actions, state)
+
+    successor = follow(entry_rows(rows), rows.indices)
     size = len(paths.last)
     mdp = MDP(
         sp.csr_array((rows.data, successor, rows.indptr), shape=(rows.shape[0], size)),
@@ -47,7 +52,8 @@ def with_history(problem: "Problem", steps: int) -> "Problem":
         actions=old.actions,
         counts=True,
         endless=old.endless,
-        estimation=old.estimation,
+        estimation=old.estimation
+        and old.estimation.carried(copied, np.arange(len(copied)), follow),
     )
     return lifted(problem, mdp, paths.last, paths.follow)
 

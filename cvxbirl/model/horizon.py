@@ -19,7 +19,7 @@ from cvxbirl.model.checks import floats, whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.estimation import Estimation, combined
 from cvxbirl.model.features import Features, as_features, joined, masked
-from cvxbirl.model.lifting import lifted, padded
+from cvxbirl.model.lifting import lifted, padded, pairs_of
 from cvxbirl.model.mdp import HORIZON, MDP, checked_discount
 from cvxbirl.model.rewards import state_to_pairs
 from cvxbirl.model.sizes import TO_BUILD, Size
@@ -58,8 +58,7 @@ def with_horizon(
         rows = sp.vstack([model.given for model in models], format="csr")
     else:
         rows = old.given[np.tile(np.arange(old.available.size), steps)]
-    estimation = combined(model.estimation for model in models or [old])
-    mdp = _layered(problem, layout, rows, estimation)
+    mdp = _layered(problem, layout, rows, _estimation(layout, models or [old] * steps))
     changes: dict[str, Any] = {}
     if layers:
         changes["features"] = _varying(layout, layers, problem.preferences is not None)
@@ -83,6 +82,25 @@ class _Layout:
         size = self.old.n_states
         running = np.minimum((step + 1) * size + state, self.steps * size)
         return np.where(self.old.ends[state], self.dated[state] * step * size + state, running)
+
+
+def _estimation(layout: _Layout, models: list[MDP]) -> Estimation | None:
+    """The record of the layered model, from those of each step's."""
+    width = layout.old.available.size
+    steps_of: dict[int, list[int]] = {}
+    for step, model in enumerate(models):
+        steps_of.setdefault(id(model.estimation), []).append(step)
+    parts = []
+    for steps in steps_of.values():
+        estimation = models[steps[0]].estimation
+        if estimation is not None:
+            pairs = pairs_of(np.array(steps), width)
+            parts.append(
+                estimation.carried(
+                    pairs % width, pairs, lambda pair, state: layout.after(pair // width, state)
+                )
+            )
+    return combined(parts)
 
 
 def _layered(

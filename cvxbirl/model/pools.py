@@ -15,7 +15,9 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
+from cvxbirl.errors import InputError
+from cvxbirl.model.noise import ShrunkTable
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, with_data
 
 OFF_GRID = -1  # the coordinates of a state that has no place in the order
 STRENGTHS = (0.0, *2.0 ** np.arange(-4, 21))  # from the pair's own counts alone to the pool alone
@@ -31,6 +33,7 @@ EDGE_ROUNDS = 20  # of expectation-maximisation, for increments that the grid's 
 ACTION_POOL = "the action's next states"
 STATE_POOL = "the state's next states"
 INCREMENT_POOL = "the action's increments"
+POOLS = (ACTION_POOL, STATE_POOL, INCREMENT_POOL)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,67 @@ class Shrunk:
     pool: str
     strength: float
     unseen_pool: str
+
+
+def shrunk_table(
+    moves: Sparse, offered: Array, live: Array, grids: Sequence[Array]
+) -> tuple[ShrunkTable, dict[int, str]]:
+    """The (S*A, S) outcomes of every action, and each action's pool in words.
+
+    Args:
+        moves: (S*A, S) observed steps.
+        offered: (S, A) mask of the available pairs.
+        live: as for `shrink`.
+        grids: likewise.
+    """
+    n_states, n_actions = offered.shape
+    steps = moves.tocoo()
+    state, action = np.divmod(steps.row, n_actions)
+
+    def counts(mask: Array) -> Sparse:
+        entries = steps.data[mask], (state[mask], steps.col[mask])
+        return sp.csr_array(entries, shape=(n_states, n_states))
+
+    all_counts = counts(np.ones(steps.nnz, bool))
+    entries = []
+    pools = {}
+    strength = np.zeros(offered.shape)
+    pooling = np.zeros(offered.shape, int)
+    for own in np.flatnonzero(offered.any(axis=0)).tolist():
+        observed = counts((action == own) & offered[state, own])
+        shrunk = shrink(observed, all_counts, offered[:, own], live, grids)
+        block = shrunk.outcomes.tocoo()
+        entries.append((block.data, block.row.astype(np.int64) * n_actions + own, block.col))
+        strength[:, own] = shrunk.strength
+        pooling[:, own] = POOLS.index(shrunk.unseen_pool)
+        pooling[np.diff(observed.indptr) > 0, own] = POOLS.index(shrunk.pool)
+        evidence = f"strength {shrunk.strength:.7g}" if observed.nnz else "no outcome was seen"
+        pools[own] = f"{shrunk.pool} ({evidence})"
+        if shrunk.unseen_pool != shrunk.pool:
+            pools[own] += f", but {shrunk.unseen_pool} where it was never seen"
+    if not entries:
+        raise InputError("demonstrations: every decision is in a terminal state. Check `terminal`.")
+    data, rows, columns = map(np.concatenate, zip(*entries))
+    outcomes = compressed(sp.csr_array((data, (rows, columns)), shape=moves.shape))
+    outcomes.data /= outcomes.sum(axis=1)[entry_rows(outcomes)]
+    return ShrunkTable(outcomes, strength.ravel(), _kinds(outcomes, grids), pooling.ravel()), pools
+
+
+def _kinds(outcomes: Sparse, grids: Sequence[Array]) -> Array:
+    """For each of POOLS, a number for the pooled count that each stored outcome adds to."""
+    n_states = outcomes.shape[1]
+    n_actions = outcomes.shape[0] // n_states
+    state, action = np.divmod(entry_rows(outcomes).astype(np.int64), n_actions)
+    successor = outcomes.indices.astype(np.int64)
+    kinds = [successor * n_actions + action, state * n_states + successor]
+    if grids:
+        grid = grids[0]
+        # On a grid twice as wide, the difference of two places' numbers tells the increment.
+        place = np.ravel_multi_index(tuple(grid.clip(0).T), 2 * grid.max(axis=0) + 1)
+        jumps = (grid[state, 0] == OFF_GRID) | (grid[successor, 0] == OFF_GRID)
+        move = np.where(jumps, place.max() + 1 + successor, place[successor] - place[state])
+        kinds.append(move * n_actions + action)
+    return np.array(kinds)
 
 
 def shrink(

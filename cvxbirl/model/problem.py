@@ -17,7 +17,7 @@ from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import goals, history, horizon, outliers
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.environment import model_episodes
-from cvxbirl.model.estimation import NOTES_ON_ESTIMATE, Estimation
+from cvxbirl.model.estimation import NOTES_ON_ESTIMATE, Estimation, share_estimates
 from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note, as_notes
@@ -188,7 +188,7 @@ class Problem:
         """
         arguments = {name: getattr(self, name) for name in self.__dataclass_fields__}
         mdp = changes.get("mdp", self.mdp)
-        if isinstance(mdp, MDP) and mdp.estimation is not self.estimation:
+        if isinstance(mdp, MDP) and not share_estimates(mdp.estimation, self.estimation):
             arguments["notes"] = [note for note in self.notes if note.kind not in NOTES_ON_ESTIMATE]
         return Problem(**arguments | changes)
 

@@ -68,7 +68,7 @@ def test_another_model_drops_the_record_and_the_notes_on_the_estimate():
         assert noted.replace(mdp=other).estimation is None
         assert noted.replace(mdp=other).notes == ("From May.",)
     assert noted.with_horizon(15, transitions=lambda step: WORLD.mdp).notes == ("From May.",)
-    estimated_again = cb.estimate(LOG, 0.8, unseen="open").mdp
+    estimated_again = cb.estimate(LOG.select(range(9)), 0.8, unseen="open").mdp
     assert noted.replace(mdp=estimated_again).notes == ("From May.",)
 
 

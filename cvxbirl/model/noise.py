@@ -1,0 +1,300 @@
+"""The sampling error of estimated transitions, to first order.
+
+An estimate is a product of tables of conditional probabilities: one for a log, and one for each
+column of a panel. In a row of a table, with the counts n, their sum N and the strength κ,
+
+    P = (n + a) / (N + κ),    a = κ·pool.
+
+The error is linear in a vector z of independent standard normals, δT = root·z. It has two parts.
+
+- Each independent *unit* of the log (a cluster, a trajectory or a step) counts 1 + z times. That
+  moves n, and the pools with it, as resampling would.
+- Each pseudo-count a moves by about √a·z, as under a Dirichlet posterior. This is how far the row
+  may really lie from its pool, which shrinking hides from any resampling.
+
+Where the slope of a function in T is known, root gives its variance exactly. For any other there
+are REPLICATES changes of T, each made by a share of the z, whose squares add up to the variance.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, incidence
+
+if TYPE_CHECKING:
+    from cvxbirl.model.demonstrations import Demonstrations
+
+NONE = -1  # no cell or no pool; the same as a state that was not seen
+REPLICATES = 64  # so many give a standard error to within about 9%
+# Fewer trajectories show too little of their own scatter, so their steps are the units instead.
+# Given their states, the steps of a Markov chain are independent.
+FEWEST_TRAJECTORIES = 30
+FEWEST_CLUSTERS = 3  # likewise for the clusters that the user names, which are believed sooner
+LEAST_STRENGTH = 1 / 16  # of a row with no observation, which is its pool whatever the strength
+
+
+@dataclass(frozen=True, eq=False)
+class ShrunkTable:
+    """Conditional probabilities, each row shrunk toward a pool. A stored entry is a *cell*.
+
+    Attributes:
+        probabilities: canonical sparse (R, C). A row sums to 1, or is empty.
+        strength: (R,), κ; 0 for plain frequencies.
+        kinds: (P, cells). For each of P ways to pool, a whole number for each cell: the pooled
+            count that its observations add to, such as its increment. P may be 0.
+        pooling: (R,), the way that gives each row its pool, or NONE for a pool that is no estimate.
+    """
+
+    probabilities: Sparse
+    strength: Array
+    kinds: Array
+    pooling: Array
+
+    def cells(self, rows: Array, columns: Array) -> Array:
+        """The cell at each place. NONE where there is none, or the row or column is NONE."""
+        table = self.probabilities
+        width = np.int64(table.shape[1])
+        keys = entry_rows(table) * width + table.indices
+        wanted = rows * width + columns
+        found = np.searchsorted(keys, wanted)
+        exists = (np.append(keys, NONE)[found] == wanted) & (rows != NONE) & (columns != NONE)
+        return np.where(exists, found, NONE)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """One table of an estimate, and how it meets the log and the transitions.
+
+    Attributes:
+        seen: for each decision of the log, the cell that its step counts in, or NONE.
+        used: for each entry of the transitions, the cell that is its factor, or NONE.
+    """
+
+    table: ShrunkTable
+    seen: Array
+    used: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """Estimated transitions, as a list of entries. Those at one place add up.
+
+    Attributes:
+        shape: (S*A, S).
+        pair: each entry's row.
+        successor: its column.
+        probability: the product of its factors. Each pair's are divided by their sum.
+        factors: the tables that are estimates. A law that is certain needs none.
+    """
+
+    shape: tuple[int, int]
+    pair: Array
+    successor: Array
+    probability: Array
+    factors: Sequence[Factor]
+
+    @property
+    def transitions(self) -> Sparse:
+        return sp.csr_array((self.probability, (self.pair, self.successor)), shape=self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """The root of an estimate's covariance. z holds a number for each cell, then for each unit.
+
+    The cells of all the tables are numbered together, and so are their rows and their pools.
+
+    Attributes:
+        pair: (entries,), as in `Outcomes`.
+        successor: likewise.
+        probability: likewise, after the division.
+        used: (entries, cells), 1 where the cell is a factor of the entry.
+        row: (cells,).
+        chance: (cells,), P.
+        mass: (cells,), n + a.
+        pseudo: (cells,), a.
+        scatter: (cells,), the standard deviation of a, with a random sign.
+        draws_on: (cells, pooled counts), 1 at the count that sets the cell's share of its pool.
+        feeds: (pooled counts, cells), 1 over the count, where the cell's observations add to it.
+        units: (cells, units), each unit's counts, with a random sign.
+        degrees: of freedom of a variance, which are few among few units.
+        name: a hash that tells this estimate from any other, and seeded the signs.
+    """
+
+    pair: Array
+    successor: Array
+    probability: Array
+    used: Sparse
+    row: Array
+    chance: Array
+    mass: Array
+    pseudo: Array
+    scatter: Array
+    draws_on: Sparse
+    feeds: Sparse
+    units: Sparse
+    degrees: float
+    name: str
+
+    @classmethod
+    def of(cls, outcomes: Outcomes, log: Demonstrations) -> Noise:
+        """Of the outcomes that were estimated from this log."""
+        name = hashlib.sha256(outcomes.probability.tobytes() + log.state.tobytes()).hexdigest()
+        generator = np.random.default_rng(int(name, 16))
+        membership, degrees = _units(log, outcomes.shape)
+        membership = membership @ sp.diags_array(generator.choice([-1.0, 1], membership.shape[1]))
+        factors = outcomes.factors or [_no_factor(len(log.state), len(outcomes.pair))]
+        seen = [_picking(factor.seen, factor.table.probabilities.nnz).T for factor in factors]
+        counts = [each @ log.copies for each in seen]
+        pools = [_pooled(factor.table, own) for factor, own in zip(factors, counts)]
+        tables = [factor.table.probabilities for factor in factors]
+        row = entry_rows(sp.csr_array(sp.block_diag(tables, format="csr")))
+        chance = np.concatenate([table.data for table in tables])
+        count = np.concatenate(counts)
+        observed = np.bincount(row, count)[row]
+        strength = np.concatenate([factor.table.strength for factor in factors])[row]
+        total = observed + np.where(observed > 0, strength, strength.clip(LEAST_STRENGTH))
+        pseudo = (chance * total - count).clip(0) * ((strength > 0) | (observed == 0))
+        sums = np.bincount(outcomes.pair, outcomes.probability)[outcomes.pair]
+        used = [_picking(factor.used, table.nnz) for factor, table in zip(factors, tables)]
+        return cls(
+            pair=outcomes.pair,
+            successor=outcomes.successor,
+            probability=outcomes.probability / np.where(sums > 0, sums, 1),
+            used=sp.csr_array(sp.hstack(used)),
+            row=row,
+            chance=chance,
+            mass=chance * total,
+            pseudo=pseudo,
+            scatter=np.sqrt(pseudo * total / (total + 1)) * generator.choice([-1, 1], len(row)),
+            draws_on=sp.csr_array(sp.block_diag([draws_on for draws_on, _ in pools])),
+            feeds=sp.csr_array(sp.block_diag([feeds for _, feeds in pools])),
+            units=sp.csr_array(sp.vstack(seen) @ membership),
+            degrees=degrees,
+            name=name,
+        )
+
+    @property
+    def size(self) -> int:
+        """The length of z."""
+        return sum(self.units.shape)
+
+    def push_forward(self, z: Array) -> Array:
+        """root·z: the (entries, c) changes of the probabilities, for (size, c) values of z."""
+        cells = len(self.row)
+        counts = self.units @ z[cells:]
+        pools = self._in_pool.centred(self.draws_on @ (self.feeds @ counts))
+        mass = counts + self.pseudo[:, None] * pools + self.scatter[:, None] * z[:cells]
+        logs = self.used @ self._in_row.centred(mass / self.mass[:, None])
+        return self.probability[:, None] * self._in_pair.centred(logs)
+
+    def pull_back(self, slopes: Array) -> Array:
+        """rootᵀ·slopes: the (size, c) slopes in z, of functions with (entries, c) slopes in T."""
+        logs = self._in_pair.transposed(self.probability[:, None] * slopes)
+        mass = self._in_row.transposed(self.used.T @ logs) / self.mass[:, None]
+        pools = self._in_pool.transposed(self.pseudo[:, None] * mass)
+        counts = mass + self.feeds.T @ (self.draws_on.T @ pools)
+        return np.vstack([self.scatter[:, None] * mass, self.units.T @ counts])
+
+    @cached_property
+    def replicates(self) -> Sparse:
+        """(size, REPLICATES): the z of each replicate. The numbers are dealt out in turn."""
+        return _dealt(self.size)
+
+    def compact(self) -> Noise:
+        """With the same replicates, but with the units of each added up. It shows no trajectory."""
+        if self.units.shape[1] <= REPLICATES:
+            return self
+        units = sp.csr_array(self.units @ _dealt(self.units.shape[1]))
+        return replace(self, units=units, degrees=min(self.degrees, REPLICATES))
+
+    @cached_property
+    def _in_pool(self) -> _Centring:
+        return _Centring(self.row, self.pseudo)
+
+    @cached_property
+    def _in_row(self) -> _Centring:
+        return _Centring(self.row, self.chance)
+
+    @cached_property
+    def _in_pair(self) -> _Centring:
+        return _Centring(self.pair, self.probability)
+
+
+class _Centring:
+    """Takes from each value its group's weighted mean.
+
+    That is what dividing a group's weights by their sum does to changes in their logarithms.
+    """
+
+    def __init__(self, group: Array, weights: Array) -> None:
+        totals = np.bincount(group, weights)
+        self.group = group
+        self.shares = (weights / np.where(totals > 0, totals, 1)[group])[:, None]
+        self.sums = _picking(group, len(totals)).T
+
+    def centred(self, values: Array) -> Array:
+        return values - (self.sums @ (self.shares * values))[self.group]
+
+    def transposed(self, slopes: Array) -> Array:
+        return slopes - self.shares * (self.sums @ slopes)[self.group]
+
+
+def _units(log: Demonstrations, shape: tuple[int, int]) -> tuple[Sparse, float]:
+    """(decisions, units): how much each decision counts in each unit; and the degrees of freedom.
+
+    Copies of a trajectory or a step are independent, so c of them scatter as one that counts √c.
+    """
+    if log.clusters is not None and log.cluster.max() + 1 >= FEWEST_CLUSTERS:
+        unit = log.cluster[log.trajectory]
+        amounts = log.copies
+        number = unit.max() + 1
+    elif log.weights.sum() >= FEWEST_TRAJECTORIES:
+        unit = log.trajectory
+        amounts = np.sqrt(log.copies)
+        number = log.weights.sum()
+    else:
+        pair = log.state.astype(np.int64) * (shape[0] // shape[1]) + log.action
+        unit = np.unique(pair * (shape[1] + 1) + log.next_state, return_inverse=True)[1]
+        amounts = log.copies / np.sqrt(np.bincount(unit, log.copies)[unit])
+        number = np.inf
+    amounts = amounts / np.sqrt(1 - 1 / number)  # the estimate itself uses up one unit
+    return sp.csr_array((amounts, (np.arange(len(unit)), unit))), float(number - 1)
+
+
+def _pooled(table: ShrunkTable, counts: Array) -> tuple[Sparse, Sparse]:
+    """`Noise.draws_on` and `Noise.feeds` for one table, whose cells have these counts."""
+    pooling = table.pooling[entry_rows(table.probabilities)]
+    draws_on = [sp.csr_array((len(counts), 0))]
+    feeds = [sp.csr_array((0, len(counts)))]
+    for way in np.unique(pooling[pooling != NONE]):
+        labels, kind = np.unique(table.kinds[way], return_inverse=True)
+        totals = np.bincount(kind, counts)
+        draws_on.append(_picking(np.where(pooling == way, kind, NONE), len(labels)))
+        adds = _picking(np.where(counts > 0, kind, NONE), len(labels)).T
+        feeds.append(sp.diags_array(1 / np.where(totals > 0, totals, 1)) @ adds)
+    return sp.csr_array(sp.hstack(draws_on)), sp.csr_array(sp.vstack(feeds))
+
+
+def _no_factor(decisions: int, entries: int) -> Factor:
+    """A table that nothing uses, for an estimate in which every law is certain."""
+    table = ShrunkTable(sp.csr_array([[1.0]]), np.zeros(1), np.zeros((0, 1)), np.array([NONE]))
+    return Factor(table, np.full(decisions, NONE), np.full(entries, NONE))
+
+
+def _picking(chosen: Array, width: int) -> Sparse:
+    """The matrix with a 1 in each row's chosen column, and none for NONE."""
+    rows = np.flatnonzero(chosen != NONE)
+    return incidence(rows, chosen[rows], (len(chosen), width))
+
+
+def _dealt(count: int) -> Sparse:
+    return _picking(np.arange(count) % REPLICATES, REPLICATES)
