@@ -79,13 +79,15 @@ def _settings_text(problem: Problem) -> str:
 
 
 def _has_doubtful_names(problem: Problem) -> bool:
-    """Whether reading would take some trajectory's name for a slip, a blank or a float."""
+    """Whether reading would take a trajectory's name or cluster for a slip, a blank or a float."""
     logs = [problem.demos]
     if problem.preferences is not None:
         logs += [problem.preferences.better, problem.preferences.worse]
-    names = sorted({name for log in logs if log is not None for name in log.names})
-    odd = any(name.strip() in cells.MISSING or name.endswith(".0") for name in names)
-    return odd or bool(cells.lookalikes(names))
+    present = [log for log in logs if log is not None]
+    names = {name for log in present for name in log.names}
+    clusters = {label for log in present if log.clusters is not None for label in log.clusters}
+    odd = any(name.strip() in cells.MISSING or name.endswith(".0") for name in names | clusters)
+    return odd or any(cells.lookalikes(sorted(labels)) for labels in (names, clusters))
 
 
 def _label_lists(mdp: MDP) -> dict[str, list[str]]:
