@@ -206,10 +206,12 @@ def of_test(case):
 
 
 def of_comparison(case):
-    table = cb.compare(case.problem, ["causal-maxent", "max-margin"]).loc[
-        ["causal-maxent", "max-margin"]
-    ]
-    return {"scores": table[["log_likelihood", "agreement"]], "regret": table["regret"]}
+    methods = ["causal-maxent", "max-margin"]
+    table = cb.compare(case.problem, methods, transfer=case.problem).loc[methods]
+    return {
+        "scores": table[["log_likelihood", "agreement"]],
+        "regret": table[["regret", "value_difference", "transfer_regret"]],
+    }
 
 
 def best_policy(problem):

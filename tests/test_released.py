@@ -95,3 +95,10 @@ def test_a_sweep_of_format_2_takes_no_new_runs(tmp_path):
     with pytest.raises(cb.InputError, match="It takes no new runs"):
         cb.sweep(study, home)
     assert contents(home) == before and len(cb.load_sweep(home)) == 5
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_released_sweep_opens_without_the_later_columns(release):
+    folder = Path(__file__).parent / "released" / release / "sweep"
+    header = (folder / "results.csv").read_text(encoding="utf-8-sig").splitlines()[0]
+    assert list(cb.load_sweep(folder)) == header.split(",")

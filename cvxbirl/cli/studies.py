@@ -12,7 +12,15 @@ from cvxbirl.cli.output import reporting_errors, say, say_json, say_table
 if TYPE_CHECKING:
     from cvxbirl.studies.comparison import Comparison
 
-SWEEP_SCORES = ("failed", "agreement", "log_likelihood", "difference", "regret", "seconds")
+SWEEP_SCORES = (
+    "failed",
+    "agreement",
+    "log_likelihood",
+    "difference",
+    "regret",
+    "transfer_regret",
+    "seconds",
+)
 
 
 def compare(
@@ -24,6 +32,10 @@ def compare(
     held_out: Annotated[float, Option(help="The share of trajectories kept for scoring.")] = 0.2,
     folds: Annotated[
         int | None, Option(help="Cross-validate with this many folds, in place of --held-out.")
+    ] = None,
+    transfer: Annotated[
+        Path | None,
+        Option(help="Another problem's folder, with a reward. Each answer is also scored there."),
     ] = None,
     seed: Seed = 0,
     estimate: Estimate = False,
@@ -37,15 +49,17 @@ def compare(
     from cvxbirl.studies.conclusion import conclusion
 
     with reporting_errors(json):
+        inputs = input_files(folder, *(input_files(transfer) if transfer else ()))
         if report:
             from cvxbirl.studies.report import write_report
 
-            check_target(report, input_files(folder))
+            check_target(report, inputs)
         problem = cb.load(
             folder, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
         )
         names = [name for listed in method for name in listed.split(",")] if method else None
-        comparison = run_comparison(problem, names, None, held_out, folds, seed)
+        target = cb.load(transfer) if transfer else None
+        comparison = run_comparison(problem, names, None, held_out, folds, seed, target)
         if report:
             write_report(comparison, report, f"Rewards for {folder.resolve().name}")
     if json:

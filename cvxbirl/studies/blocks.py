@@ -49,8 +49,7 @@ def blocks(problem: Problem, split: Split) -> Iterator[GoalCopies]:
     """The blocks in turn. The first has the goals with the most training decisions."""
     demos = problem.demos
     if demos is None:
-        only_preferences = problem.policy is None and problem.preferences is not None
-        counts = np.zeros(problem.mdp.shape) if only_preferences else problem.counts
+        counts = np.zeros(problem.mdp.shape) if problem.policy is None else problem.counts
         yield GoalCopies(
             problem, np.array([NONE]), problem.mdp, counts, np.arange(0), None, np.zeros(0)
         )

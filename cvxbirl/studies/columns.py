@@ -10,11 +10,19 @@ OWN_SCORE = "own_log_likelihood"
 DIFFERENCE = ("difference", "difference_low", "difference_high")
 BASIC = (*SCORES, "guarantee", "degenerate", "seconds", "error")
 COLUMNS = (*BASIC, OWN_SCORE, "origin")
+VALUE_SCORES = ("value_difference", "transfer_regret")  # sweeps have them from format 3
+ALL_SCORES = (*SCORES, "seconds", OWN_SCORE, *VALUE_SCORES)
 # What is shown, as two tables that each fit a page.
 FORECAST_TABLE = ["method", *HELD_OUT_SCORES, OWN_SCORE, "difference"]
-FIT_TABLE = ["method", "origin", *TRUTH_SCORES, "guarantee", "degenerate", "seconds"]
+FIT_TABLE = ["method", "origin", *TRUTH_SCORES, *VALUE_SCORES, "guarantee", "degenerate", "seconds"]
 
-_FORMATS = {"seconds": ".2f", "log_likelihood": ".4f", OWN_SCORE: ".4f", "noise": "g"}
+_FORMATS = {
+    "seconds": ".2f",
+    "log_likelihood": "z.4f",
+    OWN_SCORE: "z.4f",
+    "value_difference": ".3g",  # in the reward's own units, which may be of any size
+    "noise": "g",
+}
 _HUGE = 1e4  # a wildly overconfident score is shown with an exponent
 
 
@@ -47,4 +55,4 @@ def _difference(mean: float, low: float, high: float) -> str:
         return ""
     if mean == 0 and not high > 0:
         return "0"
-    return f"{mean:+.4f}" + (f" ± {(high - low) / 2:.4f}" if np.isfinite(low) else "")
+    return f"{mean:+z.4f}" + (f" ± {(high - low) / 2:.4f}" if np.isfinite(low) else "")

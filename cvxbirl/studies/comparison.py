@@ -42,6 +42,7 @@ def compare(
     *,
     held_out: float = HELD_OUT,
     folds: int | None = None,
+    transfer: Problem | None = None,
     rng: Seed = 0,
 ) -> pd.DataFrame:
     """Fit each method to the same trajectories, and score it on others that it has not seen.
@@ -55,6 +56,8 @@ def compare(
         truth: the true reward. By default the problem's own, if it has one.
         held_out: the share of trajectories kept from every method, and used to score it.
         folds: cross-validate instead, so that each trajectory is held out in one of so many fits.
+        transfer: another problem, with features of the same names and a known reward. Each
+            answer is carried there, and its regret is `transfer_regret`.
         rng: seeds the split.
 
     Returns:
@@ -63,7 +66,7 @@ def compare(
         comparing methods defines each column. If the model was estimated from the log, a
         warning says what that means for the scores.
     """
-    comparison = run_comparison(problem, methods, truth, held_out, folds, rng)
+    comparison = run_comparison(problem, methods, truth, held_out, folds, rng, transfer)
     if comparison.caveats:
         warnings.warn(" ".join(comparison.caveats), stacklevel=2)
     return comparison.table
@@ -77,6 +80,7 @@ def run_comparison(
     held_out: float = HELD_OUT,
     folds: int | None = None,
     rng: Seed = 0,
+    transfer: Problem | None = None,
 ) -> Comparison:
     """`compare`, with the fits and rewards that a report needs as well as the table."""
     if not isinstance(problem, Problem):
@@ -90,13 +94,17 @@ def run_comparison(
         if folds is None
         else cross_validation(problem, folds, rng)
     )
-    judges = [Judge(problem, split, truth) for split in splits]
+    judges = [Judge(problem, split, truth, transfer) for split in splits]
     entries = _run({**chosen, **references}, judges)
     table, best = _tabulate(entries, problem, judges)
     firsts = {label: entries[label][0] for label in (*references, *chosen)}
     held = float(sum(split.testing.sum() for split in splits))
+    if truth is None:
+        table = table.drop(columns=[*columns.TRUTH_SCORES, "value_difference"])
+    if transfer is None:
+        table = table.drop(columns="transfer_regret")
     return Comparison(
-        table.drop(columns=list(columns.TRUTH_SCORES)) if truth is None else table,
+        table,
         best,
         problem,
         judges[0].training,
@@ -164,7 +172,7 @@ def _tabulate(
         for label in scored:
             interval = paired_interval(logs[label] - logs[best], *units, len(scored) - 1)
             rows[label] |= dict(zip(columns.DIFFERENCE, interval))
-    names = [*columns.COLUMNS, *columns.DIFFERENCE]
+    names = [*columns.COLUMNS, *columns.DIFFERENCE, *columns.VALUE_SCORES]
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"), names)
     return table.astype({columns.OWN_SCORE: float}), best
 

@@ -10,6 +10,7 @@ from cvxbirl.studies.comparison import Comparison
 from cvxbirl.studies.lineup import REFERENCE, competes
 
 MAX_NAMED = 6  # a longer list is cut short
+REGRETS = {"regret": "Under the known reward", "transfer_regret": "Carried to the other problem,"}
 
 
 def conclusion(comparison: Comparison) -> list[str]:
@@ -24,12 +25,13 @@ def conclusion(comparison: Comparison) -> list[str]:
         sentences = ["No trajectory is held out, so forecasts cannot be compared."]
     else:
         sentences = []
-    if "regret" in rivals and rivals["regret"].notna().any():
-        regrets = rivals["regret"].dropna().round(3)
-        sentences.append(
-            f"Under the known reward the lowest regret is {regrets.min():.3f}, by "
-            f"{_names(regrets.index[regrets == regrets.min()])} (0 is optimal, 1 is random)."
-        )
+    for score, place in REGRETS.items():
+        if score in rivals and np.isfinite(rivals[score]).any():
+            regrets = rivals[score].dropna().round(3)
+            sentences.append(
+                f"{place} the lowest regret is {regrets.min():.3f}, by "
+                f"{_names(regrets.index[regrets == regrets.min()])} (0 is optimal, 1 is random)."
+            )
     sentences.append(_undetermined(comparison))
     degenerate = methods["degenerate"].eq(True)
     if degenerate.any():

@@ -12,6 +12,7 @@ from scipy.special import xlogy
 
 from cvxbirl.agents.optimal import fit_random_rate
 from cvxbirl.errors import SolverError, UnboundedError
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import twin_groups
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.results.goal_policies import Policies, policy_for_goal
@@ -33,11 +34,16 @@ class Policy:
 
     probabilities: Policies
 
-    def on(self, block: GoalCopies) -> Array:
-        """The probabilities for each of a block's goals, in the shape of its model."""
+    def on(self, block: GoalCopies, made_for: MDP | None = None) -> Array:
+        """The probabilities for each of a block's goals, in the shape of its model.
+
+        Args:
+            made_for: the model to check them against, if it is not the block's own.
+        """
+        mdp = made_for or block.problem.mdp
         stranded = block.mdp.ends.reshape(len(block.goals), -1)
         tables = [
-            policy_for_goal(block.problem.mdp, self.probabilities, goal, own)
+            policy_for_goal(mdp, self.probabilities, goal, own)
             for goal, own in zip(block.goals.tolist(), stranded)
         ]
         policy = shares(np.vstack(tables) * block.mdp.available)
@@ -94,13 +100,14 @@ class RewardEntrant:
 class PolicyEntrant:
     """A policy. Its forecast gets a fitted rate of random actions, and no other change."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, made_for: MDP | None = None) -> None:
         self.policy = policy
+        self._made_for = made_for
         self._random_rate: float | None = None
 
     def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         mdp = block.mdp
-        policy = self.policy.on(block)
+        policy = self.policy.on(block, self._made_for)
         taken = block.counts > 0
         if not forecast:
             return Prediction(policy, policy)
@@ -136,8 +143,12 @@ class Frequencies:
     """How often each action was taken in training, in each state and for each goal."""
 
     def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
-        policy = shares((block.counts + ADDED_COUNT) * block.mdp.available)
+        policy = self.policy(block.mdp, block.counts)
         return Prediction(policy, policy, policy)
+
+    @staticmethod
+    def policy(mdp: MDP, counts: Array) -> Array:
+        return shares((counts + ADDED_COUNT) * mdp.available)
 
 
 class RandomActions:

@@ -27,10 +27,10 @@ Identity: TypeAlias = dict[str, list[Description]]
 
 # For each class: the name that is stored, and the attributes, each stored under its own name.
 SCHEMA: dict[type, tuple[str, tuple[str, ...]]] = {
-    World: ("World", ("name", "parameters")),
-    OwnWorld: ("OwnWorld", ("problem",)),
+    World: ("World", ("name", "parameters", "transfer")),
+    OwnWorld: ("OwnWorld", ("problem", "transfer")),
     Demonstrator: ("Expert", ("expert", "noise", "horizon")),
-    OwnData: ("Data", ("problem",)),
+    OwnData: ("Data", ("problem", "transfer")),
     Posterior: ("Posterior", ("likelihood", "prior")),
     Joint: ("Joint", ("choices", "comparisons")),
     Product: ("Product", ("left", "right")),
@@ -92,7 +92,8 @@ def _sources(described: Identity, estimated: set[str]) -> list[Description]:
     shared = []
     for label, (kind, fields) in described["sources"]:
         own = fields[:2] if kind == "World" else fields[0][1][:2]
-        shared.append([label, kind, None if label in estimated else own])
+        transfer = dict(fields).get("transfer", _describe(None))
+        shared.append([label, kind, None if label in estimated else own, transfer])
     return shared
 
 

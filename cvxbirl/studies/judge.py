@@ -35,6 +35,7 @@ from cvxbirl.studies.entrants import (
 from cvxbirl.studies.lineup import REFERENCE, Fitted, Method, Reference, needs_policy, origin
 from cvxbirl.studies.scorecard import Scorecard
 from cvxbirl.studies.splits import Split, scored_decisions, training_problem
+from cvxbirl.studies.transfer import Transfer
 
 Row: TypeAlias = dict[str, float | bool | str | None]
 
@@ -48,6 +49,8 @@ class Entry:
     entrant: Entrant | None = None  # None once it has failed
     fit: Fit | None = None
     reward: Array | None = None  # (S, A)
+    policy: Policy | None = None  # if it acts by that, and not by a reward
+    transferred: Entrant | None = None  # its answer in the other problem, if that carries over
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
@@ -62,8 +65,12 @@ class Entry:
 class Judge:
     """`training` is all that a method sees: no true reward, and no held-out trajectory."""
 
-    def __init__(self, problem: Problem, split: Split, truth: ArrayLike | None) -> None:
-        self.problem, self.split = problem, split
+    def __init__(
+        self, problem: Problem, split: Split, truth: ArrayLike | None, target: Problem | None = None
+    ) -> None:
+        self.problem = problem
+        self.split = split
+        self.transfer = None if target is None else Transfer(problem, target)
         self.truth = None if truth is None else pair_reward(problem.mdp, truth)
         self.training = training_problem(problem, split)
         self.scored = scored_decisions(problem, split)
@@ -82,6 +89,7 @@ class Judge:
             finally:
                 entry.row["seconds"] = time.perf_counter() - begin
             kind = self._accept(entry, answer)
+            entry.transferred = self._transferred(answer)
             if callable(method):
                 entry.row["origin"] = f"your {kind}"
         return entry
@@ -105,16 +113,39 @@ class Judge:
             if entry.entrant is not None:
                 entry.row |= entry.card.scores()
                 entry.row.setdefault("degenerate", entry.card.all_tied)
+        if self.transfer is not None:
+            moved = {entry: entry.transferred for entry in entries if entry.entrant}
+            entrants = {entry: entrant for entry, entrant in moved.items() if entrant}
+            for entry, regret in zip(entrants, self.transfer.regrets([*entrants.values()])):
+                entry.row["transfer_regret"] = float(regret)
+
+    def _transferred(self, answer: object) -> Entrant | None:
+        """A method's answer as an entrant in the other problem, if there is one and it can go."""
+        if self.transfer is None:
+            return None
+        if isinstance(answer, Policy):
+            return self.transfer.of_policy(answer)
+        if not isinstance(answer, Fit):
+            return self.transfer.of_reward(answer)
+        if self._carries_its_weights(answer):
+            return self.transfer.of_weights(answer.weights, answer.feature_names)
+        return self.transfer.of_fit(answer)
 
     def _enter_reference(self, entry: Entry, reference: Reference) -> None:
         entry.row["origin"] = REFERENCE
         if reference is Reference.TRUTH and self.truth is not None:
             entry.entrant = RewardEntrant(self.truth)
             entry.reward = self.truth
+            if self.transfer is not None:
+                entry.transferred = RewardEntrant(self.transfer.truth)
         elif reference is Reference.RANDOM:
-            entry.entrant = RandomActions()
+            entry.entrant = entry.transferred = RandomActions()
         elif reference is Reference.FREQUENCIES:
             entry.entrant = Frequencies()
+            if self.transfer is not None and not self.problem.has_goals:
+                counts = next(blocks(self.problem, self.split)).counts
+                frequencies = Policy(Frequencies.policy(self.problem.mdp, counts))
+                entry.transferred = self.transfer.of_policy(frequencies)
 
     def _fit(self, method: Fitted) -> Fit:
         problem = self.training
@@ -127,6 +158,7 @@ class Judge:
         mdp = self.problem.mdp
         if isinstance(answer, Policy):
             entry.entrant = PolicyEntrant(answer)
+            entry.policy = answer
             return "policy"
         if isinstance(answer, Mixture):
             raise InputError(
@@ -152,6 +184,7 @@ class Judge:
         if not carried and (answer.answers_with_policy or answer.discount != mdp.discount):
             policy = Policy(partial(_fitted_policy, answer, mdp))
             entry.entrant = PolicyAndReward(policy, entry.reward, answer.answers_with_policy)
+            entry.policy = policy if answer.answers_with_policy else None
         entry.row |= {"guarantee": answer.guarantee, "degenerate": answer.degenerate}
         entry.row["own_log_likelihood"] = self._own_score(answer, carried)
         return "fit"

@@ -1,8 +1,8 @@
-"""Scores against a known reward. None depends on a reward's scale or on potential shaping.
+"""Scores against a known reward. None depends on a recovered reward's scale or shaping.
 
-The *loss* of a policy π is Σ_s V*(s) - V^π(s), and its *regret* is that loss as a share of the
-random policy's. Two rewards are compared by their *canonical* forms, which are their advantages
-under the random policy.
+The *loss* of a policy π is Σ_s V*(s) - V^π(s), its *value difference* is that loss per state, and
+its *regret* is the loss as a share of the random policy's. Two rewards are compared by their
+*canonical* forms, which are their advantages under the random policy.
 """
 
 from collections.abc import Sequence

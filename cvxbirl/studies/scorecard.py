@@ -29,8 +29,11 @@ class Scorecard:
         if block.demos is not None and block.scored.any():
             self._add_held_out(block, block.demos, prediction)
         if truth is not None:
-            self._add("regret", truth.loss(prediction.policy), truth.random_loss)
-            self._add("disagreement", truth.mistakes(prediction.policy), np.sum(~block.mdp.ends))
+            loss = truth.loss(prediction.policy)
+            states = np.sum(~block.mdp.ends)
+            self._add("regret", loss, truth.random_loss)
+            self._add("value_difference", loss, states)
+            self._add("disagreement", truth.mistakes(prediction.policy), states)
             if prediction.canonical is not None:
                 part = metrics.lengths_and_distance(prediction.canonical, truth.canonical)
                 self._distances.append(part)

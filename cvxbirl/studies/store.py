@@ -18,7 +18,7 @@ from cvxbirl import __version__
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import locked, write_files, write_locked
 from cvxbirl.files.stored import Record, StoredFormat, explaining_damage, parse_json
-from cvxbirl.studies.columns import BASIC, COLUMNS, OWN_SCORE, SCORES
+from cvxbirl.studies.columns import ALL_SCORES, BASIC, COLUMNS, SCORES, VALUE_SCORES
 from cvxbirl.studies.identity import Identity, changes_since, identity
 from cvxbirl.studies.judge import Row
 from cvxbirl.studies.study import Demonstrator, Run, Study
@@ -96,7 +96,7 @@ def read_earlier(out: Path, study: Study, record: Record) -> pd.DataFrame:
             "runs: the default priors and the scores have changed since, so they could not be "
             "compared. Run the study in another folder. `cvxbirl.load_sweep` reads this one."
         )
-    return read_folder(out, record) if is_first else read_runs(paths)
+    return read_folder(out, record) if is_first else read_runs(paths, record["format"])
 
 
 def write_run(path: Path, run: Run, row: Row) -> None:
@@ -106,9 +106,13 @@ def write_run(path: Path, run: Run, row: Row) -> None:
     write_files({path: json.dumps(run.cells | cells, allow_nan=False)})
 
 
-def read_runs(paths: Iterable[Path]) -> pd.DataFrame:
-    numbers = dict.fromkeys((*SCORES, OWN_SCORE, "seconds", "noise"), float)
-    return _frame(paths, [*KEYS, *EXPERT_KEYS, *COLUMNS]).astype(numbers | {"horizon": "Int64"})
+def read_runs(paths: Iterable[Path], version: int = SWEEP.version) -> pd.DataFrame:
+    """A row for each run of a sweep of format 2 or later, in that format's columns."""
+    columns = [*KEYS, *EXPERT_KEYS, *COLUMNS]
+    if version > 2:
+        columns += VALUE_SCORES
+    numbers = {name: float for name in (*ALL_SCORES, "noise") if name in columns}
+    return _frame(paths, columns).astype(numbers | {"horizon": "Int64"})
 
 
 def read_folder(out: Path, record: Record) -> pd.DataFrame:
@@ -117,7 +121,7 @@ def read_folder(out: Path, record: Record) -> pd.DataFrame:
         finished = filter(Path.exists, _numbered(out, record))
         return _frame(finished, [*KEYS, *BASIC]).astype(dict.fromkeys(SCORES, float))
     order = ["world", *EXPERT_KEYS, *KEYS[1:]]
-    return read_runs(_finished(out)).sort_values(order, ignore_index=True)
+    return read_runs(_finished(out), record["format"]).sort_values(order, ignore_index=True)
 
 
 def _paths(out: Path, study: Study, described: Identity) -> dict[Run, Path]:

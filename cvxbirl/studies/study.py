@@ -9,11 +9,13 @@ import numpy as np
 
 from cvxbirl.fitting.parsing import call
 from cvxbirl.model.problem import Problem
+from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.studies import worlds
 from cvxbirl.studies.judge import Judge, Row
 from cvxbirl.studies.lineup import Method, Reference, references
 from cvxbirl.studies.splits import HELD_OUT, Split, hold_out
+from cvxbirl.studies.transfer import weights_of
 
 FURTHER_TRAJECTORIES = 50  # simulated in a world beside the training ones, for scoring
 
@@ -57,6 +59,9 @@ class DataSource(Protocol):
 
     def problem_for(self, seed: int) -> Problem: ...
 
+    def transfer_for(self, seed: int) -> Problem | None:
+        """The other problem, to which that seed's answers are carried."""
+
 
 @dataclass(frozen=True)
 class World:
@@ -64,10 +69,23 @@ class World:
 
     name: str
     parameters: dict[str, object]
+    transfer: dict[str, object] | None = None  # the parameters that differ in the other problem
     simulated = True
 
     def problem_for(self, seed: int) -> Problem:
         return call(worlds.WORLDS[self.name], self.name, (), self.parameters | {"rng": seed})
+
+    def transfer_for(self, seed: int) -> Problem | None:
+        """Another draw of the world, in which the expert wants the same."""
+        if self.transfer is None:
+            return None
+        parameters = self.parameters | self.transfer | {"rng": np.random.default_rng([seed, 0, 1])}
+        other = call(worlds.WORLDS[self.name], self.name, (), parameters)
+        own = self.problem_for(seed)
+        if self.name not in worlds.DRAW_THEIR_WEIGHTS or other.feature_names != own.feature_names:
+            return other
+        weights = weights_of(own.features, pair_reward(own.mdp, own.reward))
+        return other.replace(reward=other.features.reward(weights))
 
 
 @dataclass(frozen=True)
@@ -75,10 +93,14 @@ class OwnWorld:
     """A user's model with its reward. Only its demonstrations are drawn anew."""
 
     problem: Problem
+    transfer: Problem | None = None
     simulated = True
 
     def problem_for(self, seed: int) -> Problem:
         return self.problem
+
+    def transfer_for(self, seed: int) -> Problem | None:
+        return self.transfer
 
 
 @dataclass(frozen=True)
@@ -87,10 +109,14 @@ class OwnData:
 
     problem: Problem
     estimated: bool = False  # the model comes from the demonstrations
+    transfer: Problem | None = None
     simulated = False
 
     def problem_for(self, seed: int) -> Problem:
         return self.problem
+
+    def transfer_for(self, seed: int) -> Problem | None:
+        return self.transfer
 
 
 @dataclass(frozen=True)
@@ -128,7 +154,10 @@ class Study:
 def run_one(run: Run, source: DataSource, method: Method | Reference) -> tuple[Run, Row]:
     """The run, with its row of scores."""
     problem, split = draw_data(run, source)
-    judge = Judge(problem, split, problem.reward)
+    target = source.transfer_for(run.seed)
+    if target is not None and target.demos is None and problem.has_goals:
+        target = worlds.demonstrate(target, FURTHER_TRAJECTORIES, 1, rng=run.seed)  # for its goals
+    judge = Judge(problem, split, problem.reward, target)
     entry = judge.enter(method)
     judge.score([entry])
     return run, entry.row

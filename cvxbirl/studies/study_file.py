@@ -21,6 +21,7 @@ from cvxbirl.studies import worlds
 from cvxbirl.studies.lineup import Method, Reference, default_methods, label_methods
 from cvxbirl.studies.splits import HELD_OUT, count_copies, held_out_count
 from cvxbirl.studies.study import DataSource, Demonstrator, OwnData, OwnWorld, Study, World
+from cvxbirl.studies.transfer import Transfer
 
 StudySettings = Mapping[str, Any]  # as TOML or a user gives them, not yet checked
 Item = TypeVar("Item")
@@ -55,12 +56,14 @@ def _build(settings: StudySettings, home: Path, unseen: str | None) -> Study:
     seeds = _seeds(settings.get("seeds", DEFAULT_SEEDS))
     experts = _experts(settings)
     named = enumerate(_listed(settings.get("worlds", [])), 1)
-    sources = [_world(entry, number) for number, entry in named] + [
+    sources = [_world(entry, number, home) for number, entry in named] + [
         _folder(entry, home, max(amounts), unseen) for entry in _listed(settings.get("folders", []))
     ]
     methods = [_method(entry) for entry in _listed(settings.get("methods", default_methods()))]
     _distinct([label for label, _ in sources], "worlds or folders")
     _distinct([label for label, _ in methods], "methods")
+    for label, source in sources:
+        _check_transfer(label, source)
     cases = sum(len(experts) if source.simulated else 1 for _, source in sources)
     if math.prod([cases, len(methods) + len(Reference), len(amounts), len(seeds)]) > MAX_RUNS:
         raise InputError(f"A study is limited to {MAX_RUNS:,} runs. Split it.")
@@ -90,21 +93,22 @@ def _experts(settings: StudySettings) -> list[Demonstrator]:
     return _distinct(experts, "expert, noise and horizon")
 
 
-def _world(entry: Any, number: int) -> tuple[str, DataSource]:
+def _world(entry: Any, number: int, home: Path) -> tuple[str, DataSource]:
     """The label and source of an entry of `worlds`."""
     if isinstance(entry, Problem):
         entry = {"name": entry, "label": f"world {number}"}
     label, name, parameters = _entry(entry, "world")
+    transfer = parameters.pop("transfer", None)
     world: DataSource
     if not isinstance(name, Problem):
-        world = World(choice(name, worlds.WORLDS, "world"), parameters)
+        world = World(choice(name, worlds.WORLDS, "world"), parameters, _changes(transfer, label))
     elif name.reward is None or parameters:
         raise InputError(
             f"{label}: a Problem as a world needs its `reward`, and takes no parameters. To use "
             "its demonstrations instead, list it in `folders`."
         )
     else:
-        world = OwnWorld(name.replace(demos=None))
+        world = OwnWorld(name.replace(demos=None), _target(transfer, home, label))
     worlds.demonstrate(world.problem_for(0), count=1, horizon=1)  # refuses a faulty world now
     return label, world
 
@@ -112,7 +116,8 @@ def _world(entry: Any, number: int) -> tuple[str, DataSource]:
 def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[str, DataSource]:
     """The label and source of an entry of `folders`, which must have `amount` trajectories."""
     label, folder, options = _entry(entry, "folder")
-    options = known_keys(options, FOLDER_OPTIONS, label)
+    options = known_keys(options, (*FOLDER_OPTIONS, "transfer"), label)
+    transfer = _target(options.pop("transfer", None), home, label)
     estimated = bool(options.get("estimate"))
     if estimated:
         options.setdefault("unseen", unseen)
@@ -122,7 +127,38 @@ def _folder(entry: Any, home: Path, amount: int, unseen: str | None) -> tuple[st
         raise InputError(
             f"{label} has {most} trajectories to train on. List `trajectories` up to that."
         )
-    return label, OwnData(problem, estimated)
+    return label, OwnData(problem, estimated, transfer)
+
+
+def _changes(transfer: Any, label: str) -> dict[str, Any] | None:
+    """A named world's `transfer`: the parameters that differ in the other problem."""
+    if transfer is None or isinstance(transfer, bool):
+        return {} if transfer else None
+    if not isinstance(transfer, Mapping) or "rng" in map(str.lower, map(str, transfer)):
+        raise InputError(
+            f"{label}: a named world's `transfer` is true, or the parameters that change, such as "
+            "{ slip = 0.5 }. Its seed comes from `seeds`."
+        )
+    return {str(key).lower(): value for key, value in transfer.items()}
+
+
+def _target(transfer: Any, home: Path, label: str) -> Problem | None:
+    """The `transfer` of a user's own problem: another one, or its folder."""
+    if isinstance(transfer, str | Path):
+        return load(home / transfer)
+    if transfer is None or isinstance(transfer, Problem):
+        return transfer
+    raise InputError(f"{label}: `transfer` must name the folder of another problem.")
+
+
+def _check_transfer(label: str, source: DataSource) -> None:
+    """Refuse now what would stop every run."""
+    try:
+        target = source.transfer_for(0)
+        if target is not None:
+            Transfer(source.problem_for(0), target)
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from None
 
 
 def _method(entry: Any) -> tuple[str, Method]:
@@ -145,7 +181,8 @@ def _entry(entry: Any, kind: str) -> tuple[str, Any, dict[str, Any]]:
     name = parameters.pop("name")
     label = parameters.pop("label", None)
     if label is None:
-        shown = ", ".join(f"{key}={value}" for key, value in parameters.items())
+        named = [key for key in parameters if key != "transfer"]
+        shown = ", ".join(f"{key}={parameters[key]}" for key in named)
         label = f"{getattr(name, '__name__', name)}" + (f" ({shown})" if shown else "")
     return str(label), name, parameters
 

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.studies.columns import DIFFERENCE, OWN_SCORE, SCORES
+from cvxbirl.studies.columns import ALL_SCORES, DIFFERENCE
 from cvxbirl.studies.lineup import competes
 from cvxbirl.studies.store import EXPERT_KEYS, KEYS
 
@@ -19,7 +19,7 @@ LEVEL = 0.95  # the confidence of every interval in a comparison or a sweep
 def summarise(results: pd.DataFrame) -> pd.DataFrame:
     """Each score's mean and 95% t interval, and each row's difference from the best method."""
     keys = [key for key in (*KEYS, *EXPERT_KEYS) if key in results and key != "seed"]
-    scores = [score for score in (*SCORES, "seconds", OWN_SCORE) if score in results]
+    scores = [score for score in ALL_SCORES if score in results]
     groups = results.groupby(keys, sort=False, dropna=False)
     summary = pd.DataFrame({"runs": groups.size(), "failed": groups["error"].count()})
     for score in scores:

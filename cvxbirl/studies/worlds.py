@@ -216,6 +216,9 @@ WORLDS: dict[str, Callable[..., Problem]] = {
 }
 """The worlds, by the names that a study uses."""
 
+# In these the seed also draws the reward's weights. In the others it draws only the map.
+DRAW_THEIR_WEIGHTS = ("gridworld", "highway", "random", "machine-replacement")
+
 
 @needs_memory("demonstrating", "trajectories, steps or states")
 def demonstrate(
