@@ -12,7 +12,12 @@ from cvxbirl.model.checks import floats
 from cvxbirl.model.environment import with_final_states
 from cvxbirl.model.mdp import END, MDP, check_size
 from cvxbirl.model.rewards import checked_reward, mean_over_successors, on_moves
-from cvxbirl.numerics.arrays import Array, Sparse, is_sparse
+from cvxbirl.numerics.arrays import Array, Sparse, is_sparse, with_data
+from cvxbirl.numerics.tidying import tidied
+
+# A chance is often what others leave of 1, and then has the rounding error of 1. That is assumed of
+# no chance smaller than 1 over this, so that a rare event keeps twelve digits.
+MOST_CANCELLED = 1000
 
 _Table = dict | list | tuple
 _FOR_ARRAYS = "For an array of probabilities, use cvxbirl.MDP or cvxbirl.from_mdptoolbox."
@@ -24,7 +29,9 @@ def from_gymnasium(env: Any, discount: float, *, endless: str | None = None) -> 
 
     The states keep their numbers. One terminal state, "end", is added, and every terminating
     move goes there: the successor that the table lists often has ordinary moves. The model
-    still takes the environment's own episodes, and a policy or Q-table of its size.
+    still takes the environment's own episodes, and a policy or Q-table of its size. A chance or a
+    mean reward that is within rounding of a simple fraction, as 0.33333333333333337 is of a third,
+    becomes that fraction.
 
     Args:
         env: the environment, or its table `P[state][action] = [(probability, next state, reward,
@@ -48,9 +55,10 @@ def from_gymnasium(env: Any, discount: float, *, endless: str | None = None) -> 
     check_size(n_states, n_actions)
     pair = state * n_actions + action
     shape = (n_states * n_actions, n_states)
-    transitions = sp.csr_array((probability, (pair, np.where(ends, end, successor))), shape=shape)
+    probability = tidied(probability, np.minimum(1, MOST_CANCELLED * probability))
+    transitions = _summed(probability, pair, np.where(ends, end, successor), shape)
     shown = ends & (successor >= 0) & (successor < end)
-    final_states = sp.csr_array((probability[shown], (pair[shown], successor[shown])), shape=shape)
+    final_states = _summed(probability[shown], pair[shown], successor[shown], shape)
     mdp = MDP(
         transitions,
         discount,
@@ -59,8 +67,15 @@ def from_gymnasium(env: Any, discount: float, *, endless: str | None = None) -> 
         [*range(end), END],
         endless=endless,
     )
-    reward = np.bincount(pair, probability * paid, shape[0]).reshape(mdp.shape)
-    return with_final_states(mdp, final_states), checked_reward(mdp, reward)
+    terms = probability * paid
+    means = tidied(np.bincount(pair, terms, shape[0]), np.bincount(pair, np.abs(terms), shape[0]))
+    return with_final_states(mdp, final_states), checked_reward(mdp, means.reshape(mdp.shape))
+
+
+def _summed(chances: Array, pairs: Array, successors: Array, shape: tuple[int, int]) -> Sparse:
+    """The matrix of these moves, with the chances of those that are listed twice added up."""
+    matrix = sp.csr_array((chances, (pairs, successors)), shape=shape)
+    return with_data(matrix, tidied(matrix.data, matrix.data))
 
 
 def _table_of(env: Any) -> _Table:

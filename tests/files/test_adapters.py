@@ -117,3 +117,18 @@ def test_a_bare_table_is_read():
 def test_other_tabular_models_are_told_where_to_go(env, advice):
     with pytest.raises(cb.InputError, match=advice):
         cb.from_gymnasium(env, 0.9)
+
+
+def test_gymnasium_thirds_are_thirds_in_moves_and_rewards():
+    mdp, reward = cb.from_gymnasium(gymnasium.make("FrozenLake-v1"), 1)
+    assert set(mdp.given.data) == {1 / 3, 2 / 3, 1}
+    assert set(reward.ravel()) == {0, 1 / 3}
+
+
+def test_gymnasium_sums_are_simple_fractions_and_other_numbers_stay():
+    rest = 1 - 0.999
+    row = [(0.1, 0, 1, False), (0.2, 0, 1, False), (0.699, 1, 0, False), (rest, 1, 0, True)]
+    odd = [(1e-20, 0, 0, False), (1 / np.e, 1, 1, False), (1 - 1 / np.e, 1, 0, True)]
+    mdp, reward = cb.from_gymnasium([[row], [odd]], 0.5)
+    assert mdp.given.data.tolist() == [0.3, 0.699, 0.001, 1e-20, 1 / np.e, 1 - 1 / np.e]
+    assert reward.ravel().tolist() == [0.3, 1 / np.e, 0]
