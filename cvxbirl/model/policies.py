@@ -10,6 +10,7 @@ from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.environment import has_added_end, model_policy
 from cvxbirl.model.labels import listing
 from cvxbirl.model.mdp import MDP
+from cvxbirl.model.settled import SettledMDP
 from cvxbirl.numerics.arrays import Array, first, shares
 
 _SAME_MARK = 1e-14  # the rounding in a sum of some dozens of probabilities
@@ -22,6 +23,8 @@ def checked_policy(mdp: MDP, policy: Any) -> Array:
     before_end = mdp.n_states - 1
     if has_added_end(mdp) and policy.shape in ((before_end,), (before_end, mdp.n_actions)):
         policy = model_policy(mdp, policy)
+    if isinstance(mdp, SettledMDP):
+        policy = mdp.completed(policy)
     if policy.shape not in ((mdp.n_states,), mdp.shape):
         raise InputError(
             f"policy has shape {policy.shape}, but must be ({mdp.n_states},) action indices or "

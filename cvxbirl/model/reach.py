@@ -1,0 +1,118 @@
+"""The chance of reaching some states, as the value of a problem at discount 1.
+
+    V(s) = 1 in a target,    V(s) = 0 where no target can be reached,    V(s) = max_a T(s,a)·V.
+
+A target earns 1 and ends the episode, and a state with no path to one is terminal. A policy may go
+on for ever, and has then earned 0. For the least chance, a target earns -1 instead.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.errors import InputError, needs_memory
+from cvxbirl.model import graph
+from cvxbirl.model.checks import indices
+from cvxbirl.model.environment import EnvironmentMDP
+from cvxbirl.model.mdp import MDP
+from cvxbirl.model.notes import Note
+from cvxbirl.model.problem import Problem
+from cvxbirl.model.settled import settled_model
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows
+from cvxbirl.numerics.tidying import tidied
+
+NEGATED = Note("The question is a minimum, so rewards and values have the opposite sign.")
+
+
+@needs_memory("building the problem", "states or transitions")
+def reach(mdp: MDP, target: Any, avoid: Any = (), minimise: bool = False) -> Problem:
+    """The problem whose value is the chance of entering `target` before `avoid`.
+
+    States and actions keep their indices, so a policy for `mdp` is one for the problem. A start in
+    `target` counts as reached, as does a state that is in both sets. If every state can reach a
+    target, one terminal state is added at the end.
+
+    Args:
+        mdp: the model. Its discount plays no part.
+        target: state indices, or an (S,) mask.
+        avoid: likewise.
+        minimise: ask for the least chance. The values are then that chance, negated.
+
+    Returns:
+        A problem at discount 1. Give its `mdp` and `reward` to `plan`, `evaluate` or `certify`.
+    """
+    if not isinstance(mdp, MDP):
+        raise InputError(
+            f"reach takes an MDP, not {type(mdp).__name__}. A problem's is `problem.mdp`."
+        )
+    target = _state_mask(mdp, target, "target")
+    avoid = _state_mask(mdp, avoid, "avoid")
+    if not target.any():
+        raise InputError("reach: target has no state. Give the states whose chance is wanted.")
+    return reach_problem(
+        _with_endings_shown(mdp, target) if isinstance(mdp, EnvironmentMDP) else mdp.given,
+        target,
+        avoid,
+        minimise,
+        mdp.start if mdp.initial is None else mdp.initial,
+        mdp.states,
+        actions=mdp.actions,
+        estimation=mdp.estimation,
+    )
+
+
+def reach_problem(
+    moves: Sparse,
+    target: Array,
+    avoid: Array,
+    minimise: bool,
+    start: Array,
+    states: tuple[str, ...],
+    **rest: Any,
+) -> Problem:
+    """`reach`, for (S*A, S) chances or counts, two (S,) masks and further arguments of `MDP`."""
+    pairs = (np.diff(moves.indptr) > 0).reshape(len(states), -1) & ~avoid[:, None]
+    hopeless = ~graph.reaching(graph.moves(moves, pairs), target)
+    mdp = settled_model(moves, target, hopeless, start, states, endless="allowed", **rest)
+    reward = np.zeros(mdp.n_states)
+    reward[np.flatnonzero(target)] = -1 if minimise else 1
+    return Problem(mdp, reward=reward, notes=[NEGATED] if minimise else [])
+
+
+def _state_mask(mdp: MDP, chosen: Any, name: str) -> Array:
+    """An (S,) mask, from itself or from any collection of indices."""
+    listed = np.asarray(list(chosen) if isinstance(chosen, set | frozenset) else chosen)
+    if listed.dtype == bool and listed.shape == (mdp.n_states,):
+        return listed.copy()
+    # Text is refused even if it reads as a number: the state labelled "12" need not be state 12.
+    if listed.dtype.kind not in "iuf" or listed.ndim > 1:
+        raise InputError(
+            f"reach: {name} must be state indices, or a mask of shape ({mdp.n_states},). To look "
+            "up a label, use mdp.states.index(label)."
+        )
+    mask = np.zeros(mdp.n_states, bool)
+    mask[indices(listed, mdp.n_states, f"reach: {name}")] = True
+    return mask
+
+
+def _with_endings_shown(mdp: EnvironmentMDP, target: Array) -> Sparse:
+    """The transitions, where a move that ends the episode in a target leads to that target.
+
+    In the environment's model it leads to "end", so a goal or a hole is never entered.
+    """
+    end = mdp.n_states - 1
+    if target[end]:
+        return mdp.given
+    given = mdp.given
+    pair = entry_rows(given)
+    ending = given.indices == end
+    shown = mdp.final_states.tocoo()
+    hit = target[shown.col] & (shown.data > 0) & np.isin(shown.row, pair[ending])
+    arrivals = np.bincount(shown.row[hit], shown.data[hit], given.shape[0])[pair] * ending
+    left = tidied(given.data - arrivals, given.data * (arrivals > 0)).clip(0)
+    rows = np.append(pair, shown.row[hit])
+    columns = np.append(given.indices, shown.col[hit])
+    return compressed(
+        sp.coo_array((np.append(left, shown.data[hit]), (rows, columns)), given.shape)
+    )
