@@ -21,6 +21,7 @@ from .files.network import from_network as from_network
 from .files.panel import from_panel as from_panel
 from .files.reading import from_tables as from_tables
 from .files.saving import save as save
+from .files.storm import from_storm as from_storm
 from .fitting.discount import fit_discount as fit_discount
 from .fitting.fit import fit as fit
 from .fitting.mixture import fit_mixture as fit_mixture
@@ -30,6 +31,7 @@ from .model.estimate import estimate as estimate
 from .model.groups import stack as stack
 from .model.mdp import MDP as MDP
 from .model.problem import Problem as Problem
+from .model.reach import reach as reach
 from .planning.evaluation import evaluate as evaluate
 from .planning.evaluation import occupancy as occupancy
 from .planning.hard import Plan as Plan
