@@ -53,11 +53,12 @@ from .results.forecast import Forecast as Forecast
 from .results.likelihood_ratio import likelihood_ratio as likelihood_ratio
 from .results.mixture import Mixture as Mixture
 from .results.mixture import load_mixture as load_mixture
-from .results.reporting import table as table
 from .sampling.sampling import sample_posterior as sample_posterior
 from .studies.comparison import compare as compare
 from .studies.entrants import Policy as Policy
+from .studies.report import report as report
 from .studies.sweeps import load_sweep as load_sweep
 from .studies.sweeps import sweep as sweep
+from .studies.tables import table as table
 
 __version__: str

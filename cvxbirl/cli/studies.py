@@ -10,6 +10,8 @@ from cvxbirl.cli.options import AllowImpossible, Estimate, Folder, Json, Seed, U
 from cvxbirl.cli.output import reporting_errors, say, say_json, say_table
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from cvxbirl.studies.comparison import Comparison
 
 SWEEP_SCORES = (
@@ -21,6 +23,12 @@ SWEEP_SCORES = (
     "transfer_regret",
     "seconds",
 )
+
+Latex = Annotated[Path | None, Option("--table", help="A .tex file for a table of the scores.")]
+Columns = Annotated[
+    list[str] | None, Option(help="A column of --table; repeat for more. By default the main ones.")
+]
+Digits = Annotated[int, Option(min=1, help="The decimals in --table.")]
 
 
 def compare(
@@ -37,6 +45,9 @@ def compare(
         Path | None,
         Option(help="Another problem's folder, with a reward. Each answer is also scored there."),
     ] = None,
+    table: Latex = None,
+    column: Columns = None,
+    digits: Digits = 4,
     seed: Seed = 0,
     estimate: Estimate = False,
     unseen: Unseen = None,
@@ -54,27 +65,62 @@ def compare(
             from cvxbirl.studies.report import write_report
 
             check_target(report, inputs)
+        columns = _checked_columns(table, column, (*inputs, *filter(None, [report])))
         problem = cb.load(
             folder, estimate=estimate, unseen=unseen, allow_impossible=allow_impossible
         )
-        names = [name for listed in method for name in listed.split(",")] if method else None
+        names = _split(method)
         target = cb.load(transfer) if transfer else None
         comparison = run_comparison(problem, names, None, held_out, folds, seed, target)
         if report:
             write_report(comparison, report, f"Rewards for {folder.resolve().name}")
+        if table:
+            _write_table(comparison.table, table, digits, columns)
     if json:
         return say_json(
             {
                 "methods": comparison.table.to_dict("index"),
                 "best": comparison.best,
+                "leaders": comparison.leaders,
                 "conclusion": conclusion(comparison),
                 "held_out": comparison.held_out,
                 "notes": problem.notes,
             }
         )
     _say_comparison(comparison)
-    if report:
-        say(f"Wrote {report}.")
+    for path in filter(None, [report, table]):
+        say(f"Wrote {path}.")
+
+
+def _split(options: list[str] | None) -> list[str] | None:
+    """The names of an option that may be repeated, or hold several with commas between."""
+    return [name for listed in options for name in listed.split(",")] if options else None
+
+
+def _checked_columns(
+    table: Path | None, column: list[str] | None, inputs: tuple[Path, ...]
+) -> list[str] | None:
+    """The columns of --table. A slip in either is refused before the long work."""
+    from cvxbirl.files.atomic import check_target
+    from cvxbirl.model.labels import choice
+    from cvxbirl.studies.columns import COLUMNS, RANKED
+
+    names = _split(column)
+    if table:
+        check_target(table, inputs)
+    elif names:
+        raise cb.InputError("--column chooses the columns of --table. Give that a file too.")
+    return names and [
+        choice(name, (*COLUMNS, *RANKED, "runs", "failed"), "column") for name in names
+    ]
+
+
+def _write_table(
+    results: "pd.DataFrame", path: Path, digits: int, columns: list[str] | None
+) -> None:
+    from cvxbirl.files.atomic import write_files
+
+    write_files({path: cb.table(results, digits, columns=columns).to_latex()})
 
 
 def _say_comparison(comparison: "Comparison") -> None:
@@ -106,15 +152,31 @@ def sweep(
     scheduler: Annotated[
         str | None, Option(help="The address of a Dask scheduler to run on.")
     ] = None,
+    table: Latex = None,
+    column: Columns = None,
+    digits: Digits = 4,
+    plot: Annotated[
+        Path | None,
+        Option(help="A .png, .pdf or .svg file for a score against the amount of data."),
+    ] = None,
+    score: Annotated[str, Option(help="The score of --plot.")] = "log_likelihood",
     json: Json = False,
 ) -> None:
     """Run worlds or folders x methods x amounts of data x seeds."""
     from cvxbirl.studies.columns import display
-    from cvxbirl.studies.store import EXPERT_KEYS
-    from cvxbirl.studies.summary import summarise
+    from cvxbirl.studies.store import SWEEP
+    from cvxbirl.studies.summary import setting_keys, summarise
 
     with reporting_errors(json):
+        inputs = (study, *(out / name for name in (SWEEP.head, *SWEEP.companions)))
+        columns = _checked_columns(table, column, inputs)
+        if plot:
+            _check_plot(plot, score, (*inputs, *filter(None, [table])))
         results = cb.sweep(study, out, workers=workers, scheduler=scheduler)
+        if table:
+            _write_table(results, table, digits, columns)
+        if plot:
+            _write_plot(results, plot, score)
     summary = summarise(results)
     if json:
         return say_json(
@@ -124,10 +186,32 @@ def sweep(
                 "summary": summary.to_dict("records"),
             }
         )
-    varied = [key for key in EXPERT_KEYS if key in summary and summary[key].nunique() > 1]
-    keys = ["world", *varied, "method", "trajectories"]
+    keys = [*setting_keys(summary)[:-1], "method", "trajectories"]
     say_table(display(summary, [*keys, *SWEEP_SCORES]), left=len(keys) - 1)
     say(
         f"\nMeans over seeds. The {len(results)} runs are in results.csv, and intervals in "
         f"summary.csv, in {out}."
+    )
+    for path in filter(None, [table, plot]):
+        say(f"Wrote {path}.")
+
+
+def _check_plot(path: Path, score: str, inputs: tuple[Path, ...]) -> None:
+    """Refuse a slip before the long work."""
+    from cvxbirl.files.atomic import check_target
+    from cvxbirl.model.labels import choice
+    from cvxbirl.studies.columns import RANKED
+    from cvxbirl.studies.plots.canvas import Figure
+
+    choice(score, RANKED, "score")
+    choice(path.suffix.lstrip("."), Figure().canvas.get_supported_filetypes(), "kind of picture")
+    check_target(path, inputs)
+
+
+def _write_plot(results: "pd.DataFrame", path: Path, score: str) -> None:
+    from cvxbirl.files.atomic import write_files
+
+    figure = cb.plots.sweep(results, score)
+    write_files(
+        {path: lambda stream: figure.savefig(stream.buffer, format=path.suffix[1:].lower())}
     )

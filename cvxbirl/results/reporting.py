@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.checks import whole
+from cvxbirl.model.labels import suggestion
 from cvxbirl.results.fit import Fit
 from cvxbirl.results.mixture import Mixture
 
@@ -39,21 +39,17 @@ class _Column:
     footer: dict[str, str]
 
 
-def table(fits: Mapping[str, Fit | Mixture] | Mixture, digits: int = 4) -> "pd.DataFrame":
-    """A column for each fit: weights over their standard errors, then N, likelihood and AIC.
-
-    The cells are text. For a paper, use `to_latex()`, which here escapes labels by default. A
-    mixture has a column for each type, with its share. The log-likelihood and BIC of the whole
-    mixture stand under the first.
-
-    Args:
-        fits: fits or mixtures by column title, or one mixture.
-        digits: the significant digits of a weight or an error.
-    """
+def fit_table(fits: object, digits: int, titles: list[str] | None) -> "pd.DataFrame":
+    """A column for each fit or type, or for those with these titles. See `cvxbirl.table`."""
     from cvxbirl.results.paper_table import PaperTable
 
-    digits = whole(digits, "digits", 1)
     titled = _titled_columns(fits, digits)
+    if titles is not None:
+        known = dict(titled)
+        if missing := [title for title in titles if title not in known]:
+            hint = suggestion(str(missing[0]), map(str, known))
+            raise InputError(f'columns: no fit has the title "{missing[0]}". {hint}')
+        titled = [(title, known[title]) for title in titles]
     columns = [column for _, column in titled]
     labels = []
     rows = []
@@ -77,7 +73,10 @@ def _titled_columns(fits: object, digits: int) -> list[tuple[str, _Column]]:
         return _type_columns(fits, digits, prefix="")
     results = fits.values() if isinstance(fits, Mapping) else ()
     if not (results and all(isinstance(result, Fit | Mixture) for result in results)):
-        raise InputError('table takes a dict of fits by title, such as {"linear": fit}.')
+        raise InputError(
+            'table takes a dict of fits by title, such as {"linear": fit}, a mixture, or what '
+            "compare or sweep returns."
+        )
     assert isinstance(fits, Mapping)
     columns = []
     for title, result in fits.items():

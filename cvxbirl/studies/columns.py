@@ -12,6 +12,8 @@ BASIC = (*SCORES, "guarantee", "degenerate", "seconds", "error")
 COLUMNS = (*BASIC, OWN_SCORE, "origin")
 VALUE_SCORES = ("value_difference", "transfer_regret")  # sweeps have them from format 3
 ALL_SCORES = (*SCORES, "seconds", OWN_SCORE, *VALUE_SCORES)
+RANKED = (*ALL_SCORES, "difference")
+HIGHER_IS_BETTER = (*HELD_OUT_SCORES, OWN_SCORE, "difference")
 # What is shown, as two tables that each fit a page.
 FORECAST_TABLE = ["method", *HELD_OUT_SCORES, OWN_SCORE, "difference"]
 FIT_TABLE = ["method", "origin", *TRUTH_SCORES, *VALUE_SCORES, "guarantee", "degenerate", "seconds"]
@@ -30,7 +32,7 @@ def display(table: pd.DataFrame, columns: list[str]) -> list[list[str]]:
     """Rows of text, the header first. Columns that are absent or empty are left out."""
     table = table.reset_index(drop=table.index.name is None)
     cells = {
-        name.replace("_", " "): [_cell(name, value) for value in table[name]]
+        name.replace("_", " "): [cell(name, value) for value in table[name]]
         for name in columns
         if name in table and table[name].notna().any()
     }
@@ -39,7 +41,8 @@ def display(table: pd.DataFrame, columns: list[str]) -> list[list[str]]:
     return [list(cells), *map(list, zip(*cells.values()))]
 
 
-def _cell(column: str, value: object) -> str:
+def cell(column: str, value: object) -> str:
+    """One value as text, in its column's format."""
     if pd.isna(value):
         return ""
     if isinstance(value, bool | np.bool_):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,14 +11,19 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.progress import progress_line
+from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.results.fit import Fit
+from cvxbirl.results.goal_policies import policy_for_goal
 from cvxbirl.studies import columns, lineup
 from cvxbirl.studies.judge import Entry, Judge, Row
 from cvxbirl.studies.splits import HELD_OUT, cross_validation, hold_out
 from cvxbirl.studies.summary import paired_interval
+
+# Log-likelihoods per decision that are closer than this tie: the odds differ by a part in 2,000.
+TIE = 5e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +38,26 @@ class Comparison:
     folds: int | None
     fits: dict[str, Fit]
     rewards: dict[str, Array]  # (S, A) each, the truth's first
+    policies: dict[str, Array]  # (S, A), of the methods that act by one and not by a reward
     caveats: tuple[str, ...]  # on the held-out scores
+
+    @property
+    def leaders(self) -> list[str]:
+        """The best method, and those that tie with it, in the table's order."""
+        if self.best is None:
+            return []
+        rivals = self.table[self.table["origin"].map(lineup.competes)]
+        return list(rivals.index[rivals["difference"] > -TIE])
+
+
+class ComparisonTable(pd.DataFrame):
+    """What `compare` returns: its table, which also holds what `report` draws.
+
+    A frame that is derived from it is a plain one, since its rows may no longer be those fits'.
+    """
+
+    _metadata: ClassVar[list[str]] = ["_comparison"]  # pandas pickles these too
+    _comparison: Comparison
 
 
 def compare(
@@ -69,7 +94,9 @@ def compare(
     comparison = run_comparison(problem, methods, truth, held_out, folds, rng, transfer)
     if comparison.caveats:
         warnings.warn(" ".join(comparison.caveats), stacklevel=2)
-    return comparison.table
+    table = ComparisonTable(comparison.table.copy())
+    table._comparison = comparison
+    return table
 
 
 @needs_memory("comparing methods", "features, states or trajectories")
@@ -112,8 +139,21 @@ def run_comparison(
         folds,
         {label: entry.fit for label, entry in firsts.items() if entry.fit is not None},
         {label: entry.reward for label, entry in firsts.items() if entry.reward is not None},
+        _policies(problem, firsts),
         _caveats(problem, judges) if held else (),
     )
+
+
+def _policies(problem: Problem, entries: Mapping[str, Entry]) -> dict[str, Array]:
+    """The policy of each entry that answers with one. With goals there is no one table to show."""
+    if problem.has_goals:
+        return {}
+    mdp = problem.mdp
+    return {
+        label: policy_for_goal(mdp, entry.policy.probabilities, NONE, mdp.ends)
+        for label, entry in entries.items()
+        if entry.policy is not None and entry.entrant is not None
+    }
 
 
 def _caveats(problem: Problem, judges: Sequence[Judge]) -> tuple[str, ...]:

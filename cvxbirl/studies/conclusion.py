@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cvxbirl.results.fit import Fit
-from cvxbirl.studies.comparison import Comparison
+from cvxbirl.studies.comparison import TIE, Comparison
 from cvxbirl.studies.lineup import REFERENCE, competes
 
 MAX_NAMED = 6  # a longer list is cut short
@@ -20,7 +20,7 @@ def conclusion(comparison: Comparison) -> list[str]:
     methods = table[table["origin"] != REFERENCE]
     rivals = table[table["origin"].map(competes) & table["error"].isna()]
     if best is not None:
-        sentences = [*_forecasts(rivals, best), *_against_references(table, best)]
+        sentences = [*_forecasts(rivals, comparison.leaders), *_against_references(comparison)]
     elif not comparison.held_out:
         sentences = ["No trajectory is held out, so forecasts cannot be compared."]
     else:
@@ -45,37 +45,52 @@ def conclusion(comparison: Comparison) -> list[str]:
     return list(filter(None, [*sentences, *comparison.caveats]))
 
 
-def _forecasts(rivals: pd.DataFrame, best: str) -> list[str]:
-    """Sentences on the best method's score, and on whether its lead could be chance."""
-    others = rivals.drop(index=best).sort_values("log_likelihood", ascending=False)
-    score = f"a log-likelihood of {rivals.loc[best, 'log_likelihood']:.3f} per held-out decision"
+def _forecasts(rivals: pd.DataFrame, leaders: list[str]) -> list[str]:
+    """Sentences on the best score, who ties for it, and whether their lead could be chance."""
+    others = rivals.drop(index=leaders).sort_values("log_likelihood", ascending=False)
+    score = f"a log-likelihood of {rivals['log_likelihood'].max():z.3f} per held-out decision"
+    if len(leaders) > 1:
+        place = "" if others.empty else " for the best forecast"
+        sentences = [f"{_names(leaders)} tie{place}, with {score}."]
+    else:
+        place = "" if others.empty else " best,"
+        sentences = [f"{_names(leaders)} forecasts{place} with {score}."]
     if others.empty:
-        return [f"{_names([best])} forecasts with {score}."]
-    sentences = [f"{_names([best])} forecasts best, with {score}."]
+        return sentences
+    whose = "Their" if len(leaders) > 1 else "Its"
     if others["difference_high"].isna().any():
-        return [*sentences, "Too little is held out to say whether its lead is beyond chance."]
+        unknown = f"Too little is held out to say whether {whose.lower()} lead is beyond chance."
+        return [*sentences, unknown]
     behind = others["difference_high"] < 0
     if not behind.all():
-        sentences.append(f"Its lead over {_names(others.index[~behind])} could be chance.")
+        sentences.append(f"{whose} lead over {_names(others.index[~behind])} could be chance.")
     if behind.any():
-        sentences.append(f"Its lead over {_names(others.index[behind])} is beyond chance.")
+        sentences.append(f"{whose} lead over {_names(others.index[behind])} is beyond chance.")
     return sentences
 
 
-def _against_references(table: pd.DataFrame, best: str) -> list[str]:
+def _against_references(comparison: Comparison) -> list[str]:
     """The last two rows are random actions and the frequencies."""
-    random = table.iloc[-2]
-    frequencies = table.iloc[-1]
-    if frequencies["difference_low"] > 0:
+    random = comparison.table.iloc[-2]
+    frequencies = comparison.table.iloc[-1]
+    are_several = len(comparison.leaders) > 1
+    subject = "They are" if are_several else "It is"
+    if frequencies["difference_low"] > 0 and frequencies["difference"] >= TIE:
         return [
             "But the demonstrated frequencies forecast better still, so the features or the "
             "model miss something in the expert's behaviour."
         ]
-    if not random["difference_high"] < 0:
-        return ["It is not shown to forecast better than random actions."]
-    if frequencies["difference_high"] < 0:
-        return ["It also beats the demonstrated frequencies."]
-    return ["It is not shown to beat the demonstrated frequencies."]
+    if not _is_beaten(random):
+        return [f"{subject} not shown to forecast better than random actions."]
+    if _is_beaten(frequencies):
+        beats = "They also beat" if are_several else "It also beats"
+        return [f"{beats} the demonstrated frequencies."]
+    return [f"{subject} not shown to beat the demonstrated frequencies."]
+
+
+def _is_beaten(row: pd.Series) -> bool:
+    """Whether a row trails the best method by more than a tie, and beyond chance."""
+    return bool(row["difference_high"] < 0 and row["difference"] <= -TIE)
 
 
 def _undetermined(comparison: Comparison) -> str:

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import jinja2
 import numpy as np
+import pandas as pd
 
-from cvxbirl.errors import CvxbirlError
-from cvxbirl.files.atomic import PathLike, write_files
+from cvxbirl.errors import CvxbirlError, InputError
+from cvxbirl.files.atomic import PathLike, check_target, write_files
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics import rounding
@@ -23,7 +24,7 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.thread_warnings import thread_warnings
 from cvxbirl.results.fit import Fit
 from cvxbirl.studies.columns import FIT_TABLE, FORECAST_TABLE, display
-from cvxbirl.studies.comparison import Comparison
+from cvxbirl.studies.comparison import Comparison, ComparisonTable
 from cvxbirl.studies.conclusion import conclusion
 from cvxbirl.studies.metrics import SolvedReward
 from cvxbirl.studies.plots import comparisons, fits
@@ -34,11 +35,34 @@ DOTS_PER_INCH = 130
 ZERO_WEIGHT = 5e-4  # normalised, and at its feature's largest value: shown as 0
 
 
+def report(table: pd.DataFrame, path: PathLike, title: str = "Comparison") -> None:
+    """Write a comparison as one HTML page: its conclusion, scores, rewards and weights.
+
+    It needs the `plot` extra. Nothing is fitted again.
+
+    Args:
+        table: what `compare` returned, whole.
+        path: the file to write.
+        title: the page's heading.
+    """
+    if not isinstance(table, ComparisonTable):
+        raise InputError(
+            "report takes the table just as compare returns it, since that also holds the fits. "
+            "A copy, a selection or a sweep's results do not. For those, see table."
+        )
+    check_target(Path(path))
+    write_report(table._comparison, path, title)
+
+
 def write_report(comparison: Comparison, path: PathLike, title: str = "Comparison") -> None:
     """Write the page, with its pictures inside it."""
     table = comparison.table
     training = comparison.training
-    panels, key = _reward_pictures(comparison)
+    mdp = comparison.problem.mdp
+    rewards = {label: normalised_reward(mdp, raw) for label, raw in comparison.rewards.items()}
+    blank = [label for label in comparison.policies if not np.any(rewards.get(label, 0))]
+    rewards |= dict.fromkeys(blank, np.zeros(mdp.shape))
+    panels, key = _reward_pictures(mdp, rewards, comparison.policies)
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(
         title=title,
@@ -52,6 +76,7 @@ def write_report(comparison: Comparison, path: PathLike, title: str = "Compariso
         is_grid=comparisons.is_grid(training.mdp),
         panels=panels,
         key=key,
+        blank=blank,
         weights=_weight_table(comparison),
         remarks=_remarks(comparison.fits),
         methods=list(comparison.fits),
@@ -60,15 +85,19 @@ def write_report(comparison: Comparison, path: PathLike, title: str = "Compariso
     write_files({Path(path): page})
 
 
-def _reward_pictures(comparison: Comparison) -> tuple[dict[str, str], str | None]:
-    """A picture of each method's reward, and one of their shared key, as data URLs."""
-    mdp = comparison.problem.mdp
-    rewards = {label: normalised_reward(mdp, raw) for label, raw in comparison.rewards.items()}
+def _reward_pictures(
+    mdp: MDP, rewards: dict[str, Array], own_policies: dict[str, Array]
+) -> tuple[dict[str, str], str | None]:
+    """A picture of each normalised reward, and one of their shared key, as data URLs.
+
+    Args:
+        own_policies: of the methods that act by one. The others act by their reward's best.
+    """
     if not rewards:
         return {}, None
-    policies = {}
+    policies = dict(own_policies)
     for label, reward in rewards.items():
-        if comparisons.is_grid(mdp) and reward.any():
+        if comparisons.is_grid(mdp) and reward.any() and label not in policies:
             with suppress(CvxbirlError):  # a reward with no finite values has no arrows
                 policies[label] = SolvedReward(mdp, reward).policy
     panels, key = comparisons.reward_panels(mdp, rewards, policies)

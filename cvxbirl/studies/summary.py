@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from cvxbirl.errors import InputError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.studies.columns import ALL_SCORES, DIFFERENCE
 from cvxbirl.studies.lineup import competes
@@ -18,6 +19,12 @@ LEVEL = 0.95  # the confidence of every interval in a comparison or a sweep
 
 def summarise(results: pd.DataFrame) -> pd.DataFrame:
     """Each score's mean and 95% t interval, and each row's difference from the best method."""
+    needed = [*KEYS, "error"]
+    if not isinstance(results, pd.DataFrame) or not set(needed) <= set(results):
+        raise InputError(
+            f"A sweep's results need the columns {', '.join(needed)}. Give what sweep or "
+            "load_sweep returns, or some of its rows."
+        )
     keys = [key for key in (*KEYS, *EXPERT_KEYS) if key in results and key != "seed"]
     scores = [score for score in ALL_SCORES if score in results]
     groups = results.groupby(keys, sort=False, dropna=False)
@@ -28,12 +35,18 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
         summary[score] = mean
         summary[f"{score}_low"] = mean - half
         summary[f"{score}_high"] = mean + half
-    if "origin" in results:  # format 1 has none
+    if {"origin", "log_likelihood"} <= set(results):  # format 1 has no origin
         runs = results.reset_index(drop=True)
         paired = runs.join(_differences(runs, keys)).groupby(keys, sort=False, dropna=False)
         for column in (*DIFFERENCE, "origin"):
             summary[column] = paired[column].first().to_numpy()
     return summary.reset_index()
+
+
+def setting_keys(rows: pd.DataFrame) -> list[str]:
+    """The columns that tell a sweep's settings apart. The expert's count only if they vary."""
+    varied = [key for key in EXPERT_KEYS if key in rows and rows[key].nunique() > 1]
+    return [key for key in ("world", *varied, "trajectories") if key in rows]
 
 
 def paired_with(scores: pd.DataFrame, base: str, comparisons: int) -> pd.DataFrame:

@@ -55,7 +55,7 @@ def reward_panels(
     """A panel for each (S, A) reward, all on one scale, and the key that they share.
 
     A grid's states are drawn in place, with the policy's arrows. Any other model gets the reward
-    of each action against the states.
+    of each action against the states, or if that is zero throughout, its chance under the policy.
     """
     low = min(reward[mdp.available].min() for reward in rewards.values())
     high = max(reward[mdp.available].max() for reward in rewards.values())
@@ -64,6 +64,9 @@ def reward_panels(
     for label, ax in panels.items():
         if is_grid(mdp):
             _draw_grid(ax, mdp, rewards[label], policies.get(label), scale)
+        elif label in policies and not rewards[label].any():
+            _draw_profile(ax, mdp, policies[label], (0, 1))
+            ax.set_ylabel("chance", fontsize="small")
         else:
             _draw_profile(ax, mdp, rewards[label], (low, high))
     key = _colour_key(scale) if is_grid(mdp) else _action_key(mdp, ax)
@@ -76,16 +79,16 @@ def _draw_grid(
     """Each cell's mean reward as a colour, and the policy as arrows if they can be seen."""
     side = math.isqrt(mdp.n_states)
     ax.imshow((reward * mdp.uniform_policy).sum(axis=1).reshape(side, side), COLOURS, scale)
-    if policy is not None and mdp.n_states <= MAX_ARROWS:
+    if policy is not None and (mdp.n_states <= MAX_ARROWS or not reward.any()):
         draw_moves(ax, mdp, policy, (side, side))
     ax.set(xticks=[], yticks=[])
 
 
-def _draw_profile(ax: Axes, mdp: MDP, reward: Array, span: tuple[float, float]) -> None:
-    """Each action's reward against the states."""
+def _draw_profile(ax: Axes, mdp: MDP, table: Array, span: tuple[float, float]) -> None:
+    """Each action's entry of an (S, A) table, against the states."""
     states = np.flatnonzero(~mdp.ends)
     states = states[:: math.ceil(len(states) / MAX_STATES)]
-    shown = np.where(mdp.available, reward, np.nan)[states]
+    shown = np.where(mdp.available, table, np.nan)[states]
     ax.axhline(0, color=GUIDE, linewidth=0.8, label="_")
     ax.plot(shown, ".", markersize=6 if len(states) < 60 else 2.5)
     margin = 0.06 * ((span[1] - span[0]) or 1)
