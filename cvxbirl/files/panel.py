@@ -1,7 +1,7 @@
 """A problem from a panel: one row for each individual and period, with the state and the choice.
 
 The states are the cells of a grid, with an axis for each column of the state. The transitions are
-estimated from the panel itself.
+estimated from the panel itself, with a law for each column.
 """
 
 import itertools
@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.bins import Levels, levels
@@ -22,12 +21,12 @@ from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.unread import unread_notes
 from cvxbirl.model.checks import floats
 from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
-from cvxbirl.model.estimate import estimate_problem
 from cvxbirl.model.labels import listing, suggestion
-from cvxbirl.model.mdp import END, MDP, checked_discount
-from cvxbirl.model.pools import OFF_GRID
+from cvxbirl.model.mdp import END, checked_discount
+from cvxbirl.model.panel_estimate import estimate_panel
+from cvxbirl.model.parents import given_parents
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, entry_rows, first
+from cvxbirl.numerics.arrays import Array, first
 
 MAX_PAIRS = 1_000_000  # cells times choices; each gets a row of estimated outcomes
 
@@ -48,6 +47,7 @@ def from_panel(
     final: Iterable[Any] = (),
     count: str | None = None,
     period: Any = None,
+    laws: Mapping[str, Iterable[str]] | None = None,
     cluster: str | None = None,
     endless: str | None = None,
 ) -> Problem:
@@ -70,6 +70,9 @@ def from_panel(
         count: a column that says how many individuals each one stands for.
         period: a number, or a pandas frequency such as "B" or "Q". By default it is read from
             the rows' spacing, if that has only one reading.
+        laws: for a column of the state, what its next value depends on: columns, "choice", or
+            "next x" for the next value of an earlier column x. For example {"demand": ["demand"],
+            "active": ["choice"]}. The data choose for the columns left out, and the notes say how.
         cluster: a column, such as a market. Individuals that share its value may be correlated.
         endless: at discount 1, whether never ending is "allowed" or "forbidden"; see `MDP`.
 
@@ -79,6 +82,7 @@ def from_panel(
     """
     discount = checked_discount(discount)
     edges = _state_columns(state)
+    parents = given_parents(laws, list(edges), choice)
     table = Table(frame, "panel", [id, time, choice, *edges])
     unread = unread_notes(
         table,
@@ -106,21 +110,20 @@ def from_panel(
         notes += _alike_note(values, actions)
         values = np.pad(values, ((0, extra), (0, 0), (0, 0)))
         available = _available(values, table, demos, grid, actions)
-    estimated = estimate_problem(
+    mdp, on_estimate = estimate_panel(
         demos,
         discount,
         [*grid.labels(), *ends],
         actions.labels,
-        terminal=[grid.size] if ends else [],
+        grid=dict(zip(edges, grid.shape)),
+        parents=parents,
+        final=endings,
         unseen=unseen,
         available=available,
-        coordinates=np.pad(grid.coordinates, ((0, extra), (0, 0)), constant_values=OFF_GRID),
-        stops_are_cuts=True,
         endless=endless,
     )
-    mdp = _respecting(estimated.mdp, demos, grid, endings)
     values = None if values is None else np.where(mdp.available[..., None], values, 0)
-    return Problem(mdp, demos, values, names, notes=[*notes, *estimated.notes])
+    return Problem(mdp, demos, values, names, notes=[*notes, *on_estimate])
 
 
 class _Grid:
@@ -136,11 +139,8 @@ class _Grid:
                 f"past the limit of {MAX_PAIRS:,} pairs. Use fewer bins, or fewer columns."
             )
         self.coordinates = np.indices(self.shape).reshape(len(axes), -1).T
-        self.of_row = self.cell(np.column_stack([axis.of_row for axis in axes.values()]))
-
-    def cell(self, coordinates: Array) -> Array:
-        """The state of each row of (n, D) coordinates."""
-        return np.asarray(np.ravel_multi_index(tuple(coordinates.T), self.shape))
+        places = tuple(axis.of_row for axis in axes.values())
+        self.of_row = np.asarray(np.ravel_multi_index(places, self.shape))
 
     def labels(self) -> list[str]:
         named = ([f"{name} {label}" for label in axis.labels] for name, axis in self.axes.items())
@@ -280,24 +280,3 @@ def _available(
             "it unavailable. Give the feature a value there, or correct the choice."
         )
     return available
-
-
-def _respecting(mdp: MDP, demos: Demonstrations, grid: _Grid, endings: Array) -> MDP:
-    """The estimate, less what pooling over states and choices made up.
-
-    A column that never changes in the panel, such as a type of machine, never changes in the
-    model. A final choice always ends the episode, and no other does.
-    """
-    moved = (demos.next_state != NONE) & ~endings[demos.action]
-    places = grid.coordinates
-    fixed = (places[demos.state[moved]] == places[demos.next_state[moved]]).all(axis=0)
-    pair = entry_rows(mdp.given)
-    successor = mdp.given.indices
-    state = pair // mdp.n_actions
-    ends = endings[pair % mdp.n_actions]
-    # An outcome that is ruled out stays put, as does one that would enter a closed state.
-    target = np.where(successor < grid.size, successor, state)
-    target = grid.cell(np.where(fixed, places[state], places[target]))
-    target = np.where(ends, grid.size, np.where(mdp.ends[target], state, target))
-    outcomes = sp.csr_array((mdp.given.data, (pair, target)), shape=mdp.given.shape)
-    return mdp.derived(outcomes)

@@ -16,6 +16,7 @@ class NoteKind(StrEnum):
 
     # On a problem.
     ESTIMATED = "estimated"  # how much evidence an estimated model rests on
+    LAWS = "laws"  # what each column of a panel's state depends on
     POOLS = "pools"  # what each action's outcomes were shrunk toward
     CUT_SHORT = "cut-short"  # trajectories that stop in a state that is not terminal
     UNSEEN_CLOSED = "unseen-closed"  # the log settled which actions are available
