@@ -119,14 +119,14 @@ def highway(
     ]
     mdp = MDP(transitions, discount, states=states, actions=DRIVING)
     features = {
-        "collision": (chances * (passes & (next_lane == near))).sum(axis=(2, 3)).round(14),
+        "collision_cost": -(chances * (passes & (next_lane == near))).sum(axis=(2, 3)).round(14),
         **{f"lane_{number + 1}": lane[..., 0, 0] == number for number in range(lanes)},
         **{f"speed_{number + 1}": gear[..., 0, 0] == number for number in range(speeds)},
     }
     values = np.stack(np.broadcast_arrays(*features.values()), axis=-1)
     crash, right, haste = np.array([5, 0.5, 2]) * np.random.default_rng(rng).uniform(0.5, 1.5, 3)
     weights = np.concatenate(
-        [[-crash], np.linspace(0, right, lanes), np.linspace(0, haste, speeds)]
+        [[crash], np.linspace(0, right, lanes), np.linspace(0, haste, speeds)]
     )
     return Problem(mdp, None, values, list(features), values @ weights)
 

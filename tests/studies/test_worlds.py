@@ -28,7 +28,7 @@ def test_the_highway_follows_its_rules_written_out_one_step_at_a_time(lanes, spe
         for (own, chance), new in itertools.product([(steered, 1 - risk), (lane, risk)], ranges[0]):
             road = (gap - speed, near, far) if gap > speed else (gap - speed + spacing, far, new)
             expected[index[LABEL.format(own, next_speed, *road)]] += chance / lanes
-            earned["collision"] += chance / lanes * (gap <= speed and own == near)
+            earned["collision_cost"] -= chance / lanes * (gap <= speed and own == near)
         pair = index[LABEL.format(*state)], mdp.actions.index(action)
         assert np.allclose(moves[pair], expected)
         assert np.allclose(features[pair], [earned[name] for name in world.feature_names])
