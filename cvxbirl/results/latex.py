@@ -25,6 +25,7 @@ _SYMBOLS = {
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"  # the letters that have a command of their name
 # What pdflatex sets as it stands: these characters, and a Latin letter with one of these accents.
 _KNOWN = "ßæÆœŒøØłŁı¡¿§°²³µ×·£€–—‘’“”…†‡→←"
+_IN_T1 = "ąĄęĘįĮųŲðÐþÞđĐŋŊ«»„"  # these need that font encoding, which every document knows
 _ACCENTS = {
     "\u0300": "`",
     "\u0301": "'",
@@ -74,6 +75,8 @@ def _source(character: str) -> str | None:
         return f"$\\{name.title() if character.isupper() else name.lower()}$"
     if character.isascii() or character in _KNOWN:
         return character
+    if character in _IN_T1:
+        return rf"{{\ifdefined\Umathcode\else\fontencoding{{T1}}\selectfont\fi {character}}}"
     parts = unicodedata.normalize("NFD", character)
     if len(parts) == 2 and parts[0].isascii() and parts[1] in _ACCENTS:
         return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
