@@ -20,6 +20,7 @@ EXPECTED = {
     "constrain_the_region": r"\noptimal",
     "machine_replacement": r"(?s)±.*now: .*subsidised: ",
     "own_likelihood": r"trembling +0\.0",
+    "reuse_regions": r"(?s)ascent, regions reused .*ascent, afresh +[\d.]+ +\d+\.0 +0\.0 .*MCMC",
     "safe_policy": r"(?s)best on average: 0\.9\d steps in water.*safe: 0\.00 steps in water",
     "sweep": r"ng-russell( +0\.\d+){3}",
     "table_1": r"MaxEnt +0\.\d+",
