@@ -125,9 +125,7 @@ def highway(
     }
     values = np.stack(np.broadcast_arrays(*features.values()), axis=-1)
     crash, right, haste = np.array([5, 0.5, 2]) * np.random.default_rng(rng).uniform(0.5, 1.5, 3)
-    weights = np.concatenate(
-        [[crash], np.linspace(0, right, lanes), np.linspace(0, haste, speeds)]
-    )
+    weights = np.concatenate([[crash], np.linspace(0, right, lanes), np.linspace(0, haste, speeds)])
     return Problem(mdp, None, values, list(features), values @ weights)
 
 
