@@ -1,7 +1,8 @@
 """Which trajectories a method may learn from, and which are held out to score it.
 
 A trajectory of weight n is n copies, and each copy is dealt on its own. So a weighted problem is
-split just as the same problem with its copies written out.
+split just as the same problem with its copies written out. If there are clusters, each goes
+whole to one side.
 """
 
 from collections.abc import Sequence
@@ -31,6 +32,14 @@ class Split:
 
 def hold_out(problem: Problem, share: float, rng: Seed, amount: int | None = None) -> Split:
     """Hold out a share of the trajectories, and train on `amount` of the rest, or on all."""
+    cluster = _clusters(problem)
+    if cluster is not None:
+        generator = np.random.default_rng(rng)
+        count = cluster.max() + 1
+        is_held = generator.permutation(count)[cluster] < _share_of(count, share)
+        rest = _weights(problem) * ~is_held
+        training = rest if amount is None else _deal(rest, [amount], generator)[0]
+        return Split(training, _weights(problem) * is_held)
     held = held_out_count(problem, share)
     amount = count_copies(problem) - held if amount is None else amount
     testing, training = _deal(_weights(problem), [held, amount], rng)
@@ -39,25 +48,50 @@ def hold_out(problem: Problem, share: float, rng: Seed, amount: int | None = Non
 
 def cross_validation(problem: Problem, folds: int, rng: Seed) -> list[Split]:
     """A split for each fold, so that every trajectory is held out once."""
-    total = count_copies(problem)
+    cluster = _clusters(problem)
+    total = count_copies(problem) if cluster is None else cluster.max() + 1
     if whole(folds, "folds", 2) > total:
-        raise InputError(f"folds is {folds}, but there are only {total} trajectories to share out.")
+        units = "trajectories" if cluster is None else "clusters"
+        raise InputError(f"folds is {folds}, but there are only {total} {units} to share out.")
     sizes = [total // folds + (fold < total % folds) for fold in range(folds)]
-    hands = _deal(_weights(problem), sizes, rng)
+    if cluster is None:
+        hands = _deal(_weights(problem), sizes, rng)
+    else:
+        hands = _deal(np.ones(total), sizes, rng)[:, cluster] * _weights(problem)
     dealt = hands.sum(axis=0)
     return [Split(dealt - hand, hand) for hand in hands]
 
 
 def held_out_count(problem: Problem, share: float) -> int:
-    """At least one trajectory on each side. With fewer than two, none is held out."""
+    """How many trajectories are held out; with clusters, the most that can be."""
+    cluster = _clusters(problem)
+    if cluster is None:
+        return _share_of(count_copies(problem), share)
+    sizes = np.sort(np.bincount(cluster, np.ceil(_weights(problem))))[::-1]
+    return int(sizes[: _share_of(len(sizes), share)].sum())
+
+
+def _share_of(total: int, share: float) -> int:
+    """At least one on each side. With fewer than two, none is held out."""
     if positive(share, "held_out", or_zero=True) >= 1:
         raise InputError(f"held_out must be a share below 1, not {share}.")
-    total = count_copies(problem)
     return min(max(round(share * total), 1), total - 1) if share and total > 1 else 0
 
 
 def count_copies(problem: Problem) -> int:
     return int(np.ceil(_weights(problem)).sum())
+
+
+def independent_units(problem: Problem, copies: Array, *totals: Array) -> tuple[Array, list[Array]]:
+    """The copies of each unit that is held out, and its totals, from those of trajectories.
+
+    Each array is (folds, n). A unit is a cluster if there are any, and otherwise a trajectory.
+    """
+    cluster = _clusters(problem)
+    if cluster is None:
+        return copies.ravel(), [each.ravel() for each in totals]
+    is_held = np.bincount(cluster, copies.sum(axis=0)) > 0
+    return 1.0 * is_held, [np.bincount(cluster, (copies * each).sum(axis=0)) for each in totals]
 
 
 def training_problem(problem: Problem, split: Split) -> Problem:
@@ -114,6 +148,12 @@ def _weights(problem: Problem) -> Array:
     return np.zeros(0) if problem.demos is None else problem.demos.weights
 
 
+def _clusters(problem: Problem) -> Array | None:
+    """Each trajectory's cluster, if the user named any."""
+    demos = problem.demos
+    return None if demos is None or demos.clusters is None else demos.cluster
+
+
 def _deal(weights: Array, sizes: Sequence[int], rng: Seed) -> Array:
     """Hands of so many copies, as weights, (hands, n). A weight of 2.5 is three equal copies."""
     if np.ceil(weights).sum() >= MAX_COPIES:
@@ -131,4 +171,4 @@ def _deal(weights: Array, sizes: Sequence[int], rng: Seed) -> Array:
     else:
         for hand, size in zip(hands, sizes):
             hand[:] = generator.multivariate_hypergeometric(copies - hands.sum(axis=0), size)
-    return hands * (weights / copies)
+    return hands * (weights / copies.clip(1))
