@@ -4,15 +4,10 @@ Loading the compiler takes longer than solving a small model, so import this mod
 large one needs it.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
-
-import numba
 import numpy as np
-from numba.core.caching import FunctionCache
 
 from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.compiling import compiled
 
 Index = np.uint32  # unsigned, so that the loops need no test for negative indices
 Raw = tuple[Array, Array, Array]  # a CSR matrix: where its rows start, its columns and its entries
@@ -20,40 +15,6 @@ Raw = tuple[Array, Array, Array]  # a CSR matrix: where its rows start, its colu
 # Substitution then keeps the value just found in a register, which makes it three times as fast.
 Triangle = tuple[Array, Array, Array, Array]
 SMALLEST_PIVOT = 1e-300  # in place of 0; the residual then shows that the system is singular
-
-
-class _OptionalCache(FunctionCache):
-    """numba's cache on disk, whose failures cost only the time to compile again.
-
-    numba reads and writes it at a function's first call, and lets every error through.
-    """
-
-    def load_overload(self, *arguments: Any) -> Any:
-        try:
-            return super().load_overload(*arguments)
-        except Exception:  # unpickling a damaged file can raise anything
-            self._forget()
-            return None
-
-    def save_overload(self, *arguments: Any) -> None:
-        try:
-            super().save_overload(*arguments)
-        except Exception:
-            self._forget()  # the index is written first, and may now name an older file
-
-    def _forget(self) -> None:
-        """Empty the index, so that the next save starts afresh."""
-        with suppress(OSError):
-            self.flush()
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile at the first call, and keep the machine code on disk if there is a place for it."""
-    # Sums may be reordered, but infinities and NaN keep their meaning.
-    kernel = numba.njit(function, nogil=True, fastmath={"contract", "reassoc"})
-    with suppress(RuntimeError):  # neither the install nor the home folder can be written to
-        kernel._cache = _OptionalCache(function)  # where `cache=True` puts numba's own
-    return kernel
 
 
 def raw(matrix: Sparse) -> Raw:

@@ -1,0 +1,42 @@
+"""Compile loops with numba. It is slow to load, so import this only for a large model."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+
+
+class _OptionalCache(FunctionCache):
+    """numba's cache on disk, whose failures cost only the time to compile again.
+
+    numba reads and writes it at a function's first call, and lets every error through.
+    """
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # unpickling a damaged file can raise anything
+            self._forget()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except Exception:
+            self._forget()  # the index is written first, and may now name an older file
+
+    def _forget(self) -> None:
+        """Empty the index, so that the next save starts afresh."""
+        with suppress(OSError):
+            self.flush()
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile at the first call, and keep the machine code on disk if there is a place for it."""
+    # Sums may be reordered, but infinities and NaN keep their meaning.
+    kernel = numba.njit(function, nogil=True, fastmath={"contract", "reassoc"})
+    with suppress(RuntimeError):  # neither the install nor the home folder can be written to
+        kernel._cache = _OptionalCache(function)  # where `cache=True` puts numba's own
+    return kernel
