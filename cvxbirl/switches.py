@@ -48,6 +48,9 @@ PRECONDITIONED_STATES = 300_000
 # Transitions. Up to here a general solver fits a convex method the quickest. At 10,000 states it
 # stops short.
 SMALL_PROGRAM = 5000
+# Transitions. Past this, the search for states that cannot stay for ever is compiled. A model so
+# large nearly always has the compiler loaded for planning.
+COMPILED_SEARCH = 10_000
 # Pairs. A smaller flat fit that fails the test of `Auto` is run to its end, to say exactly which
 # weights are infinite.
 COSTLY_PAIRS = 20_000

@@ -3,10 +3,15 @@
 `transitions` is (S*A, S), and `pairs` is an (S, A) mask of the actions that may be used.
 """
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse import csgraph
 
+from cvxbirl import switches
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 
 
@@ -88,21 +93,43 @@ def forced_order(owners: Array, outcomes: Sparse) -> Array:
     entering = outcomes.tocsc()
     counts = np.bincount(owners, minlength=outcomes.shape[1])
     entered = np.diff(entering.indptr) > 0
-    order = np.flatnonzero((counts == 0) & entered).tolist()
-    # One visit to each entry, in Python: rounds of array operations are far slower on deep graphs.
-    starts = entering.indptr.data
-    pairs = entering.indices.data
-    owner = owners.data
-    open_pairs = counts.tolist()
-    closed = bytearray(len(owners))
-    for state in order:
+    order = np.empty(len(counts), np.int64)
+    known = np.flatnonzero((counts == 0) & entered)
+    order[: len(known)] = known
+    unentered = np.flatnonzero((counts == 0) & ~entered)
+    arrays = entering.indptr, entering.indices, owners, counts, np.zeros(len(owners), bool), order
+    # One visit to each entry, in a loop: rounds of array operations are far slower on deep graphs.
+    if outcomes.nnz > switches.COMPILED_SEARCH:
+        length = _compiled_extend()(*arrays, len(known))
+    else:  # Python indexes memory views faster than arrays
+        views: list[Any] = [*(array.data for array in arrays), len(known)]
+        length = _extend(*views)
+    return np.append(unentered, order[:length])
+
+
+def _extend(
+    starts: Any, pairs: Any, owners: Any, open_pairs: Any, closed: Any, order: Any, length: int
+) -> int:
+    """Add to `order` each state whose every pair may enter an earlier one. Returns its length."""
+    at = 0
+    while at < length:
+        state = order[at]
+        at += 1
         for pair in pairs[starts[state] : starts[state + 1]]:
             if not closed[pair]:
                 closed[pair] = True
-                open_pairs[owner[pair]] -= 1
-                if not open_pairs[owner[pair]]:
-                    order.append(owner[pair])
-    return np.append(np.flatnonzero((counts == 0) & ~entered), np.array(order, int))
+                open_pairs[owners[pair]] -= 1
+                if not open_pairs[owners[pair]]:
+                    order[length] = owners[pair]
+                    length += 1
+    return length
+
+
+@cache
+def _compiled_extend() -> Callable[..., int]:
+    from cvxbirl.numerics.compiling import compiled
+
+    return compiled(_extend)
 
 
 def closed_classes(graph: Sparse) -> tuple[Array, Array]:
