@@ -5,7 +5,8 @@ rough evaluations, which is enough when the caller gives a tolerance.
 
 At discount 1, `optimise` finds the best of the policies that end: iteration starts from one, and
 leaves an action only for a strict gain, so a free loop never displaces the exit that it ties
-with. `best_total` also considers those that stay for ever, as the model's `endless` says.
+with. `best_total` also considers those that stay for ever, as the model's `endless` says. A
+large model is first tried block by block, as in `blocks`.
 """
 
 import warnings
@@ -26,10 +27,11 @@ from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics.arrays import Array, first, largest, row_maxima
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.bellman import Bellman, backup_rounding, bellman_operator, unavailable_pairs
+from cvxbirl.planning.blocks import blocks_of, solve_by_blocks
 from cvxbirl.planning.evaluation import UNDERFLOW, accurate_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.loops import CANCELS, cancelling_loop, keep_ending, tied_model
-from cvxbirl.planning.width import backward_order, has_horizon, is_narrow
+from cvxbirl.planning.width import backward_order, is_narrow
 
 # An action replaces the policy's only if it gains more than this share of the state's value, since
 # less may be rounding. Proofs allow ten times as much.
@@ -136,7 +138,7 @@ def _without_constant(
 
 def best_total(mdp: MDP, reward: Array) -> tuple[Array, Array, tuple[MDP, Array]]:
     """V* at discount 1, its policy, and a model and reward in which a policy that ends earns it."""
-    if not may_stay(mdp) or _by_induction(mdp):
+    if not may_stay(mdp) or _has_no_loop(mdp):
         values, policy, _ = optimise(mdp, reward)
         return values, policy, (mdp, reward)
     staying = np.zeros(mdp.shape, bool)
@@ -209,19 +211,25 @@ def optimise(
 ) -> tuple[Array, Array, float]:
     """V*, an optimal (S,) policy and a bound on the error of the values, for an (S, A) reward.
 
-    It checks no input, and at discount 1 its bound is infinite. A discounted model is first solved
-    by the quickest method for its size and shape. Unless that meets the tolerance, policy iteration
-    with accurate values finishes the job.
+    It checks no input, and at discount 1 its bound is infinite. A model is first solved by the
+    quickest method for its size and shape. Unless that settles it, policy iteration with accurate
+    values finishes the job.
 
     Args:
         tolerance: the error that will do. With none, the policy is optimal to within rounding.
         policy, values: a warm start, which is left unchanged.
     """
+    if (
+        policy is None
+        and _is_large_at_discount_1(mdp)
+        and blocks_of(mdp).largest > mdp.n_states / 2
+    ):
+        policy = _first_policy(mdp, reward)  # across a wide block, the fewest steps start it well
+    if solved := _by_blocks(mdp, reward, policy):
+        return *solved, np.inf
     bellman = bellman_operator(mdp, reward)
     policy = _first_policy(mdp, reward) if policy is None else policy.copy()
     if mdp.discount == 1:
-        if _by_induction(mdp):
-            _backward_induction(bellman, policy)
         values, policy = _policy_iteration(bellman, policy, None, accurate_values)
         return values, policy, np.inf
     if mdp.n_states > switches.SMALL_MODEL and backward_order(mdp) is not None:
@@ -247,15 +255,26 @@ def _is_quick_to_factor(mdp: MDP) -> bool:
 
 def _first_policy(mdp: MDP, reward: Array) -> Array:
     """The best paid actions, or at discount 1 a policy that ends."""
-    if mdp.discount == 1 and not _by_induction(mdp):
+    if mdp.discount == 1:
         return graph.towards(mdp.transitions, mdp.available, mdp.ends).clip(0)
     paid = np.where(mdp.available, reward, -np.inf) if len(unavailable_pairs(mdp)) else reward
     return paid.argmax(axis=1)
 
 
-def _by_induction(mdp: MDP) -> bool:
-    """Whether one compiled sweep solves the model, and every policy ends."""
-    return mdp.n_states > switches.SMALL_MODEL and has_horizon(mdp)
+def _is_large_at_discount_1(mdp: MDP) -> bool:
+    return mdp.discount == 1 and mdp.n_states > switches.SMALL_MODEL
+
+
+def _by_blocks(mdp: MDP, reward: Array, policy: Array | None = None) -> tuple[Array, Array] | None:
+    """V* and its policy, for a large model at discount 1 whose blocks are quick to solve."""
+    if not _is_large_at_discount_1(mdp):
+        return None
+    return solve_by_blocks(mdp, reward, policy, (TIE, LEAST_GAIN))
+
+
+def _has_no_loop(mdp: MDP) -> bool:
+    """Whether a large model is acyclic, so that every policy ends."""
+    return _is_large_at_discount_1(mdp) and blocks_of(mdp).acyclic
 
 
 def _backward_induction(bellman: Bellman, policy: Array) -> Array:
@@ -314,22 +333,27 @@ def _undiscounted_bound(mdp: MDP, reward: Array, values: Array) -> float:
     """
     gains = q_values(mdp, reward, values) - values[:, None]
     residual = largest(row_maxima(gains)) + backup_rounding(mdp) * largest(values)
-    if _by_induction(mdp):  # then the longest run of any actions will do
-        count = bellman_operator(mdp, 1.0 * mdp.available)
-        steps = _backward_induction(count, np.zeros(mdp.n_states, int)).max()
-        return residual * steps * (1 + STEPS_ERROR)
+    if _has_no_loop(mdp):  # then the longest run of any actions will do
+        return residual * optimise(mdp, 1.0 * mdp.available)[0].max() * (1 + STEPS_ERROR)
     threshold = USUAL_STEPS * residual
     while True:
-        tied, cost, free = tied_model(mdp, gains >= -threshold)
         try:
-            steps = optimise(tied, cost)[0].max()
+            steps = _longest_run(mdp, gains >= -threshold)
         except SolverError:  # tied actions can put the end off all but for ever
             return np.inf
-        if free.any():  # steps within loops were not counted, so allow one for each state
-            steps += mdp.n_states
         if residual * steps <= threshold:
             return residual * steps * (1 + STEPS_ERROR)
         threshold = 4 * residual * steps  # with room for the steps that further ties will add
+
+
+def _longest_run(mdp: MDP, pairs: Array) -> float:
+    """The most steps that a policy of the masked pairs can expect to take, free loops aside."""
+    if solved := _by_blocks(mdp, np.where(pairs, 1.0, -np.inf)):  # it gives up at a free loop
+        return solved[0].max()
+    tied, cost, free = tied_model(mdp, pairs)
+    steps = optimise(tied, cost)[0].max()
+    # Steps within loops were not counted, so allow one for each state.
+    return steps + mdp.n_states if free.any() else steps
 
 
 def _inexact_policy_iteration(

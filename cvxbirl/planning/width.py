@@ -85,14 +85,6 @@ def backward_order(mdp: MDP) -> Array | None:
     return np.argsort(number).astype(np.uint32)
 
 
-@once_per_model
-def has_horizon(mdp: MDP) -> bool:
-    """Whether no state can occur twice, so that every policy ends."""
-    if backward_order(mdp) is None:
-        return False
-    return not (mdp.transitions.indices == entry_rows(mdp.transitions) // mdp.n_actions).any()
-
-
 def _may_absorb(mdp: MDP) -> bool:
     """A quick test that most models fail: some state's first and last moves both stay put."""
     moves = mdp.transitions

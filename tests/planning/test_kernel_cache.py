@@ -7,7 +7,7 @@ import numba
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
-SOURCE = "from cvxbirl.planning.kernels import compiled\nkernel = compiled(lambda x: x + 1)\n"
+SOURCE = "from cvxbirl.numerics.compiling import compiled\nkernel = compiled(lambda x: x + 1)\n"
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def test_compiled_code_runs_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "home").touch()
     script = tmp_path / "script.py"
     script.write_text(
-        "from cvxbirl.planning.kernels import compiled\nprint(compiled(lambda x: x + 1)(2))"
+        "from cvxbirl.numerics.compiling import compiled\nprint(compiled(lambda x: x + 1)(2))"
     )
     folders = ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR")
     environment = os.environ | dict.fromkeys(folders, str(tmp_path / "home"))
