@@ -48,7 +48,8 @@ def _rows(results: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
         )
     if "seed" in rows:
         rows = summarise(rows)
-    settings = setting_keys(rows)
+    outer = rows.columns[: rows.columns.get_loc("method")]  # as when comparisons are concatenated
+    settings = setting_keys(rows) if "runs" in rows else list(outer)
     if settings:
         order = rows.groupby(settings, sort=False, dropna=False).ngroup()
         rows = rows.iloc[np.argsort(order, kind="stable")].reset_index(drop=True)

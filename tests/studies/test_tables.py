@@ -63,6 +63,16 @@ def test_a_comparison_has_the_chosen_columns_and_each_best_method_in_bold():
     assert list(cb.table(results)) == ["log likelihood", "difference", "regret"]
 
 
+def test_concatenated_comparisons_each_have_their_own_best():
+    methods = {"a": lambda _: PROBLEM.reward, "b": lambda _: -PROBLEM.reward}
+    parts = {"own": PROBLEM.reward, "opposite": -PROBLEM.reward}
+    results = pd.concat(
+        {name: cb.compare(PROBLEM, methods, truth) for name, truth in parts.items()}
+    )
+    table = cb.table(results, 1, columns="reward_distance")
+    assert bold(table.loc[[("own", "a"), ("opposite", "b")]]) == bold(table) == ["0.0", "0.0"]
+
+
 def test_a_sweep_has_t_intervals_and_a_best_method_in_each_setting():
     results = runs(["m", "n", "o"])
     table = cb.table(results, 3, columns=["regret", "log_likelihood"])
