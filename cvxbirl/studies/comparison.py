@@ -19,7 +19,7 @@ from cvxbirl.results.fit import Fit
 from cvxbirl.results.goal_policies import policy_for_goal
 from cvxbirl.studies import columns, lineup
 from cvxbirl.studies.judge import Entry, Judge, Row
-from cvxbirl.studies.splits import HELD_OUT, cross_validation, hold_out
+from cvxbirl.studies.splits import HELD_OUT, cross_validation, hold_out, independent_units
 from cvxbirl.studies.summary import paired_interval
 
 # Log-likelihoods per decision that are closer than this tie: the odds differ by a part in 2,000.
@@ -88,8 +88,8 @@ def compare(
     Returns:
         A row for each method, then the reference rows `truth` (if it is known), `random` and
         `frequencies`. A method that fails has its reason in `error`. The manual's page on
-        comparing methods defines each column. If the model was estimated from the log, a
-        warning says what that means for the scores.
+        comparing methods defines each column. A model that was estimated from the log is
+        estimated again from each split's training trajectories.
     """
     comparison = run_comparison(problem, methods, truth, held_out, folds, rng, transfer)
     if comparison.caveats:
@@ -160,10 +160,12 @@ def _caveats(problem: Problem, judges: Sequence[Judge]) -> tuple[str, ...]:
     """What an estimated model means for the held-out scores."""
     if problem.demos is None or problem.estimation is None:
         return ()
-    caveats = [
-        "The model was estimated from the whole log, so the held-out trajectories shaped its "
-        "transitions, and the scores may be a little too good."
-    ]
+    caveats = []
+    if not problem.estimation.can_be_repeated:
+        caveats.append(
+            "The model was stored without the way in which it was estimated, so held-out "
+            "trajectories may have shaped it. Estimate it again, to have them left out."
+        )
     trajectory = problem.demos.trajectory
     left_out = sum(judge.split.testing[trajectory] @ ~judge.scored for judge in judges)
     if left_out:
@@ -205,12 +207,12 @@ def _tabulate(
     best = max(rivals, key=lambda label: float(rows[label]["log_likelihood"] or 0), default=None)
     if best is not None:
         logs = {
-            label: np.concatenate([entry.card.log_probabilities for entry in entries[label]])
+            label: np.array([entry.card.log_probabilities for entry in entries[label]])
             for label in scored
         }
-        units = lengths.ravel(), copies.ravel()
         for label in scored:
-            interval = paired_interval(logs[label] - logs[best], *units, len(scored) - 1)
+            units, totals = independent_units(problem, copies, logs[label] - logs[best], lengths)
+            interval = paired_interval(totals[0], totals[1], units, len(scored) - 1)
             rows[label] |= dict(zip(columns.DIFFERENCE, interval))
     names = [*columns.COLUMNS, *columns.DIFFERENCE, *columns.VALUE_SCORES]
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"), names)

@@ -35,6 +35,7 @@ from cvxbirl.studies.entrants import (
 from cvxbirl.studies.lineup import REFERENCE, Fitted, Method, Reference, needs_policy, origin
 from cvxbirl.studies.scorecard import Scorecard
 from cvxbirl.studies.splits import Split, scored_decisions, training_problem
+from cvxbirl.studies.training_model import in_training_model
 from cvxbirl.studies.transfer import Transfer
 
 Row: TypeAlias = dict[str, float | bool | str | None]
@@ -63,11 +64,15 @@ class Entry:
 
 
 class Judge:
-    """`training` is all that a method sees: no true reward, and no held-out trajectory."""
+    """`training` is all that a method sees: no true reward, and no held-out trajectory.
+
+    If the model was estimated, all planning is in the one that the training trajectories give.
+    """
 
     def __init__(
         self, problem: Problem, split: Split, truth: ArrayLike | None, target: Problem | None = None
     ) -> None:
+        problem = in_training_model(problem, split)
         self.problem = problem
         self.split = split
         self.transfer = None if target is None else Transfer(problem, target)

@@ -244,17 +244,38 @@ def test_a_model_closed_by_its_log_gives_no_held_out_choice_away():
     """Each trajectory tosses a coin in state 0, and another in a state that no other visits."""
     log = [[(0, n % 2), (n + 1, n // 2 % 2), (0, n % 3 % 2)] for n in range(12)]
     problem = cb.estimate(cb.Demonstrations(log), 0.9, unseen="closed")
-    with pytest.warns(UserWarning, match=r"shaped its transitions.*\(12\) are not scored"):
+    with pytest.warns(UserWarning, match=r"^Held-out.*\(12\) are not scored"):
         table = cb.compare(problem, {"even": lambda p: np.zeros(p.mdp.shape)}, folds=3)
     assert table.loc[["even", "random"], "log_likelihood"].tolist() == pytest.approx(
         [np.log(0.5)] * 2
     )
 
 
-def test_a_comparison_says_that_its_model_was_estimated():
-    log = cb.Demonstrations([[(0, n % 2), (1, n // 2 % 2), (0, 1)] for n in range(8)])
-    with pytest.warns(UserWarning, match="shaped its transitions.*good.$"):
-        cb.compare(cb.estimate(log, 0.9).with_horizon(3), ["causal-maxent"])
+def test_methods_get_the_model_that_their_own_trajectories_give():
+    world = cb.worlds.demonstrate(cb.worlds.random_model(6, 2, 3, 2, 0.9), 9, 8, "soft")
+    options = {"states": range(6), "unseen": "open"}
+    problem = cb.estimate(world.demos, 0.9, **options)
+
+    def own(training):
+        alone = cb.estimate(training.demos, 0.9, **options).mdp
+        assert abs(training.mdp.transitions - alone.transitions).max() < 1e-12
+        return cb.fit(training, "causal-maxent")
+
+    assert cb.compare(problem, {"own": own, "maxent": "maxent"}, folds=3)["error"].isna().all()
+    forgetful = problem.mdp.replace(estimation=type(problem.estimation)("open"))
+    with pytest.warns(UserWarning, match="Estimate it again"):
+        cb.compare(problem.replace(mdp=forgetful), ["causal-maxent"])
+
+
+def test_copies_within_a_cluster_do_not_narrow_a_paired_interval():
+    world = cb.worlds.demonstrate(cb.worlds.machine_replacement(4), 10, 8, "soft")
+    even = {"even": lambda problem: cb.Policy(problem.mdp.uniform_policy)}
+    widths = []
+    for copies in (1, 9):
+        demos = cb.Demonstrations([*world.demos] * copies, clusters=[*range(10)] * copies)
+        row = cb.compare(world.replace(demos=demos), even, folds=2).loc["frequencies"]
+        widths.append(row["difference_high"] - row["difference_low"])
+    assert 0.7 * widths[0] < widths[1] < np.inf
 
 
 def test_a_goals_policy_need_not_cover_states_that_cannot_reach_it():
