@@ -20,10 +20,12 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.optimise.density import LogDensity
+from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.support import Support
 
 __all__ = [
     "Auto",
+    "Ball",
     "Box",
     "Constrained",
     "Fixed",
@@ -167,6 +169,21 @@ class Simplex(Prior):
         if self.signed:
             return _uniform(features, unit_ball=True)
         return _uniform(features, low=np.zeros(len(features)), sums_to_one=True)
+
+
+@dataclass(frozen=True)
+class Ball(Prior):
+    """Uniform on the weights of Euclidean length at most 1."""
+
+    is_constraint = True
+
+    def density(self, features: Features) -> LogDensity:
+        ones = np.ones(len(features))  # the box adds nothing, but tells a solver the scale
+        return _uniform(features, low=-ones, high=ones, custom=(_within_unit_length,))
+
+
+def _within_unit_length(weights: Any) -> Any:
+    return cp.norm2(weights) <= 1
 
 
 @dataclass(frozen=True, repr=False)

@@ -51,6 +51,8 @@ SMALL_PROGRAM = 5000
 # Transitions. Past this, the search for states that cannot stay for ever is compiled. A model so
 # large nearly always has the compiler loaded for planning.
 COMPILED_SEARCH = 10_000
+# Transitions, in the copies of a model that `mmp` plans in at once. Fewer cost more in overhead.
+PLANNED_TOGETHER = 200_000
 # Pairs. A smaller flat fit that fails the test of `Auto` is run to its end, to say exactly which
 # weights are infinite.
 COSTLY_PAIRS = 20_000

@@ -158,6 +158,12 @@ def of_forecast(method, case):
     return figures
 
 
+def of_apprentice(case):
+    """Many policies are equally near the expert, so only what they share is compared."""
+    fit = case.stored(cb.fit(case.problem, "apprenticeship"), cb.load_fit)
+    return {"totals": case.problem.features.totals(fit.forecast().flows) / case.units}
+
+
 def of_effect(case):
     fit = case.stored(cb.fit(case.problem, "causal-maxent"), cb.load_fit)
     effect = fit.effect(scale={"cost": 2})
@@ -252,6 +258,8 @@ ANSWERS = {
     **{f"forecast {method}": partial(of_forecast, method) for method in cb.methods.DEFAULT},
     **{f"draws {method}": partial(of_draws, method) for method in PROBABILITIES[::2]},
     **{f"mixture {method}": partial(of_mixture, method) for method in PROBABILITIES[::2]},
+    "forecast mmp": partial(of_forecast, "mmp"),
+    "feature expectations of apprenticeship": of_apprentice,
     "effect": of_effect,
     "discount": of_discount,
     "likelihood ratio": of_test,
@@ -262,6 +270,8 @@ ANSWERS = {
 }
 ROWS = [
     *(("plenty", answer) for answer in ANSWERS),
+    *((problem, "fit mmp") for problem in ("thin", "trips")),
+    *((problem, "feature expectations of apprenticeship") for problem in ("thin", "trips")),
     *(("thin", f"fit {method}") for method in cb.methods.DEFAULT),
     *(("trips", f"{kind} {m}") for kind in ("fit", "forecast") for m in cb.methods.DEFAULT),
 ]
@@ -272,6 +282,7 @@ MATTERS = {
     (BUILDERS, "* ng-russell"): SPLIT_COUNTS,
     (BUILDERS, "* max-margin"): SPLIT_COUNTS,
     (BUILDERS, "* mwal"): SPLIT_COUNTS,
+    (BUILDERS, "* feature expectations of apprenticeship"): SPLIT_COUNTS,
     (BUILDERS, "* policy-matching"): SPLIT_COUNTS,
     (BUILDERS, "* near reward set"): SPLIT_COUNTS,
     (
@@ -280,6 +291,11 @@ MATTERS = {
     ): "the prior's norm is a mean over states, of which some have more copies",
     ("a horizon*", "plenty reward set"): "the policy must be optimal in the last steps' states too",
     ("rescaling*", "* mwal"): "the simplex adds weights up, so it is in the features' own units",
+    (
+        BUILDERS,
+        "* mmp",
+    ): "the same pair at another step, or after another, is off the trajectory",
+    ("rescaling*", "* mmp"): "its penalty is on the weights, as published",
     ("rescaling*", "* ng-russell-paper"): "it too has the simplex for its prior",
     ("counts*", "* comparison"): "the same seed holds out other copies",
 }

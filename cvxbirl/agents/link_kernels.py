@@ -4,10 +4,13 @@ A table is (S, goals) with its rows contiguous, so each loop over the goals is a
 That makes a solve for 64 goals some fifteen times as fast as 64 solves by SuperLU.
 """
 
+import heapq
+
 import numpy as np
 
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.planning.kernels import Raw, compiled
+from cvxbirl.numerics.compiling import compiled
+from cvxbirl.planning.kernels import Raw
 
 
 @compiled
@@ -94,3 +97,78 @@ def walk(
         generator.random(len(running))  # the draws of the moves, which are certain
         running = moved
     return np.array(log).reshape(-1, 3)
+
+
+@compiled
+def add_cheapest_routes(
+    network: tuple[Array, Array, Array],
+    cost: Array,
+    surcharges: Raw,
+    least: Array,
+    is_end: Array,
+    trips: tuple[Array, Array, Array],
+    flows: Array,
+) -> float:
+    """Add some trips' cheapest routes to `flows`, by A*, and return the surcharges that they pay.
+
+    Args:
+        network: `firsts`, `source` and `target` of `Links`.
+        surcharges: a CSR matrix of what each trip pays on each link, beyond `cost`.
+        least: the least cost from each node to an end, with no surcharges. Every trip has a route.
+        trips: their rows of that matrix, their first nodes, and how many there are of each.
+    """
+    firsts, source, target = network
+    starts, charged, charges = surcharges
+    rows, origins, counts = trips
+    surcharge = np.zeros(len(cost))
+    via = np.empty(len(least), np.int64)
+    paid = 0.0
+    for trip in range(len(rows)):
+        entries = slice(starts[rows[trip]], starts[rows[trip] + 1])
+        surcharge[charged[entries]] = charges[entries]
+        spent = np.full(len(least), np.inf)
+        is_settled = np.zeros(len(least), np.bool_)
+        node = np.int64(origins[trip])
+        spent[node] = 0
+        frontier = [(least[node], node)]
+        while not is_end[node]:
+            node = heapq.heappop(frontier)[1]
+            if is_settled[node]:
+                continue
+            is_settled[node] = True
+            for link in range(firsts[node], firsts[node + 1]):
+                onto = np.int64(target[link])
+                total = spent[node] + cost[link] + surcharge[link]
+                if total < spent[onto] and not is_settled[onto]:
+                    spent[onto] = total
+                    via[onto] = link
+                    heapq.heappush(frontier, (total + least[onto], onto))
+        while node != origins[trip]:
+            flows[via[node]] += counts[trip]
+            paid += counts[trip] * surcharge[via[node]]
+            node = np.int64(source[via[node]])
+        surcharge[charged[entries]] = 0
+    return paid
+
+
+@compiled
+def sweep_least_costs(
+    network: tuple[Array, Array, Array], cost: Array, order: Array, least: Array, most: int
+) -> bool:
+    """Lower `least` by Bellman-Ford sweeps over the nodes in this order. Whether it settled.
+
+    It starts at 0 for the ends and infinite elsewhere. If nodes come in the order of their least
+    costs, one sweep is enough, and the second only shows that.
+    """
+    firsts, _, target = network
+    for _ in range(most):
+        has_changed = False
+        for node in order:
+            best = least[node]
+            for link in range(firsts[node], firsts[node + 1]):
+                best = min(best, cost[link] + least[target[link]])
+            has_changed |= best < least[node]
+            least[node] = best
+        if not has_changed:
+            return True
+    return False

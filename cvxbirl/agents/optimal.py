@@ -70,9 +70,13 @@ class Optimal(Agent):
 
     def _choose(self, mdp: MDP, values: Array, q: Array, best: Array) -> Behaviour:
         """The behaviour, given V*, Q* and (S,) best actions."""
-        widest = (values[:, None] - q)[mdp.available].max()
-        resolution = SOLVER_NOISE * max(widest, SOLVER_NOISE * np.abs(values).max())
-        return Behaviour(values, q, one_hot(mdp, best), resolution)
+        return Behaviour(values, q, one_hot(mdp, best), resolution(values, q, mdp.available))
+
+
+def resolution(values: Array, q: Array, is_open: Array) -> float:
+    """The gap in Q* below which two of the open actions count as tied."""
+    widest = (values[:, None] - q)[is_open].max()
+    return SOLVER_NOISE * max(widest, SOLVER_NOISE * np.abs(values).max())
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Where no reward is positive, -V* is the cost of the cheapest route to the goal, 
 if its cost and its target's add up to its source's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,10 @@ from scipy.sparse import csgraph
 
 from cvxbirl import switches
 from cvxbirl.agents import route_trips
+from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.demand import rows_by_goal
 from cvxbirl.agents.links import Links
-from cvxbirl.agents.optimal import Optimal
+from cvxbirl.agents.optimal import Optimal, resolution
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
@@ -25,7 +26,22 @@ TIE = 1e-12  # routes whose costs differ by this share are equal, and the planne
 
 @dataclass(frozen=True)
 class ShortestRoutes(Optimal):
-    """Simulates the same trips as `Optimal`, only faster."""
+    """Behaves as `Optimal` does, only faster."""
+
+    def bound_for(self, mdp: MDP, reward: Array, goals: Iterable[int]) -> Iterator[Behaviour]:
+        if not _has_costs(mdp, reward):
+            yield from super().bound_for(mdp, reward, goals)
+            return
+        links = Links(mdp)
+        for goal, least, best in _cheapest(links, reward, goals):
+            if best is None:
+                yield from super().bound_for(mdp, reward, [goal])
+                continue
+            values = np.where(least < np.inf, -least, 0)[links.node]
+            q = links.on_pairs(reward.ravel()[links.pairs] - least.take(links.target), -np.inf)
+            is_open = q > -np.inf
+            q[~is_open.any(axis=1)] = 0
+            yield Behaviour(values, q, links.on_pairs(best), resolution(values, q, is_open))
 
     def simulate(
         self,
@@ -37,11 +53,7 @@ class ShortestRoutes(Optimal):
         generator: np.random.Generator,
         noise: float = 0,
     ) -> Demonstrations:
-        if (
-            mdp.n_states <= switches.SMALL_MODEL
-            or not RouteChoice.suits(mdp)
-            or reward[mdp.available].max() > 0
-        ):
+        if not _has_costs(mdp, reward):
             return super().simulate(mdp, reward, starts, goals, horizon, generator, noise)
         links = Links(mdp)
         policies = self._policies(links, reward, goals)
@@ -51,14 +63,31 @@ class ShortestRoutes(Optimal):
         self, links: Links, reward: Array, goals: Array
     ) -> Iterator[route_trips.LinkPolicy]:
         """The optimal policy for each distinct goal. Where routes tie, it is the planner's."""
-        cost = -reward.ravel()[links.pairs]
-        backwards = links.matrix(cost).T.tocsr()
-        for goal, trips in zip(*rows_by_goal(goals)):
-            ends = links.ends(np.array([goal]))[0]
-            least = csgraph.dijkstra(backwards, indices=ends, min_only=True)
-            has_route = least < np.inf
-            enough = np.where(has_route, (1 + TIE) * least, -np.inf)
-            best = cost + least.take(links.target) <= enough.take(links.source)
-            if np.count_nonzero(best) > np.count_nonzero(has_route & links.has_exit):
-                best = next(self.bound_for(links.mdp, reward, [goal])).policy.ravel()[links.pairs]
-            yield goal, trips, 1.0 * best, has_route
+        distinct, rows = rows_by_goal(goals)
+        for trips, (goal, least, best) in zip(rows, _cheapest(links, reward, distinct)):
+            if best is None:
+                planned = next(super().bound_for(links.mdp, reward, [goal]))
+                best = planned.policy.ravel()[links.pairs]
+            yield goal, trips, 1.0 * best, least < np.inf
+
+
+def _has_costs(mdp: MDP, reward: Array) -> bool:
+    """Whether the model is a large network on which no link gains."""
+    is_large = mdp.n_states > switches.SMALL_MODEL
+    return is_large and RouteChoice.suits(mdp) and reward[mdp.available].max() <= 0
+
+
+def _cheapest(
+    links: Links, reward: Array, goals: Iterable[int]
+) -> Iterator[tuple[int, Array, Array | None]]:
+    """Each goal, the least cost to it from each node, and the mask of best links unless any tie."""
+    cost = -reward.ravel()[links.pairs]
+    backwards = links.matrix(cost).T.tocsr()
+    for goal in goals:
+        ends = links.ends(np.array([goal]))[0]
+        least = csgraph.dijkstra(backwards, indices=ends, min_only=True)
+        has_route = least < np.inf
+        enough = np.where(has_route, (1 + TIE) * least, -np.inf)
+        best = cost + least.take(links.target) <= enough.take(links.source)
+        has_ties = np.count_nonzero(best) > np.count_nonzero(has_route & links.has_exit)
+        yield goal, least, None if has_ties else best

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from typing import Any
 
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods import (
@@ -9,6 +10,7 @@ from cvxbirl.likelihoods import (
     BradleyTerry,
     CausalMaxEnt,
     DecisionGap,
+    MarginPlanning,
     PolicyMargin,
     PolicyMismatch,
     TrajectoryMaxEnt,
@@ -16,8 +18,20 @@ from cvxbirl.likelihoods import (
     WorstFeatureGap,
 )
 from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.margin_planning import PENALTY
+from cvxbirl.model.checks import positive
 from cvxbirl.model.labels import choice
-from cvxbirl.priors import Auto, Fixed, Flat, Prior, RewardNorm, Simplex, default_norm
+from cvxbirl.priors import (
+    Auto,
+    Ball,
+    Fixed,
+    Flat,
+    Gaussian,
+    Prior,
+    RewardNorm,
+    Simplex,
+    default_norm,
+)
 
 
 def ng_russell() -> Posterior:
@@ -31,8 +45,27 @@ def max_margin() -> Posterior:
 
 
 def mwal(signed: bool = False) -> Posterior:
-    """Syed and Schapire (2008): beat the expert on the worst feature. `signed` frees the signs."""
+    """Syed and Schapire (2008): beat the expert on the worst feature. `signed` frees the signs.
+
+    It is solved as one linear program, so it is also LPAL (Syed, Bowling and Schapire 2008).
+    """
     return WorstFeatureGap() * Simplex(signed)
+
+
+def apprenticeship() -> Posterior:
+    """Abbeel and Ng (2004): the policy whose feature expectations are nearest the expert's."""
+    return WorstFeatureGap() * Ball()
+
+
+def mmp(loss: Any = 1, penalty: float = PENALTY) -> Posterior:
+    """Ratliff, Bagnell and Zinkevich (2006): make each trajectory beat its rivals by their loss.
+
+    Args:
+        loss: as for `MarginPlanning`. By default 1 for each action off the trajectory.
+        penalty: λ, in λ|w|²/2.
+    """
+    penalty = positive(penalty, "mmp: penalty", or_zero=True)
+    return MarginPlanning(loss) * (Gaussian(penalty**-0.5) if penalty else Flat())
 
 
 def policy_matching(beta: float = 1) -> Posterior:
@@ -100,6 +133,8 @@ METHODS = DEFAULT | {
     "causal-maxent+bradley-terry": _with_preferences(causal_maxent),
     "boltzmann+bradley-terry": _with_preferences(boltzmann),
     "maxent+bradley-terry": _with_preferences(maxent),
+    "apprenticeship": apprenticeship,
+    "mmp": mmp,
     "ng-russell-lp": ng_russell_lp,
     "ng-russell-paper": ng_russell_paper,
     "mmp-paper": mmp_paper,

@@ -19,6 +19,7 @@ PRIORS: dict[str, Callable[..., Prior]] = {
     "fixed": priors.Fixed,
     "flat": priors.Flat,
     "box": priors.Box,
+    "ball": priors.Ball,
     "simplex": priors.Simplex,
     "gaussian": priors.Gaussian,
     "laplace": priors.Laplace,

@@ -9,6 +9,7 @@ from cvxbirl.likelihoods.boltzmann import Boltzmann
 from cvxbirl.likelihoods.bradley_terry import BradleyTerry
 from cvxbirl.likelihoods.causal_maxent import CausalMaxEnt
 from cvxbirl.likelihoods.decision_gap import DecisionGap
+from cvxbirl.likelihoods.margin_planning import MarginPlanning
 from cvxbirl.likelihoods.policy_margin import PolicyMargin
 from cvxbirl.likelihoods.policy_mismatch import PolicyMismatch
 from cvxbirl.likelihoods.q_likelihood import QLikelihood
@@ -22,6 +23,7 @@ __all__ = [
     "CausalMaxEnt",
     "DecisionGap",
     "Likelihood",
+    "MarginPlanning",
     "PolicyMargin",
     "PolicyMismatch",
     "QLikelihood",

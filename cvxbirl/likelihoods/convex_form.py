@@ -31,6 +31,7 @@ class ConvexForm(Protocol):
     link: Link = Link()
     oracle: Oracle | None = None  # f by planning alone, where f is written in V*
     has_interior: bool = True  # false if the program has equality constraints
+    plans_only: bool = False  # true if the program is too large to write, so `oracle` must serve
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """An objective and constraints, whose maximum over their own variables is f(weights)."""
@@ -40,6 +41,11 @@ class ConvexForm(Protocol):
 
     def on(self, problem: Problem) -> ConvexForm:
         """The same likelihood for another problem."""
+
+    @property
+    def n_transitions(self) -> int:
+        """In all the copies of the model that the program has."""
+        return self.problem.mdp.transitions.nnz * self.problem.n_goals
 
     def reward_rows(self) -> Sparse:
         """The rows of features through which the program sees the weights, (n, K)."""
@@ -60,5 +66,6 @@ def require_few_goals(problem: Problem) -> None:
         raise InputError(
             f"This method copies the model for each goal, and {problem.n_goals} goals times "
             f"{problem.mdp.transitions.nnz:,} transitions is past its limit of {MAX_PROGRAM:,}. "
-            "Use causal-maxent, or fit the trajectories of fewer goals."
+            "Use mmp or causal-maxent, which need no copies on a road network, or fit the "
+            "trajectories of fewer goals."
         )

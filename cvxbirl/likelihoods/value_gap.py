@@ -116,24 +116,7 @@ class ValueGapForm(Objective, ConvexForm):
         return plane(weights) - accuracy, plane
 
     def scales(self, prior: LogDensity) -> tuple[Array, float]:
-        """f_V has no scale of its own but the loss, so the prior sets it."""
-        sizes = self.features.sizes
-        curvatures = prior.curvatures
-        unit = max(1, self.margin) / sizes
-        if curvatures.all():
-            balance = self.link.beta * sizes / curvatures  # where the prior's slope meets f_V's
-            scale_free = self.link.power == 1 and not self.loss.any()
-            unit = balance if scale_free else np.minimum(unit, balance)
-            unit = np.maximum(unit, np.abs(prior.gradient(0 * unit)) / curvatures)
-        # A wide box says little about the weights if a loss or a density sets their size.
-        has_scale = curvatures.all() or (self.loss.any() and not prior.support.sums_to_one)
-        unit = (
-            np.minimum(unit, prior.support.extent(unit))
-            if has_scale
-            else prior.support.extent(unit)
-        )
-        unit = np.maximum(unit, np.abs(np.clip(0, prior.support.low, prior.support.high)))
-        return unit, max((unit * sizes).max(), self.loss.max())
+        return likely_sizes(self.features.sizes, prior, self.link, self.loss.max())
 
     def on(self, problem: Problem) -> ValueGapForm:
         return type(self)(problem, self.link, self.margin)
@@ -141,3 +124,23 @@ class ValueGapForm(Objective, ConvexForm):
     def _visits(self, policy: Array) -> Array:
         """A policy's occupancy of the available pairs."""
         return Resolvent(self.mdp, policy).occupancy(self.start)[self.mdp.available]
+
+
+def likely_sizes(sizes: Array, prior: LogDensity, link: Link, loss: float) -> tuple[Array, float]:
+    """Of each weight and of the reward, given the features' sizes and the largest loss.
+
+    A gap in values has no scale of its own but the loss, so the prior sets it.
+    """
+    support = prior.support
+    curvatures = prior.curvatures
+    unit = max(1, loss) / sizes
+    if curvatures.all():
+        balance = link.beta * sizes / curvatures  # where the prior's slope meets the gap's
+        scale_free = link.power == 1 and not loss
+        unit = balance if scale_free else np.minimum(unit, balance)
+        unit = np.maximum(unit, np.abs(prior.gradient(0 * unit)) / curvatures)
+    # A wide box says little about the weights if a loss or a density sets their size.
+    has_scale = curvatures.all() or (loss and not support.sums_to_one)
+    unit = np.minimum(unit, support.extent(unit)) if has_scale else support.extent(unit)
+    unit = np.maximum(unit, np.abs(np.clip(0, support.low, support.high)))
+    return unit, max((unit * sizes).max(), loss)

@@ -47,7 +47,7 @@ class GameForm(ValueGapForm):
         if not prior.is_uniform or not (prior.support.is_bounded or prior.support.needs_solver):
             raise InputError(
                 "WorstFeatureGap is a game against the worst weights in a bounded set, so its "
-                "prior must be such a set, with no density. Use Simplex or Box."
+                "prior must be such a set, with no density. Use Simplex, Ball or Box."
             )
 
     def mixed_policy(self, weights: Array, multipliers: Callable[[], Array]) -> Array:

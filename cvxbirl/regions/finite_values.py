@@ -26,7 +26,7 @@ from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise.concave import Plane
+from cvxbirl.optimise.concave import OutsideDomain, Plane
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import checked_answers, dual_bound, solved
@@ -100,16 +100,25 @@ class FiniteValues:
     def repair(self, weights: Array, also: Callable[[Array], object] | None = None) -> Array | None:
         """An optimum often leaves a loop free, and a solver's error then makes it gain.
 
-        Weights very near these with finite values, which `also` accepts too; or None. They are
-        moved inside even if they pass, since another plan may round the other way.
+        Weights very near these with finite values, or None. They are moved inside even if they
+        pass, since another plan may round the other way.
+
+        Args:
+            also: a likelihood's oracle, which may ask more of a loop, and may need no copies of
+                the model. It raises `OutsideDomain` where values are not finite.
         """
-        if self.problem.mdp.discount < 1:
+        problem = self.problem
+        if problem.mdp.discount < 1:
             return weights
-        stacked = self.problem.stacked
         inside = self._inside
 
         def plan(weights: Array) -> None:
-            optimise(stacked.mdp, stacked.features.reward(weights))
+            if also is None or self._has_few_copies or problem.n_goals == 1:
+                features = problem.stacked.features
+                try:
+                    optimise(features.mdp, features.reward(weights))
+                except UnboundedError as error:
+                    raise OutsideDomain(Plane(0, features.totals(error.loop)), error) from None
             if also:
                 also(weights)
 
@@ -123,19 +132,21 @@ class FiniteValues:
 
     def _onto_loops(self, weights: Array, plan: Callable[[Array], object]) -> Array | None:
         """For loops that no weights give any room: make the gain of each exactly zero."""
-        features = self.problem.stacked.features
-        gains = []
+        sizes = self.problem.features.sizes
+        cuts = []
         for _ in range(PROJECTIONS):
             try:
                 plan(weights)
                 return weights
-            except UnboundedError as error:
-                gains.append(features.totals(error.loop) / features.sizes)
-            scaled = weights * features.sizes
+            except OutsideDomain as outside:
+                assert outside.cut is not None
+                cuts.append(outside.cut)
+            slopes = np.array([cut.slope / sizes for cut in cuts])
+            scaled = weights * sizes
             free = (self.prior.support.low < weights) & (weights < self.prior.support.high)
-            scaled -= np.linalg.lstsq(np.array(gains) * free, np.array(gains) @ scaled)[0]
+            scaled -= np.linalg.lstsq(slopes * free, [cut(weights) for cut in cuts])[0]
             scaled[np.abs(scaled) < NUDGES[0] * max(np.abs(scaled).max(), 1)] = 0
-            weights = scaled / features.sizes
+            weights = scaled / sizes
         return None
 
     @cached_property
@@ -147,11 +158,13 @@ class FiniteValues:
         """The model's loops, and then those that the goals leave open, which may be fewer."""
         problem = self.problem
         yield _Loops(problem, self.prior, is_exact=not problem.has_goals)
-        if (
-            problem.has_goals
-            and problem.n_goals * problem.mdp.transitions.nnz <= switches.FINITE_VALUE_TRANSITIONS
-        ):
+        if problem.has_goals and self._has_few_copies:
             yield _Loops(problem.stacked, self.prior, is_exact=True)
+
+    @property
+    def _has_few_copies(self) -> bool:
+        transitions = self.problem.n_goals * self.problem.mdp.transitions.nnz
+        return transitions <= switches.FINITE_VALUE_TRANSITIONS
 
 
 class _Loops:
