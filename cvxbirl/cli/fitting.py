@@ -19,8 +19,8 @@ from cvxbirl.cli.options import (
 from cvxbirl.cli.output import reporting_errors, say, say_json
 
 _METHODS = (
-    "ng-russell, max-margin, mwal, policy-matching, maxent, causal-maxent or boltzmann; "
-    "bradley-terry for preferences, and such as causal-maxent+bradley-terry for both; "
+    "ng-russell, max-margin, mmp, mwal, apprenticeship, policy-matching, maxent, causal-maxent or "
+    "boltzmann; bradley-terry for preferences, and such as causal-maxent+bradley-terry for both; "
     "ng-russell-paper, mmp-paper, maxent-paper and ng-russell-lp (for a policy) are the methods "
     "as printed."
 )
@@ -47,6 +47,12 @@ def fit(
     ] = None,
     power: Annotated[int | None, Option(help="For mmp-paper: 1 or 2.")] = None,
     margin: Annotated[float | None, Option(help="For mmp-paper: its loss.")] = None,
+    loss: Annotated[
+        float | None, Option(help="For mmp: the loss of each action off the trajectory.")
+    ] = None,
+    penalty: Annotated[
+        float | None, Option(help="For mmp and ng-russell-lp: the penalty on large weights.")
+    ] = None,
     horizon: Annotated[
         int | None, Option(help="Steps after which nothing is earned.", show_default=False)
     ] = None,
@@ -80,9 +86,10 @@ def fit(
     from cvxbirl.results.fit import folder_format, save_folder
 
     with reporting_errors(json):
-        posterior = build_method(
-            method, prior, **given(beta=beta, signed=signed, power=power, margin=margin)
+        parameters = given(
+            beta=beta, signed=signed, power=power, margin=margin, loss=loss, penalty=penalty
         )
+        posterior = build_method(method, prior, **parameters)
         if out:
             folder_format().check_output(out, input_files(folder))
         problem = cb.load(
