@@ -22,6 +22,10 @@ _PERIOD = (
     "The time of one step: a number, or a pandas frequency such as B (working days) or Q. By "
     "default it is read from the rows' spacing."
 )
+_LAW = (
+    'What a column\'s next value depends on, such as "demand=demand" or "stock=stock,choice". '
+    "Repeat it. The data choose for the other columns."
+)
 _FEATURE = (
     'Such as "upkeep = -0.001 * miles if keep": a product of numbers, COLUMN, COLUMN^POWER and '
     "COLUMN=VALUE, for one choice or for all. Repeat it; terms of one name are added."
@@ -48,6 +52,10 @@ def panel(
         str | None, Option(help="A column of how many individuals each stands for.")
     ] = None,
     period: Annotated[str | None, Option(help=_PERIOD)] = None,
+    law: Annotated[list[str] | None, Option(metavar="COLUMN=PARENTS", help=_LAW)] = None,
+    cluster: Annotated[
+        str | None, Option(help="A column, such as a market, within which errors may correlate.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Make a problem folder from a panel, and estimate its transitions."""
@@ -68,6 +76,8 @@ def panel(
             final=final or (),
             count=count,
             period=_number_or_frequency(period),
+            laws=_laws(law or []),
+            cluster=cluster,
         )
         check_choices(terms, problem.mdp.actions)
         _write(problem, out, json)
@@ -83,12 +93,36 @@ def network(
     unlisted_turns: Annotated[
         str, Option(metavar="open|closed", help="Is a turn allowed if --turns lacks it?")
     ] = "open",
+    cluster: Annotated[
+        str | None, Option(help="A column of the trips, such as the driver, to cluster errors by.")
+    ] = None,
+    gaps: Annotated[
+        str | None, Option(metavar="skip", help="Read links that do not join as a gap in the trip.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Make a route-choice problem folder from links and trips."""
     with reporting_errors(json):
         _check_output(out, links, trips, turns)
-        _write(cb.from_network(links, trips, turns, unlisted_turns=unlisted_turns), out, json)
+        problem = cb.from_network(
+            links, trips, turns, unlisted_turns=unlisted_turns, cluster=cluster, gaps=gaps
+        )
+        _write(problem, out, json)
+
+
+def _laws(texts: list[str]) -> dict[str, list[str]]:
+    """Each column's parents, from the texts of --law."""
+    laws = {}
+    for text in texts:
+        column, equals, parents = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise InputError(
+                f'--law "{text}" cannot be read. Write it like demand=demand or stock=stock,choice.'
+            )
+        if column in laws:
+            raise InputError(f'--law is given twice for "{column}". List all its parents in one.')
+        laws[column] = [parent.strip() for parent in parents.split(",") if parent.strip()]
+    return laws
 
 
 def _number_or_frequency(text: str | None) -> float | str | None:

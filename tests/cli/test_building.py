@@ -52,6 +52,8 @@ def test_a_panel_with_features_in_words_becomes_a_folder():
         ("--state wear=0,1 --feature 'x=1 if renw'", 'Did you mean "renew"'),
         ("--state wear=0,1 --feature 'x=wear**2'", "use ^"),
         ("--state depot --feature x=depot", "holds text"),
+        ("--state depot --law depot", "like demand=demand"),
+        ("--state depot --law depot= --law depot=choice", "twice"),
         ("--state depot --feature x=depot=west", 'no state has the value "west"'),
     ],
 )
@@ -77,3 +79,16 @@ def test_the_period_is_a_frequency_or_a_number(tmp_path):
         (tmp_path / "vans.csv").write_text("van,month,wear,did\n" + rows)
         assert run(f"{PANEL} --state wear --period {period}")[0] == 0
         assert cb.load("vans").demos.step.tolist() == [0, 1, 3]
+
+
+def test_laws_clusters_and_gaps_are_options(tmp_path):
+    _, record = run(
+        f"{PANEL} --state wear=0,0.2,1 --unseen open --law 'wear = choice' --cluster depot"
+    )
+    assert any('"wear" depends on "choice" (as set)' in note for note in record["notes"])
+    assert cb.load("vans").demos.clusters.tolist() == ["north", "south"]
+    (tmp_path / "trips.csv").write_text("trip,step,link,driver\nx,0,1,p\nx,1,1,p\nx,2,2,p\n")
+    line = "network links.csv trips.csv --out roads --cluster driver --json"
+    assert "--gaps skip" in run(line)[1]["error"]
+    assert run(f"{line} --gaps skip")[1]["decisions"] == 2
+    assert cb.load("roads").demos.clusters.tolist() == ["p"]
