@@ -85,7 +85,7 @@ def test_laws_clusters_and_gaps_are_options(tmp_path):
     _, record = run(
         f"{PANEL} --state wear=0,0.2,1 --unseen open --law 'wear = choice' --cluster depot"
     )
-    assert any('"wear" depends on "choice" (as set)' in note for note in record["notes"])
+    assert any('"wear" depends on "choice" (certain, as set)' in note for note in record["notes"])
     assert cb.load("vans").demos.clusters.tolist() == ["north", "south"]
     (tmp_path / "trips.csv").write_text("trip,step,link,driver\nx,0,1,p\nx,1,1,p\nx,2,2,p\n")
     line = "network links.csv trips.csv --out roads --cluster driver --json"
