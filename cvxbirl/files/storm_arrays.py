@@ -6,11 +6,12 @@ is written as whole counts, which the model divides by their sum.
 """
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from fractions import Fraction
 from itertools import count
-from operator import attrgetter, ne
+from operator import ne
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,10 +115,11 @@ class Choices:
                 "The model has rewards on transitions. Call its reduce_to_state_based_rewards()."
             )
         parts = []
+        # One at a time, since stormpy is slow to hold millions of numbers at once.
         if given.has_state_action_rewards:
-            parts.append(Numbers.of(given.state_action_rewards))
+            parts.append(Numbers.of(map(given.get_state_action_reward, range(len(self.pairs)))))
         if given.has_state_rewards:
-            on_states = Numbers.of(given.state_rewards)
+            on_states = Numbers.of(map(given.get_state_reward, range(len(self.states))))
             parts.append(Numbers(on_states.distinct, on_states.codes[self.owner]))
         reward = np.zeros((len(self.states), len(self.actions)))
         if not parts:
@@ -135,8 +137,13 @@ class Choices:
     def _moves(self) -> Sparse:
         matrix = self.model.transition_matrix
         lengths = np.fromiter(map(len, map(matrix.get_row, range(matrix.nr_rows))), np.int64)
-        successors = np.fromiter(map(attrgetter("column"), matrix), np.int32)
-        chances = Numbers.of(map(attrgetter("value"), matrix))
+        successors = array("i")
+
+        def read(entry: Any) -> Any:  # in one pass, since each step through the matrix is slow
+            successors.append(entry.column)
+            return entry.value
+
+        chances = Numbers.of(map(read, matrix))
         choice = np.repeat(np.arange(len(lengths)), lengths)
         data = chances.floats()
         self._check_sums(chances, data, choice)
@@ -151,7 +158,8 @@ class Choices:
                     )
                 data[starts[row] : starts[row + 1]] = counts[codes.tobytes()]
         shape = len(self.states) * len(self.actions), len(self.states)
-        moves = sp.csr_array((data, (self.pairs.astype(np.int32)[choice], successors)), shape)
+        places = self.pairs.astype(np.int32)[choice], np.asarray(successors)
+        moves = sp.csr_array((data, places), shape)
         moves.eliminate_zeros()
         return moves
 
