@@ -19,7 +19,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.settled import settled_model
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, row_maxima
 from cvxbirl.numerics.tidying import tidied
 
 NEGATED = Note("The question is a minimum, so rewards and values have the opposite sign.")
@@ -73,8 +73,9 @@ def reach_problem(
 ) -> Problem:
     """`reach`, for (S*A, S) chances or counts, two (S,) masks and further arguments of `MDP`."""
     pairs = (np.diff(moves.indptr) > 0).reshape(len(states), -1) & ~avoid[:, None]
-    hopeless = ~graph.reaching(graph.moves(moves, pairs), target)
-    mdp = settled_model(moves, target, hopeless, start, states, endless="allowed", **rest)
+    ends = ~graph.reaching(graph.moves(moves, pairs), target)
+    hopeless = ends & row_maxima(pairs)
+    mdp = settled_model(moves, target, ends, start, states, hopeless, endless="allowed", **rest)
     reward = np.zeros(mdp.n_states)
     reward[np.flatnonzero(target)] = -1 if minimise else 1
     return Problem(mdp, reward=reward, notes=[NEGATED] if minimise else [])

@@ -18,13 +18,17 @@ class SettledMDP(MDP):
     """An MDP that remembers its settled states, whose moves are certain even in an estimate."""
 
     settled: Array  # (S,) mask
+    # (S,) mask of the states that are terminal only since these chances give them no way on to a
+    # target. Other chances, such as those within intervals, may.
+    hopeless: Array
     own_states: int  # how many there were before a terminal state was added, if one was
 
     def replace(self, **changes: Any) -> MDP:
         changed = super().replace(**changes)
         if changed.shape != self.shape:
             return changed
-        return _remembering(changed, self.settled & ~changed.ends, self.own_states)
+        settled = self.settled & ~changed.ends
+        return _remembering(changed, settled, self.hopeless & changed.ends, self.own_states)
 
     def completed(self, policy: Array) -> Array:
         """These actions or probabilities, with an action in each settled state that lacks one."""
@@ -43,7 +47,13 @@ class SettledMDP(MDP):
 
 
 def settled_model(
-    moves: Sparse, settled: Array, ends: Array, start: Array, states: tuple[str, ...], **rest: Any
+    moves: Sparse,
+    settled: Array,
+    ends: Array,
+    start: Array,
+    states: tuple[str, ...],
+    hopeless: Array | None = None,
+    **rest: Any,
 ) -> SettledMDP:
     """The model at discount 1 in which each action of a settled state leads to a terminal state.
 
@@ -55,6 +65,7 @@ def settled_model(
         settled, ends: (S,) masks, which share no state.
         start: (S,) probabilities of the first state.
         states: their labels.
+        hopeless: (S,) mask; see `SettledMDP`.
         rest: further arguments of `MDP`.
     """
     size = len(states)
@@ -74,7 +85,10 @@ def settled_model(
         end = int(np.flatnonzero(ends)[-1])
         moves = _ending(moves, settled[:size], end, (len(states) * n_actions, len(states)))
     mdp = MDP(moves, 1, start, ends, states, counts=True, **rest)
-    return _remembering(mdp, settled, size)
+    doubtful = np.zeros(mdp.n_states, bool)
+    if hopeless is not None:
+        doubtful[:size] = hopeless
+    return _remembering(mdp, settled, doubtful, size)
 
 
 def _ending(moves: Sparse, settled: Array, end: int, shape: tuple[int, int]) -> Sparse:
@@ -91,7 +105,9 @@ def _ending(moves: Sparse, settled: Array, end: int, shape: tuple[int, int]) -> 
     return sp.csr_array((data, (np.append(rows[kept], pairs.astype(np.int32)), columns)), shape)
 
 
-def _remembering(mdp: MDP, settled: Array, own_states: int) -> SettledMDP:
+def _remembering(mdp: MDP, settled: Array, hopeless: Array, own_states: int) -> SettledMDP:
     model = object.__new__(SettledMDP)
-    vars(model).update(vars(mdp), settled=frozen(settled), own_states=own_states)
+    vars(model).update(
+        vars(mdp), settled=frozen(settled), hopeless=frozen(hopeless), own_states=own_states
+    )
     return model

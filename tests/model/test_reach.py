@@ -39,6 +39,8 @@ def test_the_chance_is_the_best_of_all_policies_from_every_state(minimise):
 def test_a_failure_state_needs_no_search_and_no_new_state():
     problem = cb.reach(cb.MDP(SINK, 0.5, [1, 0, 0], states="abc"), [1])
     assert problem.mdp.states == ("a", "b", "c")
+    assert problem.mdp.replace().hopeless.tolist() == [False, False, True]
+    assert not cb.reach(cb.MDP(SINK, 0.5), [1], avoid=[2]).mdp.hopeless.any()
     assert cb.plan(problem.mdp, problem.reward).values.tolist() == [0.5, 1, 0]
     assert cb.certify(problem.mdp, problem.reward, [0, 0, 0]).verdict == "optimal"
 
