@@ -23,7 +23,7 @@ Method: TypeAlias = Fitted | Callable[[Problem], object]
 Methods: TypeAlias = Method | Iterable[Method] | Mapping[str, Method] | None
 
 POLICY_METHOD = "ng-russell-lp"  # the one that needs the expert's whole policy
-AS_PUBLISHED = (POLICY_METHOD, "ng-russell-paper", "mmp-paper", "maxent-paper")
+AS_PUBLISHED = (POLICY_METHOD, "mmp", "ng-russell-paper", "mmp-paper", "maxent-paper")
 REFERENCE = "reference"
 GIVEN_THE_POLICY = "given the policy"
 
