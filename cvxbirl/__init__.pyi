@@ -45,6 +45,10 @@ from .regions.optimality import optimality_region as optimality_region
 from .regions.optimality import value_upper_bound as value_upper_bound
 from .regions.reward_set import RewardSet as RewardSet
 from .regions.robust import robust_policy as robust_policy
+from .regions.values import occupancy_region as occupancy_region
+from .regions.values import optimal_value as optimal_value
+from .regions.values import policy_of as policy_of
+from .regions.values import policy_value as policy_value
 from .results.draws import Draws as Draws
 from .results.draws import load_draws as load_draws
 from .results.fit import Fit as Fit

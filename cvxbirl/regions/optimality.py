@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
-from cvxbirl.model.checks import positive
+from cvxbirl.model.checks import indices, positive
 from cvxbirl.model.endless import refuse_endless
+from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.policies import ending_policy, pooled, twin_groups
+from cvxbirl.model.policies import checked_policy, ending_policy, pooled, twin_groups
 from cvxbirl.model.rewards import checked_reward, state_to_pairs
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import Array, Sparse, first, shares
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import solved
 
@@ -38,7 +39,7 @@ def bellman_slack(
     rows = np.flatnonzero(mdp.available if pairs is None else pairs)
     free = cp.Variable(int((~mdp.ends).sum()))
     values = sp.eye_array(mdp.n_states, format="csr")[:, ~mdp.ends] @ free
-    return values, slack_matrix(mdp)[rows] @ free - _on_pairs(mdp, reward)[rows]
+    return values, slack_matrix(mdp)[rows] @ free - on_pairs(mdp, reward)[rows]
 
 
 def optimality_region(
@@ -47,6 +48,8 @@ def optimality_region(
     reward: cp.Expression | ArrayLike,
     margin: cp.Expression | float = 0,
     *,
+    states: ArrayLike | None = None,
+    goal: int | None = None,
     twins: Array | None = None,
 ) -> list[cp.Constraint]:
     """Corollary 1: constraints that hold exactly when the policy is optimal in every state.
@@ -59,14 +62,18 @@ def optimality_region(
         margin: by how much each action not taken must lose: a number, a scalar expression, or an
             (S,) expression with one for each state. Twins of a taken action, with the same
             transitions and reward, are exempt.
+        states: an (S,) mask, or indices. The policy need be optimal only from these, and is not
+            read elsewhere. It must never leave them, except to end.
+        goal: a terminal state that must be reached. Actions that risk ending elsewhere are closed.
         twins: `Features.twins`, if the reward comes from features. By default they are worked out.
     """
-    refuse_endless(mdp, "optimality_region")
-    taken = ending_policy(mdp, policy) > 0
+    mdp = model_for("optimality_region", mdp, goal)
+    counted = ~mdp.ends if states is None else _mask(mdp, states) & ~mdp.ends
+    taken = _taken_in(mdp, policy, counted)
     if twins is None:
-        probe = solved(_at_random(_on_pairs(mdp, reward), np.random.default_rng(0), {}))
+        probe = solved(_at_random(on_pairs(mdp, reward), np.random.default_rng(0), {}))
         twins = twin_groups(mdp, probe.reshape(mdp.shape))
-    rivals = rival_pairs(mdp, taken, twins)
+    rivals = rival_pairs(mdp, taken, twins) & counted[:, None]
     if not isinstance(margin, cp.Expression):
         margin = positive(margin, "margin", or_zero=True)
     elif margin.shape == (mdp.n_states,):
@@ -74,12 +81,12 @@ def optimality_region(
     _, slack = bellman_slack(mdp, reward)
     taken = taken[mdp.available]
     rivals = rivals[mdp.available]
-    twins_of_taken = ~taken & ~rivals
+    others = ~taken & ~rivals  # twins of a taken action, and states that do not count
     constraints = [slack[taken] == 0]
     if rivals.any():
         constraints.append(slack[rivals] >= margin)
-    if twins_of_taken.any():
-        constraints.append(slack[twins_of_taken] >= 0)
+    if others.any():
+        constraints.append(slack[others] >= 0)
     return constraints
 
 
@@ -89,11 +96,62 @@ def value_upper_bound(
     """Theorem 2: an (S,) expression, and constraints under which it is at least V*.
 
     V* is the least V with δ >= 0, so the expression equals V* only where a program pushes it
-    down. Maximising it passes cvxpy's checks, but is wrong.
+    down. Maximising it passes cvxpy's checks, but is wrong. `optimal_value` cannot be so misused,
+    so prefer it unless you need every state's value.
     """
     refuse_endless(mdp, "value_upper_bound")
     values, slack = bellman_slack(mdp, reward)
     return values, [slack >= 0]
+
+
+def model_for(task: str, mdp: MDP, goal: int | None) -> MDP:
+    """The user's model, checked, with the pairs closed that risk ending short of the goal."""
+    if not isinstance(mdp, MDP):
+        raise InputError(f"{task} takes an MDP, such as problem.mdp, not {type(mdp).__name__}.")
+    refuse_endless(mdp, task)
+    if goal is None:
+        return mdp
+    end = int(indices([goal], mdp.n_states, "goal")[0])
+    pairs = open_pairs(mdp, end)
+    if not (mdp.ends[end] and pairs.any()):
+        raise InputError(
+            f'goal: "{mdp.states[end]}" must be a terminal state that some state is sure to reach.'
+        )
+    return mdp.restricted(pairs)
+
+
+def _mask(mdp: MDP, states: ArrayLike) -> Array:
+    """The (S,) mask of some states, from itself or from their indices."""
+    listed = np.array(list(states) if isinstance(states, set | frozenset) else states)
+    if listed.dtype != bool:
+        return np.isin(np.arange(mdp.n_states), indices(listed, mdp.n_states, "states"))
+    if listed.shape != (mdp.n_states,):
+        raise InputError(f"states is a mask of shape {listed.shape}, not (S,) = ({mdp.n_states},).")
+    return listed
+
+
+def _taken_in(mdp: MDP, policy: ArrayLike, states: Array) -> Array:
+    """(S, A): the pairs that a policy takes in the masked states, which it must never leave.
+
+    If it left, its value would depend on choices that are not given, and the rewards that make it
+    optimal would not form a convex set.
+    """
+    if not states.any():
+        raise InputError("states holds no state with a decision. Give at least one.")
+    if (states | mdp.ends).all():
+        return ending_policy(mdp, policy) > 0
+    taken = checked_policy(mdp.replace(terminal=~states), policy) > 0
+    outside = ~states & ~mdp.ends
+    leaves = taken & (mdp.expected(1.0 * outside) > 0)
+    if leaves.any():
+        entered = first((mdp.transitions[[first(leaves)]].toarray()[0] > 0) & outside)
+        raise InputError(
+            f'states: the policy may leave them, by {mdp.name(first(leaves))}, for "'
+            f'{mdp.states[entered]}". Add every state that it can reach, or use RewardSet.near, '
+            "which assumes nothing where the expert was not seen."
+        )
+    ending_policy(mdp, np.where(states[:, None], shares(1.0 * taken), mdp.uniform_policy))
+    return taken
 
 
 def rival_pairs(mdp: MDP, taken: Array, twins: Array) -> Array:
@@ -107,7 +165,7 @@ def slack_matrix(mdp: MDP) -> Sparse:
     return matrix[:, ~mdp.ends] if len(mdp.terminal) else matrix
 
 
-def _on_pairs(mdp: MDP, reward: cp.Expression | ArrayLike) -> cp.Expression:
+def on_pairs(mdp: MDP, reward: cp.Expression | ArrayLike) -> cp.Expression:
     """A user's reward as an expression with an entry for each pair."""
     if not isinstance(reward, cp.Expression):
         reward = cp.Constant(checked_reward(mdp, reward))
