@@ -40,6 +40,7 @@ from .planning.sampling import sample as sample
 from .proofs.certificate import Certificate as Certificate
 from .proofs.certification import assert_optimal as assert_optimal
 from .proofs.certification import certify as certify
+from .proofs.intervals import Intervals as Intervals
 from .proofs.verification import verify as verify
 from .regions.optimality import optimality_region as optimality_region
 from .regions.optimality import value_upper_bound as value_upper_bound

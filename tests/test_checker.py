@@ -10,8 +10,9 @@ from math import inf
 
 import numpy as np
 import pytest
+from corners import corner_of_file, interval_case, mean, own_and_best
 from oracles import Exact, normalised, random_actions, random_mdp
-from totals import Totals, looping_case
+from totals import Chain, Totals, looping_case
 
 import cvxbirl as cb
 from cvxbirl import checker
@@ -82,6 +83,14 @@ def mutate(file, dice):
         node[name] = copy.deepcopy(dice.choice(VALUES))
 
 
+def assert_value_is_true(file, values):
+    value = mean(values, file["start"])
+    assert file["value_lower"] is None or Fraction(file["value_lower"]) <= value
+    if file["value_upper"] is not None:
+        assert value <= (-inf if file["value_upper"] == "-inf" else Fraction(file["value_upper"]))
+    assert not file["exact_value"] or value == Fraction(*(int(n, 16) for n in file["exact_value"]))
+
+
 def assert_claim_is_true(file):
     shape = len(file["states"]), len(file["actions"])
     moves = np.zeros((*shape, shape[0]), object) + Fraction(0)
@@ -99,6 +108,8 @@ def assert_claim_is_true(file):
         totals = Totals(exact)
         assert totals.best_mean < 0 or file["endless"] == "forbidden"
         losses = totals.losses(normalised(policy), file["endless"])
+        values = Chain(exact, normalised(policy)).values(file["endless"])
+    assert_value_is_true(file, values)
     start = file["initial"] and normalised(np.array([Fraction(x) for x in file["initial"]]))
     regret = losses.max() if start is None else start[start > 0] @ losses[start > 0]
     assert (inf if file["regret_lower"] == "inf" else Fraction(file["regret_lower"])) <= regret
@@ -107,10 +118,17 @@ def assert_claim_is_true(file):
     assert regret == 0 or file["verdict"] != "optimal"
     assert regret > 0 or file["verdict"] != "suboptimal"
     if file["verdict"] == "near-optimal":
-        assert regret <= Fraction(file["tolerance"] or "1e-9")
+        assert_near(file, values, values + losses)
     if file["radius"] is not None and start is None:
         gains = exact.gains(values)
         assert (gains[gains < 0] <= -2 * Fraction(file["radius"])).all()
+
+
+def assert_near(file, own, best):
+    if file["initial"]:
+        own, best = (np.array([mean(values, file["initial"])]) for values in (own, best))
+    amount, share = (Fraction(file[key] or 0) for key in ("tolerance", "relative_tolerance"))
+    assert (best - own <= np.maximum(amount or Fraction("1e-9"), share * abs(best))).all()
 
 
 def is_new(file, seen):
@@ -135,11 +153,25 @@ def test_no_mutation_makes_the_checker_crash_or_accept_a_false_claim(tmp_path):
     assert min(outcomes.count(status) for status in (0, 1, 2)) > 300
 
 
+def forge_claim(file, dice):
+    """Another claim about the value, or about a tolerance."""
+    numbers = ["-2", "-1", "-1/2", "0", "1/2", "1"]
+    changes = [
+        {"value_lower": dice.choice(numbers)},
+        {"value_upper": dice.choice([*numbers, "-inf", "-inf"])},
+        {"exact_value": [dice.choice(["-1", "0", "1"]), "1"]},
+        {"value_lower": None, "value_upper": None, "exact_value": None},
+        {"verdict": "near-optimal", "relative_tolerance": dice.choice(["1/10", "1/2", "1"])},
+        {"start": [dice.choice("01") for _ in file["start"]], "initial": None},
+    ]
+    file.update(dice.choice(changes))
+
+
 def forge(file, dice):
     """One change that leaves the file well formed, so that only the argument can refuse it."""
     size, proof = len(file["states"]), file["proof"]
     state = dice.choice([state for state in range(size) if file["pairs"][state]])
-    pairs, kind = file["pairs"][state], dice.randrange(8)
+    pairs, kind = file["pairs"][state], dice.randrange(10)
     if kind == 0:
         file["endless"] = dice.choice(["allowed", "forbidden"])
     elif kind == 1:
@@ -159,9 +191,11 @@ def forge(file, dice):
         for name in ("rank", "potential"):
             numbers = [dice.choice("012") if entries else "0" for entries in file["pairs"]]
             proof[name] = {"denominator": "1", "numerators": numbers}
-    else:
-        for name in {"low", "high", "floor", "ceiling"} & set(proof):
+    elif kind == 7:
+        for name in sorted({"low", "high", "exact", "floor", "ceiling"} & set(proof)):
             proof[name]["numerators"][state] = "0"
+    else:
+        forge_claim(file, dice)
 
 
 def forgeries_that_pass(seed, path, count):
@@ -190,6 +224,92 @@ def test_no_forgery_about_policies_that_never_end_proves_a_false_claim(tmp_path)
     for file in passed:
         assert_claim_is_true(file)
     assert 200 < len(passed) < 1200
+
+
+def forge_intervals(file, dice):
+    """One change to a proof within intervals that leaves it well formed."""
+    size, proof = len(file["states"]), file["proof"]
+    state = dice.choice([state for state in range(size) if file["pairs"][state]])
+    moves, kind = dice.choice(file["pairs"][state])[1], dice.randrange(9)
+    if kind == 0:
+        dice.choice(moves)[1:3] = "0", dice.choice(["1/2", "1"])
+    elif kind == 1:
+        dice.choice(moves)[3:] = sorted(dice.choices(["-1", "0", "0", "1"], k=2), key=int)
+    elif kind == 2:
+        moves.append([dice.choice([None, state, 0]), "0", dice.choice(["1/8", "1"]), "0", "0"])
+    elif kind == 3:
+        file.update(verdict="optimal", regret_lower="0", regret_upper="0", witness=None)
+        proof["losses"] = {"denominator": "1", "numerators": ["0"] * size}
+    elif kind == 4 and file["endless"]:
+        file["endless"] = "allowed"
+    elif kind == 5:
+        file["policy"][state] = [dice.choice("01") for _ in file["pairs"][state]]
+    elif kind == 6 and proof:
+        del proof[dice.choice(sorted(proof))]
+    elif kind == 7:
+        file["witness"] = [state, dice.choice(file["pairs"][state])[0]]
+    else:
+        forge_claim(file, dice)
+
+
+def assert_claim_is_true_at_a_corner(file, dice):
+    exact = corner_of_file(dice, file)
+    policy = np.zeros(exact.reward.shape, object) + Fraction(0)
+    for state, (entries, weights) in enumerate(zip(file["pairs"], file["policy"])):
+        policy[state, [action for action, _ in entries]] = list(map(Fraction, weights))
+    if not {"low", "high"} & set(file["proof"]):
+        claims = ("value_lower", "value_upper", "exact_value", "witness")
+        assert not any(file[key] for key in claims)
+        assert file["regret_upper"] is None
+        return
+    own, best = own_and_best(exact, normalised(policy), file["endless"])
+    assert_value_is_true(file, own)
+    if best is None:
+        assert file["regret_upper"] is None or Totals(exact).best_mean == 0
+        return
+    regret = mean(best - own, file["initial"]) if file["initial"] else (best - own).max()
+    assert Fraction(file["regret_lower"]) <= regret <= Fraction(file["regret_upper"] or regret)
+    assert file["witness"] is None or (best - own)[file["witness"][0]] > 0
+    if file["verdict"] == "near-optimal":
+        assert_near(file, own, best)
+
+
+def interval_forgeries_that_pass(seed, path, count):
+    mdp, reward, policy, intervals = interval_case(seed)
+    try:
+        cb.certify(mdp, reward, policy, within=intervals, from_initial=seed % 3 == 0).save(path)
+    except cb.InputError:
+        return 0
+    text, dice, seen = path.read_text(), random.Random(seed), set()
+    for _ in range(count):
+        file = json.loads(text)
+        for _ in range(dice.choice([1, 2])):
+            forge_intervals(file, dice)
+        try:
+            checker.check(file)
+        except checker.Invalid:
+            continue
+        if is_new(file, seen):
+            assert_claim_is_true_at_a_corner(file, dice)
+    return len(seen)
+
+
+def test_no_forgery_within_intervals_proves_a_false_claim(tmp_path):
+    path = tmp_path / "proof.json"
+    assert 50 < sum(interval_forgeries_that_pass(seed, path, 20) for seed in range(30)) < 400
+
+
+def test_the_pairs_are_read_from_the_disk_and_any_other_layout_means_the_same(tmp_path):
+    path = tmp_path / "proof.json"
+    file = certificate(2, path)
+    text = path.read_text()
+    streamed = checker.check_file(path)["pairs"]
+    assert not isinstance(streamed, list) and list(streamed) == file["pairs"]
+    for other in (text.replace("\n", "\r\n"), *(json.dumps(file, indent=n) for n in (0, 2))):
+        path.write_bytes(other.encode())
+        assert list(checker.check_file(path)["pairs"]) == file["pairs"]
+    path.write_text(text.replace("\n]\n}", '\n],\n"verdict": "suboptimal"\n}'))
+    assert checker.main([str(path)]) == 2
 
 
 @pytest.mark.parametrize(

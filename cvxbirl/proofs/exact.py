@@ -1,39 +1,74 @@
 """The exact model, in Python integers held in numpy object arrays.
 
-A float stands for its shortest decimal, and each row of probabilities is divided by its sum.
-A vector of values is an array of numerators with one denominator, its `scale`.
+A float stands for a simple fraction or its shortest decimal (numerics/fractions.py), and each row
+of probabilities is divided by its sum. A vector of values is an array of numerators with one
+denominator, its `scale`.
 """
 
 import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
+import scipy.sparse as sp
 
 from cvxbirl.model.endless import with_stop
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, ranges, run_starts
+from cvxbirl.numerics.arrays import Array, Sparse, ranges, run_starts
+from cvxbirl.numerics.fractions import MAX_DENOMINATOR, ratios
 
 _BLOCK = 200_000  # rows multiplied at a time, to bound the memory held in big integers
+_FEW_DENOMINATORS = 10  # so many simple fractions' denominators can all be part of one unit
+Whole = TypeVar("Whole", Array, int)
 whole_numbers = np.frompyfunc(int, 1, 1)
 
 
-def decimals(numbers: Array) -> tuple[Array, int]:
-    """The shortest decimals of these floats, as numerators over one denominator."""
-    distinct = np.unique(numbers)
-    ratios = [Decimal(repr(number)).as_integer_ratio() for number in distinct.tolist()]
-    scale = math.lcm(*{bottom for _, bottom in ratios})
-    tops = np.array([top * (scale // bottom) for top, bottom in ratios], object)
-    return tops[np.searchsorted(distinct, numbers)], scale
+def over_unit(numbers: Array, decimal: bool = False) -> tuple[Array, int, Array | None]:
+    """Numerators, a unit and extra factors, with each number = numerator / (unit·extra).
+
+    Decimals share the unit. The denominators of many simple fractions would make it enormous, so
+    those keep a factor of their own. The factors are None if all are 1.
+    """
+    codes, distinct = pd.factorize(numbers)
+    tops, bottoms = ratios(distinct, decimal)
+    denominators = set(bottoms.tolist())
+    simple = {bottom for bottom in denominators if bottom <= MAX_DENOMINATOR}
+    unit = math.lcm(*denominators - simple)
+    apart = {bottom for bottom in simple if unit % bottom}
+    if len(apart) <= _FEW_DENOMINATORS:
+        unit = math.lcm(unit, *apart)
+        return (tops * (unit // bottoms))[codes], unit, None
+    shared = np.gcd(bottoms, np.array(unit, object))
+    return (tops * (unit // shared))[codes], unit, (bottoms // shared)[codes]
 
 
-def exact_start(mdp: MDP) -> Array:
+def over_runs(numbers: Array, firsts: Array, decimal: bool = False) -> tuple[Array, Array]:
+    """Numerators, and a denominator for each of the runs that begin at `firsts`."""
+    numerators, unit, extra = over_unit(numbers, decimal)
+    if extra is None:
+        return numerators, np.full(len(firsts), unit, object)
+    common = np.lcm.reduceat(extra, firsts)
+    lengths = np.diff(firsts, append=len(numbers))
+    return numerators * (np.repeat(common, lengths) // extra), common * unit
+
+
+def exact_start(mdp: MDP, decimal: bool = False) -> Array:
     """Whole numbers in proportion to `mdp.start`."""
-    return decimals(1.0 * ~mdp.ends if mdp.initial is None else mdp.initial)[0]
+    chances = 1.0 * ~mdp.ends if mdp.initial is None else mdp.initial
+    return over_runs(chances, np.zeros(1, int), decimal)[0]
+
+
+def overall(numbers: Array, start: Array | None) -> Fraction:
+    """The largest of a whole number for each state, or their mean under `start`."""
+    if start is None:
+        return Fraction(numbers.max())
+    counted = np.flatnonzero(start)
+    return Fraction((start[counted] * numbers[counted]).sum(), start[counted].sum())
 
 
 def where_else_zero(mask: Array, number: int) -> Array:
@@ -41,7 +76,7 @@ def where_else_zero(mask: Array, number: int) -> Array:
     return np.where(mask, np.array(number, object), 0)
 
 
-def divide_up(top: Array, bottom: Array) -> Array:
+def divide_up(top: Whole, bottom: Whole | int) -> Whole:
     return -(-top // bottom)
 
 
@@ -52,17 +87,34 @@ class ExactRows:
     with chance `weight / total[i]`, and its reward is `paid[i] / denominators[i]`.
     """
 
-    def __init__(self, mdp: MDP, reward: Array) -> None:
-        """All the available pairs, for a checked (S,) or (S, A) reward."""
+    def __init__(self, mdp: MDP, reward: Array, decimal: bool = False) -> None:
+        """All the available pairs, for a checked (S,) or (S, A) reward.
+
+        Args:
+            decimal: read each float as its shortest decimal, as certificates of version 1 do.
+        """
         self._lay_out(mdp)
-        self.weights = decimals(mdp.given.data)[0]
+        self.weights = over_runs(mdp.given.data, self.starts[:-1], decimal)[0]
         self.total = np.add.reduceat(self.weights, self.starts[:-1])
-        self.discount = Fraction(repr(mdp.discount))
-        numerators, self.unit = decimals(reward.ravel())
-        on_rows = numerators[self.state if reward.ndim == 1 else self.pairs]
-        self.paid = on_rows * self.total * self.discount.denominator
-        if reward.ndim == 1 and len(mdp.terminal):  # a terminal state pays on arrival
-            self.paid += self.discount.numerator * self.dot(np.where(mdp.ends, numerators, 0))
+        self.discount = Fraction(*(part[0] for part in ratios(np.array([mdp.discount]), decimal)))
+        own = reward[self.state] if reward.ndim == 1 else reward.ravel()[self.pairs]
+        numerators, self.unit, extra = over_unit(own, decimal)
+        self.paid = numerators * self.total
+        if self.discount.denominator > 1:
+            self.paid *= self.discount.denominator
+        if extra is not None:  # a row's total takes up the rest of its reward's denominator
+            self.weights *= np.repeat(extra, np.diff(self.starts))
+            self.total *= extra
+        if reward.ndim == 1 and reward[mdp.ends].any():
+            self._pay_on_arrival(reward * mdp.ends, decimal)
+
+    def _pay_on_arrival(self, arrival: Array, decimal: bool) -> None:
+        """Add γT·arrival to the rewards."""
+        numerators, (bottom,) = over_runs(arrival, np.zeros(1, int), decimal)
+        unit = math.lcm(self.unit, bottom)
+        later = self.dot(numerators * (self.discount.numerator * unit // bottom))
+        self.paid = self.paid * (unit // self.unit) + later
+        self.unit = unit
 
     def _lay_out(self, mdp: MDP) -> None:
         self.mdp = mdp
@@ -98,7 +150,7 @@ class ExactRows:
         common = np.repeat(
             np.lcm.reduceat(self.total, firsts), np.diff(firsts, append=len(self.state))
         )
-        factor = decimals(probabilities)[0] * (common // self.total)
+        factor = over_runs(probabilities, firsts)[0] * (common // self.total)
         mixed = copy.copy(self)
         mixed.pairs = self.pairs[firsts]
         mixed.state = self.state[firsts]
@@ -188,6 +240,14 @@ class ExactPolicy:
         self.row_of = np.cumsum(~model.mdp.ends) - 1  # by state
         # The pairs taken with certainty, whose gain is 0 by definition.
         self.certain = taken & (np.count_nonzero(given, axis=1) == 1)[model.state]
+
+    @cached_property
+    def links(self) -> Sparse:
+        """The (S, S) graph of the policy's moves."""
+        rows = self.rows
+        size = len(self.given)
+        starts = rows.starts[np.append(0, self.row_of + 1)]
+        return sp.csr_array((np.ones(starts[-1]), rows.successors, starts), (size, size))
 
     def gain(self, row: int) -> Gain:
         """R - R^π + γ(T - T^π)·V^π for a row of the model, with what the two share cancelled."""

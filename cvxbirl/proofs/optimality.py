@@ -12,12 +12,13 @@ import numpy as np
 from cvxbirl import checker
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.exact import Gain
-from cvxbirl.proofs.rational import exact_values
-from cvxbirl.proofs.regret import overall
+from cvxbirl.proofs.classes import are_few
+from cvxbirl.proofs.exact import Gain, overall
+from cvxbirl.proofs.rational import Budget, Solved
 
 TIE = 1e-50  # a gain still in doubt at this share of its terms is handed to an exact solve
 FEW_PAIRS = 1000  # so many can be tested for twins, one by one, at every refinement
+MANY_TIES = 100  # so many point to a symmetry, and are tried by classes before any refinement
 # Shares of the checker's limit on rounding. A gain below the first is safely within it, and one
 # above the second counts as past it. The two overlap, so refining soon settles one or the other.
 WITHIN = 0.999
@@ -28,7 +29,7 @@ class Optimality(NamedTuple):
     """The evidence that no gain is positive."""
 
     radius: Fraction | None  # how far rewards may move; None if an action ties, twins aside
-    exact: tuple[Array, int] | None  # the values that decided the ties, and their scale
+    exact: Solved | None  # the values that decided the ties, unless the bracket is exact
 
 
 class Rounding:
@@ -36,7 +37,7 @@ class Rounding:
 
     Each gain is measured against its terms: |R|, and the value of |R^π| before and after. Those
     grow with a constant in the reward and with the horizon, so the regret is also measured
-    against the spread of the rewards.
+    against the spread of the rewards that are in play: the policy's, and those of pairs that gain.
     """
 
     def __init__(self, own: Bracket) -> None:
@@ -55,13 +56,16 @@ class Rounding:
     def allowance(self, start: Array | None) -> Fraction:
         """The most regret that counts as rounding, in the worst state or from `start`."""
         model = self.own.policy.model
-        rewards = model.rewards()
-        extremes = model.select(np.array([rewards.argmin(), rewards.argmax()]))
+        exact: list[Fraction] = []
+        for rows in (self.own.rows, model.select(np.flatnonzero(self.own.gains[0] > 0))):
+            rewards = rows.rewards()
+            if len(rewards):
+                extremes = rows.select(np.array([rewards.argmin(), rewards.argmax()]))
+                exact += map(Fraction, extremes.paid, extremes.denominators)
         if model.discount < 1:
             steps = 1 / (1 - model.discount)
         else:
             steps = overall(self.duration.low, start) / self.duration.scale
-        exact = list(map(Fraction, extremes.paid, extremes.denominators))
         return checker.allowance(exact, bool(model.mdp.ends.any()), steps)
 
     def terms(self, rows: Array, bound: Array) -> Array:
@@ -88,35 +92,46 @@ class Rounding:
         return float(checker.ROUNDING) * self.terms(rows, bound) + float(checker.UNDERFLOW)
 
 
-def prove_optimal(own: Bracket, rounding: Rounding, budget: int) -> Optimality | None:
+def prove_optimal(
+    own: Bracket, budget: Budget, rounding: Rounding | None = None
+) -> Optimality | None:
     """Refine until each gain's sign is known or it looks like a tie, then decide ties exactly.
 
     None if an action gains, or if the ties are past the budget.
     """
     policy = own.policy
+    rounding = rounding or Rounding(own)
+    tried_classes = False
     while True:
         least, most = own.gains
         if (least > 0).any():
             return None
         rivals: Array = np.flatnonzero((most >= 0) & ~policy.certain)  # not yet known to lose
-        if len(rivals) <= FEW_PAIRS:
+        if len(rivals) <= FEW_PAIRS and not own.is_exact:
             rivals = rivals[[not policy.gain(row).vanishes for row in rivals]]
         doubtful = rivals[most[rivals] > 0]
         if not len(doubtful):
             strict = all(policy.gain(row).vanishes for row in rivals)
             return Optimality(_radius(own) if strict else None, None)
+        if len(doubtful) > MANY_TIES and not tried_classes:
+            tried_classes = True
+            if are_few(own.guess_classes()) and own.solve_exactly(budget):
+                continue
         tiny = own.floats(most[doubtful]) <= TIE * rounding.terms(doubtful, rounding.size.high)
         if (tiny.all() and rounding.explains_every_gain()) or not own.refine():
             ties = [gain for gain in map(policy.gain, rivals) if not gain.vanishes]
             return _decide_ties(own, ties, budget)
 
 
-def _decide_ties(own: Bracket, ties: list[Gain], budget: int) -> Optimality | None:
+def _decide_ties(own: Bracket, ties: list[Gain], budget: Budget) -> Optimality | None:
     """The evidence, from exact values. None if a tie gains, or they are past the budget."""
     needed = np.zeros(own.mdp.n_states, bool)
     needed[[state for tie in ties for state in tie.coefficients]] = True
-    exact = exact_values(own.policy, needed, budget)
-    if exact is None or any(tie.at(*exact) > 0 for tie in ties):
+    exact = own.exact_on(needed, budget)
+    if exact is None:
+        return None
+    values = exact.values
+    if any(tie.at(values, exact.scale) > 0 for tie in ties):
         return None
     return Optimality(None if ties else _radius(own), exact)
 

@@ -18,6 +18,7 @@ from cvxbirl.planning.hard import best_total
 from cvxbirl.planning.loops import CANCELS, cancelling_loop
 from cvxbirl.proofs.bracket import Bracket
 from cvxbirl.proofs.exact import ExactPolicy, ExactRows
+from cvxbirl.proofs.rational import Budget
 from cvxbirl.proofs.regret import best_policy, settled_regret
 
 
@@ -38,7 +39,7 @@ class Reading:
     loops: LosingLoops | None
 
     @classmethod
-    def of(cls, stated: ExactRows, budget: int) -> "Reading":
+    def of(cls, stated: ExactRows, budget: Budget) -> "Reading":
         mdp = stated.mdp
         if not endless.may_stay(mdp):
             return cls(stated, stated, np.zeros(mdp.shape, bool), None)
@@ -67,8 +68,17 @@ class Reading:
             return given
         return endless.stopped(given, endless.resting(self.mdp, given, self.staying))
 
+    def without_stop(self, policy: Array) -> Array:
+        """An (S, A) policy of `model` in the model as stated: it stays where it would stop."""
+        if self.model is self.stated:
+            return policy
+        stated = policy[:, :-1].copy()
+        stops = np.flatnonzero(policy[:, -1])
+        stated[stops, self.staying[stops].argmax(axis=1)] = 1
+        return stated
 
-def _losing_loops(stated: ExactRows, budget: int) -> LosingLoops | None:
+
+def _losing_loops(stated: ExactRows, budget: Budget) -> LosingLoops | None:
     """None if every pair with a positive reward may end the episode, which needs no evidence."""
     mdp = stated.mdp
     paying = stated.on_pairs(stated.paid > 0)
@@ -91,7 +101,7 @@ def _ranks(mdp: MDP, loops: Array, component: Array) -> Array:
     return (1 + np.argsort(order))[component] * ~mdp.ends
 
 
-def _potential(stated: ExactRows, loops: Array, budget: int) -> tuple[Array, int]:
+def _potential(stated: ExactRows, loops: Array, budget: Budget) -> tuple[Array, int]:
     """A ceiling on what can be collected in the loops, with each reward raised a little."""
     factor = round(1 / CANCELS)
     within = stated.with_stop(~stated.mdp.ends, loops)

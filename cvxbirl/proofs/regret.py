@@ -10,11 +10,13 @@ import numpy as np
 from cvxbirl.errors import SolverError, UnboundedError
 from cvxbirl.model import graph
 from cvxbirl.model.policies import never_ending, one_hot
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import Array, first, row_maxima
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.loops import tied_model
 from cvxbirl.proofs.bracket import Bracket
-from cvxbirl.proofs.exact import ExactPolicy, ExactRows, where_else_zero, whole_numbers
+from cvxbirl.proofs.exact import ExactPolicy, ExactRows, overall, where_else_zero, whole_numbers
+from cvxbirl.proofs.rational import Budget
+from cvxbirl.proofs.tolerance import ByState
 
 AGREEMENT = Fraction(1, 10**8)  # bounds this close agree to six digits, with two to spare
 TIE_DIGITS = 60  # doubt that outlasts so many is almost surely a tie, which needs an exact solve
@@ -32,6 +34,8 @@ class Regret:
 
     lower: Fraction
     upper: Fraction | None
+    own: Bracket
+    start: Array | None
     rival: Bracket  # a policy whose values lie below V*, and as near it as could be found
     ceiling: Array | None  # above V*, on the rival's scale
 
@@ -44,8 +48,21 @@ class Regret:
             return overall(gaps, start) / (own.scale * rival.scale)
 
         ceiling = _ceiling(rival)
+        if ceiling is not None:
+            ceiling = _without_false_hope(rival, ceiling)
         upper = None if ceiling is None else gap(ceiling, own.low)
-        return cls(max(gap(rival.low, own.high), Fraction(0)), upper, rival, ceiling)
+        lower = max(gap(rival.low, own.high), Fraction(0))
+        return cls(lower, upper, own, start, rival, ceiling)
+
+    def by_state(self) -> ByState | None:
+        if self.ceiling is None:
+            return None
+        floor = self.rival.low * self.own.scale
+        ceiling = self.ceiling * self.own.scale
+        least = floor - self.own.high * self.rival.scale
+        most = ceiling - self.own.low * self.rival.scale
+        scale = self.own.scale * self.rival.scale
+        return ByState(least, most, floor, ceiling, scale).averaged(self.start)
 
     def is_within(self, tolerance: Fraction | None) -> bool:
         """Whether the regret is proved to be at most a positive tolerance."""
@@ -58,20 +75,13 @@ class Regret:
         return self.upper is not None and self.upper - self.lower <= AGREEMENT * self.lower
 
 
-def overall(numbers: Array, start: Array | None) -> Fraction:
-    """The largest of a whole number for each state, or their mean under `start`."""
-    if start is None:
-        return Fraction(numbers.max())
-    return Fraction((start * numbers).sum(), start.sum())
-
-
 def best_policy(model: ExactRows) -> Array:
     """Optimal to within rounding, (S, A)."""
     return one_hot(model.mdp, optimise(model.mdp, model.on_pairs(model.rewards()))[1])
 
 
 def settled_regret(
-    own: Bracket, start: Array | None, budget: int, settled: Callable[[Regret], bool]
+    own: Bracket, start: Array | None, budget: Budget, settled: Callable[[Regret], bool]
 ) -> Regret:
     """For a policy good enough that it may serve as its own rival, which saves planning."""
     regret = Regret.between(own, own, start)
@@ -79,7 +89,7 @@ def settled_regret(
 
 
 def narrow_regret(
-    own: Bracket, start: Array | None, budget: int, settled: Callable[[Regret], bool]
+    own: Bracket, start: Array | None, budget: Budget, settled: Callable[[Regret], bool]
 ) -> Regret:
     """Improve a rival policy and refine both brackets, until the bounds settle the question."""
     rival = Bracket(ExactPolicy(own.policy.model, best_policy(own.policy.model)))
@@ -119,7 +129,7 @@ def improved(bracket: Bracket, where: Array | None = None) -> Bracket | None:
             f'"{model.mdp.states[first(lost)]}", a loop gains a little for ever. '
             "Give every loop a cost, or use a discount below 1."
         )
-    return Bracket(ExactPolicy(model, policy))
+    return bracket.switched(policy)
 
 
 def best_in_each_state(model: ExactRows, rows: Array, gains: Array) -> Array:
@@ -145,6 +155,17 @@ def _ceiling(bracket: Bracket) -> Array | None:
         if model.residuals(ceiling, bracket.scale)[0].max() <= 0:
             return ceiling
     return None
+
+
+def _without_false_hope(bracket: Bracket, ceiling: Array) -> Array:
+    """At most 0 where no positive reward can follow, since a share of V* = 0 allows no error."""
+    model = bracket.policy.model
+    mdp = bracket.mdp
+    if not ((bracket.values == 0) & (ceiling > 0)).any():
+        return ceiling
+    paying = row_maxima(model.on_pairs(model.paid > 0))
+    hopeful = graph.reaching(graph.moves(mdp.transitions, mdp.available), paying)
+    return np.where(hopeful, ceiling, np.minimum(ceiling, 0))
 
 
 def _with_bonus(bracket: Bracket, bonus: int) -> Array:

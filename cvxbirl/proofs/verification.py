@@ -2,33 +2,31 @@
 
 import gc
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from cvxbirl import checker
 from cvxbirl.errors import InputError, InvalidCertificateError, needs_memory
 from cvxbirl.files.atomic import PathLike
 from cvxbirl.files.folder import load
 from cvxbirl.model.problem import Problem
-from cvxbirl.proofs.certificate import statement
-from cvxbirl.proofs.exact import ExactRows, exact_start
-from cvxbirl.proofs.writing import pair_entries, policy_entries
+from cvxbirl.proofs.matching import compare
+from cvxbirl.proofs.wording import fraction_text, signed, statement, value_statement
 
 
 @dataclass(frozen=True, repr=False)
 class Claim:
     """What a valid certificate proves.
 
-    `verdict`, `regret_lower`, `regret_upper`, `witness`, `radius` and `endless` are as on a
-    `Certificate`.
+    `verdict`, the bounds on the regret and the value, `exact_value`, `witness`, `radius` and
+    `endless` are as on a `Certificate`. A file of version 1 has infinite bounds on the value.
 
     Attributes:
         tolerance: the regret that was accepted as near-optimal, if one was given.
+        relative_tolerance: the same, as a share of |V*|.
+        intervals: whether it holds for every model within the file's intervals.
         from_initial: whether the regret is measured from the initial distribution.
         witness_labels: the witness's state and action, by label.
     """
@@ -36,17 +34,39 @@ class Claim:
     verdict: str
     regret_lower: float
     regret_upper: float
+    value_lower: float
+    value_upper: float
+    exact_value: Fraction | None
     witness: tuple[int, int] | None
     radius: float | None
     tolerance: float | None
+    relative_tolerance: float | None
+    intervals: bool
     from_initial: bool
     endless: str | None
     witness_labels: tuple[str, str] | None
     matches: tuple[str, ...]  # the parts of the given problem that it was compared with
 
+    def summary(self, sign: int = 1) -> dict[str, Any]:
+        """The claim by label. A sign of -1 negates the values, as for a `Certificate`."""
+        record = asdict(self)
+        record["witness"] = record.pop("witness_labels")
+        bounds = signed(self.value_lower, self.value_upper, sign)
+        record["value_lower"], record["value_upper"] = bounds
+        record["exact_value"] = fraction_text(self.exact_value and sign * self.exact_value)
+        return record | {"stuck": math.isinf(self.regret_lower)}
+
     def __repr__(self) -> str:
-        bounds = self.regret_lower, self.regret_upper
-        lines = [statement(self.verdict, *bounds, self.radius, self.from_initial, self.endless)]
+        return self.describe()
+
+    def describe(self, sign: int = 1) -> str:
+        """What it prints as. A sign of -1 negates the values."""
+        claim = self.verdict, self.regret_lower, self.regret_upper, self.radius
+        lines = [statement(*claim, self.from_initial, self.endless, self.intervals)]
+        if (self.value_lower, self.value_upper) != (-math.inf, math.inf):
+            lines.append(
+                value_statement(self.value_lower, self.value_upper, self.exact_value, sign)
+            )
         if self.witness_labels:
             state, action = self.witness_labels
             better = f'"{action}"'
@@ -76,16 +96,21 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
     file = _checked(path)
     matches = []
     if problem is not None:
-        matches = _compare(file, problem if isinstance(problem, Problem) else load(problem), path)
+        matches = compare(file, problem if isinstance(problem, Problem) else load(problem), path)
     witness = file["witness"] and tuple(file["witness"])
-    upper = _float(file["regret_upper"])
+    exact = file["exact_value"]
     return Claim(
         verdict=file["verdict"],
-        regret_lower=_float(file["regret_lower"]) or 0.0,
-        regret_upper=math.inf if upper is None else upper,
+        regret_lower=_bound(file["regret_lower"], -math.inf),
+        regret_upper=_bound(file["regret_upper"], math.inf),
+        value_lower=_bound(file["value_lower"], -math.inf),
+        value_upper=_bound(file["value_upper"], math.inf),
+        exact_value=exact and Fraction(*map(checker.hexadecimal, exact)),
         witness=witness,
         radius=_float(file["radius"]),
         tolerance=_float(file["tolerance"]),
+        relative_tolerance=_float(file["relative_tolerance"]),
+        intervals=file["within"] is not None,
         from_initial=file["initial"] is not None,
         endless=file["endless"],
         witness_labels=witness and (file["states"][witness[0]], file["actions"][witness[1]]),
@@ -110,59 +135,12 @@ def _checked(path: PathLike) -> dict[str, Any]:
 
 
 def _float(text: str | None) -> float | None:
-    if text == checker.INFINITE:
-        return math.inf
+    if text in (checker.INFINITE, checker.RUINOUS):
+        return float(text)
     largest = Fraction(10**308)  # the file allows numbers that no float can hold
     return None if text is None else float(max(min(Fraction(text), largest), -largest))
 
 
-def _compare(file: dict[str, Any], problem: Problem, path: PathLike) -> list[str]:
-    """The parts of the problem that were compared: by label, so that order does not matter."""
-
-    def require(same: bool, part: str) -> None:
-        if not same:
-            raise InvalidCertificateError(
-                f"{path} is a valid proof, but about another problem: {part} differs."
-            )
-
-    mdp = problem.mdp
-    states = file["states"]
-    actions = file["actions"]
-    require(Fraction(file["discount"]) == Fraction(repr(mdp.discount)), "the discount")
-    if mdp.discount == 1 and mdp.endless:
-        require(file["endless"] == mdp.endless, f'endless, which it takes as "{file["endless"]}",')
-    require(set(states) == set(mdp.states), "the set of states")
-    model = ExactRows(mdp, np.zeros(mdp.shape) if problem.reward is None else problem.reward)
-    policy = policy_entries(model, mdp.uniform_policy if problem.policy is None else problem.policy)
-    place = {label: at for at, label in enumerate(states)}
-    parts = ["model"] + [
-        name for name in ("reward", "policy") if getattr(problem, name) is not None
-    ]
-    for label, entries, weights in zip(mdp.states, pair_entries(model), policy):
-        at = place[label]
-        ours = _by_label(entries, weights, mdp.states, mdp.actions)
-        theirs = _by_label(file["pairs"][at], file["policy"][at], states, actions)
-        for part in parts:
-            require(ours[part] == theirs[part], f'the {part} at state "{label}"')
-    if file["initial"] is not None:
-        start = _lowest_terms(mdp.states, exact_start(mdp))
-        require(start == _lowest_terms(states, file["initial"]), "the initial distribution")
-    return parts
-
-
-def _by_label(
-    entries: list[Any], policy: list[str], states: Sequence[str], actions: Sequence[str]
-) -> dict[str, Any]:
-    """One state's moves, rewards and policy, in a form that is equal if their meaning is."""
-    moves = {}
-    rewards = {}
-    for action, reward, _, successors, weights in entries:
-        moves[actions[action]] = _lowest_terms([states[t] for t in successors], weights)
-        rewards[actions[action]] = checker.number(reward)
-    return {"model": moves, "reward": rewards, "policy": _lowest_terms(moves, policy)}
-
-
-def _lowest_terms(labels: Iterable[str], weights: Iterable[str | int]) -> dict[str, int]:
-    counts = list(map(int, weights))
-    divisor = math.gcd(*counts)
-    return {label: count // divisor for label, count in zip(labels, counts) if count}
+def _bound(text: str | None, absent: float) -> float:
+    bound = _float(text)
+    return absent if bound is None else bound

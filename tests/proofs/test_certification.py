@@ -8,6 +8,7 @@ from oracles import Exact, fractions, normalised, random_actions, random_mdp
 
 import cvxbirl as cb
 from cvxbirl import switches
+from cvxbirl.proofs import bracket
 
 
 def tiny_case(seed):
@@ -136,14 +137,30 @@ def test_strict_gaps_need_no_exact_solve_and_the_radius_holds(discount):
         assert exact.gains(exact.values(policy)).max() == 0
 
 
-def test_ties_past_the_budget_are_never_guessed():
-    mdp = cb.worlds.gridworld(6).mdp
-    reward, policy = np.full(36, 0.1), np.zeros(36)
-    assert cb.certify(mdp, reward, policy).verdict == "optimal"
-    assert cb.certify(mdp, reward + 0.2, policy, budget=5).verdict in ("near-optimal", "optimal")
-    mdp = mdp.replace(discount=0.7)
-    assert cb.certify(mdp, reward, policy, budget=5).verdict == "near-optimal"
-    assert cb.certify(mdp, reward, policy, tolerance=0, budget=5).verdict == "undecided"
+def mirrored_grids(size):
+    """Two copies of a grid. The second action crosses over, and ties with the first."""
+    moves = cb.worlds.gridworld(size).mdp.transitions[::4]
+    both = [sp.kron(sides, moves).toarray() for sides in (np.eye(2), np.eye(2)[::-1])]
+    reward = np.tile(np.random.default_rng(0).integers(100, size=size * size), 2)
+    return cb.MDP(np.stack(both, axis=1), 0.7), reward, np.zeros(2 * size * size)
+
+
+def test_ties_past_the_budget_are_never_guessed_and_the_budget_is_named():
+    case = mirrored_grids(8)
+    near = cb.certify(*case, budget=5)
+    undecided = cb.certify(*case, tolerance=0, budget=5)
+    assert (near.verdict, undecided.verdict) == ("near-optimal", "undecided")
+    assert near.limit.kind == undecided.limit.kind == "budget"
+    assert "up to 64." in str(near) and near.exact_value is None
+    assert cb.certify(*case, budget=64).verdict == "optimal"
+
+
+def test_a_refused_solve_is_not_tried_again(monkeypatch):
+    tried = []
+    solve = bracket.exact_values
+    monkeypatch.setattr(bracket, "exact_values", lambda *args: tried.append(1) or solve(*args))
+    assert cb.certify(*mirrored_grids(8), tolerance=0, budget=5).verdict == "undecided"
+    assert len(tried) <= 2  # once for the policy, and once for its rival
 
 
 def test_a_tie_is_solved_on_only_the_states_that_it_needs():
