@@ -46,9 +46,9 @@ def _top(
 ) -> None:
     """Inverse reinforcement learning on tabular MDPs, with exact proofs.
 
-    Exit status: 0 done; 1 suboptimal, or an invalid certificate; 2 bad input, or an output that
-    cannot be written; 3 undecided, or no solver succeeded; 4 out of memory, or a crash;
-    130 interrupted; 141 a closed pipe.
+    Exit status: 0 done; 1 suboptimal, a refuted bound on a value, or an invalid certificate; 2 bad
+    input, or an output that cannot be written; 3 undecided, or no solver succeeded; 4 out of
+    memory, or a crash; 130 interrupted; 141 a closed pipe.
     """
 
 

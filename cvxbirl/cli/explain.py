@@ -14,7 +14,7 @@ from typer import Option
 import cvxbirl as cb
 from cvxbirl.cli.options import AllowImpossible, Estimate, Folder, Json, PolicyFile, Unseen, given
 from cvxbirl.cli.output import reporting_errors, say, say_json, say_table
-from cvxbirl.cli.proofs import load_with
+from cvxbirl.cli.proof_input import load_with
 from cvxbirl.errors import InputError, UnexplainedError
 
 if TYPE_CHECKING:
