@@ -6,18 +6,21 @@ is written as whole counts, which the model divides by their sum.
 """
 
 import math
-from array import array
+import tarfile
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from fractions import Fraction
 from itertools import count
-from operator import ne
+from operator import attrgetter, ne
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
+from cvxbirl.files.storm_input import storm
 from cvxbirl.model.checks import MAX_MAGNITUDE, SUM_TOLERANCE
 from cvxbirl.model.mdp import check_size
 from cvxbirl.model.notes import Note
@@ -97,12 +100,12 @@ class Choices:
         self.model = model
         self.notes: list[Note] = []
         self.states = _state_labels(model)
-        offered = np.diff(np.array(model.nondeterministic_choice_indices, np.int64))
-        self.owner = np.repeat(np.arange(model.nr_states), offered)
+        first_choices, starts, successors = _pattern(model)
+        self.owner = np.repeat(np.arange(model.nr_states), np.diff(first_choices))
         self.actions, action = _actions(model, self.owner)
         check_size(len(self.states), len(self.actions))
         self.pairs = self.owner * len(self.actions) + action
-        self.moves = self._moves()
+        self.moves = self._moves(starts, successors)
 
     def name(self, choice: int) -> str:
         state, action = divmod(int(self.pairs[choice]), len(self.actions))
@@ -134,21 +137,14 @@ class Choices:
         reward.put(self.pairs, total.floats())
         return reward
 
-    def _moves(self) -> Sparse:
-        matrix = self.model.transition_matrix
-        lengths = np.fromiter(map(len, map(matrix.get_row, range(matrix.nr_rows))), np.int64)
-        successors = array("i")
-
-        def read(entry: Any) -> Any:  # in one pass, since each step through the matrix is slow
-            successors.append(entry.column)
-            return entry.value
-
-        chances = Numbers.of(map(read, matrix))
+    def _moves(self, starts: Array, successors: Array) -> Sparse:
+        """From the pattern of Storm's matrix, which has a row for each choice."""
+        lengths = np.diff(starts)
+        chances = Numbers.of(map(attrgetter("value"), self.model.transition_matrix))
         choice = np.repeat(np.arange(len(lengths)), lengths)
         data = chances.floats()
         self._check_sums(chances, data, choice)
         if self.model.is_exact:
-            starts = np.append(0, np.cumsum(lengths))
             counts: dict[bytes, list[int]] = {}  # few rows are distinct
             for row in np.unique(choice[chances.rounded()]).tolist():
                 codes = chances.codes[starts[row] : starts[row + 1]]
@@ -158,7 +154,7 @@ class Choices:
                     )
                 data[starts[row] : starts[row + 1]] = counts[codes.tobytes()]
         shape = len(self.states) * len(self.actions), len(self.states)
-        places = self.pairs.astype(np.int32)[choice], np.asarray(successors)
+        places = self.pairs.astype(np.int32)[choice], successors.astype(np.int32)
         moves = sp.csr_array((data, places), shape)
         moves.eliminate_zeros()
         return moves
@@ -189,6 +185,37 @@ class Choices:
                 self.notes.append(RESCALED)
 
 
+def _pattern(model: Any) -> tuple[Array, Array, Array]:
+    """Where each state's choices start, where each choice's entries start, and their successors.
+
+    stormpy hands these over a number at a time, but writes them whole to an archive in the Unified
+    Markov Binary format. That leaves out a list of starts which is just 0, 1, 2, and so on.
+    """
+    io = storm().io
+    options = io.UmbExportOptions()
+    options.compression = io.CompressionMode.NO_COMPRESSION
+    options.value_type = io.UmbExportValueType.DOUBLE  # not read; stormpy 2.0 writes no fractions
+    options.allow_choice_labeling_as_actions = False
+    options.allow_choice_origins_as_actions = False
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.umb")
+        io.export_to_umb(model, path, options=options)
+        with tarfile.open(path) as archive:
+            members = {member.name: member for member in archive}
+
+        def read(name: str, length: int) -> Array:
+            return np.fromfile(path, "<i8", length, offset=members[name].offset_data)
+
+        def starts(name: str, size: int) -> Array:
+            return read(name, size + 1) if name in members else np.arange(size + 1)
+
+        return (
+            starts("state-to-choices.bin", model.nr_states),
+            starts("choice-to-branches.bin", model.nr_choices),
+            read("branch-to-target.bin", model.transition_matrix.nr_entries),
+        )
+
+
 def _state_labels(model: Any) -> tuple[str, ...]:
     """Each state's variables, as "x=1 & done=false". With none, its number and Storm's labels."""
     if model.has_state_valuations():
@@ -204,14 +231,14 @@ def _state_labels(model: Any) -> tuple[str, ...]:
     return tuple(numbered)
 
 
-def _assignments(valuations: Any, variable: Any) -> list[str]:
+def _assignments(valuations: Any, variable: Any) -> Iterable[str]:
     """The text "x=1" for one variable in each state. Equal texts are one object."""
     if variable.has_boolean_type():
         values = mask_of(valuations.get_boolean_values(variable)).tolist()
     else:
         values = valuations.get_values_states(variable)
     texts = {value: f"{variable.name}={str(value).lower()}" for value in set(values)}
-    return list(map(texts.__getitem__, values))
+    return map(texts.__getitem__, values)
 
 
 def _actions(model: Any, owner: Array) -> tuple[tuple[str, ...], Array]:
