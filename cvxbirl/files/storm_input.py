@@ -1,14 +1,17 @@
 """Have stormpy parse a model and a property, and build the model's states in exact arithmetic."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.labels import listing, suggestion
+from cvxbirl.numerics.fractions import fraction
 
 _SUPPORTED = 'Ask Pmax, Pmin, Rmax or Rmin, with F or U and no bound, as in Pmax=? [F "goal"].'
 _OTHER_PATHS = {
@@ -170,17 +173,22 @@ def _parsed(path: Path) -> tuple[Any, list[Any]]:
         return stormpy.parse_jani_model(path)
     if path.suffix.lower() == ".drn":
         options = stormpy.io.DirectEncodingParserOptions()
-        options.build_choice_labeling = True
+        with path.open("rb") as file:  # Storm reads actions' names only if the header counts them
+            options.build_choice_labeling = b"@nr_choices" in b"".join(
+                takewhile(lambda line: not line.startswith(b"@model"), file)
+            )
         return stormpy.build_model_from_drn[stormpy.Rational](path, options=options), []
     # Without PRISM's leniency, a CTMC would be refused for its syntax and not for its kind.
     return stormpy.parse_prism_program(path, prism_compatibility=True), []
 
 
 def _require_mdp(model: Any) -> None:
-    if model.model_type.name != "MDP":
-        raise InputError(
-            f"The model is of the kind {model.model_type.name}, and only an MDP is supported."
-        )
+    try:
+        kind = model.model_type.name
+    except ValueError:  # stormpy has no name for a timed automaton or a game, but its text has
+        kind = str(model).split()[0].upper()
+    if kind != "MDP":
+        raise InputError(f"The model is of the kind {kind}, and only an MDP is supported.")
 
 
 def _property(asked: Any, program: Any, named: list[Any]) -> Any:
@@ -211,10 +219,7 @@ def _explored(
     if not isinstance(asked, stormpy.logic.Property):
         asked = stormpy.parse_property(str(asked), program)
     if isinstance(constants, Mapping):  # as text, Storm reads fractions and checks each one's type
-        constants = ",".join(
-            f"{name}={str(value).lower() if isinstance(value, bool) else value}"
-            for name, value in constants.items()
-        )
+        constants = ",".join(f"{name}={_constant(value)}" for name, value in constants.items())
     program, (asked,) = stormpy.instantiate_constants(program, constants or "", asked)
     missing = [constant.name for constant in program.constants if not constant.defined]
     if missing:
@@ -227,3 +232,10 @@ def _explored(
     options.set_build_choice_labels()
     options.set_exploration_checks()  # or a variable that leaves its range wraps round unnoticed
     return stormpy.build_model[stormpy.Rational](program, options=options), Question.of(asked)
+
+
+def _constant(value: Any) -> str:
+    """A constant's value as Storm reads it. A float stands for a fraction, as it does in proofs."""
+    if isinstance(value, float) and math.isfinite(value):
+        return str(fraction(value))
+    return str(value).lower()  # Storm's booleans are true and false

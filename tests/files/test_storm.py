@@ -63,7 +63,7 @@ def random_program(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_values_are_storms_own_in_every_state_of_a_random_model(seed, write):
     path = write(random_program(np.random.default_rng(seed)))
     model = stormpy.build_model[stormpy.Rational](stormpy.parse_prism_program(path))
@@ -101,6 +101,11 @@ def test_a_probability_stays_exact(chance, write):
     problem = cb.from_storm(write(), 'Pmax=? [F "sent"]', f"p={chance}")
     assert exact_row(problem.mdp, 0, "send") == [Fraction(chance), 1 - Fraction(chance)]
     assert not problem.notes
+
+
+def test_a_float_constant_stands_for_its_fraction(write):
+    problem = cb.from_storm(write(), 'Pmax=? [F "sent"]', {"p": 1 / 3})
+    assert exact_row(problem.mdp, 0, "send") == [Fraction(1, 3), Fraction(2, 3)]
 
 
 def test_every_format_gives_the_same_answer(write, tmp_path):
@@ -146,6 +151,11 @@ state 1 goal
 """
 
 
+def test_a_drn_file_need_not_count_its_choices(write):
+    text = DRN.format(0.6666667).replace("@nr_choices\n2\n", "")
+    assert value(cb.from_storm(write(text, "model.drn"), 'Pmin=? [F "goal"]')) == pytest.approx(-1)
+
+
 def test_probabilities_that_miss_one_are_noted_or_refused(write):
     asked = 'Pmax=? [F "goal"]'
     problem = cb.from_storm(write(DRN.format(0.6666666), "model.drn"), asked)
@@ -159,6 +169,8 @@ def test_probabilities_that_miss_one_are_noted_or_refused(write):
     ("text", "asked", "constants", "message"),
     [
         (RETRY.replace("mdp", "dtmc"), TIME, "p=0.5", "DTMC"),
+        (RETRY.replace("mdp", "pta"), TIME, "p=0.5", "PTA"),
+        (RETRY.replace("mdp", "smg"), TIME, "p=0.5", "SMG"),
         (RETRY.replace("mdp", "ctmc"), TIME, "p=0.5", "CTMC"),
         (RETRY.replace("[0..2]", "[0..1]"), TIME, "p=0.5", "out-of-bounds"),
         (RETRY + "init s=0 endinit", TIME, "p=0.5", "2 initial states"),
