@@ -62,6 +62,7 @@ class Case:
     problem: cb.Problem
     units: np.ndarray = field(default_factory=lambda: np.ones(3))  # of the features
     actions: np.ndarray = field(default_factory=lambda: np.arange(ACTIONS))  # the new indices
+    states: np.ndarray = field(default_factory=lambda: np.arange(STATES))  # likewise
     stored: object = lambda result, load: result  # what becomes of a result before it is read
 
 
@@ -85,7 +86,7 @@ def renumbered(problem, folder):
     changed = problem.replace(
         mdp=mdp, features=features[old], feature_names=NAMES, reward=problem.reward[old], **data
     )
-    return Case(changed, actions=actions)
+    return Case(changed, actions=actions, states=states)
 
 
 def counted(problem, folder):
@@ -251,6 +252,14 @@ def of_certificate(case):
     }
 
 
+def of_reach(case):
+    chances = {}
+    for minimise in (False, True):
+        asked = cb.reach(case.problem.mdp, case.states[ENDS[0]], minimise=minimise)
+        chances[f"minimise={minimise}"] = asked.mdp.start @ cb.plan(asked.mdp, asked.reward).values
+    return chances
+
+
 METHODS = [name for name in cb.methods.METHODS if name != "ng-russell-lp"]  # that needs a policy
 PROBABILITIES = ["causal-maxent", "boltzmann", "maxent"]
 ANSWERS = {
@@ -267,6 +276,7 @@ ANSWERS = {
     "reward set": of_reward_set,
     "near reward set": of_near_set,
     "certificate": of_certificate,
+    "reach": of_reach,
 }
 ROWS = [
     *(("plenty", answer) for answer in ANSWERS),
@@ -297,6 +307,7 @@ MATTERS = {
     ): "the same pair at another step, or after another, is off the trajectory",
     ("rescaling*", "* mmp"): "its penalty is on the weights, as published",
     ("rescaling*", "* ng-russell-paper"): "it too has the simplex for its prior",
+    ("an unused*", "* reach"): "a chance takes no account of costs, so the action may be used",
     ("counts*", "* comparison"): "the same seed holds out other copies",
 }
 # These may move an answer only a little: by at most a twentieth of its largest entry, or of 1.
