@@ -12,6 +12,7 @@ from typing import Any
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files.atomic import PathLike
+from cvxbirl.files.estimation import SOURCES, remembered
 from cvxbirl.files.reading import from_tables
 from cvxbirl.files.settings import read_settings, saved_notes, sheet_settings
 from cvxbirl.files.sheets import sheet_names
@@ -47,7 +48,7 @@ PROBLEM = StoredFormat(
     "problem",
     "problem.toml",
     version=3,
-    companions=tuple(table + suffix for table in TABLES for suffix in _SUFFIXES),
+    companions=(*(table + suffix for table in TABLES for suffix in _SUFFIXES), SOURCES.head),
     any_case=True,
     marker=b"discount",  # other programs have a problem.toml too; ours gives a discount
 )
@@ -69,7 +70,8 @@ class _Contents:
     settings: dict[str, Any]  # as arguments of `from_tables`
     files: dict[str, Path]  # of each table
     notes: list[Note]
-    estimation: Estimation | None = None  # of the transitions table
+    estimation: Estimation | None = None  # of the transitions table, without its sources
+    sources: Path | None = None  # the file that may hold those
 
 
 @needs_memory("loading the problem", "rows or columns")
@@ -106,7 +108,8 @@ def load(
     if "transitions" not in contents.files:  # the model has just been estimated afresh
         notes = [note for note in notes if note.kind not in NOTES_ON_ESTIMATE]
     elif contents.estimation is not None:
-        changes["mdp"] = problem.mdp.replace(estimation=contents.estimation)
+        estimation = remembered(contents.estimation, contents.sources, problem.mdp)
+        changes["mdp"] = problem.mdp.replace(estimation=estimation)
     if notes:
         changes["notes"] = dict.fromkeys([*notes, *problem.notes])
     return problem.replace(**changes) if changes else problem
@@ -150,7 +153,7 @@ def _folder(folder: Path) -> _Contents:
             notes.append(Note(unread))
         elif workbook:
             raise InputError(f'{workbook} is a workbook. Save it as "CSV UTF-8", named {name}.csv.')
-    return _Contents(_checked(settings, path.name), files, notes, estimation)
+    return _Contents(_checked(settings, path.name), files, notes, estimation, folder / SOURCES.head)
 
 
 def _notes_and_estimation(

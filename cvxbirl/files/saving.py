@@ -7,6 +7,7 @@ import numpy as np
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.files import cells
 from cvxbirl.files.atomic import PathLike, Writer
+from cvxbirl.files.estimation import SOURCES, sources_writer
 from cvxbirl.files.folder import PROBLEM
 from cvxbirl.files.preferences import named_trajectories
 from cvxbirl.files.settings import note_line, toml_text
@@ -32,6 +33,8 @@ def save(problem: Problem, folder: PathLike) -> None:
         raise InputError(f"{folder} names a workbook, but save writes a folder. Name a folder.")
     contents: dict[str, Writer | str] = {PROBLEM.head: _settings_text(problem)}
     contents |= {f"{name}.csv": writer for name, writer in _tables(problem).items()}
+    if problem.estimation is not None and problem.estimation.placements:
+        contents[SOURCES.head] = sources_writer(problem)
     PROBLEM.write_folder(folder, contents)
 
 

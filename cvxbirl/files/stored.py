@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from zipfile import BadZipFile
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.files.atomic import (
@@ -31,10 +32,12 @@ from cvxbirl.files.atomic import (
     write_locked,
 )
 from cvxbirl.model.labels import listing
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse
 
 T = TypeVar("T")
 Record = dict[str, Any]  # the contents of a JSON file
+
+_SPARSE_PARTS = "data", "indices", "indptr", "shape"  # of a matrix that is stored by rows
 
 # What parsing a damaged file raises, or building a result from its wrong contents.
 _DAMAGE = (
@@ -194,6 +197,18 @@ def explaining_damage(path: Path, noun: str, remedy: str) -> Iterator[None]:
 
 def parse_json(path: Path) -> Record:
     return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+
+
+def sparse_arrays(name: str, matrix: Sparse) -> dict[str, Any]:
+    """A sparse matrix as plain arrays. `sparse_from` reads them."""
+    return {f"{name}_{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
+
+
+def sparse_from(arrays: Mapping[str, Array], name: str) -> Sparse:
+    data, indices, starts, shape = (arrays[f"{name}_{part}"] for part in _SPARSE_PARTS)
+    matrix = sp.csr_array((data, indices, starts), (int(shape[0]), int(shape[1])))
+    matrix.check_format()  # an index out of range would crash the process
+    return matrix
 
 
 def arrays_writer(header: Record, arrays: Mapping[str, Any]) -> Writer:

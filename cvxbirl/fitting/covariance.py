@@ -7,7 +7,8 @@ the decisions and of whole trajectories, the three kinds are
 
 The last stays right when a trajectory's decisions are correlated, as when people's tastes differ.
 The default takes it if it is larger than chance explains. But few trajectories could not show
-that, so among few it takes whichever gives the wider intervals.
+that, so among few it takes whichever gives the wider intervals. Where the user names
+clusters, C is of those, and needs no test. To each kind, model_error.py adds the model's error.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,10 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from cvxbirl.fitting.model_error import Sensitivity
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.symmetric import Product, Symmetric
@@ -78,10 +81,31 @@ def covariance(
     inverse: Callable[[Symmetric], Product],
     gradients: Array,
     shift: Array,
+    units: Units,
+    sensitivity: Sensitivity | None,
 ) -> Covariance:
     """Of the functions with these (m, K) gradients, at weights `shift` short of the point's."""
-    scores = point.scores
-    assert scores is not None
+    found = _of_choices(kind, point, space, inverse, gradients, shift, units)
+    if sensitivity is None:
+        return found
+    bread = inverse(point.information)(gradients.T)
+    if np.isnan(bread).any():
+        return replace(found, matrix=np.full_like(found.matrix, np.nan))
+    return found.allowing_for(sensitivity.error(bread, gradients))
+
+
+def _of_choices(
+    kind: str,
+    point: Point,
+    space: WeightSpace,
+    inverse: Callable[[Symmetric], Product],
+    gradients: Array,
+    shift: Array,
+    units: Units,
+) -> Covariance:
+    """`covariance`, with the transitions taken as exact."""
+    assert point.scores is not None
+    scores = point.scores.among(units)
     bias = np.outer(gradients @ shift, gradients @ shift)
     unclustered = UNLESS_CLUSTERED.get(kind, kind)
     if kind != "clustered":
@@ -107,6 +131,7 @@ def covariance(
             scatter,
             lengths,
             are_few(groups, scores.counts.sum()),
+            units.are_named,
         )
     return replace(found, matrix=found.matrix + bias)
 
@@ -117,13 +142,19 @@ def are_few(groups: float, observations: float) -> bool:
 
 
 def default_of(
-    plain: Covariance, clustered: Covariance, scatter: Array, lengths: Array, few: bool
+    plain: Covariance,
+    clustered: Covariance,
+    scatter: Array,
+    lengths: Array,
+    few: bool,
+    named: bool = False,
 ) -> Covariance:
     """The choice of errors="auto".
 
     Args:
         scatter: the part of the clustered matrix that comes from the data, and not the prior.
         lengths: of the functions' gradients in x, to tell a variance of zero from a small one.
+        named: the user named the clusters, so they count without a test.
     """
     in_x = np.nan_to_num(plain.matrix.diagonal() / np.where(lengths > 0, lengths, 1) ** 2)
     tested = in_x > SINGULAR * in_x.max(initial=0)
@@ -136,7 +167,7 @@ def default_of(
     # The prior's part of a variance is known, which adds degrees of freedom (Satterthwaite).
     estimated = (scatter.diagonal()[tested] / wider.clip(TINY)).max()
     degrees = np.floor(clustered.degrees / max(estimated, SINGULAR) ** 2 + SINGULAR)
-    is_shown = exceeds_chance((wider / variances).max(), clustered.degrees, tests)
+    is_shown = named or exceeds_chance((wider / variances).max(), clustered.degrees, tests)
     if few and (is_shown or (wider * widening(degrees) > variances).any()):
         return Covariance(_envelope(plain, clustered), "clustered", degrees)
     return replace(clustered, degrees=degrees) if is_shown else plain
@@ -182,7 +213,21 @@ class ErrorsOnDemand:
         """Of the functions with these (m, K) gradients, each by conjugate gradients."""
         point = self._point()
         inverse = partial(inverse_by_products, point, self.space)
-        return covariance(self.kind, point, self.space, inverse, gradients, self.shift)
+        sensitivity = Sensitivity.of(self.likelihood, self.problem, self.weights, point)
+        units = Units.of(self.problem)
+        return covariance(
+            self.kind, point, self.space, inverse, gradients, self.shift, units, sensitivity
+        )
+
+    @cached_property
+    def moves(self) -> Array | None:
+        """(K, REPLICATES): how the weights move under each replicate of estimated transitions."""
+        if self.problem.mdp.variation is None:
+            return None
+        point = self._point()
+        changes = Sensitivity(self.likelihood, self.problem, self.weights, point)
+        solve = inverse_by_products(point, self.space, point.information)
+        return solve(changes.gradient_replicates())
 
     @property
     def are_few(self) -> bool:
@@ -190,7 +235,7 @@ class ErrorsOnDemand:
         problem = self.problem
         decisions = 0 if problem.demos is None else problem.demos.copies.sum()
         comparisons = 0 if problem.preferences is None else problem.preferences.counts.sum()
-        return are_few(problem.copies.sum(), decisions + comparisons)
+        return are_few(Units.of(problem).copies.sum(), decisions + comparisons)
 
     @cached_property
     def roots(self) -> list[tuple[Array, float]]:
@@ -202,8 +247,9 @@ class ErrorsOnDemand:
         plain one, and the clustered one.
         """
         point = self._point()
-        scores = point.scores
-        assert scores is not None
+        assert point.scores is not None
+        units = Units.of(self.problem)
+        scores = point.scores.among(units)
         generator = np.random.default_rng(0)
         prior = self.space.density.root
 
@@ -227,7 +273,7 @@ class ErrorsOnDemand:
         if self.kind not in ("scores", "hessian") and groups >= 2:
             copies = scores.copies * groups / (groups - 1)
             found.append((root(point.information, scores.trajectories, copies), groups - 1))
-        return found
+        return found[-1:] if units.are_named and not self.are_few else found
 
     def _point(self) -> Point:
         """Made anew each time, since its factors are large and cannot be pickled."""

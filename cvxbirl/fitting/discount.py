@@ -5,6 +5,9 @@ at which 2(max ℓ - ℓ(γ)) is below a χ² quantile. The weights move with th
 covariance gains the outer product of that move over one standard error of it.
 
 The search is in u = -log(1 - γ), the log of the horizon, in which the profile is smoother.
+
+The quantile is raised by as much as the profile's slope varies more than its curvature says:
+between people who differ, and with the error of estimated transitions.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,11 +21,14 @@ from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.fit import fit
 from cvxbirl.fitting.methods import resolve
 from cvxbirl.fitting.mode import find_mode
+from cvxbirl.fitting.model_error import Sensitivity
 from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Joint, Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.likelihoods.trajectory_maxent import TrajectoryMaxEnt
 from cvxbirl.model.checks import check_level
+from cvxbirl.model.noise import REPLICATES
 from cvxbirl.model.notes import Note, NoteKind
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
@@ -31,7 +37,7 @@ from cvxbirl.priors import Prior
 from cvxbirl.results.fit import Fit
 from cvxbirl.results.intervals import HIGHEST_DISCOUNT
 from cvxbirl.results.record import DiscountRecord
-from cvxbirl.results.uncertainty import multiplier
+from cvxbirl.results.uncertainty import ModelError, multiplier
 
 GRID = (0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999, HIGHEST_DISCOUNT)  # searched first
 ACCURACY = 1e-4  # in u, to which the ends of the interval are found
@@ -77,18 +83,25 @@ def fit_discount(
     reach = multiplier(level, whole.degrees if whole else np.inf)
     inflation = profile.inflation(best) if result.error_kind == "clustered" else 1
     ends = profile.interval(best, inflation * reach**2 / 2)
+    pulls = profile.pulls_of_the_model(best, ends)
+    if pulls.any():
+        inflation += pulls @ pulls
+        ends = profile.interval(best, inflation * reach**2 / 2)
     if result.record.auto_weight:  # the flat fits may have run off to infinity
         tuned = settled_prior(posterior.prior, result.record.auto_weight)
         profile = _Profile(problem, posterior.likelihood * tuned)
     points = np.array([[*profile.at(u).weights, _discount(u)] for u in (best, *ends)])
     inside = ends[0] > 0 and ends[1] < _log_horizon(HIGHEST_DISCOUNT)
-    result, covariance = _allowing_for(result, (points[1:] - points[0]) / reach, inside)
+    moves = (points[1:] - points[0]) / reach
+    result, covariance, discount_moves = _allowing_for(
+        result, moves, inside, pulls / np.sqrt(inflation)
+    )
     data = result.record.data
     record = replace(
         result.record,
         data=replace(data, parameters=data.parameters and data.parameters + 1),
         estimated_discount=DiscountRecord(
-            problem.mdp.discount, level, problem.mdp.discount_changes, covariance
+            problem.mdp.discount, level, problem.mdp.discount_changes, covariance, discount_moves
         ),
     )
     return replace(
@@ -126,8 +139,8 @@ class _Best:
 
     weights: Array
     value: float
-    by_trajectory: Array
-    copies: Array  # of each trajectory, and then of each comparison
+    by_unit: Array  # the log-probability of one copy of each of the `Units`
+    copies: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,8 +169,9 @@ class _Profile:
                     "the features, or add a Gaussian prior."
                 )
             value = solution.log_likelihood + mode.task.prior.value(solution.weights)
-            copies = mode.task.problem.copies
-            self.known[u] = _Best(mode.weights, value, solution.point.by_trajectory, copies)
+            units = Units.of(mode.task.problem)
+            by_unit = units.totals(solution.point.by_trajectory)
+            self.known[u] = _Best(mode.weights, value, by_unit, units.copies)
         return self.known[u]
 
     def peak(self) -> float:
@@ -195,32 +209,64 @@ class _Profile:
         middle = np.clip(best, CLUSTER_STEP, _log_horizon(HIGHEST_DISCOUNT) - CLUSTER_STEP)
         below, here, above = (self.at(middle + k * CLUSTER_STEP) for k in (-1, 0, 1))
         copies = here.copies
-        scores = (above.by_trajectory - below.by_trajectory) / 2
+        scores = (above.by_unit - below.by_unit) / 2
         scatter = copies @ (scores - np.average(scores, weights=copies)) ** 2
         curvature = 2 * here.value - below.value - above.value
         return max(1.0, scatter / curvature) if curvature > LEVEL_PROFILE else 1.0
 
+    def pulls_of_the_model(self, best: float, ends: tuple[float, float]) -> Array:
+        """How far each replicate of the transitions moves the peak, in the profile's own errors.
 
-def _allowing_for(result: Fit, moves: Array, inside: bool) -> tuple[Fit, tuple[float, ...] | None]:
-    """The fit with errors that allow for the discount's, and the discount's row of the covariance.
+        A parabola that drops by D to an end, and is tilted to lift that end by Δ, has its peak
+        moved by Δ/√(2D) errors. Ends serve even where the peak is at an edge, and has no curvature.
+        The weights are at their best along the profile, so their own moves do not change it.
+        """
+        low, high = (self.at(best).value - self.at(end).value for end in ends)
+        if self.problem.mdp.variation is None or low + high <= LEVEL_PROFILE:
+            return np.zeros(REPLICATES)
+        lift = self._value_replicates(ends[1]) - self._value_replicates(ends[0])
+        return lift / np.sqrt(2 * np.clip([low, high], 0, None)).sum()
 
-    `moves` (2, K + 1) take the weights and the discount one standard error towards each end.
+    def _value_replicates(self, u: float) -> Array:
+        likelihood = self.posterior.likelihood
+        problem = likelihood.data(_with_discount(self.problem, u))
+        objective = likelihood.objective(problem)
+        assert isinstance(objective, Differentiable)
+        weights = self.at(u).weights
+        return Sensitivity(likelihood, problem, weights, objective.at(weights)).value_replicates()
+
+
+def _allowing_for(
+    result: Fit, moves: Array, inside: bool, pulls: Array
+) -> tuple[Fit, tuple[float, ...] | None, tuple[float, ...] | None]:
+    """The fit with errors that allow for the discount's; and the two arrays of `DiscountRecord`.
+
+    Args:
+        moves: (2, K + 1), which take the weights and the discount one standard error to each end.
+        pulls: how many standard errors each replicate of the transitions moves the discount.
     """
     known = result.uncertainty
     if known is None or known.whole is None or result.standard_errors is None:
-        return result, None
+        return result, None, None
     if not inside:  # an edge cuts one side short, so the other tells how far they can move
         moves = moves[[np.abs(moves[:, -1]).argmax()]]
     in_x = moves[:, :-1] * known.spread
     moves[:, :-1] = (in_x - in_x @ known.uninformed @ known.uninformed.T) / known.spread
     added = moves.T @ moves / len(moves)
-    whole = replace(known.whole, matrix=known.whole.matrix + added[:-1, :-1])
-    widened = replace(
-        result,
-        standard_errors=np.sqrt(result.standard_errors**2 + added.diagonal()[:-1]),
-        uncertainty=replace(known, whole=whole),
-    )
-    return widened, tuple(added[-1].tolist())
+    model = known.whole.model
+    discount_moves = None
+    if model is not None:
+        # A replicate moves the weights at a given discount, and again as they follow the discount.
+        upward = np.sign(moves[:, -1]) @ moves / len(moves)
+        joint = np.pad(model.moves, ((0, 1), (0, 0))) + np.outer(upward, pulls)
+        added = added * (1 - pulls @ pulls) + joint @ joint.T
+        model = ModelError.of_root(joint[:-1], model.inverse, min(model.degrees, REPLICATES))
+        discount_moves = tuple(joint[-1].tolist())
+    matrix = known.whole.given_the_model.matrix + added[:-1, :-1]
+    errors = np.where(np.isnan(result.standard_errors), np.nan, np.sqrt(matrix.diagonal().clip(0)))
+    whole = replace(known.whole, matrix=matrix, model=model)
+    widened = replace(result, standard_errors=errors, uncertainty=replace(known, whole=whole))
+    return widened, tuple(added[-1].tolist()), discount_moves
 
 
 def _notes(best: float, ends: tuple[float, float]) -> list[str]:

@@ -25,6 +25,7 @@ from cvxbirl.fitting.task import NEGLIGIBLE, Mode, Options
 from cvxbirl.fitting.ties import share_of_ties
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Point
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.checks import whole
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
@@ -74,7 +75,8 @@ def fit(
         start: a first guess at the weights, in order or by name. Those left out are 0.
         errors: standard errors from "scores", the "hessian", "clustered" by trajectory, or None.
             "auto" takes scores, unless clustered errors are larger than chance explains. Among few
-            trajectories it takes the wider.
+            trajectories it takes the wider. Clusters that the demonstrations name take the place of
+            trajectories, and always count. Each kind allows for an estimated model's error.
         optimiser: "auto", "convex" (the whole program, in cvxpy) or "regions" (subgradients of
             V* and Q* from the planner).
         solver: the cvxpy solver for a convex program. By default several are tried.
@@ -237,9 +239,12 @@ def as_fit(
         notes.append(remarks.SCALE_UNKNOWN)
     if not found.null_is_complete:
         notes.append(remarks.INCOMPLETE)
+    if found.is_probability:
+        notes += remarks.taken_as_exact(data)
     sample = None
     if found.point is not None and found.is_of_a_sample:
-        sample = np.array([found.point.by_trajectory, data.copies])
+        units = Units.of(data)
+        sample = np.array([units.totals(found.point.by_trajectory), units.copies])
     record = FitRecord(
         cvxbirl=__version__,
         optimiser=options.optimiser,

@@ -11,6 +11,7 @@ import numpy as np
 
 from cvxbirl.likelihoods.base import Joint, Likelihood
 from cvxbirl.likelihoods.bradley_terry import BradleyTerry
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
@@ -43,10 +44,13 @@ def sample_record(
         logs += [problem.preferences.better, problem.preferences.worse]
     choices = [column for log in logs for column in (log.trajectory, log.action, log.weights)]
     places = [column for log in logs for column in (log.state, log.goals)]
+    demos = problem.demos
     only_preferences = problem.demos is None and problem.preferences is not None
     return SampleRecord(
         decisions=0 if only_preferences else round(problem.counts.sum()),
         trajectories=round(problem.demos.weights.sum()) if problem.demos else None,
+        clusters=int(demos.cluster.max()) + 1 if demos and Units.of(problem).are_named else None,
+        model_is_estimated=problem.mdp.variation is not None,
         has_goals=problem.has_goals,
         choices_sha256=_hash(choices) if logs else None,
         demonstrations_sha256=_hash(choices + places) if logs else None,

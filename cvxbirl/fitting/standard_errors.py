@@ -12,7 +12,9 @@ import scipy.linalg
 from cvxbirl import switches
 from cvxbirl.fitting.covariance import DenseInverses, ErrorsOnDemand, covariance
 from cvxbirl.fitting.identification import is_dense
+from cvxbirl.fitting.model_error import Sensitivity
 from cvxbirl.fitting.task import Mode
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.space import within
 from cvxbirl.results import remarks
@@ -74,7 +76,10 @@ def _all_at_once(mode: Mode, kind: str, shift: Array) -> tuple[Array, Uncertaint
     weights = mode.solution.weights
     free = space.free_directions(weights, point.gradient + space.density.gradient(weights))
     inverses = DenseInverses(space, free, point.scores.counts.sum())
-    whole = covariance(kind, point, space, inverses, space.to_user(np.eye(len(weights))), shift)
+    problem = mode.task.problem
+    sensitivity = Sensitivity.of(mode.task.likelihood, problem, weights, point)
+    to_user = space.to_user(np.eye(len(weights)))
+    whole = covariance(kind, point, space, inverses, to_user, shift, Units.of(problem), sensitivity)
     information = point.scores.outer_product if whole.kind == "scores" else point.information
     # A prior that is not uniform gives a boundless direction a finite estimate.
     boundless = mode.determination.boundless if space.density.is_uniform else free[:, :0]
@@ -90,7 +95,7 @@ def _all_at_once(mode: Mode, kind: str, shift: Array) -> tuple[Array, Uncertaint
     missing = np.zeros(len(weights), bool)
     notes: list[str] = []
     for cause, mask in causes.items():  # each weight is named under its first cause only
-        notes += remarks.missing(cause, mode.task.problem.feature_names, mask & ~missing)
+        notes += remarks.missing(cause, problem.feature_names, mask & ~missing)
         missing |= mask
     errors = np.where(missing, np.nan, np.sqrt(whole.matrix.diagonal().clip(0)))
     uninformed = np.hstack(list(open_directions.values()))

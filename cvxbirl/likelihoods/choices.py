@@ -22,7 +22,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.objectives import Differentiable, Point, soft_loop_cost
 from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.planning.gradients import Planner, StateRows, Valuation
 from cvxbirl.planning.soft import softmax
@@ -244,3 +244,63 @@ class SoftmaxPoint(ChoicePoint):
             membership(demos.trajectory, self.objective.taken, policy.size),
             demos.weights,
         )
+
+    def transition_slopes(self, weights: Array) -> Array:
+        """The slope in each stored transition of the stacked model, at this point's weights.
+
+        More chance of reaching s' from a pair is more reward there, by the worth U of arriving in
+        s'. So the slope is ρ(s, a)·U(s'), where ρ is the slope in the reward.
+        """
+        moves = self.region.features.mdp.transitions
+        return self._reward_slope[entry_rows(moves)] * self._arrival_worth(weights)[moves.indices]
+
+    def transition_slopes_along(self, weights: Array, directions: Array) -> Array:
+        """(entries, m): the change in `transition_slopes` as the weights move, (K, m)."""
+        region = self.region
+        mdp = region.features.mdp
+        moves = mdp.transitions
+        values = region.resolvent.solve(region.earned @ directions)
+        q = region.features.matrix @ directions + mdp.discount * (moves @ values)
+        worth = mdp.discount * (values + self._on_arrival @ directions)
+        reward_slope = self._reward_slope_change(q.reshape(*mdp.shape, -1))
+        pair = entry_rows(moves)
+        slopes = reward_slope[pair] * self._arrival_worth(weights)[moves.indices, None]
+        slopes += self._reward_slope[pair, None] * worth[moves.indices]
+        return slopes
+
+    def _reward_slope_change(self, q_change: Array) -> Array:
+        """(S*A, m): the change in ρ, for (S, A, m) changes in Q.
+
+        The loss's slope changes with the choices' chances. So does the way that a soft agent
+        carries it forward.
+        """
+        mdp = self.region.features.mdp
+        beta = self.objective.beta
+        states = self.visited.states
+        policy = self.valuation.policy
+        chances = softmax(beta * self.q)[0]
+        expected = beta**2 * chances * self.counts.sum(axis=1, keepdims=True)
+        amounts = self.valuation.second_derivative(self._carried)
+        change = -amounts[..., None] * centred(policy, q_change)
+        change[states] -= expected[..., None] * centred(chances, q_change[states])
+        arrivals = mdp.discount * (mdp.transitions.T @ change.reshape(policy.size, -1))
+        visits = self.region.resolvent.solve(arrivals, transpose=True) * ~mdp.ends[:, None]
+        return (change + policy[..., None] * visits[:, None]).reshape(policy.size, -1)
+
+    @cached_property
+    def _reward_slope(self) -> Array:
+        """ρ, (S*A,)."""
+        slope = self._carried.copy()
+        slope[self.visited.states] += self.slope
+        return slope.ravel()
+
+    def _arrival_worth(self, weights: Array) -> Array:
+        """U, (S,): the discounted value of a state, or what ending there earns."""
+        discount = self.region.features.mdp.discount
+        return discount * (self.valuation.values + self._on_arrival @ weights)
+
+    @cached_property
+    def _on_arrival(self) -> Sparse:
+        """The features of the endings, in each goal's copy of the states."""
+        problem = self.objective.problem
+        return sp.vstack([problem.features.on_arrival] * problem.n_goals, format="csr")

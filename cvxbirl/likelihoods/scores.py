@@ -5,14 +5,50 @@ sandwich that gives robust and clustered standard errors.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl.model.noise import FEWEST_CLUSTERS
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse, incidence
 from cvxbirl.numerics.symmetric import Implicit, Product, Symmetric, row_blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """The independent parts of a sample: its clusters or else trajectories, then its comparisons.
+
+    Attributes:
+        members: (units, trajectories and comparisons), how many copies of each a unit holds. None
+            if no clusters are named, so that each copy is a unit.
+        copies: (units,), how many there are of each.
+    """
+
+    members: Sparse | None
+    copies: Array
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Units":
+        demos = problem.demos
+        copies = problem.copies
+        if demos is None or demos.clusters is None or demos.cluster.max() + 1 < FEWEST_CLUSTERS:
+            return cls(None, copies)
+        clusters = sp.csr_array((demos.weights, (demos.cluster, np.arange(len(demos)))))
+        comparisons = copies[len(demos) :]
+        members = sp.block_diag([clusters, sp.eye_array(len(comparisons))], format="csr")
+        return cls(sp.csr_array(members), np.append(np.ones(clusters.shape[0]), comparisons))
+
+    @property
+    def are_named(self) -> bool:
+        return self.members is not None
+
+    def totals(self, each: Any) -> Any:
+        """For one copy of each unit, the total of rows for each trajectory and comparison."""
+        return each if self.members is None else self.members @ each
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +79,15 @@ class Scores:
             counts,
             trajectories,
             copies,
+        )
+
+    def among(self, units: Units) -> "Scores":
+        """With each unit in the place of a trajectory."""
+        if not units.are_named:
+            return self
+        trajectories = units.totals(self.trajectories)
+        return replace(
+            self, entries=lambda: self.table, trajectories=trajectories, copies=units.copies
         )
 
     @cached_property

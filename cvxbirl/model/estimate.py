@@ -211,11 +211,11 @@ def estimated_without(mdp: MDP, names: Collection[str]) -> MDP:
     for place in estimation.placements:
         noise = place.source.noise
         moves = noise.pair, noise.successor
-        before = sp.csr_array((noise.probability, moves), shape=place.source.shape)[moves]
+        before = sp.csr_array((noise.probability, moves), shape=place.source.steps.shape)[moves]
         after = again(place.source, place.prefix)[1].transitions[moves]
         chances = noise.probability * after / np.where(before > 0, before, 1)
         entries = chances[place.entry], (place.pair, place.successor)
-        estimated += sp.csr_array(entries, shape=mdp.given.shape)
+        estimated = estimated + sp.csr_array(entries, shape=mdp.given.shape)
     estimated = sp.csr_array(estimated * mdp.given.sign())
     as_before = sp.diags_array(1.0 * (estimated.sum(axis=1) == 0)) @ mdp.given
     return mdp.derived(estimated + as_before, estimation=Estimation(estimation.unseen))
@@ -276,8 +276,7 @@ class _Observations:
             f"The model is estimated from {support.sum():.12g} observed steps. Of its "
             f"{len(support)} state-action pairs, {(support < THIN).sum()} rest on fewer than "
             f"{THIN} observations and {(support == 0).sum()} on none. "
-            f"Unavailable pairs: {(~offered[~self.ends]).sum()}. Standard errors and "
-            "proofs take these probabilities as exact."
+            f"Unavailable pairs: {(~offered[~self.ends]).sum()}."
         )
         described = [f'"{self.actions[action]}": {pool}' for action, pool in pools.items()]
         if len(described) > NOTED_ACTIONS:

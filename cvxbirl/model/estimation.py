@@ -22,7 +22,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -66,10 +65,10 @@ class Estimator(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """One estimate, in its own states. That of a stored fit has only its noise."""
+    """One estimate, in its own states. One that was stored without its log has no estimator."""
 
     noise: Noise
-    shape: tuple[int, int]  # (S*A, S)
+    steps: Sparse  # (S*A, S): how often the log shows each
     log: Demonstrations | None = None
     estimator: Estimator | None = None
 
@@ -125,21 +124,20 @@ class Estimation:
         cls, log: Demonstrations, estimator: Estimator, outcomes: Outcomes, unseen: str | None
     ) -> Estimation:
         """The record of the outcomes that this estimator gave for this log."""
-        source = Source(Noise.of(outcomes, log), outcomes.shape, log, estimator)
+        source = Source(
+            Noise.of(outcomes, log), observed_steps(log, outcomes.shape), log, estimator
+        )
         return cls(unseen, (Placement.at_home(source),), is_plain=True, is_forgetful=False)
 
-    @cached_property
+    @property
     def counts(self) -> Sparse | None:
         """(S*A, S): how often each step was observed, if the model is the estimate itself."""
-        if not self.is_plain:
-            return None
-        source = self.placements[0].source
-        return None if source.log is None else observed_steps(source.log, source.shape)
+        return self.placements[0].source.steps if self.is_plain else None
 
     @property
     def why_no_counts(self) -> str:
         """The reason that `counts` is None, and the remedy."""
-        if self.is_forgetful or self.is_plain:
+        if self.is_forgetful:
             return "It was stored without the steps that it was estimated from. Estimate it again."
         return (
             "It was built from an estimate by a horizon, a history, a stack or a closure, so its "

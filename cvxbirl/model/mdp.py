@@ -8,6 +8,7 @@ row for each pair, so for a discount γ and a reward R the Bellman backup is one
 A terminal state has no actions, and its value V is 0.
 """
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ from cvxbirl.model import closing, graph
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.estimation import Estimation
 from cvxbirl.model.labels import as_labels, listing
+from cvxbirl.model.variation import Variation
 from cvxbirl.numerics.arrays import (
     Array,
     Sparse,
@@ -157,6 +159,11 @@ class MDP:
         entered = np.bincount(self.given.indices, minlength=self.n_states) > 0
         return frozen(self.ends & ~entered)
 
+    @cached_property
+    def variation(self) -> Variation | None:
+        """The sampling error of the transitions, if they have any that is known."""
+        return Variation.of(self)
+
     @property
     def uniform_policy(self) -> Array:
         return shares(self.available.astype(float))
@@ -209,6 +216,15 @@ class MDP:
         """
         kept = {"counts": True, "estimation": self.estimation}
         return self.replace(transitions=transitions, **kept | changes)
+
+    def varied(self, variant: Array) -> "MDP":
+        """The model with the same moves, and the chances of this variant of its `variation`."""
+        if self.variation is None:
+            return self
+        moves = self.variation.changed(variant)
+        changed = copy.copy(self)
+        vars(changed).update(given=moves, transitions=moves, estimation=None, variation=None)
+        return changed
 
     def __repr__(self) -> str:
         endless = f", endless {self.endless}" if self.endless and self.discount == 1 else ""

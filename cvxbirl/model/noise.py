@@ -13,7 +13,8 @@ The error is linear in a vector z of independent standard normals, δT = root·z
   may really lie from its pool, which shrinking hides from any resampling.
 
 Where the slope of a function in T is known, root gives its variance exactly. For any other there
-are REPLICATES changes of T, each made by a share of the z, whose squares add up to the variance.
+are REPLICATES changes of T, whose effects' squares add up to the variance on average. The numbers
+of z are dealt out to them in turn, and a replicate sets its own to 1: root has random signs.
 """
 
 from __future__ import annotations
@@ -37,8 +38,18 @@ REPLICATES = 64  # so many give a standard error to within about 9%
 # Fewer trajectories show too little of their own scatter, so their steps are the units instead.
 # Given their states, the steps of a Markov chain are independent.
 FEWEST_TRAJECTORIES = 30
-FEWEST_CLUSTERS = 3  # likewise for the clusters that the user names, which are believed sooner
+FEWEST_CLUSTERS = 2  # one shows no scatter at all, and is passed over
 LEAST_STRENGTH = 1 / 16  # of a row with no observation, which is its pool whatever the strength
+
+
+def stored_at(matrix: Sparse, rows: Array, columns: Array) -> Array:
+    """The index of a canonical matrix's entry at each place, or NONE."""
+    width = np.int64(matrix.shape[1])
+    keys = entry_rows(matrix) * width + matrix.indices
+    wanted = rows * width + columns
+    found = np.searchsorted(keys, wanted)
+    exists = (np.append(keys, NONE)[found] == wanted) & (rows != NONE) & (columns != NONE)
+    return np.where(exists, found, NONE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +71,7 @@ class ShrunkTable:
 
     def cells(self, rows: Array, columns: Array) -> Array:
         """The cell at each place. NONE where there is none, or the row or column is NONE."""
-        table = self.probabilities
-        width = np.int64(table.shape[1])
-        keys = entry_rows(table) * width + table.indices
-        wanted = rows * width + columns
-        found = np.searchsorted(keys, wanted)
-        exists = (np.append(keys, NONE)[found] == wanted) & (rows != NONE) & (columns != NONE)
-        return np.where(exists, found, NONE)
+        return stored_at(self.probabilities, rows, columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +196,9 @@ class Noise:
         """root·z: the (entries, c) changes of the probabilities, for (size, c) values of z."""
         cells = len(self.row)
         counts = self.units @ z[cells:]
-        pools = self._in_pool.centred(self.draws_on @ (self.feeds @ counts))
+        # More visits to a row, with the outcomes that it expects, say nothing new of a pool.
+        surprises = self._in_row.transposed(counts)
+        pools = self._in_pool.centred(self.draws_on @ (self.feeds @ surprises))
         mass = counts + self.pseudo[:, None] * pools + self.scatter[:, None] * z[:cells]
         logs = self.used @ self._in_row.centred(mass / self.mass[:, None])
         return self.probability[:, None] * self._in_pair.centred(logs)
@@ -201,19 +208,15 @@ class Noise:
         logs = self._in_pair.transposed(self.probability[:, None] * slopes)
         mass = self._in_row.transposed(self.used.T @ logs) / self.mass[:, None]
         pools = self._in_pool.transposed(self.pseudo[:, None] * mass)
-        counts = mass + self.feeds.T @ (self.draws_on.T @ pools)
+        counts = mass + self._in_row.centred(self.feeds.T @ (self.draws_on.T @ pools))
         return np.vstack([self.scatter[:, None] * mass, self.units.T @ counts])
 
-    @cached_property
-    def replicates(self) -> Sparse:
-        """(size, REPLICATES): the z of each replicate. The numbers are dealt out in turn."""
-        return _dealt(self.size)
-
     def compact(self) -> Noise:
-        """With the same replicates, but with the units of each added up. It shows no trajectory."""
+        """With the same replicates, but with the units of each added up, for a small file."""
         if self.units.shape[1] <= REPLICATES:
             return self
-        units = sp.csr_array(self.units @ _dealt(self.units.shape[1]))
+        dealing = _picking(np.arange(self.units.shape[1]) % REPLICATES, REPLICATES)
+        units = sp.csr_array(self.units @ dealing)
         return replace(self, units=units, degrees=min(self.degrees, REPLICATES))
 
     @cached_property
@@ -279,14 +282,16 @@ def _pooled(table: ShrunkTable, counts: Array) -> tuple[Sparse, Sparse]:
         labels, kind = np.unique(table.kinds[way], return_inverse=True)
         totals = np.bincount(kind, counts)
         draws_on.append(_picking(np.where(pooling == way, kind, NONE), len(labels)))
-        adds = _picking(np.where(counts > 0, kind, NONE), len(labels)).T
+        adds = _picking(np.where(totals[kind] > 0, kind, NONE), len(labels)).T
         feeds.append(sp.diags_array(1 / np.where(totals > 0, totals, 1)) @ adds)
     return sp.csr_array(sp.hstack(draws_on)), sp.csr_array(sp.vstack(feeds))
 
 
 def _no_factor(decisions: int, entries: int) -> Factor:
     """A table that nothing uses, for an estimate in which every law is certain."""
-    table = ShrunkTable(sp.csr_array([[1.0]]), np.zeros(1), np.zeros((0, 1)), np.array([NONE]))
+    table = ShrunkTable(
+        sp.eye_array(1, format="csr"), np.zeros(1), np.zeros((0, 1)), np.array([NONE])
+    )
     return Factor(table, np.full(decisions, NONE), np.full(entries, NONE))
 
 
@@ -294,7 +299,3 @@ def _picking(chosen: Array, width: int) -> Sparse:
     """The matrix with a 1 in each row's chosen column, and none for NONE."""
     rows = np.flatnonzero(chosen != NONE)
     return incidence(rows, chosen[rows], (len(chosen), width))
-
-
-def _dealt(count: int) -> Sparse:
-    return _picking(np.arange(count) % REPLICATES, REPLICATES)

@@ -98,13 +98,25 @@ def _kinds(outcomes: Sparse, grids: Sequence[Array]) -> Array:
     successor = outcomes.indices.astype(np.int64)
     kinds = [successor * n_actions + action, state * n_states + successor]
     if grids:
-        grid = grids[0]
-        # On a grid twice as wide, the difference of two places' numbers tells the increment.
-        place = np.ravel_multi_index(tuple(grid.clip(0).T), 2 * grid.max(axis=0) + 1)
-        jumps = (grid[state, 0] == OFF_GRID) | (grid[successor, 0] == OFF_GRID)
-        move = np.where(jumps, place.max() + 1 + successor, place[successor] - place[state])
-        kinds.append(move * n_actions + action)
+        kinds.append(_increments(grids[0], state, action, successor) * n_actions + action)
     return np.array(kinds)
+
+
+def _increments(grid: Array, state: Array, action: Array, successor: Array) -> Array:
+    """A number for the increment of each move.
+
+    A move off the grid is known by its destination instead. So is one that ends at the grid's edge
+    where a longer increment of its action would too, since it stands for several.
+    """
+    jumps = (grid[state, 0] == OFF_GRID) | (grid[successor, 0] == OFF_GRID)
+    steps = np.where(jumps[:, None], 0, grid[successor] - grid[state])
+    by_action = pd.DataFrame(steps).groupby(action)
+    at_top = (grid[successor] == grid.max(axis=0)) & (steps < by_action.transform("max").to_numpy())
+    at_bottom = (grid[successor] == 0) & (steps > by_action.transform("min").to_numpy())
+    # On a grid twice as wide, the difference of two places' numbers tells the increment.
+    place = np.ravel_multi_index(tuple(grid.clip(0).T), 2 * grid.max(axis=0) + 1)
+    by_destination = jumps | (at_top | at_bottom).any(axis=1)
+    return np.where(by_destination, place.max() + 1 + successor, place[successor] - place[state])
 
 
 def shrink(

@@ -118,8 +118,9 @@ class AverageForecast(ABC):
 class PosteriorForecast(AverageForecast):
     """The mean of each figure of a `Forecast` over the draws. Each costs a plan for every draw."""
 
-    forecast: Callable[[Array], Forecast]
+    forecast: Callable[[Array, Array | None], Forecast]  # of weights, under a variant
     weights: Array  # (n, K)
+    variants: Array | None  # of estimated transitions, a row for each draw
 
     def __post_init__(self) -> None:
         vars(self)["shares"] = np.full(len(self.weights), 1 / len(self.weights))
@@ -148,12 +149,13 @@ class PosteriorForecast(AverageForecast):
 
     @cached_property
     def _judged(self) -> tuple[Forecast, ...]:
-        return (self.forecast(self.weights.mean(axis=0)),)
+        return (self.forecast(self.weights.mean(axis=0), None),)
 
     def _each(self, read: Callable[[Forecast], object]) -> Iterator:
         for index, weights in enumerate(self.weights):
             try:
-                yield read(self.forecast(weights))
+                variant = None if self.variants is None else self.variants[index]
+                yield read(self.forecast(weights, variant))
             except UnboundedError as error:
                 raise UnboundedError(f"Under draw {index} there is no forecast. {error}") from None
 

@@ -1,14 +1,15 @@
 """Draws from a posterior, what they say, and their file.
 
 `Draws` are an `Expert` with many vectors of weights. A probability or a forecast is the mean over
-them, and an interval is a pair of quantiles.
+them, and an interval is a pair of quantiles. If the model was estimated, each draw has its own
+variant of the transitions, under which all that is made from it is worked out.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +20,7 @@ from cvxbirl.files.atomic import PathLike, Writer, write_files
 from cvxbirl.files.stored import Record, StoredFormat, arrays_writer
 from cvxbirl.model.checks import check_level, floats, whole
 from cvxbirl.model.features import Features
+from cvxbirl.model.noise import REPLICATES
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, frozen, top_indices
 from cvxbirl.numerics.threads import one_thread
@@ -26,19 +28,21 @@ from cvxbirl.regions.robust import bound_of, checked_share
 from cvxbirl.results import remarks, storage
 from cvxbirl.results.averages import PosteriorForecast, central
 from cvxbirl.results.doubts import OpenDirections
-from cvxbirl.results.expert import Data, Expert, Model
+from cvxbirl.results.expert import Data, Expert, Model, Trial, varied
 from cvxbirl.results.fit import MAX_SHOWN
 from cvxbirl.results.forecast import Forecast
 from cvxbirl.results.goal_policies import Policies
 from cvxbirl.results.record import DrawsRecord
 from cvxbirl.results.regret import regrets_from
-from cvxbirl.results.starts import Start, as_demand
+from cvxbirl.results.starts import Demand, Start, as_demand
 from cvxbirl.results.storage import finite
 from cvxbirl.results.weights import Weights
 
 if TYPE_CHECKING:
     import pandas as pd
     from xarray import DataTree
+
+T = TypeVar("T")
 
 DRAWS_FORMAT = StoredFormat(
     "draws", "draws.npz", version=2, remedy="Give one that `Draws.save` wrote, or sample again."
@@ -66,6 +70,7 @@ class Draws:
         divergences: trajectories that the sampler could not follow.
         gradients: evaluations of the posterior, with those for the mode and the warm-up.
         notes: remarks on the data and the draws.
+        variants: for an estimated model, a row for each draw that says how its transitions differ.
     """
 
     method: str
@@ -82,6 +87,7 @@ class Draws:
     departures: Problem  # the model and features, with where the demonstrations set out
     directions: OpenDirections | None  # what the data leave open, unless a stored file does not say
     caveats: tuple[str, ...]  # the notes on that, which forecasts repeat
+    variants: Array | None = None
 
     def __post_init__(self) -> None:
         for array in (self.weights, self.ess, self.rhat):
@@ -150,9 +156,7 @@ class Draws:
         check_level(level)
         if not callable(function):
             raise InputError("interval takes a function of the weights, such as lambda w: w[0].")
-        values = floats(
-            [function(w.copy()) for w in self.weights], "interval: the function's value"
-        )
+        values = floats(list(self._each(function)), "interval: the function's value")
         undefined = np.argwhere(np.isnan(values))
         if len(undefined):
             raise InputError(
@@ -165,7 +169,7 @@ class Draws:
     @one_thread
     def predict(self, model: Model, goal: int | None = None) -> Array:
         """The (S, A) policy in another model, as for `Fit.predict`, averaged over the draws."""
-        policies = (self.expert.setting(w, model).behaviour(goal).policy for w in self.weights)
+        policies = self._each(lambda w: self.expert.setting(w, model).behaviour(goal).policy)
         return sum(policies, np.zeros(1)) / len(self.weights)
 
     @overload
@@ -200,8 +204,8 @@ class Draws:
             return self.expert.forecast(self._mean, model, start, weights)
         self.expert.setting(self.weights[0], model)  # which refuses a wrong model now
         demand = self.expert.demand(self.expert.model(model), start)
-        forecast = partial(self.expert.forecast, model=model, start=demand)
-        return PosteriorForecast(forecast, self.weights)
+        forecast = partial(_forecast, self.expert, model, demand)
+        return PosteriorForecast(forecast, self.weights, self.variants)
 
     @overload
     def score(self, data: Data, by: None = None) -> float: ...
@@ -219,7 +223,7 @@ class Draws:
         Args:
             by: "trajectory" gives (n,), the log of each whole trajectory's mean probability.
         """
-        return self.expert.score(self.weights, data, by)
+        return self.expert.score(self.weights, data, by, self.variants)
 
     @needs_memory("finding regrets", "states or transitions")
     @one_thread
@@ -236,7 +240,15 @@ class Draws:
         start = mdp.start if start is None and not self.departures.has_goals else start
         demand = as_demand(mdp, start, self.departures)
         with demand.naming_the_row():
-            return regrets_from(self.features, self.weights, policy, demand)
+            if self.variants is None:
+                return regrets_from(self.features, self.weights, policy, demand)
+            regrets = np.empty(len(self.weights))
+            distinct, kind = np.unique(self.variants, axis=0, return_inverse=True)
+            for index, variant in enumerate(distinct):
+                own = kind.ravel() == index
+                features = varied(self.departures, variant).features
+                regrets[own] = regrets_from(features, self.weights[own], policy, demand)
+            return regrets
 
     def regret_bound(
         self, policy: Policies, level: float = 0.95, start: Start | None = None
@@ -247,8 +259,14 @@ class Draws:
 
     def thin(self, step: int) -> "Draws":
         """Every `step`-th draw of each chain. A forecast or a regret costs a plan for each draw."""
-        weights = np.concatenate(self._by_chain[:, :: whole(step, "step", 1)])
-        return replace(self, weights=weights, ess=np.minimum(self.ess, len(weights)))
+        by_chain = np.arange(len(self.weights)).reshape(self.chains, -1)
+        kept = by_chain[:, :: whole(step, "step", 1)].ravel()
+        return replace(
+            self,
+            weights=self.weights[kept],
+            variants=None if self.variants is None else self.variants[kept],
+            ess=np.minimum(self.ess, len(kept)),
+        )
 
     def to_arviz(self) -> "DataTree":
         """For ArviZ: the variable `weights`, by chain, draw and feature."""
@@ -307,6 +325,16 @@ class Draws:
         lines.append(f"prior: {self.prior}{tuning}")
         return "\n".join([*lines, *remarks.in_short(self.notes)])
 
+    def _each(self, function: Callable[[Array], T]) -> Iterator[T]:
+        """The function of each draw, with the expert on trial under that draw's variant."""
+        if self.variants is None:
+            yield from (function(weights.copy()) for weights in self.weights)
+            return
+        for weights, variant in zip(self.weights, self.variants):
+            with self.expert.trying(Trial(variant=variant)):
+                value = function(weights.copy())
+            yield value
+
     @cached_property
     def _mean(self) -> Array:
         return self.weights.mean(axis=0)
@@ -314,6 +342,15 @@ class Draws:
     @property
     def _by_chain(self) -> Array:
         return self.weights.reshape(self.chains, -1, self.weights.shape[1])
+
+
+def _forecast(
+    expert: Expert, model: Model | None, demand: Demand, weights: Array, variant: Array | None
+) -> Forecast:
+    if variant is None:
+        return expert.forecast(weights, model, demand)
+    with expert.trying(Trial(variant=variant)):
+        return expert.forecast(weights, model, demand)
 
 
 def draws_writer(draws: Draws) -> Writer:
@@ -332,6 +369,8 @@ def draws_writer(draws: Draws) -> Writer:
     }
     arrays |= {"weights": draws.weights, "ess": draws.ess, "rhat": draws.rhat}
     arrays |= storage.departure_arrays(draws.departures)
+    if draws.variants is not None:
+        arrays["variants"] = draws.variants
     if draws.directions:
         arrays |= vars(draws.directions)
     return arrays_writer(header, arrays)
@@ -356,6 +395,9 @@ def _rebuild(header: Record, arrays: Mapping[str, Array]) -> Draws:
         raise ValueError("its draws do not match its features")
     if not (header["chains"] > 0 and weights.size) or len(weights) % header["chains"]:
         raise ValueError("its draws do not fill its chains")
+    variants = arrays.get("variants")
+    if variants is not None and variants.shape != (len(weights), REPLICATES):
+        raise ValueError("its variants of the transitions do not match its draws")
     return Draws(
         **{name: header[name] for name in _PLAIN},
         weights=weights,
@@ -367,4 +409,5 @@ def _rebuild(header: Record, arrays: Mapping[str, Array]) -> Draws:
         departures=storage.with_departures(model, arrays),
         directions=directions,
         caveats=storage.notes_from(header.get("caveats", ())),
+        variants=variants,
     )

@@ -9,12 +9,13 @@ Another model is given in one of two ways. A `Problem` brings its own features, 
 to the weights by name. An `MDP` must have the same states and actions, and keeps the features.
 """
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from scipy.special import log_expit
@@ -30,7 +31,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array, Sparse, first
+from cvxbirl.numerics.arrays import Array, first
 from cvxbirl.results.doubts import (
     LEVEL,
     UNCHECKED,
@@ -46,6 +47,7 @@ from cvxbirl.results.starts import Demand, Start, as_demand
 from cvxbirl.results.weights import Weights, checked_weights, matching_order
 
 Model: TypeAlias = MDP | Problem
+Either = TypeVar("Either", MDP, Problem)
 Data: TypeAlias = Demonstrations | Preferences | Problem
 
 # Two rewards are equal if each entry differs by less than the first share of itself, or the
@@ -84,10 +86,32 @@ class FittedReward:
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """A discount and transitions to use in place of the fitted ones. None leaves either alone."""
+    """What to use in place of the estimates. None leaves either alone.
+
+    Attributes:
+        discount: in place of the fitted one.
+        variant: of the transitions of every estimated model; see `Variation`.
+    """
 
     discount: float | None = None
-    transitions: Sparse | None = None
+    variant: Array | None = None
+
+
+def varied(model: Either, variant: Array | None) -> Either:
+    """The model under this variant of its transitions, if they are estimated."""
+    if variant is None:
+        return model
+    if isinstance(model, MDP):
+        return model.varied(variant)
+    mdp = model.mdp.varied(variant)
+    if mdp is model.mdp:
+        return model
+    # The same moves are possible, so the data need no new check. What was cached is left behind.
+    changed = copy.copy(model)
+    vars(changed).clear()
+    vars(changed).update({name: getattr(model, name) for name in model.__dataclass_fields__})
+    vars(changed).update(mdp=mdp, features=replace(model.features, mdp=mdp))
+    return changed
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -160,19 +184,12 @@ class Expert:
             raise InputError(f"The model must be an MDP or a Problem, not {type(model).__name__}.")
         trial = self.trial or Trial()
         discount = self.discount if trial.discount is None else trial.discount
-        changes: dict[str, object] = {}
         if mdp.discount != discount and self._follows_the_discount(mdp):
-            changes["discount"] = discount
-        if trial.transitions is not None and self._has_fitted_transitions(mdp):
-            changes["transitions"] = trial.transitions
-        if not changes:
-            return model
-        mdp = mdp.replace(**changes)
-        if not isinstance(model, Problem):
-            return mdp
-        # Trial transitions may rule out a step that was demonstrated.
-        lenient = model.allow_impossible or "transitions" in changes
-        return model.replace(mdp=mdp, allow_impossible=lenient)
+            mdp = mdp.replace(discount=discount)
+            model = model.replace(mdp=mdp) if isinstance(model, Problem) else mdp
+        if isinstance(model, Problem):
+            return varied(model, trial.variant)
+        return varied(model, trial.variant)
 
     def _follows_the_discount(self, mdp: MDP) -> bool:
         """Whether the model has the fitted discount, or the one that held an estimate's place."""
@@ -183,12 +200,6 @@ class Expert:
             return False
         changes = estimate.discount_changes
         return changes is None or mdp.discount_changes <= changes
-
-    def _has_fitted_transitions(self, mdp: MDP) -> bool:
-        if self.problem is None or mdp.shape != self.problem.mdp.shape:
-            return False
-        fitted = self.problem.mdp
-        return mdp is fitted or np.allclose((mdp.transitions - fitted.transitions).data, 0)
 
     # Behaviour
 
@@ -323,11 +334,14 @@ class Expert:
 
     # Scores
 
-    def score(self, weights: Array, data: Data, by: str | None = None) -> float | Array:
+    def score(
+        self, weights: Array, data: Data, by: str | None = None, variants: Array | None = None
+    ) -> float | Array:
         """The log of each observation's mean probability over these (n, K) weights.
 
         An observation is a decision or a comparison, and the result is the mean over them. With
         `by="trajectory"` it is a whole trajectory or a comparison, and the result has each.
+        `variants` has one of the transitions for each row of weights.
         """
         gives_each = by is not None and bool(choice(by, ("trajectory",), "value of `by`"))
         problem = self._holding(data)
@@ -337,7 +351,7 @@ class Expert:
             logs = self._comparison_logs(weights, judged, problem.features)
             counts = judged.counts
         elif demos is not None:
-            logs = self._decision_logs(weights, demos, problem, gives_each)
+            logs = self._decision_logs(weights, demos, problem, gives_each, variants)
             counts = demos.copies
         else:
             raise InputError("The problem has no demonstrations to score.")
@@ -371,11 +385,17 @@ class Expert:
         return problem
 
     def _decision_logs(
-        self, weights: Array, demos: Demonstrations, problem: Problem, by_trajectory: bool
+        self,
+        weights: Array,
+        demos: Demonstrations,
+        problem: Problem,
+        by_trajectory: bool,
+        variants: Array | None,
     ) -> Iterator[Array]:
         """For each row of weights, the log-probability of each decision or trajectory."""
-        for own in weights:
-            logs = self._setting_in(problem, own).log_probabilities(demos)
+        for index, own in enumerate(weights):
+            model = problem if variants is None else varied(problem, variants[index])
+            logs = self._setting_in(model, own).log_probabilities(demos)
             yield np.bincount(demos.trajectory, logs) if by_trajectory else logs
 
     def _comparison_logs(

@@ -116,7 +116,7 @@ class Fit:
     path: Array
     discount_interval: tuple[float, float] | None = None
     problem: Problem | None = None
-    sample: Array | None = None  # (2, n): each trajectory's log-probability, and its copies
+    sample: Array | None = None  # (2, n): each independent unit's log-probability, and its copies
     departures: Problem | None = None  # a loaded fit's model, with where its trajectories set out
 
     def __post_init__(self) -> None:
@@ -265,7 +265,8 @@ class Fit:
         """A confidence interval (low, high) for a smooth function of the (K,) weights.
 
         It uses the whole covariance, and bends as the function does. Weights that a constraint
-        holds count as known.
+        holds count as known. Estimated transitions vary together with the weights, in every
+        forecast that the function makes from this fit.
 
         Args:
             function: gives a number or an array. Each entry gets an interval of its own.
@@ -315,6 +316,7 @@ class Fit:
 
         The file holds the model and the features. Of the demonstrations it holds each distinct
         start and goal with a count and a first action, and each trajectory's log-probability.
+        An estimated model comes with the counts of moves that give its error.
         """
         path = Path(path)
         if path.suffix == ".json":
@@ -386,6 +388,8 @@ class Fit:
         if self.error_kind and np.isfinite(errors).any():
             degrees = self._whole.degrees if self._whole else np.inf
             lines.append(remarks.error_kind(self.error_kind, degrees, self.record))
+        if self.uncertainty and self.record.data.model_is_estimated:
+            lines.append(remarks.ALLOWS_FOR_MODEL)
         tuning = ", tuned to the data" if self.record.auto_weight else ""
         lines.append(f"prior: {self.prior}{tuning}")
         lines += [f"{name.replace('_', ' ')}: {value:.6g}" for name, value in self.details.items()]

@@ -10,6 +10,9 @@ draws instead, whose own error widens the multiplier, and the interval is symmet
 
 An estimated discount is one more unknown, after the weights. The function takes only the weights,
 so the expert is put on trial at each discount while it runs.
+
+Estimated transitions are more unknowns still, if the function reads them: a number for each of
+their replicates. A replicate moves the weights too, and in a forecast the two often nearly cancel.
 """
 
 import warnings
@@ -25,10 +28,19 @@ from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.model.checks import check_level, floats
 from cvxbirl.model.labels import listing
+from cvxbirl.model.noise import REPLICATES
 from cvxbirl.model.notes import NoteKind, of_kind
 from cvxbirl.numerics.arrays import EPSILON, Array, first
 from cvxbirl.results.expert import Expert, Trial
-from cvxbirl.results.uncertainty import DRAWS, FALSE_ALARM, Covariance, Uncertainty, multiplier
+from cvxbirl.results.record import DiscountRecord
+from cvxbirl.results.uncertainty import (
+    DRAWS,
+    FALSE_ALARM,
+    Covariance,
+    ModelError,
+    Uncertainty,
+    multiplier,
+)
 
 Function = Callable[[Array], ArrayLike]
 
@@ -114,48 +126,127 @@ def interval(
     check_level(level)
     centre = _checked_value(function, estimate.weights)
     uncertainty = _checked_uncertainty(estimate)
-    changes = _Changes(function, estimate.weights, centre.ravel())
-    changes, uncertainty = _with_the_discount(estimate.expert, changes, uncertainty)
+    unknowns = _Unknowns.of(estimate, function, uncertainty)
+    uncertainty = unknowns.uncertainty
+    changes = _Changes(unknowns.at, unknowns.fitted, centre.ravel())
     unknown = _unidentified(uncertainty, changes)
     if unknown.any() and not partly:
         raise _refusal(estimate.expert.feature_names, uncertainty, unknown)
     changes = replace(changes, wanted=~unknown)
-    whole = uncertainty.whole
-    if whole and (root := _root(whole)).shape[1] <= switches.MAX_SLOPES:
-        ends = np.array(_range(changes, root * multiplier(level, whole.degrees)))
-    else:
-        ends = np.outer([-1, 1], _half_widths(uncertainty, changes, level))
+    ends = _ends(uncertainty, changes, unknowns.with_the_model(changes), level)
     if not (partly or ends.any()) and changes.is_constant(uncertainty.spread):
         warnings.warn(CONSTANT, stacklevel=3)
     low, high = centre + np.where(unknown, np.nan, ends).reshape(2, *centre.shape)
     return low, high
 
 
-def _with_the_discount(
-    expert: Expert, changes: _Changes, uncertainty: Uncertainty
-) -> tuple[_Changes, Uncertainty]:
-    """Both with the discount last among the unknowns, if `fit_discount` gave its covariance."""
-    column = expert.estimated_discount and expert.estimated_discount.discount_covariance
-    if not column or uncertainty.whole is None:
-        return changes, uncertainty
-    following = np.array(column[:-1]) / (column[-1] or 1)  # the weights' slope in the discount
+@dataclass(frozen=True, eq=False)
+class _Unknowns:
+    """The weights and, if `fit_discount` gave its covariance, the discount after them.
 
-    def at(unknowns: Array) -> ArrayLike:
-        discount = float(np.clip(unknowns[-1], 0, HIGHEST_DISCOUNT))
-        if 0 < abs(unknowns[-1] - discount) < JUST_PAST:
-            raise InputError(f"The discount must lie from 0 to {HIGHEST_DISCOUNT}.")
-        with expert.trying(Trial(discount=discount)):
+    Attributes:
+        fitted: their estimates.
+        following: the weights' slope in the discount. None if that is no unknown.
+    """
+
+    expert: Expert
+    function: Function
+    fitted: Array
+    uncertainty: Uncertainty
+    following: Array | None = None
+
+    @classmethod
+    def of(cls, estimate: Estimate, function: Function, uncertainty: Uncertainty) -> "_Unknowns":
+        expert = estimate.expert
+        joint = with_the_discount(uncertainty, expert.estimated_discount, expert.discount)
+        if joint is uncertainty or joint.whole is None:
+            return cls(expert, function, estimate.weights, uncertainty)
+        column = joint.whole.matrix[-1]
+        fitted = np.append(estimate.weights, expert.discount)
+        return cls(expert, function, fitted, joint, column[:-1] / (column[-1] or 1))
+
+    def at(self, unknowns: Array, variant: Array | None = None) -> ArrayLike:
+        """The function, with the expert on trial at their discount and under this variant."""
+        weights = unknowns
+        discount = None
+        if self.following is not None:
+            discount = float(np.clip(unknowns[-1], 0, HIGHEST_DISCOUNT))
+            if 0 < abs(unknowns[-1] - discount) < JUST_PAST:
+                raise InputError(f"The discount must lie from 0 to {HIGHEST_DISCOUNT}.")
             # Past an edge, the weights stop following the discount too.
-            return changes.function(unknowns[:-1] + (discount - unknowns[-1]) * following)
+            weights = unknowns[:-1] + (discount - unknowns[-1]) * self.following
+        if discount is None and variant is None:
+            return self.function(weights)
+        with self.expert.trying(Trial(discount, variant)):
+            return self.function(weights)
 
-    matrix = np.pad(uncertainty.whole.matrix, (0, 1))
+    def with_the_model(self, changes: _Changes) -> _Changes | None:
+        """The changes with a variant last among the unknowns. None if it moves nothing."""
+
+        def at(unknowns: Array) -> ArrayLike:
+            variant = unknowns[-REPLICATES:]
+            return self.at(unknowns[:-REPLICATES], variant if variant.any() else None)
+
+        joint = replace(changes, function=at, weights=np.pad(self.fitted, (0, REPLICATES)))
+        variant = np.random.default_rng(0).standard_normal(REPLICATES)
+        return joint if joint.at(np.pad(variant, (len(self.fitted), 0))).any() else None
+
+
+def with_the_discount(
+    uncertainty: Uncertainty, record: DiscountRecord | None, discount: float
+) -> Uncertainty:
+    """With the discount last among the unknowns. The same object if it has no covariance."""
+    whole = uncertainty.whole
+    if record is None or not record.discount_covariance or whole is None:
+        return uncertainty
+    column = np.array(record.discount_covariance)
+    matrix = np.pad(whole.matrix, (0, 1))
     matrix[-1] = matrix[:, -1] = column
-    joint = Uncertainty(
-        np.append(uncertainty.spread, 1 / (1 - expert.discount)),
+    model = None
+    if whole.model and record.discount_moves:
+        moves = np.vstack([whole.model.moves, record.discount_moves])
+        # Of the discount's covariance, the choices' part adds to the inverse Hessian.
+        own = column - moves @ moves[-1]
+        inverse = np.pad(whole.model.inverse, (0, 1)) + np.outer(own, own) / (own[-1] or 1)
+        model = ModelError.of_root(moves, inverse, whole.model.degrees)
+    return Uncertainty(
+        np.append(uncertainty.spread, 1 / (1 - discount)),
         np.pad(uncertainty.uninformed, ((0, 1), (0, 0))),
-        replace(uncertainty.whole, matrix=matrix),
+        replace(whole, matrix=matrix, model=model),
     )
-    return _Changes(at, np.append(changes.weights, expert.discount), changes.centre), joint
+
+
+def _ends(
+    uncertainty: Uncertainty, changes: _Changes, joint: _Changes | None, level: float
+) -> Array:
+    """(2, m): the least and greatest change of each entry.
+
+    Args:
+        joint: the changes with a variant of the transitions too, if the function reads them.
+    """
+    whole = uncertainty.whole
+    if not whole or (root := _root(whole)).shape[1] > switches.MAX_SLOPES:
+        return np.outer([-1, 1], _half_widths(uncertainty, changes, joint, level))
+    if joint is None:
+        return np.array(_range(changes, root * multiplier(level, whole.degrees)))
+    own = np.pad(_root(whole.given_the_model), ((0, REPLICATES), (0, 0)))
+    root = np.hstack([_replicates(uncertainty), own])
+    return np.array(_range(joint, root * multiplier(level, min(whole.degrees, REPLICATES))))
+
+
+def _moves(uncertainty: Uncertainty) -> Array | None:
+    """`ModelError.moves`, if the fitted model was estimated."""
+    if uncertainty.whole:
+        return uncertainty.whole.model.moves if uncertainty.whole.model else None
+    return uncertainty.draws.moves if uncertainty.draws else None
+
+
+def _replicates(uncertainty: Uncertainty) -> Array:
+    """A column for each replicate: the move of the other unknowns, and then its own variant."""
+    moves = _moves(uncertainty)
+    if moves is None:
+        moves = np.zeros((len(uncertainty.spread), REPLICATES))
+    return np.vstack([moves, np.eye(REPLICATES)])
 
 
 def _checked_uncertainty(estimate: Estimate) -> Uncertainty:
@@ -273,11 +364,16 @@ def _turned(changes: _Changes, root: Array, move: Array, change: Array, entry: i
     return change
 
 
-def _half_widths(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:
+def _half_widths(
+    uncertainty: Uncertainty, changes: _Changes, joint: _Changes | None, level: float
+) -> Array:
     """Of each entry's symmetric interval, when there are too many weights for a slope in each."""
-    reach = _reach_of_few(uncertainty, changes, level)
+    reach = None if joint else _reach_of_few(uncertainty, changes, level)
     if reach is None:
-        reach = _reach_by_draws(uncertainty, changes, level)
+        reach = np.hypot(
+            _reach_by_draws(uncertainty, changes, level),
+            _reach_by_replicates(uncertainty, changes, joint, level),
+        )
     if np.isnan(reach).any():
         raise UndeterminedError(
             "There is no interval: the data say too little about some weights for their errors "
@@ -319,11 +415,27 @@ def _reach_of_few(uncertainty: Uncertainty, changes: _Changes, level: float) -> 
     return np.sqrt(variances.clip(0)) * multiplier(level, found.degrees)
 
 
+def _reach_by_replicates(
+    uncertainty: Uncertainty, changes: _Changes, joint: _Changes | None, level: float
+) -> Array | float:
+    """The half-widths from estimated transitions alone."""
+    moves = _moves(uncertainty)
+    if moves is not None and np.isnan(moves).any():
+        return np.nan
+    if joint is not None:
+        slopes = joint.slopes(_replicates(uncertainty))
+    elif moves is not None:
+        slopes = changes.slopes(moves)
+    else:
+        return 0
+    return np.linalg.norm(slopes, axis=1) * multiplier(level, REPLICATES)
+
+
 def _reach_by_draws(uncertainty: Uncertainty, changes: _Changes, level: float) -> Array:
     """With two kinds of draws, the clustered ones count if they are larger than chance explains."""
     roots = uncertainty.draws.roots if uncertainty.draws else []
     if whole := uncertainty.whole:
-        root = _root(whole)
+        root = _root(whole.given_the_model)
         mixtures = np.random.default_rng(0).standard_normal((root.shape[1], DRAWS))
         roots = [(root @ mixtures / np.sqrt(DRAWS), whole.degrees)]
     if not roots or any(np.isnan(root).any() for root, _ in roots):

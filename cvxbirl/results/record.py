@@ -33,6 +33,8 @@ class SampleRecord:
     Attributes:
         decisions: how many were read; 0 for a fit of preferences alone.
         trajectories: likewise.
+        clusters: how many the demonstrations name, if the errors are among those.
+        model_is_estimated: whether the transitions have an error, for which the errors allow.
         has_goals: whether any trajectory had one.
         choices_sha256: a hash of the actions. It is blind to how states are defined, so it is the
             same in a richer model of them.
@@ -45,6 +47,8 @@ class SampleRecord:
 
     decisions: int
     trajectories: int | None = None
+    clusters: int | None = None
+    model_is_estimated: bool = False
     has_goals: bool = False
     choices_sha256: str | None = None
     demonstrations_sha256: str | None = None
@@ -63,12 +67,14 @@ class DiscountRecord:
         level: the confidence of the discount's interval.
         discount_changes: that of the problem's `MDP`. A model with more has had its discount set.
         discount_covariance: (K + 1,), the discount's with each weight, and then its variance.
+        discount_moves: its move under each replicate of estimated transitions.
     """
 
     given_discount: float
     level: float
     discount_changes: int | None = None
     discount_covariance: tuple[float, ...] | None = None
+    discount_moves: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from cvxbirl.model.labels import listing
+from cvxbirl.model.noise import FEWEST_CLUSTERS
 from cvxbirl.model.notes import Note, NoteKind, as_notes
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
@@ -50,6 +51,16 @@ NOT_CONVERGED = Note(
 TOO_MANY = (
     "With this many weights, standard errors are worked out only when asked for: use "
     "fit.table(features=[...]) or fit.interval."
+)
+ALLOWS_FOR_MODEL = "Errors and intervals allow for the error in the estimated transitions."
+FORGOTTEN_ESTIMATE = (
+    "Errors and intervals take estimated transitions as exact, and so may be too small: the model "
+    "was saved without a record of the steps behind it, or changed since. Estimate it again from "
+    "its log or panel."
+)
+ONE_CLUSTER = (
+    "All trajectories are in one cluster, which cannot show how clusters differ. So errors take "
+    "the trajectories as independent."
 )
 _WHY_MISSING = {
     "held": "held in place by the prior",
@@ -141,9 +152,21 @@ def unread(problem: Problem, data: Problem) -> list[str]:
     return notes
 
 
+def taken_as_exact(problem: Problem) -> list[str]:
+    """The errors in the problem's model or data that no interval can allow for."""
+    notes = []
+    if problem.estimation is not None and problem.estimation.is_forgetful:
+        notes.append(FORGOTTEN_ESTIMATE)
+    demos = problem.demos
+    if demos and demos.clusters is not None and demos.cluster.max() + 1 < FEWEST_CLUSTERS:
+        notes.append(ONE_CLUSTER)
+    return notes
+
+
 def error_kind(kind: str, degrees: float, record: FitRecord) -> str:
     """What a printed fit's ± means."""
-    cluster = _by_data(record, "trajectory", "comparison", "trajectory and by comparison")
+    unit = f"the {record.data.clusters} clusters" if record.data.clusters else "trajectory"
+    cluster = _by_data(record, unit, "comparison", f"{unit} and by comparison")
     line = f"± is one standard error, {_KINDS[kind].format(cluster)}"
     if np.isfinite(degrees):
         line += f"; intervals use t with {degrees:g} degrees of freedom"

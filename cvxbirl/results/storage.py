@@ -2,7 +2,8 @@
 
 A result is stored with its model and features. Of the demonstrations it keeps only the
 *departures*: each distinct start and goal, with a count and one first action. That is all that a
-forecast needs of them, so a file gives no more away.
+forecast needs of them, so a file gives no more away. An estimated model adds its noise: counts of
+moves, in at most REPLICATES groups of trajectories.
 
 The model is a small JSON header and some arrays. Draws write those into their .npz file. A JSON
 file holds the same archive as one line of base64, which is several times smaller and quicker than
@@ -17,24 +18,24 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvxbirl.agents.base import Agent
 from cvxbirl.agents.optimal import Lapsing, Mixed, Noisy, Optimal
 from cvxbirl.agents.soft import Soft
 from cvxbirl.agents.trajectories import Trajectories
 from cvxbirl.errors import InputError
-from cvxbirl.files.stored import Record
+from cvxbirl.files.estimation import estimation_arrays, with_sources
+from cvxbirl.files.stored import Record, sparse_arrays, sparse_from
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.estimation import Estimation
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note, NoteKind, as_notes
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse
-from cvxbirl.results.uncertainty import Covariance, Uncertainty
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.results.uncertainty import Covariance, ModelError, Uncertainty
 
-_SPARSE_PARTS = "data", "indices", "indptr", "shape"  # of a matrix that is stored by rows
+_MODEL_ERROR = "matrix", "moves", "inverse"  # its arrays
 _QUICKEST = 1  # zlib's level; higher ones take several times as long, and save little
 _ONE_LINE = "tables", "model"  # entries that are too long to indent
 
@@ -112,7 +113,9 @@ def model_parts(problem: Problem) -> tuple[Record, dict[str, Any]]:
     if mdp.initial is not None:
         arrays["initial"] = mdp.initial
     for name, matrix in (("transitions", mdp.given), ("features", problem.features.given)):
-        arrays |= {f"{name}_{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
+        arrays |= sparse_arrays(name, matrix)
+    if mdp.estimation is not None:
+        arrays |= estimation_arrays(mdp.estimation, compact=True)
     return header, arrays
 
 
@@ -125,8 +128,10 @@ def model_from_parts(
 ) -> Problem:
     """The problem, with no data, that `model_parts` describes."""
     estimation = header.get("estimation")
+    if estimation is not None:
+        estimation = with_sources(Estimation.from_record(estimation), arrays)
     mdp = MDP(
-        _sparse(arrays, "transitions"),
+        sparse_from(arrays, "transitions"),
         header["discount"],
         arrays.get("initial"),
         arrays["terminal"],
@@ -134,9 +139,9 @@ def model_from_parts(
         actions,
         counts=True,
         endless=header.get("endless"),
-        estimation=None if estimation is None else Estimation.from_record(estimation),
+        estimation=estimation,
     )
-    given = _sparse(arrays, "features")
+    given = sparse_from(arrays, "features")
     features = Features(mdp, given, header["per_state"], tuple(feature_names), header["implicit"])
     return Problem(mdp, None, features, allow_impossible=header.get("allow_impossible", False))
 
@@ -159,13 +164,6 @@ def model_from_record(model: Record, fit: Record) -> Problem:
     with np.lib.npyio.NpzFile(packed, allow_pickle=False) as arrays:
         names = list(fit["weights"])
         return model_from_parts(model, arrays, tables["states"], tables["actions"], names)
-
-
-def _sparse(arrays: Mapping[str, Array], name: str) -> Sparse:
-    data, indices, starts, shape = (arrays[f"{name}_{part}"] for part in _SPARSE_PARTS)
-    matrix = sp.csr_array((data, indices, starts), (int(shape[0]), int(shape[1])))
-    matrix.check_format()  # an index out of range would crash the process
-    return matrix
 
 
 # Notes
@@ -198,6 +196,9 @@ def uncertainty_record(uncertainty: Uncertainty) -> Record:
     if whole:
         record["covariance"] = np.where(np.isnan(whole.matrix), None, whole.matrix).tolist()  # type: ignore[call-overload]
         record |= {"kind": whole.kind, "degrees": finite(whole.degrees)}
+    if whole and whole.model:
+        arrays = {name: getattr(whole.model, name).tolist() for name in _MODEL_ERROR}
+        record["model"] = arrays | {"degrees": finite(whole.model.degrees)}
     return record
 
 
@@ -205,7 +206,11 @@ def uncertainty_from_record(record: Record) -> Uncertainty:
     whole = None
     if "covariance" in record:
         matrix = np.array(record["covariance"], float)
-        whole = Covariance(matrix, record["kind"], record["degrees"] or np.inf)
+        model = None
+        if "model" in record:
+            arrays = {name: np.array(record["model"][name], float) for name in _MODEL_ERROR}
+            model = ModelError(**arrays, degrees=record["model"]["degrees"] or np.inf)
+        whole = Covariance(matrix, record["kind"], record["degrees"] or np.inf, model)
     spread = np.array(record["scales"], float)
     return Uncertainty(spread, np.array(record["uninformed"], float), whole)
 

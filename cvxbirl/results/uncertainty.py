@@ -3,21 +3,25 @@
 With the weights' covariance C, a function with gradient g has the variance gᵀCg, unless g has a
 part along a direction of which the data say nothing. With very many weights C is never written
 down: each gᵀCg is solved for on demand, or estimated from random draws of the error.
+
+If the model was estimated, C includes a `ModelError`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from scipy.special import chdtri, stdtrit
 
 from cvxbirl.model.checks import check_level
+from cvxbirl.model.variation import dealt
 from cvxbirl.numerics.arrays import Array
 
 FALSE_ALARM = 0.05  # the chance that "auto" clusters when it need not
 RESTS_ON = 1e-5  # a gradient with this share of its length along a direction depends on it
 DRAWS = 100  # random errors of the weights; so many give a standard error to within about 7%
+MANY_DEGREES = 1000  # of freedom; with more, Student's t is the normal to three digits
 
 
 class RandomErrors(Protocol):
@@ -31,6 +35,32 @@ class RandomErrors(Protocol):
     def are_few(self) -> bool:
         """Whether the trajectories are too few to test for clustering."""
 
+    @property
+    def moves(self) -> Array | None:
+        """As `ModelError.moves`, which `roots` leave out. None for a given model."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelError:
+    """The part of a covariance that comes from estimated transitions.
+
+    Attributes:
+        matrix: (K, K).
+        moves: (K, REPLICATES), how the weights move under each replicate of the transitions.
+        inverse: (K, K), the inverse Hessian, which is the covariance that a χ² test assumes.
+        degrees: of freedom of `matrix`.
+    """
+
+    matrix: Array
+    moves: Array
+    inverse: Array
+    degrees: float
+
+    @classmethod
+    def of_root(cls, root: Array, inverse: Array, degrees: float) -> "ModelError":
+        """From a root as `Variation.root` gives it, or from the moves themselves."""
+        return cls(root @ root.T, dealt(root), inverse, degrees)
+
 
 @dataclass(frozen=True, eq=False)
 class Covariance:
@@ -39,6 +69,34 @@ class Covariance:
     matrix: Array
     kind: str
     degrees: float = np.inf  # of freedom
+    model: ModelError | None = None  # which the matrix includes
+
+    def allowing_for(self, model: ModelError | None) -> "Covariance":
+        """With this error added. Its degrees of freedom are the fewest of Satterthwaite's."""
+        if model is None:
+            return self
+        matrix = self.matrix + model.matrix
+        total = matrix.diagonal()
+        share = model.matrix.diagonal()[total > 0] / total[total > 0]
+        scatter = ((1 - share) ** 2 / self.degrees + share**2 / model.degrees).max(initial=0)
+        degrees = max(1, round(1 / scatter)) if scatter > 1 / MANY_DEGREES else np.inf
+        return Covariance(matrix, self.kind, degrees, model)
+
+    @property
+    def given_the_model(self) -> "Covariance":
+        """Without the model's error."""
+        if self.model is None:
+            return self
+        return Covariance(self.matrix - self.model.matrix, self.kind, self.degrees)
+
+    def part(self, entries: Array) -> "Covariance":
+        """Of the unknowns with these indices."""
+        block = np.ix_(entries, entries)
+        model = self.model
+        if model is not None:
+            moves = model.moves[entries]
+            model = ModelError(model.matrix[block], moves, model.inverse[block], model.degrees)
+        return replace(self, matrix=self.matrix[block], model=model)
 
 
 def multiplier(level: float, degrees: float) -> float:

@@ -17,6 +17,7 @@ from cvxbirl.fitting.progress import progress_line
 from cvxbirl.fitting.sample_record import preference_record
 from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Likelihood, Posterior
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.checks import whole
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.fingerprint import fingerprint
@@ -31,6 +32,7 @@ from cvxbirl.results.record import DrawsRecord
 from cvxbirl.results.storage import departures
 from cvxbirl.sampling.chains import Chains
 from cvxbirl.sampling.diagnostics import Diagnostics
+from cvxbirl.sampling.model_error import with_model_error
 from cvxbirl.sampling.propriety import require_proper
 from cvxbirl.sampling.target import Evaluator, LogPosterior, prepare
 
@@ -50,6 +52,8 @@ CORRELATED = (
     "A trajectory's decisions may be correlated, as when people differ, so the draws count {:.3g} "
     "decisions as one. Give a prior other than Auto for the plain posterior."
 )
+CLUSTERED = "A cluster's decisions may be correlated, so the draws count {:.3g} decisions as one."
+ALLOWS_FOR_MODEL = "The draws allow for the error in the estimated transitions."
 POLICY_AS_DATA = (
     "The expert is a policy, which counts as one decision in each state. The spread of the draws "
     "is that of so small a sample."
@@ -130,10 +134,14 @@ def sample_posterior(
         checks = Diagnostics.of(kept, _varies(prepared.target))
     failure = _failure(run, problem.feature_names)
     fitted = _fit_for_doubts(problem, posterior)
+    weights = np.clip(np.concatenate(kept), density.support.low, density.support.high)
+    variants = None
+    if prepared.moves is not None:
+        weights, variants = with_model_error(weights, prepared.moves, density.support, generator)
     result = Draws(
         method=name,
         prior=repr(prepared.prior),
-        weights=np.clip(np.concatenate(kept), density.support.low, density.support.high),
+        weights=weights,
         chains=chains,
         ess=checks.ess,
         rhat=checks.rhat,
@@ -155,6 +163,7 @@ def sample_posterior(
         departures=departures(problem),
         directions=fitted.expert.directions,
         caveats=fitted.expert.caveats,
+        variants=variants,
     )
     if failure:
         raise SamplingError(failure, result)
@@ -231,7 +240,11 @@ def _notes(
     if evaluate.objective.is_exact:
         notes.append(POLICY_AS_DATA)
     if design_effect > 1:
-        notes.append(CORRELATED.format(design_effect))
+        named = Units.of(evaluate.target.problem).are_named
+        notes.append((CLUSTERED if named else CORRELATED).format(design_effect))
+    if problem.mdp.variation is not None:
+        notes.append(ALLOWS_FOR_MODEL)
+    notes += remarks.taken_as_exact(evaluate.target.problem)
     if failure or run.diverged.any():
         notes.append(failure or FEW_DIVERGED.format(run.diverged.sum(), run.diverged.size))
     return tuple(notes)

@@ -10,13 +10,15 @@ from scipy.linalg import null_space
 from cvxbirl import switches
 from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.fitting.auto import settled_prior
-from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, widening
+from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, widening
 from cvxbirl.fitting.identification import is_dense
 from cvxbirl.fitting.mode import find_mode
+from cvxbirl.fitting.model_error import Sensitivity
 from cvxbirl.fitting.standard_errors import with_errors
 from cvxbirl.fitting.task import Mode, Options
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
@@ -95,6 +97,7 @@ class Prepared:
     prior: Prior  # with `Auto` replaced by its tuned Gaussian
     evaluations: int
     design_effect: float  # the likelihood of the demonstrations is raised to one over this
+    moves: Array | None  # of the user's weights, under each replicate of estimated transitions
 
 
 def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepared:
@@ -104,7 +107,7 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
     support = posterior.prior.density(problem.features).support
     curved = Curved.of(support)
     mode = find_mode(problem, posterior, options)
-    design_effect = _design_effect(mode) if mode.norm_weight else 1
+    design_effect = _design_effect(mode) if mode.norm_weight or Units.of(problem).are_named else 1
     if problem.demos is not None and design_effect > 1:
         tempered = problem.demos.replace(weights=problem.demos.weights / design_effect)
         problem = problem.replace(demos=tempered)
@@ -131,7 +134,7 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
         target = _held(target, norm_weight)
     planner = mode.task.objective.planner
     evaluations = planner.plans + planner.cache_hits if planner else mode.task.baseline.evaluations
-    return Prepared(target, weights, prior, evaluations, design_effect)
+    return Prepared(target, weights, prior, evaluations, design_effect, _moves(mode))
 
 
 def _check(problem: Problem, likelihood: Likelihood) -> None:
@@ -154,12 +157,14 @@ def _design_effect(mode: Mode) -> float:
     """How many demonstrated decisions are worth one independent one. 1, unless people differ.
 
     It is the factor by which clustering widens the variance of the worst weight, if that is more
-    than chance explains.
+    than chance explains or the user named the clusters.
     """
     point = mode.solution.point
     if mode.task.problem.demos is None or point is None or point.scores is None:
         return 1
-    if (groups := point.scores.copies.sum()) < FEW_TRAJECTORIES.start:
+    units = Units.of(mode.task.problem)
+    groups = units.copies.sum()
+    if groups < FEW_TRAJECTORIES.start and not units.are_named:
         return 1
     plain, clustered = (
         with_errors(mode, kind).standard_errors for kind in ("hessian", "clustered")
@@ -168,9 +173,24 @@ def _design_effect(mode: Mode) -> float:
         return 1
     ratios = np.nan_to_num(clustered[known] / plain[known]) ** 2
     widened = ratios * widening(groups - 1)
-    if exceeds_chance(ratios.max(), groups - 1, len(ratios)):
-        return float(widened.max())
+    if units.are_named or exceeds_chance(ratios.max(), groups - 1, len(ratios)):
+        return max(1, float(widened.max()))
     return 1
+
+
+def _moves(mode: Mode) -> Array | None:
+    """`ModelError.moves` at the mode, if the transitions are estimated."""
+    task = mode.task
+    space = mode.space
+    weights = mode.solution.weights
+    point = mode.solution.point
+    if point is None or task.problem.mdp.variation is None:
+        return None
+    free = space.free_directions(weights, point.gradient + space.density.gradient(weights))
+    inverse = DenseInverses(space, free, task.problem.copies.sum())(point.information)
+    to_user = space.to_user(np.eye(len(weights)))
+    sensitivity = Sensitivity(task.likelihood, task.problem, weights, point)
+    return sensitivity.error(inverse(to_user.T), to_user).moves
 
 
 def _held(target: LogPosterior, norm_weight: float) -> LogPosterior:

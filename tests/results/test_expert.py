@@ -122,13 +122,18 @@ def test_a_fit_prints_the_note_on_pools_in_one_line_also_when_loaded(machines, t
 
 
 def test_a_trial_changes_the_fitted_model_within_its_scope_and_no_other():
-    problem = random_problem(0, gaps=False)
-    fit, mdp = cb.fit(problem, "causal-maxent"), problem.mdp
-    tried, other = (random_mdp(np.random.default_rng(seed), gaps=False) for seed in (8, 9))
+    given = random_problem(0, gaps=False)
+    labels = {"states": given.mdp.states, "actions": given.mdp.actions, "unseen": "open"}
+    mdp = cb.estimate(given.demos, given.mdp.discount, **labels).mdp
+    problem = given.replace(mdp=mdp)
+    fit = cb.fit(problem, "causal-maxent")
+    variant = np.random.default_rng(8).normal(size=64)
+    tried = mdp.varied(variant)
+    other = random_mdp(np.random.default_rng(9), gaps=False)
     expected = fit.forecast(mdp.replace(transitions=dense(tried), discount=0.5)).welfare
     other = other.replace(discount=0.7)
     before = fit.forecast().welfare, fit.forecast(other).welfare
-    with fit.expert.trying(Trial(0.5, tried.transitions)):
+    with fit.expert.trying(Trial(0.5, variant)):
         for model in None, mdp, problem:
             assert fit.forecast(model).welfare == pytest.approx(expected)
         assert fit.forecast(other).welfare == before[1]

@@ -1,0 +1,87 @@
+"""How a model's transitions might have come out otherwise, since they were estimated.
+
+`Noise` gives the error of an estimate in its own states. Here it is placed on the stored entries of
+any model that is built from estimates, so that a probability that stands in several places moves
+in all of them at once. A *variant* is REPLICATES numbers u, which stand for the change
+Σ u·replicate. If they are independent with variance 1, it is as large as the sampling error.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvxbirl.model.noise import NONE, REPLICATES, Noise, stored_at
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, incidence, with_data
+
+if TYPE_CHECKING:
+    from cvxbirl.model.mdp import MDP
+
+# A variant leaves a probability at least this share of itself, so the same moves stay possible.
+LEAST_SHARE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Variation:
+    """The sampling error of one model's transitions.
+
+    Attributes:
+        transitions: the model's.
+        parts: each independent estimate, with the (stored entries, its entries) places of them.
+    """
+
+    transitions: Sparse
+    parts: tuple[tuple[Noise, Sparse], ...]
+
+    @classmethod
+    def of(cls, mdp: MDP) -> Variation | None:
+        """None if the model is given, has forgotten its estimates, or leaves nothing to chance."""
+        moves = mdp.transitions
+        estimation = mdp.estimation
+        if estimation is None or not estimation.placements or np.diff(moves.indptr).max() == 1:
+            return None
+        noises = estimation.noises
+        places = {name: sp.csr_array((moves.nnz, len(own.pair))) for name, own in noises.items()}
+        for placement in estimation.placements:
+            name = placement.source.noise.name
+            stored = stored_at(moves, placement.pair, placement.successor)
+            kept = stored != NONE
+            own = incidence(stored[kept], placement.entry[kept], places[name].shape)
+            places[name] = places[name] + own
+        return cls(moves, tuple((noises[name], places[name]) for name in noises))
+
+    @property
+    def degrees(self) -> float:
+        """Of freedom of a variance: those of the estimate with the fewest."""
+        return min(noise.degrees for noise, _ in self.parts)
+
+    def changed(self, variant: Array) -> Sparse:
+        """The transitions under this variant."""
+        moves = self.transitions
+        data = moves.data.copy()
+        for noise, places in self.parts:
+            data += places @ noise.push_forward(np.resize(variant, noise.size)[:, None])[:, 0]
+        data = np.maximum(data, LEAST_SHARE * moves.data)
+        pair = entry_rows(moves)
+        return with_data(moves, data / np.bincount(pair, data)[pair])
+
+    def root(self, slopes: Array, widest: int) -> Array:
+        """(c, m) L, with LLᵀ the covariance of functions with these (stored entries, c) slopes.
+
+        Column j is a part of replicate j mod REPLICATES. Where an estimate would have more than
+        `widest` columns they are added up in turn, which keeps LLᵀ on average.
+        """
+        blocks = []
+        for noise, places in self.parts:
+            width = REPLICATES * -(-min(noise.size, widest) // REPLICATES)
+            blocks.append(dealt(noise.pull_back(places.T @ slopes).T, width))
+        return np.hstack(blocks)
+
+
+def dealt(columns: Array, width: int = REPLICATES) -> Array:
+    """The columns dealt out in turn to so many, and added up. By default, a root's replicates."""
+    padded = np.pad(columns, ((0, 0), (0, -columns.shape[1] % width)))
+    return padded.reshape(len(columns), -1, width).sum(axis=1)
