@@ -52,10 +52,7 @@ def _is_planned(task: Task[Any]) -> bool:
 
 
 def _is_small(task: Task[Any]) -> bool:
-    problem = task.problem
-    return (
-        _is_convex(task) and problem.mdp.transitions.nnz * problem.n_goals <= switches.SMALL_PROGRAM
-    )
+    return _is_convex(task) and task.objective.n_transitions <= switches.SMALL_PROGRAM
 
 
 def _has_few_weights(task: Task[Any]) -> bool:
@@ -97,6 +94,8 @@ def select(task: Task[Any]) -> list[Route]:
                 'nor optimiser="convex". Leave them out.'
             )
         return [Route("cvxpy", _is_convex, by_program)]
+    if _is_convex(task) and task.objective.plans_only:
+        return [Route("cutting-planes", _is_planned, by_cutting_planes)]
     return list({route.name: route for route in ROUTES if route.suits(task)}.values())
 
 
