@@ -38,6 +38,7 @@ from cvxbirl.numerics.arrays import (
 MAX_PAIRS = 200_000_000  # one (S, A) array of floats then takes 1.6 GB
 END = "end"  # labels a terminal state that is added for endings that have no state of their own
 HORIZON = "(horizon)"  # ends the label of a terminal state that is open to every goal
+MOST_LOST = 100  # states that cannot end are named up to this many, and the rest counted
 ENDLESS = ("allowed", "forbidden")
 
 
@@ -287,11 +288,14 @@ class MDP:
         if self.discount == 1:
             lost = np.isinf(graph.steps_to(self.transitions, self.available, self.ends))
             if lost.any():
+                names = listing([self.states[state] for state in np.flatnonzero(lost)], MOST_LOST)
                 raise InputError(
-                    f'With discount 1 every episode must be able to end, but state "'
-                    f'{self.states[first(lost)]}" cannot reach a terminal state. List the states '
-                    "where episodes end in `terminal`, or use a discount below 1. If they end "
-                    "after so many steps, pass discount=1 to Problem.with_horizon instead."
+                    "With discount 1 every episode must be able to end, but "
+                    f"{'state' if lost.sum() == 1 else 'the states'} {names} cannot reach a "
+                    "terminal state. List the states where episodes end in `terminal`, or use a "
+                    "discount below 1. For the chance of reaching some states, give the model any "
+                    "discount below 1 and pass it to cvxbirl.reach. If episodes end after so many "
+                    "steps, pass discount=1 to Problem.with_horizon instead."
                 )
 
 

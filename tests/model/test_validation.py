@@ -33,7 +33,7 @@ def harbour(**options):
         (lambda: cb.MDP(moves(_202=0), 0.9, **LABELS), '"port" has no action'),
         (lambda: cb.MDP(moves(), 1.01), "discount"),
         (lambda: cb.MDP(moves(), np.nan), "discount"),
-        (lambda: cb.MDP(moves(), 1, **LABELS), '"dock" cannot reach a terminal'),
+        (lambda: cb.MDP(moves(), 1, **LABELS), 'states "dock", ".*" cannot reach.*cvxbirl.reach'),
         (lambda: cb.MDP(moves(), 0.9, terminal=[3]), "terminal"),
         (lambda: cb.MDP(sp.coo_array((10**9, 10**5)), 0.9), "limit"),
         (lambda: harbour(initial=[0.5, 0.1, 0]), "sum to 0.6"),
