@@ -14,7 +14,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, shares
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, grouped, shares
 
 
 def arrivals(mdp: MDP, goal: int) -> Array:
@@ -32,6 +32,18 @@ def open_pairs(mdp: MDP, goal: int) -> Array:
         return mdp.available
     lost = _Moves.of(mdp).losing(np.flatnonzero(arrivals(mdp, goal)))
     return mdp.available & (mdp.transitions @ lost == 0).reshape(mdp.shape)
+
+
+def has_route(mdp: MDP, starts: Array, goals: Array) -> Array:
+    """For each trip, whether both its ends are open and some policy is sure to reach its goal."""
+    possible = ~mdp.closed[starts] & ((goals == NONE) | ~mdp.closed[goals])
+    bound = np.flatnonzero(possible & (goals != NONE))
+    if len(bound):
+        moves, group = _Moves.of(mdp).merged()
+        for goal, rows in zip(*grouped(goals[bound])):
+            lost = moves.losing(group[arrivals(mdp, goal)])
+            possible[bound[rows]] = ~lost[group[starts[bound[rows]]]]
+    return possible
 
 
 def check_goals(mdp: MDP, demos: Demonstrations) -> None:

@@ -28,6 +28,7 @@ class NoteKind(StrEnum):
     INCOMPLETE = "incomplete"  # not every unidentified direction was looked for
     DISCOUNT_UNKNOWN = "discount-unknown"  # the data cannot tell the discount
     NO_ERRORS = "no-errors"  # why the fit has no standard errors at all
+    STRANDED = "stranded"  # trips that a forecast leaves out, since they have no route
     MISSING_ERROR = "missing-error"  # why some weights have none
 
 

@@ -17,10 +17,13 @@ from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.model.checks import check_level, whole
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import choice
+from cvxbirl.model.notes import NoteKind, as_notes
 from cvxbirl.numerics.arrays import Array, Seed, frozen
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.sampling import check_sample_size
 from cvxbirl.results.forecast import Forecast
+from cvxbirl.results.starts import Ends, Trips
+from cvxbirl.results.stranded import dropped_notes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -125,6 +128,11 @@ class PosteriorForecast(AverageForecast):
     def __post_init__(self) -> None:
         vars(self)["shares"] = np.full(len(self.weights), 1 / len(self.weights))
 
+    @property
+    def stranded(self) -> Trips:
+        """As `Forecast.stranded`."""
+        return self._judged[0].stranded
+
     @one_thread
     def interval(self, figure: str, level: float = 0.95) -> tuple[Array, Array]:
         """A central interval for "policy", "values", "welfare", "flows" or "stationary"."""
@@ -180,7 +188,18 @@ class PopulationForecast(AverageForecast):
     @property
     def notes(self) -> tuple[str, ...]:
         """What the forecast leaves in doubt, in words."""
-        return *super().notes, *self.remarks
+        common = [note for note in as_notes(super().notes) if note.kind != NoteKind.STRANDED]
+        remaining = self.shares @ [own.demand.counts.sum() for own in self.types]
+        return *common, *dropped_notes(self.stranded, remaining), *self.remarks
+
+    @property
+    def stranded(self) -> Trips:
+        """As `Forecast.stranded`, over all the types."""
+        counts: dict[Ends, float] = {}
+        for share, own in zip(self.shares.tolist(), self.types):
+            for ends, count in own.stranded.items():
+                counts[ends] = counts.get(ends, 0) + share * count
+        return counts
 
     def sample(self, count: int, horizon: int, rng: Seed = 0) -> Demonstrations:
         """`count` trajectories of at most `horizon` decisions, each of a type drawn for it."""

@@ -174,7 +174,12 @@ class Draws:
 
     @overload
     def forecast(
-        self, model: Model | None = None, start: Start | None = None, weights: None = None
+        self,
+        model: Model | None = None,
+        start: Start | None = None,
+        weights: None = None,
+        *,
+        stranded: str | None = None,
     ) -> PosteriorForecast: ...
 
     @overload
@@ -184,6 +189,7 @@ class Draws:
         start: Start | None = None,
         *,
         weights: Weights,
+        stranded: str | None = None,
     ) -> Forecast: ...
 
     def forecast(
@@ -191,6 +197,8 @@ class Draws:
         model: Model | None = None,
         start: Start | None = None,
         weights: Weights | None = None,
+        *,
+        stranded: str | None = None,
     ) -> PosteriorForecast | Forecast:
         """What the expert does and what that is worth to it, averaged over the draws.
 
@@ -199,7 +207,9 @@ class Draws:
             start: likewise.
             weights: forecast for these alone, as in a function for `interval`. Those left out of
                 a dict are at their means.
+            stranded: as for `Fit.forecast`.
         """
+        start = self.expert.routable(model, start, stranded)
         if weights is not None:
             return self.expert.forecast(self._mean, model, start, weights)
         self.expert.setting(self.weights[0], model)  # which refuses a wrong model now

@@ -6,7 +6,7 @@ function of w, so whatever error the two forecasts share cancels.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from cvxbirl.results.expert import Model
 from cvxbirl.results.forecast import Forecast
 from cvxbirl.results.intervals import Estimate, UndeterminedError, interval
 from cvxbirl.results.starts import Demand, Start, as_demand
+from cvxbirl.results.stranded import drops, stranded_trips, without
 from cvxbirl.results.weights import Weights, checked_weights
 
 if TYPE_CHECKING:
@@ -222,15 +223,20 @@ def effect_of(
     scale: Mapping[str, float] | None,
     level: float,
     baseline: tuple[Model, Start | None] | bool,
+    stranded: str | None = None,
 ) -> Effect:
     """See `Fit.effect`."""
     check_level(level)
     expert = estimate.expert
+    mdp = expert.setting(estimate.weights, model).mdp
     if model is not None and start is None and _has_trips(estimate):
         # A change of model leaves the trips as they were, even if it has demonstrations of its own.
-        demand = as_demand(expert.setting(estimate.weights, model).mdp, None, expert.problem)
+        demand = as_demand(mdp, None, expert.problem)
     else:
         demand = expert.demand(expert.model(model), start)
+    is_dropping = drops(stranded)
+    if is_dropping:
+        demand = without(mdp, demand, stranded_trips(mdp, demand))
     scenario = Scenario(estimate, model, demand, *_factors_and_offsets(estimate, weights, scale))
     _ = scenario.forecast  # which refuses a bad model or demand now
     is_unchanged = model is None and weights is None and scale is None
@@ -239,7 +245,14 @@ def effect_of(
     old_model, old_start = baseline if isinstance(baseline, tuple) else (None, start)
     resolved = expert.model(old_model)
     try:
-        before = Scenario(estimate, old_model, expert.demand(resolved, old_start))
+        old_demand = expert.demand(resolved, old_start)
+        if is_dropping:  # from both sides, or losing a costly trip would count as a gain
+            old_mdp = expert.setting(estimate.weights, old_model).mdp
+            lost = {*demand.stranded, *stranded_trips(old_mdp, old_demand)}
+            old_demand = without(old_mdp, old_demand, lost)
+            if len(lost) > len(demand.stranded):
+                scenario = replace(scenario, demand=without(mdp, demand, lost))
+        before = Scenario(estimate, old_model, old_demand)
         _ = before.forecast
     except InputError as error:
         return Effect(scenario, None, level, f"No change is shown, since before it: {error}")

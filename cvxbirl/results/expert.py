@@ -44,6 +44,7 @@ from cvxbirl.results.forecast import Forecast
 from cvxbirl.results.record import DiscountRecord, PreferenceRecord
 from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Demand, Start, as_demand
+from cvxbirl.results.stranded import drops, stranded_trips, without
 from cvxbirl.results.weights import Weights, checked_weights, matching_order
 
 Model: TypeAlias = MDP | Problem
@@ -246,6 +247,17 @@ class Expert:
         if isinstance(model, Problem):
             return as_demand(model.mdp, start, model, self.problem, had_goals=had_goals)
         return as_demand(model, start, self.problem, had_goals=had_goals)
+
+    def routable(
+        self, model: Model | None, start: Start | None, stranded: str | None
+    ) -> Start | None:
+        """`start`, less its trips that have no route in the model if `stranded` is "drop"."""
+        if not drops(stranded):
+            return start
+        used = self.model(model)
+        mdp = used.mdp if isinstance(used, Problem) else used
+        demand = self.demand(used, start)
+        return without(mdp, demand, stranded_trips(mdp, demand))
 
     def _setting_in(self, model: Model, weights: Array) -> Setting:
         mdp = model.mdp if isinstance(model, Problem) else model

@@ -225,6 +225,8 @@ class Fit:
         model: Model | None = None,
         start: Start | None = None,
         weights: Weights | None = None,
+        *,
+        stranded: str | None = None,
     ) -> Forecast:
         """What the fitted agent does, and what that is worth to it.
 
@@ -234,7 +236,10 @@ class Fit:
                 table with the columns `state`, `goal` (optional) and `count`. By default it is
                 the shares of the demonstrations' starts and goals.
             weights: in place of the fitted ones, in order or by name. Those left out stay.
+            stranded: "drop" goes on without the trips that have no route, and lists them in the
+                forecast's `stranded` and notes. By default they are refused.
         """
+        start = self.expert.routable(model, start, stranded)
         return self.expert.forecast(self.weights, model, start, weights)
 
     def effect(
@@ -246,6 +251,7 @@ class Fit:
         *,
         scale: Mapping[str, float] | None = None,
         baseline: tuple[Model, Start | None] | bool = True,
+        stranded: str | None = None,
     ) -> Effect:
         """What another model or other weights would change, with intervals.
 
@@ -257,8 +263,10 @@ class Fit:
             scale: factors on weights, by name. A weight that is scaled keeps its error.
             baseline: a pair (model, start) to compare with, in place of the fitted model.
                 False compares with nothing.
+            stranded: "drop" leaves out, both before and after the change, the trips that have no
+                route in either.
         """
-        return effect_of(self._estimate, model, start, weights, scale, level, baseline)
+        return effect_of(self._estimate, model, start, weights, scale, level, baseline, stranded)
 
     @needs_memory("finding an interval", "features or states")
     def interval(self, function: intervals.Function, level: float = 0.95) -> tuple[Array, Array]:

@@ -23,7 +23,8 @@ from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.sampling import check_sample_size
 from cvxbirl.results.doubts import Doubts
 from cvxbirl.results.setting import Setting
-from cvxbirl.results.starts import Demand
+from cvxbirl.results.starts import Demand, Trips
+from cvxbirl.results.stranded import dropped_notes, refusal
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +51,11 @@ class Forecast:
 
     def __post_init__(self) -> None:
         with self.demand.naming_the_row():
-            self._check_routes()
+            try:
+                self._check_routes()
+            except NoRouteError as error:
+                message = f"{error}{refusal(self.setting.mdp, self.demand)}"
+                raise NoRouteError(message, error.start, error.goal) from None
 
     def _check_routes(self) -> None:
         mdp = self.setting.mdp
@@ -70,6 +75,11 @@ class Forecast:
     @property
     def has_goals(self) -> bool:
         return bool((self.demand.goals != NONE).any())
+
+    @property
+    def stranded(self) -> Trips:
+        """The trips that `stranded="drop"` left out, as {(state, goal): count} by label."""
+        return dict(self.demand.stranded)
 
     @property
     def policy(self) -> Array:
@@ -128,7 +138,8 @@ class Forecast:
     def notes(self) -> tuple[str, ...]:
         """What the forecast leaves in doubt, in words."""
         doubts = filter(None, [self._doubts.behaviour, self._doubts.welfare])
-        return (*doubts, *self.caveats, *self.demand.notes)
+        dropped = dropped_notes(self.stranded, self.demand.counts.sum())
+        return (*doubts, *self.caveats, *self.demand.notes, *dropped)
 
     def table(self, stationary: bool = True) -> "pd.DataFrame":
         """A row for each available state and action, by label.

@@ -62,7 +62,7 @@ class Mixture:
             frozen(array)
 
     def forecast(
-        self, model: Model | None = None, start: Start | None = None
+        self, model: Model | None = None, start: Start | None = None, *, stranded: str | None = None
     ) -> PopulationForecast:
         """What the whole population does, and what that is worth to it.
 
@@ -70,8 +70,9 @@ class Mixture:
             model: as for `Fit.forecast`.
             start: likewise. Each type takes its share of every start. By default, and unless the
                 model has demonstrations of its own, each starts where its own members did.
+            stranded: as for `Fit.forecast`.
         """
-        types = tuple(fit.forecast(model, start) for fit in self.fits)
+        types = tuple(fit.forecast(model, start, stranded=stranded) for fit in self.fits)
         return PopulationForecast(types, self.shares, self.notes)
 
     def score(self, data: Demonstrations | Problem, by: str | None = None) -> float | Array:

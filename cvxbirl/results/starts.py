@@ -6,7 +6,7 @@ What it leaves out comes from the demonstrations, whose states are matched to th
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -30,6 +30,9 @@ Start: TypeAlias = Union[
     "Demand", Array, Sequence[float], Mapping[Any, float], "pd.DataFrame", str, PathLike[str]
 ]
 
+Ends: TypeAlias = tuple[str, str | None]  # the labels of a start, and of a goal if there is one
+Trips: TypeAlias = Mapping[Ends, float]  # the count between each two ends
+
 _LOST_GOALS = (
     "The fitted trips had goals, which this stored fit does not hold. Give a Problem with trips, "
     "or start={(state, goal): count}. A goal of None leaves every end open."
@@ -46,6 +49,7 @@ class Demand:
     source: str = ""  # for trips from a table, such as "demand.csv, line"
     lines: Array | None = None  # where each entry stands in it
     notes: tuple[str, ...] = ()  # on that table
+    stranded: Trips = field(default_factory=dict)  # those that were dropped from it
 
     @classmethod
     def of(cls, demos: Demonstrations) -> "Demand":
