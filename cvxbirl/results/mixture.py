@@ -1,11 +1,13 @@
 """The result of `fit_mixture`, and its file.
 
 A `Mixture` is a few fits with shares. A trajectory comes whole from one type, so its probability is
-Σ_t share_t · P_t(trajectory), and the population's forecast is Σ_t share_t · forecast_t.
+Σ_t share_t · P_t(trajectory), and the population's forecast is Σ_t share_t · forecast_t. Where
+the first state tells of the type, the shares in both are those given that state.
 """
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
@@ -46,6 +48,8 @@ class Mixture:
         log_likelihood: of the whole mixture.
         bic: free parameters times log(trajectories), less twice that. Lower is better.
         notes: remarks on the whole.
+        shares_by_start: if the first state tells of the type, the (types,) shares among those who
+            start in each state, by its label. A state where none started has `shares`.
     """
 
     fits: tuple[Fit, ...]
@@ -56,9 +60,15 @@ class Mixture:
     log_likelihood: float
     bic: float
     notes: tuple[str, ...]
+    shares_by_start: Mapping[str, Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for array in (self.shares, self.share_errors, self.membership):
+        for array in (
+            self.shares,
+            self.share_errors,
+            self.membership,
+            *self.shares_by_start.values(),
+        ):
             frozen(array)
 
     def forecast(
@@ -68,23 +78,39 @@ class Mixture:
 
         Args:
             model: as for `Fit.forecast`.
-            start: likewise. Each type takes its share of every start. By default, and unless the
+            start: likewise. Each type takes its share in every start. By default, and unless the
                 model has demonstrations of its own, each starts where its own members did.
             stranded: as for `Fit.forecast`.
         """
         types = tuple(fit.forecast(model, start, stranded=stranded) for fit in self.fits)
-        return PopulationForecast(types, self.shares, self.notes)
+        has_own_starts = isinstance(model, Problem) and model.demos is not None
+        if not self.shares_by_start or (start is None and not has_own_starts):
+            return PopulationForecast(types, self.shares, self.notes)
+        demand = types[0].demand
+        own_shares = self._shares_in(types[0].setting.mdp.states, demand.starts)
+        shares = np.average(own_shares, 0, demand.counts)
+        types = tuple(
+            fit.forecast(model, replace(demand, counts=demand.counts * own / share))
+            for fit, own, share in zip(self.fits, own_shares.T, shares)
+        )
+        return PopulationForecast(types, shares, self.notes)
 
     def score(self, data: Demonstrations | Problem, by: str | None = None) -> float | Array:
         """As `Fit.score`, with each trajectory's type unknown."""
         by = None if by is None else choice(by, ("trajectory",), "value of `by`")
         each = np.column_stack([fit.score(data, by="trajectory") for fit in self.fits])
-        totals = logsumexp(each, axis=1, b=self.shares)
         demos = data.demos if isinstance(data, Problem) else data
         assert demos is not None
         if not isinstance(demos, Demonstrations):
             demos = Demonstrations(demos)
+        states = data.mdp.states if isinstance(data, Problem) else self.fits[0].states
+        totals = logsumexp(each, axis=1, b=self._shares_in(states, demos.state[demos.firsts]))
         return totals if by else float(demos.weights @ totals / demos.copies.sum())
+
+    def _shares_in(self, labels: Sequence[str], starts: Array) -> Array:
+        """(n, types): the shares among those who start in each of these states."""
+        states, kind = np.unique(starts, return_inverse=True)
+        return np.array([self.shares_by_start.get(labels[s], self.shares) for s in states])[kind]
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
         """Each type's `Fit.table`, by type and feature."""
@@ -97,6 +123,7 @@ class Mixture:
         return {
             "shares": self.shares.tolist(),
             "share_errors": [finite(error) for error in self.share_errors],
+            "shares_by_start": {label: own.tolist() for label, own in self.shares_by_start.items()},
             "log_likelihood": self.log_likelihood,
             "bic": self.bic,
             "notes": list(self.notes),
@@ -146,4 +173,7 @@ def _rebuild(record: Record) -> Mixture:
         log_likelihood=record["log_likelihood"],
         bic=record["bic"],
         notes=tuple(record["notes"]),
+        shares_by_start={
+            label: np.array(own, float) for label, own in record.get("shares_by_start", {}).items()
+        },
     )
