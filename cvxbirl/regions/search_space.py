@@ -8,7 +8,7 @@ last. A weight is measured by its effect, `spread·w`, which is free of its unit
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from cvxbirl.model.checks import floats
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, Status, solve, solved
+from cvxbirl.optimise.solvers import SIMPLEX_FIRST, dual_bound, solve, solved
 from cvxbirl.optimise.support import LinearRows, Support, no_weights
 
 # These four are multiples of the effects at which the prior's constraints begin to bind.
@@ -24,6 +24,8 @@ FIRST_BOX = 10  # of the smallest: the first box's radius, within which most ans
 BOX_GROWTH = 100  # from one box to the next, which costs two of the solver's ten digits
 LAST_BOX = 1e10  # of the largest; a finite answer further out is lost in rounding
 FAR_AWAY = 1e8  # of the largest: where curved constraints are tested along a ray
+
+ATTAINED = 1e-3  # a dual bound counts only if an answer comes within this share of it, or of 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +80,7 @@ class SearchSpace:
         """From the narrowest to one that holds the whole support, or is the last."""
         centre = np.clip(0, self.rest.low, self.rest.high)
         reach = np.maximum(self.rest.high - centre, centre - self.rest.low)
-        if self.rest.custom:  # twice over, since a solver found the outline
+        if self.rest.custom:  # twice over, so that no answer lies on the box's edge
             reach = np.minimum(reach, 2 * np.abs(self.outline - centre).max(axis=0))
         smallest = self._binding_effects.min()
         largest = self._binding_effects.max()
@@ -202,10 +204,16 @@ def _tightened(support: Support, rows: LinearRows) -> tuple[Array, Array]:
 
 
 def _greatest(goal: cp.Expression, constraints: list[cp.Constraint]) -> float:
-    """A maximum, or infinity, which claims nothing, if no solver finds one."""
+    """A dual bound on the goal that a solver's answer attains, or infinity, which claims nothing.
 
-    def without_maximum(solver: str, status: Status) -> float | None:
-        return np.inf if status in ("unbounded", "infeasible") else None
+    No status is believed: after "unbounded", the next solver is asked.
+    """
+    bound = cache(partial(dual_bound, goal, constraints))
 
-    most = solve(goal, constraints, lambda: float(solved(goal)), SIMPLEX_FIRST, without_maximum)
+    def check() -> float | None:
+        value = float(solved(goal))
+        agrees = abs(bound() - value) <= ATTAINED * max(1, abs(value))
+        return max(bound(), value) if agrees and np.isfinite(value) else None
+
+    most = solve(goal, constraints, check, SIMPLEX_FIRST)
     return np.inf if most is None else most
