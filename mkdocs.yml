@@ -9,6 +9,7 @@ nav:
   - Certify a policy:
       - certificates.md
       - reward-sets.md
+      - recipes.md
       - certificate-format.md
   - Estimate and forecast:
       - forecasts.md
