@@ -174,9 +174,8 @@ def _parsed(path: Path) -> tuple[Any, list[Any]]:
     if path.suffix.lower() == ".drn":
         options = stormpy.io.DirectEncodingParserOptions()
         with path.open("rb") as file:  # Storm reads actions' names only if the header counts them
-            options.build_choice_labeling = b"@nr_choices" in b"".join(
-                takewhile(lambda line: not line.startswith(b"@model"), file)
-            )
+            header = takewhile(lambda line: not line.startswith(b"@model"), file)
+            options.build_choice_labeling = any(line.startswith(b"@nr_choices") for line in header)
         return stormpy.build_model_from_drn[stormpy.Rational](path, options=options), []
     # Without PRISM's leniency, a CTMC would be refused for its syntax and not for its kind.
     return stormpy.parse_prism_program(path, prism_compatibility=True), []

@@ -332,7 +332,7 @@ def _eliminate(
     for at in range(len(states)):
         place[states[at]] = at
     work = 0
-    held = [0]  # a heap of the row's columns
+    held = [np.int64(0)]  # a heap of the row's columns; numba needs an entry to learn its type
     held.pop()
     for at in range(len(states)):
         state = states[at]
