@@ -26,13 +26,14 @@ from cvxbirl.model.features import Features, without_offsets
 from cvxbirl.model.policies import pooled
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics import rounding
-from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import SIMPLEX_FIRST, solve, solved
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack
+from cvxbirl.regions.visits import random_policy
 
 PINNED_LEAD = 0.5  # ng-russell's floor under the lead: half the slack that its pin asks for
 # The pin alone puts the optimum where a demonstrated action ties with another, and rounding then
@@ -98,7 +99,7 @@ class DecisionGapForm(Objective, ConvexForm):
         self.trimmed = self.features
         if problem.stacked.has_outliers:
             self.trimmed = without_offsets(problem.stacked.trimmed_features)
-        random = _random_policy(problem.stacked)
+        random = random_policy(problem.stacked)
         chance = counts.sum(axis=1, keepdims=True) * random  # a random expert's counts
         self.counts = pooled(counts, twins)[self.pairs]
         self.chance = pooled(chance, twins)[self.pairs]
@@ -187,23 +188,6 @@ class DecisionGapForm(Objective, ConvexForm):
         values = optimise(mdp, reward, PLAN_ACCURACY * np.abs(reward).max())[0]
         slack = (values[:, None] - q_values(mdp, reward, values))[counts > 0].clip(0)
         return {"mean_slack": float(counts[counts > 0] @ slack / counts.sum())}
-
-
-def _random_policy(problem: Problem) -> Array:
-    """Uniform over the actions, less those that carry a feature's outlier, as if they were closed.
-
-    Otherwise one such action would meet the pin, or the floor, by itself.
-    """
-    mdp = problem.mdp
-    if not problem.has_outliers:
-        return mdp.uniform_policy
-    excess = abs(problem.features.matrix - problem.trimmed_features.matrix).sum(axis=1)
-    ordinary = mdp.available & ((excess == 0).reshape(mdp.shape) | (problem.counts > 0))
-    # A state needs some action and, at discount 1, a way to end.
-    stuck = ~ordinary.any(axis=1)
-    if mdp.discount == 1:
-        stuck = ~graph.reaching(graph.moves(mdp.transitions, ordinary), mdp.ends)
-    return shares(1.0 * np.where(stuck[:, None], mdp.available, ordinary))
 
 
 def _lead(features: Features, random: Array, excess: Array) -> Array:

@@ -44,7 +44,7 @@ class OptimalValue(Atom):
         self.mdp = mdp
         super().__init__(bound, reward, start)
 
-    def get_data(self) -> list[MDP]:
+    def get_data(self) -> Any:
         return [self.mdp]
 
     def name(self) -> str:

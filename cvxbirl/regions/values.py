@@ -171,13 +171,12 @@ def _start(
 
 def _checked_flows(mdp: MDP, flows: cp.Expression | ArrayLike) -> Array:
     """(S, A) visits, without the traces by which a solver misses their bounds."""
-    if isinstance(flows, cp.Expression):
-        if flows.value is None:
-            raise InputError(
-                "flows has no value. Solve the program first, and check that its status is optimal."
-            )
-        flows = flows.value
-    given = floats(flows, "flows")
+    numbers = flows.value if isinstance(flows, cp.Expression) else flows
+    if numbers is None:
+        raise InputError(
+            "flows has no value. Solve the program first, and check that its status is optimal."
+        )
+    given = floats(numbers, "flows")
     if given.shape != mdp.shape:
         raise InputError(f"flows has shape {given.shape}, but must be (S, A) = {mdp.shape}.")
     visits = given.clip(0) * mdp.available

@@ -63,7 +63,7 @@ def completed_occupancy(problem: Problem) -> Array:
 
 
 def completed_policy(problem: Problem) -> Array:
-    """The demonstrated frequencies, (S, A), and a uniform choice in states with no decision.
+    """The demonstrated frequencies, (S, A), and `random_policy` in states with no decision.
 
     At discount 1 a record may stop inside a loop. Each state from which the frequencies would
     never end then gets one more decision, shared evenly among its actions.
@@ -72,8 +72,26 @@ def completed_policy(problem: Problem) -> Array:
     counts = problem.counts
     if problem.demos is None:
         require_ending(mdp, counts)
-    counts = counts + ~counts.any(axis=1, keepdims=True) * mdp.uniform_policy
-    return shares(counts + never_ending(mdp, counts)[:, None] * mdp.uniform_policy)
+    random = random_policy(problem)
+    counts = counts + ~counts.any(axis=1, keepdims=True) * random
+    return shares(counts + never_ending(mdp, counts)[:, None] * random)
+
+
+def random_policy(problem: Problem) -> Array:
+    """Uniform over the actions, less those that carry a feature's outlier, as if they were closed.
+
+    Otherwise one such action, priced at 9999, would swamp any mean over random actions.
+    """
+    mdp = problem.mdp
+    if not problem.has_outliers:
+        return mdp.uniform_policy
+    excess = abs(problem.features.matrix - problem.trimmed_features.matrix).sum(axis=1)
+    ordinary = mdp.available & ((excess == 0).reshape(mdp.shape) | (problem.counts > 0))
+    # A state needs some action and, at discount 1, a way to end.
+    stuck = ~ordinary.any(axis=1)
+    if mdp.discount == 1:
+        stuck = ~graph.reaching(graph.moves(mdp.transitions, ordinary), mdp.ends)
+    return shares(1.0 * np.where(stuck[:, None], mdp.available, ordinary))
 
 
 def seen_occupancy(problem: Problem) -> tuple[Array, Array]:

@@ -199,3 +199,20 @@ def test_a_stored_fit_forecasts_the_same(method, tmp_path):
     for copy in (cb.load_fit(tmp_path / "fit.json"), pickle.loads(pickle.dumps(fit))):
         np.testing.assert_allclose(copy.forecast().flows, fit.forecast().flows)
         assert str(copy) == str(fit)
+
+
+@pytest.mark.parametrize("method", ["mmp", "apprenticeship", "mwal"])
+def test_the_expert_is_not_taken_to_pay_9999_where_it_was_not_seen(method):
+    """State 1 is reached but never seen to act. Its last action is the costly one."""
+    moves = np.zeros((2, 3, 2))
+    moves[:, 0] = 0.5
+    moves[:, 1] = [0.2, 0.8]
+    features = np.array([[-1.0, -2, 0], [-2, -1, -9999]])[..., None]
+    plain = cb.Problem(cb.MDP(moves.copy(), 0.9), [[(0, 0), (0, 0), (1, None)]], features)
+    moves[1, 2, 0] = 1
+    costly = cb.Problem(cb.MDP(moves, 0.9), plain.demos, features)
+    one, other = cb.fit(plain, method), cb.fit(costly, method)
+    assert other.objective == pytest.approx(one.objective, abs=1e-4)
+    assert other.forecast().flows[1, 2] < 1e-3
+    totals = [p.features.totals(f.forecast().flows) for p, f in ((plain, one), (costly, other))]
+    assert totals[1] == pytest.approx(totals[0], abs=1e-3)
