@@ -3,9 +3,9 @@
     P(s' | s, a) = Π_c P_c(s'_c | parents of c)
 
 Each law is a table, estimated in two stages. The first has a row for each level of the column and
-each choice, so far as those are parents, and is shrunk toward a pool as `pools` describes. If there
-are further parents, each combination that was seen has a row of its own, shrunk toward the first
-stage's. No row is shrunk toward another choice's: that would erase the incentives that a fit reads.
+each choice, so far as those are parents, and is shrunk toward a pool as `pools` or `tilting`
+describes. If there are further parents, each combination that was seen has a row of its own, shrunk
+toward the first stage's. No pool averages the choice's effect away, since that is the incentive.
 """
 
 import math
@@ -21,6 +21,7 @@ from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.noise import ShrunkTable
 from cvxbirl.model.parents import Moves, Parents
 from cvxbirl.model.pools import POOL_WIDTH, _best_strength, shrunk_table
+from cvxbirl.model.tilting import tilted
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows
 from cvxbirl.numerics.contingency import representatives
 
@@ -91,7 +92,9 @@ def estimate_law(moves: Moves, column: int, parents: Parents, sizes: tuple[int, 
         stays = compressed(sp.eye_array(size))  # also at the levels that were never left
         table = ShrunkTable(stays, np.zeros(size), np.zeros((0, size), int), np.full(size, NONE))
         return Law(table, parents, (column,), sizes, {})
-    law = _first_stage(moves, column, parents, sizes)
+    law = _tilted_stage(moves, column, parents, sizes) or _first_stage(
+        moves, column, parents, sizes
+    )
     return law if len(law.first_stage) == len(parents) else _second_stage(law, moves, column)
 
 
@@ -154,6 +157,32 @@ def _first_stage(moves: Moves, column: int, parents: Parents, sizes: tuple[int, 
     return Law(joined, parents, given, sizes, pools)
 
 
+def _tilted_stage(
+    moves: Moves, column: int, parents: Parents, sizes: tuple[int, ...]
+) -> Law | None:
+    """`_first_stage` for a column that the choice only shifts; None for any other."""
+    given = moves.choice, column
+    if not set(given) <= set(parents):
+        return None
+    base = _first_stage(moves, column, (column,), sizes).table
+    pools = tilted(base.probabilities, moves, column, sizes[moves.choice])
+    if pools is None:
+        return None
+    size = sizes[column]
+    pool = sp.vstack(pools, format="csr")
+    entries = moves.counts, (_index(moves.variable, given, sizes), moves.following(column))
+    counts = sp.csr_array(entries, shape=pool.shape)
+    evidence = np.bincount(moves.variable(column), moves.counts, size) + base.strength
+    table, strength = _shrunk(counts, pool, np.tile(evidence, len(pools)))
+    unseen = counts.sum(axis=1) == 0
+    kinds = entry_rows(table) % size * size + table.indices
+    # The tilts are as uncertain as the counts behind them, so a row that was seen is given the
+    # error of its plain frequencies.
+    shrunk = ShrunkTable(table, strength * unseen, kinds[None], np.where(unseen, 0, NONE))
+    words = f"all choices' next values, shifted by its own effect (strength {strength:.7g})"
+    return Law(shrunk, parents, given, sizes, dict.fromkeys(range(len(pools)), words))
+
+
 def _second_stage(law: Law, moves: Moves, column: int) -> Law:
     """The law with a row for each combination of its parents that was seen."""
     size = law.sizes[column]
@@ -163,16 +192,27 @@ def _second_stage(law: Law, moves: Moves, column: int) -> Law:
     counts = sp.csr_array(entries, shape=(len(contexts), size))
     first_row = law.rows(moves.variable)
     behind = first_row[representatives(context)]
-    # As counts, so that a step which is left out also leaves its pool.
     evidence = np.bincount(first_row, moves.counts, shared.shape[0]) + law.table.strength
-    strength = _best_strength(counts, sp.diags_array(evidence[behind]) @ shared[behind])[1]
-    table = compressed(sp.vstack([shared, counts + strength * shared[behind]]))
+    own, strength = _shrunk(counts, shared[behind], evidence[behind])
+    table = compressed(sp.vstack([shared, own]))
     row = entry_rows(table)
-    table.data /= table.sum(axis=1)[row]
     kinds = np.append(np.arange(shared.shape[0]), behind)[row] * size + table.indices
     height = table.shape[0]
     shrunk = ShrunkTable(table, np.full(height, strength), kinds[None], np.zeros(height, int))
     return replace(law, table=shrunk, contexts=pd.Index(contexts))
+
+
+def _shrunk(counts: Sparse, pool: Sparse, evidence: Array) -> tuple[Sparse, float]:
+    """Probabilities from counts and their rows' pools, and the strength that predicts best.
+
+    Args:
+        evidence: the count behind each row's pool, which a step leaves when it is left out.
+    """
+    strength = _best_strength(counts, sp.diags_array(evidence) @ pool)[1]
+    amounts = np.where(counts.sum(axis=1) > 0, strength, 1)
+    table = compressed(counts + sp.diags_array(amounts) @ pool)
+    table.data /= table.sum(axis=1)[entry_rows(table)]
+    return table, strength
 
 
 def _outcomes(table: Sparse, rows: Array, draws: Array) -> tuple[Array, Array, Array]:

@@ -182,3 +182,16 @@ def test_the_test_of_association_has_the_moments_of_all_shuffles():
     expected = chi2.sf(pearson(outcome) / scale, np.mean(shuffled) / scale)
     assert table.association() == pytest.approx(expected)
     assert table.trend() == pytest.approx(chi2.sf(6 * np.corrcoef(cause, outcome)[0, 1] ** 2, 1))
+
+
+def test_a_choice_that_shifts_a_column_is_estimated_well_where_it_is_rare():
+    rng = np.random.default_rng(0)
+    levels = np.arange(8)
+    centres = 1.4 + 0.6 * levels[:, None] + [0, 0.4]
+    law = np.exp(-((levels - centres[..., None]) ** 2) / 2)
+    law /= law.sum(axis=2, keepdims=True)
+    x = rng.integers(8, size=6000)
+    did = 1 * (rng.logistic(size=6000) < 1.7 * (x - 3.5))  # each is all but unseen at one end
+    now = pd.DataFrame({"firm": range(6000), "year": 0, "x": x, "did": did})
+    mdp = build(pd.concat([now, now.assign(year=1, x=drawn(law[x, did], rng))]), ["x"]).mdp
+    assert dense(mdp) @ levels == pytest.approx(law @ levels, abs=0.15)
