@@ -207,10 +207,8 @@ class Proof:
     def check_states(self) -> None:
         for state, rows in self.states():
             if self.witness and self.witness[0] == state:
-                holds = self.witness[1] in rows and self.is_witness(
-                    state, rows[self.witness[1]], rows
-                )
-                require(holds, "the witness fails")
+                row = rows.get(self.witness[1])
+                require(row and self.is_witness(state, row, rows), "the witness fails")
             if rows:
                 self.check_state(state, rows)
             else:
@@ -263,21 +261,21 @@ class Proof:
     is_witness: Callable[[int, Any, dict[int, Any]], bool]
 
 
+# For each vector about π: its side, and what it makes of each reward, if anything.
+OWN_BOUNDS: dict[str, tuple[int, Callable[[Fraction], Fraction] | None]] = {
+    "low": (BELOW, None),
+    "high": (ABOVE, None),
+    "exact": (EQUAL, None),
+    "size": (BELOW, abs),
+    "steps": (ABOVE, lambda _: ONE),
+    "duration": (BELOW, lambda _: ONE),
+}
+
+
 class OneModel(Proof):
     """A proof about one model."""
 
-    VECTORS = (
-        "low",
-        "high",
-        "exact",
-        "floor",
-        "ceiling",
-        "size",
-        "steps",
-        "duration",
-        "rank",
-        "potential",
-    )
+    VECTORS = (*OWN_BOUNDS, "floor", "ceiling", "rank", "potential")
 
     def __init__(self, file: dict[str, Any]) -> None:
         super().__init__(file)
@@ -292,7 +290,7 @@ class OneModel(Proof):
             require(same, "low and high have different denominators")
         self.own_bounds = [(vectors[n], *OWN_BOUNDS[n]) for n in OWN_BOUNDS if n in vectors]
         if self.has_values and vectors["low"] is vectors.get("exact"):
-            del self.own_bounds[:2]
+            del self.own_bounds[:2]  # the check of `exact` serves for `low` and `high`
         self.shows_no_gain = file["verdict"] == "optimal"
         self.margin = self.margin_for(number(file["radius"])) if file["radius"] else ZERO
         tolerances = file["tolerance"], file["relative_tolerance"]
@@ -321,11 +319,8 @@ class OneModel(Proof):
         taken = self.taken(name, state, rows)
         may_stop = name != "policy" and state in self.graph.stays
         require(taken or may_stop, "a policy is incomplete")
-        return (
-            STOP
-            if not taken or (name == "policy" and state in self.graph.resting)
-            else mixed(taken)
-        )
+        rests = name == "policy" and state in self.graph.resting
+        return mixed(taken) if taken and not rests else STOP
 
     def check_state(self, state: int, rows: dict[int, Row]) -> None:
         vectors = self.vectors
@@ -348,9 +343,8 @@ class OneModel(Proof):
             self.check_bound(x, side, state, own._replace(reward=pay(own.reward)) if pay else own)
         if self.shows_no_gain:
             for row, gain in self.gains_above(-self.margin, state, options, own):
-                require(
-                    gain <= -self.margin or twins(row, own), f"an action may gain in state {state}"
-                )
+                loses = gain <= -self.margin or twins(row, own)
+                require(loses, f"an action may gain in state {state}")
         elif self.is_rounding:
             self.check_gains_are_rounding(state, options, own)
 
@@ -377,22 +371,17 @@ class OneModel(Proof):
             if min(ranks) >= rank[state]:
                 rise, _ = self.residual(row, potential, potential.numerators[state])
                 loses = rise < 0 if row.reward else rise <= 0
-                require(
-                    max(ranks) == rank[state] and loses, f"a loop may not lose in state {state}"
-                )
+                level = max(ranks) == rank[state]
+                require(level and loses, f"a loop may not lose in state {state}")
 
     def check_gains_are_rounding(self, state: int, options: list[Row], own: Row) -> None:
         """Each gain is tiny beside |R| + γT·size + size. Size is at most the value of |R^π|."""
         size = self.vector("size")
         rewards = [row.reward for row in (options if self.file["version"] == 1 else [own])]
         for row, gain in self.gains_above(ZERO, state, options, own):
-            terms = self.residual(
-                row._replace(reward=abs(row.reward)), size, -size.numerators[state]
-            )
-            require(
-                gain <= ROUNDING * Fraction(*terms) + UNDERFLOW,
-                f"an action may gain in state {state}",
-            )
+            unsigned = row._replace(reward=abs(row.reward))
+            terms = Fraction(*self.residual(unsigned, size, -size.numerators[state]))
+            require(gain <= ROUNDING * terms + UNDERFLOW, f"an action may gain in state {state}")
             if gain > 0:
                 rewards.append(row.reward)
         self.in_play = [min(self.in_play + rewards), max(self.in_play + rewards)]
@@ -461,17 +450,6 @@ class OneModel(Proof):
         return top * scale * x.denominator + bottom * rest, bottom * scale * x.denominator
 
 
-# For each vector about π: its side, and what it makes of each reward, if anything.
-OWN_BOUNDS: dict[str, tuple[int, Callable[[Fraction], Fraction] | None]] = {
-    "low": (BELOW, None),
-    "high": (ABOVE, None),
-    "exact": (EQUAL, None),
-    "size": (BELOW, abs),
-    "steps": (ABOVE, lambda _: ONE),
-    "duration": (BELOW, lambda _: ONE),
-}
-
-
 class Graph:
     """What follows from the pattern of the moves alone. It takes a pass of its own.
 
@@ -528,6 +506,14 @@ class Graph:
             leaving = earning + [state for state in range(proof.size) if state not in self.stays]
             self.resting = self.stays - closure(leaving, predecessors(links["policy"], proof.size))
         return links
+
+
+# Within intervals: a vector, its side, its policy, and the bound on that policy's steps.
+POLICY_BOUNDS = (
+    ("low", BELOW, "policy", "steps"),
+    ("high", ABOVE, "policy", "steps"),
+    ("floor", BELOW, "rival", "rival_steps"),
+)
 
 
 class EveryModel(Proof):
@@ -615,6 +601,7 @@ class EveryModel(Proof):
 
     def most_lost(self) -> Vector:
         """`losses` bounds the sum of any policy's gains over π, which is what π loses to it."""
+        self.vector("low")  # whose check shows that π ends
         if "ceiling" not in self.vectors:
             return self.vector("losses")
         gap = super().most_lost()
@@ -651,14 +638,6 @@ class EveryModel(Proof):
             worths[None] = (max if side == ABOVE else min)(worths.values())
             self.aheads[name, side, arrives] = worths
         return self.aheads[name, side, arrives]
-
-
-# Within intervals: a vector, its side, its policy, and the bound on that policy's steps.
-POLICY_BOUNDS = (
-    ("low", BELOW, "policy", "steps"),
-    ("high", ABOVE, "policy", "steps"),
-    ("floor", BELOW, "rival", "rival_steps"),
-)
 
 
 # Rows, vectors and graphs

@@ -252,8 +252,8 @@ def _settled(mdp: SettledMDP, intervals: Intervals) -> Intervals:
     unlisted = np.pad(intervals.unlisted, (0, added * mdp.n_actions)) * ~certain
 
     def fitted(bound: Sparse) -> Sparse:
-        bound = bound.copy()
-        bound.resize(mdp.transitions.shape)
+        starts = np.pad(bound.indptr, (0, added * mdp.n_actions), "edge")
+        bound = sp.csr_array((bound.data, bound.indices, starts), shape=mdp.transitions.shape)
         kept = sp.diags_array(1.0 * ~certain) @ bound
         return sp.csr_array(kept + sp.diags_array(1.0 * certain) @ mdp.transitions)
 
