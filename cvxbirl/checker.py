@@ -474,9 +474,9 @@ class Graph:
         for state in self.resting:
             own[state] = ()
         if proof.is_stuck:
-            self.trapped = {
-                s for s in never_ending(own) if s in self.reached or not proof.from_initial
-            }
+            self.trapped = never_ending(own)
+            if proof.from_initial:
+                self.trapped = {state for state in self.trapped if state in self.reached}
         if proof.has_values:
             others = links.get("completion", own)
             completed = [(own if s in self.reached else others)[s] for s in range(proof.size)]
@@ -531,15 +531,13 @@ class EveryModel(Proof):
             self.arrival[ABOVE][state] = number(most)
             require(number(least) <= number(most), "an interval is empty")
         self.aheads: dict[tuple[str, int, bool], dict[int | None, Fraction]] = {}
-        for name in ("steps", "rival_steps", "losses"):
-            require(
-                name not in self.vectors or min(self.vectors[name].numerators) >= 0,
-                "a bound is negative",
-            )
+        for name in self.vectors.keys() & {"steps", "rival_steps", "losses"}:
+            require(min(self.vectors[name].numerators) >= 0, "a bound is negative")
+        # Where a policy may go on for ever, staying for nothing could beat a negative value. It
+        # cannot, among rows that fall strictly short of their bound.
         self.endless = file["endless"] == "allowed"
-        self.may_prefer_staying = (
-            self.endless and "losses" in self.vectors and min(self.vector("low").numerators) < 0
-        )
+        low = self.vectors.get("low")
+        self.must_lose = self.endless and (low is None or min(low.numerators) < 0)
 
     def row(self, entries: list[Any]) -> list[Move]:
         moves = [Move(successor, *map(number, texts)) for successor, *texts in typed(entries, list)]
@@ -547,10 +545,8 @@ class EveryModel(Proof):
             known = move.successor is None or 0 <= typed(move.successor, int) < self.size
             ordered = 0 <= move.low <= move.high and move.least_reward <= move.most_reward
             require(known and ordered, "a move is wrong")
-        require(
-            sum(move.low for move in moves) <= 1 <= sum(move.high for move in moves),
-            "a row cannot sum to 1",
-        )
+        feasible = sum(move.low for move in moves) <= 1 <= sum(move.high for move in moves)
+        require(feasible, "a row cannot sum to 1")
         return moves
 
     def check_state(self, state: int, rows: dict[int, list[Move]]) -> None:
@@ -565,22 +561,19 @@ class EveryModel(Proof):
                     self.check_bound(steps, ABOVE, state, taken, ONE)
         for row in rows.values():
             if "ceiling" in vectors:
-                # A policy cannot stay for nothing under a ceiling that it falls strictly short of.
                 ceiling = vectors["ceiling"].at(state)
                 room = ceiling - self.backup(row, "ceiling", ABOVE)
                 require(room > 0 if self.endless and ceiling < 0 else room >= 0, "ceiling fails")
             if "losses" in vectors:
-                certain = len(own) == 1 and own[0][1] is row
-                gain = (
-                    ZERO
-                    if certain
-                    else self.backup(row, "high", ABOVE) - self.vector("low").at(state)
-                )
-                room = vectors["losses"].at(state) - self.backup(row, "losses", ABOVE, gain)
-                require(
-                    room > 0 if self.may_prefer_staying and not certain else room >= 0,
-                    "losses fails",
-                )
+                self.check_losses(state, row, all(same_outcome(row, other) for _, other in own))
+
+    def check_losses(self, state: int, row: list[Move], is_certain: bool) -> None:
+        """losses >= gain + γT·losses, where what π does for certain gains 0."""
+        gain = ZERO
+        if not is_certain:
+            gain = self.backup(row, "high", ABOVE) - self.vector("low").at(state)
+        room = self.vector("losses").at(state) - self.backup(row, "losses", ABOVE, gain)
+        require(room > 0 if self.must_lose and not is_certain else room >= 0, "losses fails")
 
     def check_bound(
         self,
@@ -722,6 +715,14 @@ def twins(one: Row, other: Row) -> bool:
         return {t: Fraction(weight, row.total) for t, weight in zip(row.successors, row.weights)}
 
     return one.reward == other.reward and moves(one) == moves(other)
+
+
+def same_outcome(one: list[Move], other: list[Move]) -> bool:
+    """Whether two rows are alike in every model: they are one, or have the same sure move."""
+    (successor, *rewards), *others = {
+        (m.successor, m.least_reward, m.most_reward) for m in one + other
+    }
+    return one is other or (not others and successor is not None and rewards[0] == rewards[1])
 
 
 def can_stay(free: list[tuple[int, Sequence[int]]], size: int) -> set[int]:

@@ -80,7 +80,7 @@ def own_and_best(exact, policy, endless):
     if exact.discount < 1:
         return exact.values(policy), exact.best()
     totals = Totals(exact)
-    finite = totals.best_mean < 0 or endless == "forbidden"
+    finite = totals.best_mean < 0 or (totals.best_mean == 0 and endless == "forbidden")
     return Chain(exact, policy).values(endless), totals.best(endless) if finite else None
 
 

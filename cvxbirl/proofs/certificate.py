@@ -172,6 +172,8 @@ class Certificate:
             lead = f"{opening}, nothing is proved at {LEVEL:.0%} confidence. {real.limit}"
         else:
             regret = between(real.regret_lower, real.regret_upper, ROUGH_DIGITS)
+            if real.verdict == "optimal":
+                regret = "exactly 0"
             value = between(*signed(real.value_lower, real.value_upper, sign), ROUGH_DIGITS)
             lead = (
                 f"{opening}, at {LEVEL:.0%} confidence, the policy's regret is {regret}, and its "

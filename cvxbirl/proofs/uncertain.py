@@ -135,6 +135,17 @@ class UncertainRows:
         """A reward for each row, whatever its move."""
         return Payoff(by_row[self.row], np.zeros(self.mdp.n_states, object))
 
+    def twin_keys(self) -> Array:
+        """A number for each row, which it shares only with rows that have the same sure move."""
+        firsts = self.starts[:-1]
+        least, most = (self._rewards[side] for side in (LEAST, MOST))
+        rewards = [np.array(side.distinct, object)[side.codes[firsts]] for side in (least, most)]
+        successors = self.successors[firsts].astype(np.int64)
+        sure = (np.diff(self.starts) == 1) & (successors != self.anywhere)
+        sure[sure] = rewards[0][sure] == rewards[1][sure]
+        shared = least.codes[firsts] * self.anywhere + successors
+        return np.where(sure, shared, -1 - np.arange(len(firsts)))
+
     def sums(self, on_moves: Array) -> Array:
         return np.add.reduceat(on_moves, self.starts[:-1])
 

@@ -170,12 +170,22 @@ def _losses(proof: ProvedWithin, rows: UncertainRows, endless: bool) -> Array | 
     # To stay for ever may beat a negative value, so there each departure must lose strictly.
     strict = endless and bool((low < 0).any())
     gains = rows.backup(rows.payoff(MOST), proof.vectors["high"], strict) - low[rows.state]
-    alone = np.count_nonzero(policy, axis=1) == 1
-    gains[alone[rows.state] & (policy.ravel()[rows.pairs] > 0)] = 0
+    gains[_taken_for_certain(rows, policy)] = 0
     if (gains <= 0).all():
         return np.zeros(len(low), object)
     losses = bound_above(rows, Goal(rows.paying(gains)))
     return None if losses is None or (losses < 0).any() else losses
+
+
+def _taken_for_certain(rows: UncertainRows, policy: Array) -> Array:
+    """The mask of the rows that are, in every model, all that the policy does in their state."""
+    keys = rows.twin_keys()
+    taken = policy.ravel()[rows.pairs] > 0
+    own = np.zeros(rows.mdp.n_states, keys.dtype)
+    own[rows.state[taken]] = keys[taken]
+    alike = keys == own[rows.state]
+    mixes = np.bincount(rows.state, taken & ~alike, rows.mdp.n_states) > 0
+    return alike & ~mixes[rows.state]
 
 
 def _sure_gains(proof: ProvedWithin, rows: UncertainRows) -> Mistakes:

@@ -83,6 +83,13 @@ def test_the_gains_bound_a_regret_that_the_values_cannot():
     assert (wrong.verdict, wrong.witness) == ("suboptimal", (0, 0))
 
 
+def test_the_actions_of_a_target_do_not_leave_the_verdict_open():
+    counts = [[[0, 1962, 38], [0, 1998, 2]], [[0, 0, 0]] * 2, [[0, 0, 0]] * 2]
+    problem = cb.reach(cb.MDP(counts, 1, terminal=[1, 2], counts=True), [2], minimise=True)
+    found = cb.certify(problem.mdp, problem.reward, within=cb.Intervals.from_counts(counts))
+    assert (found.verdict, found.policy[0]) == ("optimal", 1)
+
+
 def test_a_policy_that_may_never_end_gets_no_bound():
     mdp = cb.MDP([[[0.9, 0.1]], [[0, 0]]], 1, terminal=[1])
     found = cb.certify(mdp, [-1, 0], within=cb.Intervals.around(mdp, 0.1))
