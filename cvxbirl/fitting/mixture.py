@@ -1,7 +1,8 @@
 """`fit_mixture`: hidden types, by Newton's method on all weights and shares at once.
 
 The likelihood is Σ_i log Σ_t share_t · P_t(trajectory i); likelihoods/mixture.py has its
-derivatives. It has local maxima, so it is climbed from several splits of the pooled fit.
+derivatives. It has local maxima, so it is climbed from several splits of the pooled fit. The
+shares may depend on the first state, where mixture_first_states.py finds that they do.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,9 +12,11 @@ from operator import add
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
+from scipy.special import softmax
 
 from cvxbirl import switches
 from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
+from cvxbirl.fitting import mixture_first_states as first_states
 from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
 from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.discount import require_probability
@@ -41,6 +44,10 @@ from cvxbirl.results.mixture import Mixture
 from cvxbirl.results.weights import columns
 
 MAX_CELLS = 100_000_000  # types times trajectories times unknowns
+FIRST_STATES_IGNORED = (
+    "The first state may tell of the type, but a fit that allows for that did not converge, so "
+    "this one ignores it. Fit fewer types, or raise `max_iterations`."
+)
 
 
 @one_thread
@@ -57,6 +64,8 @@ def fit_mixture(
     rng: Seed = 0,
 ) -> Mixture:
     """Fit hidden types of expert, each with weights of its own. A trajectory is of one type.
+
+    If the data show that the first state tells of the type, the shares depend on it.
 
     Args:
         problem: with demonstrations. Long trajectories tell the types apart best.
@@ -82,8 +91,11 @@ def fit_mixture(
     trace = Trace(whole(max_iterations, "max_iterations", 1))
     target = _target(mixed, pooled, priors)
     generator = np.random.default_rng(rng)
-    guesses = split_starts(mixed, pooled, target, whole(starts, "starts", 1), generator)
+    guesses = list(split_starts(mixed, pooled, target, whole(starts, "starts", 1), generator))
     best = _highest(mixed, target, guesses, trace)
+    best, notes = _given_first_states(best, guesses, pooled, priors, trace)
+    mixed = best.at.point.types
+    target = _target(mixed, pooled, priors)
     # Each type's own members say what they leave undetermined, and so what `Auto` is for it.
     each_type = list(_each_type(mixed, best.at.point, posterior))
     alone = [_on_its_members(*own) for own in each_type]
@@ -92,7 +104,9 @@ def fit_mixture(
         priors = tuned
         target = _target(mixed, pooled, priors)
         weights = np.array([found.weights for found in alone])
-        best = _highest(mixed, target, [mixed.layout.packed(weights, best.at.point.shares)], trace)
+        guess = mixed.layout.packed(weights, best.at.point.shares)
+        guess[mixed.layout.odds] = best.at.weights[mixed.layout.odds]
+        best = _highest(mixed, target, [guess], trace)
     # As for one fit, the errors come from the weakest priors that the evidence does not reject.
     weakest = list(priors)
     for t, own in enumerate(each_type):
@@ -103,7 +117,48 @@ def fit_mixture(
     if weakest != priors:
         target = _target(mixed, pooled, weakest)
         cautious = _highest(mixed, target, [best.at.weights], trace)
-    return assemble(name, posterior, mixed, best, alone, target, cautious)
+    return assemble(name, posterior, mixed, best, alone, target, cautious, notes)
+
+
+def _given_first_states(
+    constant: Maximum[TypesPoint],
+    guesses: list[Array],
+    pooled: Fit,
+    priors: list[Prior],
+    trace: Trace,
+) -> tuple[Maximum[TypesPoint], list[str]]:
+    """The maximum with shares that depend on the first state, if the data call for it; and notes.
+
+    Args:
+        constant: the maximum with constant shares.
+        guesses: where the climbs to it started.
+    """
+    point = constant.at.point
+    types, count = point.membership.T.shape
+    if types == 1:
+        return constant, []
+
+    def climbed(mixed: Types, starts: list[Array]) -> Maximum[TypesPoint]:
+        return _highest(mixed, _target(mixed, pooled, priors), starts, trace)
+
+    def widened(mixed: Types, unknowns: Array) -> Array:
+        shares = softmax(np.append(0, unknowns[point.layout.odds]))
+        return mixed.layout.packed(unknowns[point.layout.columns], shares)
+
+    found = []
+    notes = []
+    for covariates in first_states.candidates(point.types.problem, MAX_CELLS // (types**2 * count)):
+        if first_states.is_promising(point, covariates):
+            mixed = point.types.given(covariates)
+            try:
+                found.append(climbed(mixed, [widened(mixed, point.unknowns)]).at.point)
+            except SolverError:
+                notes = [FIRST_STATES_IGNORED]
+    chosen = first_states.best_of(point, found)
+    if chosen is point:
+        return constant, notes
+    starts = [chosen.unknowns, *(widened(chosen.types, guess) for guess in guesses)]
+    return climbed(chosen.types, starts), []
 
 
 def _on_its_members(
@@ -150,6 +205,10 @@ def _target(mixed: Types, pooled: Fit, priors: list[Prior]) -> Target[TypesPoint
         _placed(p.density_in(problem), own, layout.size) for p, own in zip(priors, layout.columns)
     )
 
+    on_slopes = sp.eye_array(layout.size, format="csr")[layout.slopes]
+    on_slopes /= np.sqrt(2) * first_states.SLOPE_SD
+    of_odds = LogDensity.flat(layout.size, root=on_slopes, target=np.zeros(len(layout.slopes)))
+
     def function(unknowns: Array, warm: TypesPoint | None) -> TypesPoint:
         try:
             return mixed.at(unknowns, warm)
@@ -158,7 +217,7 @@ def _target(mixed: Types, pooled: Fit, priors: list[Prior]) -> Target[TypesPoint
 
     kinked = mixed.objective.kinked
     return Target(
-        reduce(add, densities),
+        reduce(add, densities, of_odds),
         spread,
         _ignored(layout, (pooled.unidentified * pooled.uncertainty.spread).T),
         function=function,

@@ -2,7 +2,7 @@
 
 The covariance of all weights and log-odds is the inverse of the observed information, and a type's
 is its own block of that. The shares are the softmax of the log-odds, so their errors follow by the
-delta method, with the Jacobian diag(shares) - shares·sharesᵀ.
+delta method. If they depend on the first state, the luck of the first states adds to that.
 """
 
 from collections.abc import Iterator
@@ -34,12 +34,14 @@ def assemble(
     alone: list[Findings],
     target: Target[TypesPoint],
     cautious: Maximum[TypesPoint],
+    notes: list[str],
 ) -> Mixture:
     """The mixture at its maximum, `best`.
 
     Args:
         alone: what each type's members say by themselves.
         cautious: the maximum of `target`, under the weakest priors. The errors come from it.
+        notes: on the search.
     """
     point = best.at.point
     layout = mixed.layout
@@ -59,10 +61,9 @@ def assemble(
         result = _type_fit(name, posterior, best, t, alone[t])
         part = replace(whole, matrix=covariance[np.ix_(own, own)])
         fits.append(_with_errors(result, part, uninformed[own], free[own], target.spread[own]))
-    jacobian = np.diag(point.shares) - np.outer(point.shares, point.shares)
-    to_shares = np.zeros((len(order), layout.size))
-    to_shares[:, layout.odds] = jacobian[:, 1:]
-    share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0))
+    to_shares = point.share_gradients
+    luck = point.copies @ (point.own_shares - point.shares) ** 2 / total**2
+    share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0) + luck)
     share_errors[np.linalg.norm(uninformed[layout.odds]) > RESTS_ON] = np.nan
     unknowns = free.shape[1] - target.movable_null.shape[1]
     return Mixture(
@@ -73,8 +74,19 @@ def assemble(
         trajectories=mixed.demos.names,
         log_likelihood=point.value,
         bic=unknowns * np.log(total) - 2 * point.value,
-        notes=tuple(_notes(point.shares[order] * total, share_errors)),
+        notes=(*_notes(point, share_errors), *notes),
+        shares_by_start=_shares_by_start(point, order),
     )
+
+
+def _shares_by_start(point: TypesPoint, order: Array) -> dict[str, Array]:
+    """The shares in this order of the types, for each first state, if they depend on it."""
+    if point.layout.covariates is None:
+        return {}
+    demos = point.types.demos
+    labels = point.types.problem.mdp.states
+    states, examples = np.unique(demos.state[demos.firsts], return_index=True)
+    return {labels[state]: point.own_shares[row, order] for state, row in zip(states, examples)}
 
 
 def _type_fit(
@@ -141,7 +153,13 @@ def _with_errors(
     )
 
 
-def _notes(members: Array, share_errors: Array) -> Iterator[str]:
+def _notes(point: TypesPoint, share_errors: Array) -> Iterator[str]:
+    members = point.shares * point.copies.sum()
+    if point.layout.covariates is not None:
+        yield (
+            "The first state tells of the type, so the shares depend on it (`shares_by_start`). "
+            "Those shown are of all the trajectories."
+        )
     if len(members) > 1 and members.min() < FEW_MEMBERS:
         yield f"The last type has only {members.min():.1f} trajectories. Fit fewer types."
     if np.isnan(share_errors).any():

@@ -4,9 +4,11 @@ With ℓ(i,t) the log-probability of trajectory i under type t, the log-likeliho
 Σ_i log Σ_t share_t exp ℓ(i,t). Let r(i,t) be the chance that i is of type t, and g the gradient
 of log share_t + ℓ(i,t). By Louis (1982), the gradient is Σ r·g, and minus the Hessian is that of
 the likelihood with the types known, weighted by r, less Σ_i Cov_r[g(i,·)].
+
+The shares are the softmax of log-odds, which may be linear in covariates of the first state.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -23,9 +25,13 @@ LEAST_MEMBERSHIP = 1e-200  # in place of a chance of 0, since a trajectory of we
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Where the unknowns lie: the types' weights, then the log-odds of each type to the first."""
+    """Where the unknowns lie: the types' weights, then the log-odds of each type to the first.
+
+    A type's log-odds are an intercept, and then a slope for each covariate.
+    """
 
     columns: Array  # (types, K): a shared weight has one column for all types
+    covariates: Array | None = None  # (trajectories, J)
 
     @classmethod
     def of(cls, types: int, shared: Array) -> "Layout":
@@ -37,7 +43,17 @@ class Layout:
     @property
     def size(self) -> int:
         """The number of unknowns."""
-        return int(self.columns.max()) + len(self.columns)
+        return int(self.columns.max()) + 1 + (len(self.columns) - 1) * self.terms
+
+    @property
+    def terms(self) -> int:
+        """The number of unknowns in one type's log-odds."""
+        return 1 if self.covariates is None else 1 + self.covariates.shape[1]
+
+    @property
+    def slopes(self) -> Array:
+        """Where the covariates' slopes lie."""
+        return np.arange(self.size)[self.odds].reshape(-1, self.terms)[:, 1:].ravel()
 
     @property
     def odds(self) -> slice:
@@ -47,7 +63,9 @@ class Layout:
     def packed(self, weights: Array, shares: Array) -> Array:
         """The unknowns, from shares and (types, K) weights. Shared weights are averaged."""
         totals = np.bincount(self.columns.ravel(), weights.ravel())
-        return np.append(totals / np.bincount(self.columns.ravel()), np.log(shares[1:] / shares[0]))
+        odds = np.zeros((len(shares) - 1, self.terms))
+        odds[:, 0] = np.log(shares[1:] / shares[0])
+        return np.append(totals / np.bincount(self.columns.ravel()), odds)
 
 
 class Types:
@@ -60,6 +78,13 @@ class Types:
         self.layout = layout
         self.demos = problem.demos
         self.objective = self._bound_to(problem)
+        self.design = np.ones((len(self.demos), 1))  # what the log-odds are linear in
+        if layout.covariates is not None:
+            self.design = np.hstack([self.design, layout.covariates])
+
+    def given(self, covariates: Array) -> "Types":
+        """The same mixture, with shares that depend on these covariates."""
+        return Types(self.likelihood, self.problem, replace(self.layout, covariates=covariates))
 
     def at(self, unknowns: Array, warm: "TypesPoint | None" = None) -> "TypesPoint":
         """The log-likelihood at these unknowns. `warm` is a point nearby."""
@@ -89,7 +114,8 @@ class TypesPoint:
 
     Attributes:
         points: the likelihood of all the trajectories under each type's weights.
-        shares: (types,).
+        own_shares: (n, types), given each trajectory's first state alone.
+        shares: (types,), their mean.
         membership: r, (n, types).
     """
 
@@ -99,11 +125,13 @@ class TypesPoint:
         self.points = points
         self.layout = types.layout
         self.copies = types.demos.weights
-        log_shares = log_softmax(np.append(0, unknowns[self.layout.odds]))
+        odds = types.design @ unknowns[self.layout.odds].reshape(-1, self.layout.terms).T
+        log_shares = log_softmax(np.pad(odds, ((0, 0), (1, 0))), axis=1)
         joint = log_shares + np.column_stack([point.by_trajectory for point in points])
         by_trajectory = logsumexp(joint, axis=1)
         self.value = float(self.copies @ by_trajectory)
-        self.shares = np.exp(log_shares)
+        self.own_shares = np.exp(log_shares)
+        self.shares = np.average(self.own_shares, 0, self.copies)
         self.membership = np.exp(joint - by_trajectory[:, None])
 
     @cached_property
@@ -142,8 +170,26 @@ class TypesPoint:
         for t, point in enumerate(self.points):
             assert point.scores is not None
             scores[t][:, self.layout.columns[t]] = point.scores.by_trajectory
-            scores[t][:, self.layout.odds] = (np.eye(len(self.points))[t] - self.shares)[1:]
+            scores[t][:, self.layout.odds] = self._in_odds(self._types[t] - self.own_shares)
         return scores
+
+    @cached_property
+    def share_gradients(self) -> Array:
+        """(types, unknowns): the gradient of each of `shares`."""
+        gradients = np.zeros((len(self.points), self.layout.size))
+        for t, own in enumerate(self.own_shares.T):
+            of_log = self._in_odds(self._types[t] - self.own_shares)
+            gradients[t, self.layout.odds] = (self.copies * own) @ of_log / self.copies.sum()
+        return gradients
+
+    @property
+    def _types(self) -> Array:
+        """(types, types): a row that picks out each."""
+        return np.eye(len(self.points))
+
+    def _in_odds(self, slopes: Array) -> Array:
+        """Each trajectory's (n, types) slopes in its log-odds, as slopes in their unknowns."""
+        return (slopes[:, 1:, None] * self.types.design[:, None]).reshape(len(slopes), -1)
 
     @cached_property
     def mean_scores(self) -> Array:
@@ -162,8 +208,9 @@ class TypesPoint:
         """The information if the types were seen, from each type's (K, K) matrix."""
         total = np.zeros((self.layout.size,) * 2)
         odds = self.layout.odds
-        shares = self.shares[1:]
         for own, matrix in zip(self.layout.columns, matrices):
             total[np.ix_(own, own)] += matrix.dense
-        total[odds, odds] = self.copies.sum() * (np.diag(shares) - np.outer(shares, shares))
+        for picked, own in zip(self._types, self.own_shares.T):
+            scores = self._in_odds(picked - self.own_shares)
+            total[odds, odds] += scores.T @ ((self.copies * own)[:, None] * scores)
         return total

@@ -69,9 +69,14 @@ def test_a_mixture_of_binomials_equals_its_likelihood_maximised_directly():
 def test_the_derivatives_agree_with_finite_differences(method):
     likelihood = cb.methods.METHODS[method]().likelihood
     types = Types(likelihood, random_problem(0), Layout.of(3, np.array([False, True, False])))
-    x = np.random.default_rng(0).standard_normal(9) / 2
-    moved = [(types.at(x + step), types.at(x - step)) for step in 1e-6 * np.eye(9)]
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(11) / 2
+    types = types.given(rng.standard_normal((len(types.demos), 1)))
+    moved = [(types.at(x + step), types.at(x - step)) for step in 1e-6 * np.eye(11)]
     point = types.at(x)
+    np.testing.assert_allclose(
+        point.share_gradients.T, [(a.shares - b.shares) / 2e-6 for a, b in moved], atol=1e-6
+    )
     np.testing.assert_allclose(
         point.gradient, [(a.value - b.value) / 2e-6 for a, b in moved], atol=1e-4
     )
@@ -90,7 +95,7 @@ def test_two_types_of_owner_are_recovered_and_preferred_to_one_or_three():
     assert two.fits[0].weights[1] == two.fits[1].weights[1]
     assert abs(two.shares[0] - 2 / 3) < 2.5 * two.share_errors[0]
     assert (two.membership.argmax(axis=1) == np.repeat([0, 1], [100, 50])).mean() > 0.9
-    assert two.bic < min(one.bic, three.bic)
+    assert two.bic < min(one.bic, three.bic) and not two.shares_by_start
     assert one.log_likelihood == pytest.approx(cb.fit(problem, "causal-maxent").log_likelihood)
 
 
@@ -159,3 +164,29 @@ def test_a_type_that_dwindles_away_is_named_as_the_cause():
     problem = cb.from_network(links, pd.DataFrame(rows, columns=["trip", "step", "link"]))
     with pytest.raises(cb.SolverError, match="a type dwindles"):
         cb.fit_mixture(problem, starts=1, max_iterations=150)
+
+
+def test_a_first_state_that_tells_of_the_type_biases_nothing(tmp_path):
+    world = cb.worlds.machine_replacement(12, 0.9)
+    owners = []
+    for count, weights in ((900, [6, 3]), (600, [2, 3])):
+        typed = world.replace(reward=world.features.reward(weights))
+        log = cb.worlds.demonstrate(typed, count, 45, "soft", rng=count).demos
+        owners += [walk[-5:] for walk in log]  # by then the fleet is in its steady state
+    problem = world.replace(demos=owners)
+    cb.fit_mixture(problem, 2, starts=1).save(tmp_path)
+    mixture = cb.load_mixture(tmp_path)
+    table = mixture.table(0.99)
+    assert ((table.low < [6, 3, 2, 3]) & (table.high > [6, 3, 2, 3])).all()
+    assert abs(mixture.shares[1] - 0.4) < 2.5 * mixture.share_errors[1] < 0.12
+    new = mixture.shares_by_start[world.mdp.states[0]]
+    ages = problem.demos.state[problem.demos.firsts]
+    for age in (1, 6):
+        early = (ages[900:] == age).sum() / (ages == age).sum()
+        assert mixture.shares_by_start[world.mdp.states[age]][1] == pytest.approx(early, abs=0.08)
+    assert mixture.score(problem, by="trajectory").sum() == pytest.approx(mixture.log_likelihood)
+    each = [fit.forecast(start={0: 3}).welfare for fit in mixture.fits]
+    assert mixture.forecast(start={0: 3}).welfare == pytest.approx(new @ each)
+    seen = mixture.forecast(start=problem.start)
+    assert seen.shares == pytest.approx(mixture.shares)
+    assert seen.welfare == pytest.approx(mixture.forecast().welfare, rel=2e-3)
