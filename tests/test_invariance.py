@@ -171,6 +171,15 @@ def of_effect(case):
     return {"welfare": effect.welfare, "interval": effect.welfare_interval}
 
 
+def of_stranded(case):
+    """One of the two starts is closed."""
+    fit = case.stored(cb.fit(case.problem, "causal-maxent"), cb.load_fit)
+    demos = case.problem.demos
+    closed = case.problem.mdp.without([demos.state[0]])
+    forecast = fit.forecast(closed, stranded="drop")
+    return {"dropped": sum(forecast.stranded.values()), "trips": forecast.demand.counts.sum()}
+
+
 def of_draws(method, case):
     draws = cb.sample_posterior(case.problem, method, 200, 1, workers=1)
     draws = case.stored(draws, cb.load_draws)
@@ -270,6 +279,7 @@ ANSWERS = {
     "forecast mmp": partial(of_forecast, "mmp"),
     "feature expectations of apprenticeship": of_apprentice,
     "effect": of_effect,
+    "stranded trips": of_stranded,
     "discount": of_discount,
     "likelihood ratio": of_test,
     "comparison": of_comparison,

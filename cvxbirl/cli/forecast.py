@@ -40,6 +40,9 @@ def forecast(
         Path | None,
         Option(help="A table of state, goal (optional) and count. By default, the trajectories'."),
     ] = None,
+    stranded: Annotated[
+        str | None, Option(metavar="drop", help="Go on without the trips that have no route.")
+    ] = None,
     horizon: Annotated[int | None, Option(help="Stop every episode after so many steps.")] = None,
     level: Annotated[float, Option(help="The intervals' confidence.")] = 0.95,
     out: Annotated[Path | None, Option(help="A CSV file for a row by state and action.")] = None,
@@ -86,19 +89,30 @@ def forecast(
             except InputError as error:
                 notes.append(f"No change is shown, since in {folder}: {error}")
         effect = result.effect(
-            limited(changed), trips, changes.values, level, scale=changes.factors, baseline=baseline
+            limited(changed),
+            trips,
+            changes.values,
+            level,
+            scale=changes.factors,
+            baseline=baseline,
+            stranded=stranded,
         )
+        starts = effect.forecast.demand.counts.sum()
         table = effect.by_state() if out or json else None
         notes = list(dict.fromkeys([*notes, *effect.notes]))
         if out and table is not None:
             write_files({out: frame_writer(table)})
         if json and table is not None:
-            record = {"method": result.method, "level": level, "starts": trips.counts.sum()}
+            record = {"method": result.method, "level": level, "starts": starts}
             record |= {name: getattr(effect.forecast, name) for name in _FACTS}
+            record["stranded"] = [
+                {"state": state, "goal": goal, "count": count}
+                for (state, goal), count in effect.forecast.stranded.items()
+            ]
             record["summary"] = effect.table().to_dict("records")
             record["table"] = table.to_dict("records")
             return say_json(record | {"notes": notes})
-        say(f"{result.method}, from starts that add up to {trips.counts.sum():.6g}")
+        say(f"{result.method}, from starts that add up to {starts:.6g}")
         say_table(effect.cells())
         for note in notes:
             say(note)

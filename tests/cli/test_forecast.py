@@ -108,3 +108,13 @@ def test_a_type_of_a_stored_mixture_is_forecast():
     assert record["welfare"] == pytest.approx(mixture.fits[1].forecast(problem).welfare)
     for option in ("", "--type 2"):
         assert "--type from 0 to 1" in run(f"forecast machines --fit types {option}", 2)
+
+
+def test_stranded_trips_are_listed_and_can_be_dropped():
+    Path("demand.csv").write_text("state,goal,count\nin,junction b,100\n=fast,junction b,7\n")
+    line = "forecast roads --demand demand.csv --close =fast --json"
+    assert "--stranded drop" in run(line, status=2)["error"]
+    record = run(f"{line} --stranded drop")
+    assert record["stranded"] == [{"state": "=fast", "goal": "junction b", "count": 7}]
+    assert figure(record, "welfare")["change"] == pytest.approx(100 * np.log(1 / 4), rel=1e-5)
+    assert record["starts"] == 100
