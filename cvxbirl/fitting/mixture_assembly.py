@@ -13,9 +13,12 @@ import numpy as np
 from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, default_of
 from cvxbirl.fitting.fit import Findings, as_fit
+from cvxbirl.fitting.model_error import model_error
 from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.likelihoods.mixture import Types, TypesPoint
+from cvxbirl.likelihoods.scores import Units
+from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.target import Maximum, Target
 from cvxbirl.results import remarks
@@ -50,7 +53,13 @@ def assemble(
     gradient = wide.gradient + target.density.gradient(wide.unknowns)
     free = target.free_directions(wide.unknowns, gradient)
     inverses = DenseInverses(target, free, total)
-    whole = _covariance(wide, inverses(wide.information)(np.eye(layout.size)), target)
+    inverse = inverses(wide.information)(np.eye(layout.size))
+
+    def gradient_in(problem: Problem) -> Array:
+        return Types(mixed.likelihood, problem, layout).at(wide.unknowns).gradient
+
+    whole = _covariance(wide, inverse, target)
+    whole = whole.allowing_for(model_error(mixed.problem, gradient_in, inverse))
     shift = wide.unknowns - point.unknowns
     covariance = whole.matrix + np.outer(shift, shift)
     uninformed = inverses.uninformed(wide.information)
@@ -59,10 +68,11 @@ def assemble(
     for t in order:
         own = layout.columns[t]
         result = _type_fit(name, posterior, best, t, alone[t])
-        part = replace(whole, matrix=covariance[np.ix_(own, own)])
+        part = replace(whole, matrix=covariance).part(own)
         fits.append(_with_errors(result, part, uninformed[own], free[own], target.spread[own]))
     to_shares = point.share_gradients
-    luck = point.copies @ (point.own_shares - point.shares) ** 2 / total**2
+    units = Units.of(mixed.problem)
+    luck = units.copies @ units.totals(point.own_shares - point.shares) ** 2 / total**2
     share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0) + luck)
     share_errors[np.linalg.norm(uninformed[layout.odds]) > RESTS_ON] = np.nan
     unknowns = free.shape[1] - target.movable_null.shape[1]
@@ -119,16 +129,16 @@ def _type_fit(
 def _covariance(point: TypesPoint, inverse: Array, target: Target[TypesPoint]) -> Covariance:
     """From the inverse Hessian, or clustered if people differ within their types too."""
     plain = Covariance(inverse, "hessian")
-    groups = point.copies.sum()
+    units = Units.of(point.types.problem)
+    groups = units.copies.sum()
     if groups < 2:
         return plain
-    pulls = point.mean_scores @ inverse
+    pulls = units.totals(point.mean_scores) @ inverse
     held = target.density.root @ inverse
-    scatter = pulls.T @ (point.copies[:, None] * pulls) * groups / (groups - 1)
+    scatter = pulls.T @ (units.copies[:, None] * pulls) * groups / (groups - 1)
     clustered = Covariance(scatter + 2 * held.T @ held, "clustered", groups - 1)
-    return default_of(
-        plain, clustered, scatter, 1 / target.spread, round(groups) in FEW_TRAJECTORIES
-    )
+    few = round(groups) in FEW_TRAJECTORIES
+    return default_of(plain, clustered, scatter, 1 / target.spread, few, units.are_named)
 
 
 def _with_errors(

@@ -15,6 +15,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from cvxbirl.likelihoods.mixture import TypesPoint
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.graph import policy_matrix
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, top_indices
@@ -61,14 +62,15 @@ def candidates(problem: Problem, most: int) -> Iterator[Array]:
 def is_promising(point: TypesPoint, covariates: Array) -> bool:
     """The score test of these covariates, at the maximum with constant shares.
 
-    The statistic is what a regression of 1 on each trajectory's scores explains.
+    The statistic is what a regression of 1 on each trajectory's or cluster's scores explains.
     """
     surprise = (point.membership - point.shares)[:, 1:]
     slopes = (surprise[:, :, None] * covariates[:, None]).reshape(len(covariates), -1)
-    root = np.sqrt(point.copies)
+    units = Units.of(point.types.problem)
+    root = np.sqrt(units.copies)
 
     def explained(scores: Array) -> float:
-        scaled = _of_unit_length(root[:, None] * scores)
+        scaled = _of_unit_length(root[:, None] * units.totals(scores))
         return float(root @ scaled @ np.linalg.lstsq(scaled, root)[0])
 
     gain = explained(np.hstack([point.mean_scores, slopes])) - explained(point.mean_scores)

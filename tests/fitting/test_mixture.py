@@ -190,3 +190,28 @@ def test_a_first_state_that_tells_of_the_type_biases_nothing(tmp_path):
     seen = mixture.forecast(start=problem.start)
     assert seen.shares == pytest.approx(mixture.shares)
     assert seen.welfare == pytest.approx(mixture.forecast().welfare, rel=2e-3)
+
+
+def test_copies_within_a_cluster_do_not_shrink_the_errors():
+    problem = fleets(counts=(40, 20))
+    walks = problem.demos.trajectories
+    once, four = (
+        cb.fit_mixture(
+            problem.replace(demos=cb.Demonstrations(walks * n, clusters=[*range(60)] * n)), starts=1
+        )
+        for n in (1, 4)
+    )
+    assert four.share_errors == pytest.approx(once.share_errors, rel=0.02)
+    assert four.fits[0].standard_errors == pytest.approx(once.fits[0].standard_errors, rel=0.02)
+
+
+def test_errors_allow_for_an_estimated_model_as_those_of_one_fit_do():
+    world = cb.worlds.random_model(8, 2, 3, 2, 0.9, rng=1)
+    features = np.random.default_rng(0).normal(size=(8, 2))
+    world = cb.Problem(world.mdp, None, features, reward=features @ [2, -1.4])
+    log = cb.worlds.demonstrate(world, 50, 40, "soft").demos
+    problem = cb.estimate(log, 0.9, states=range(8), unseen="open").replace(features=features)
+    given = problem.replace(mdp=problem.mdp.replace(estimation=None))
+    errors = cb.fit_mixture(problem, 1).fits[0].standard_errors
+    assert errors == pytest.approx(cb.fit(problem, "causal-maxent").standard_errors, rel=0.25)
+    assert (errors > 1.5 * cb.fit_mixture(given, 1).fits[0].standard_errors).all()
