@@ -18,7 +18,7 @@ from cvxbirl.model.environment import EnvironmentMDP
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note
 from cvxbirl.model.problem import Problem
-from cvxbirl.model.settled import settled_model
+from cvxbirl.model.settled import SettledEstimation, settled_model
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, row_maxima
 from cvxbirl.numerics.tidying import tidied
 
@@ -50,6 +50,9 @@ def reach(mdp: MDP, target: Any, avoid: Any = (), minimise: bool = False) -> Pro
     avoid = _state_mask(mdp, avoid, "avoid")
     if not target.any():
         raise InputError("reach: target has no state. Give the states whose chance is wanted.")
+    estimation = mdp.estimation
+    if estimation is not None:
+        estimation = SettledEstimation.after(estimation, np.repeat(target, mdp.n_actions))
     return reach_problem(
         _with_endings_shown(mdp, target) if isinstance(mdp, EnvironmentMDP) else mdp.given,
         target,
@@ -58,7 +61,7 @@ def reach(mdp: MDP, target: Any, avoid: Any = (), minimise: bool = False) -> Pro
         mdp.start if mdp.initial is None else mdp.initial,
         mdp.states,
         actions=mdp.actions,
-        estimation=mdp.estimation,
+        estimation=estimation,
     )
 
 

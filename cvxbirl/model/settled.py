@@ -5,11 +5,13 @@ instead earns that by any action and then ends. A policy for the model that it w
 have no action there, and need not know of a terminal state that was added.
 """
 
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl.model.estimation import Estimation
 from cvxbirl.model.mdp import END, MDP
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, frozen
 
@@ -44,6 +46,31 @@ class SettledMDP(MDP):
             known = np.nan_to_num(policy[states]).any(axis=1)
             policy[states[~known]] = np.eye(self.n_actions)[offered[~known].argmax(axis=1)]
         return policy
+
+
+@dataclass(frozen=True)
+class SettledEstimation(Estimation):
+    """The record of an estimate with settled states, which keeps the counts of the other states.
+
+    Counts bound the model only for a reader who knows which states are settled or hopeless. A
+    problem folder does not say, so the record is stored as that of a derived model, without them.
+    """
+
+    observed: Sparse | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def after(cls, estimation: Estimation, settled_pairs: Array) -> "SettledEstimation":
+        """For the estimate whose masked pairs no longer have their estimated moves."""
+        kept = np.flatnonzero(~settled_pairs)
+        derived = estimation.carried(kept, kept, lambda _, successor: successor)
+        return replace(cls(**vars(derived)), observed=estimation.counts)
+
+    @property
+    def counts(self) -> Sparse | None:
+        return self.observed
+
+    def carried(self, *arguments: Any, **options: Any) -> Estimation:
+        return Estimation.carried(replace(self, observed=None), *arguments, **options)
 
 
 def settled_model(

@@ -59,6 +59,18 @@ def test_a_saved_problem_has_the_same_chances(tmp_path):
     assert cb.plan(loaded.mdp, loaded.reward).values.tolist() == [-0.5, -1, 0]
 
 
+def test_counts_bound_a_chance_only_while_the_targets_are_known(tmp_path):
+    walks = [[(0, 0), (end, 0), (end, None)] for end in [1, 1, 2] * 100]
+    estimate = cb.estimate(cb.Demonstrations(walks), 0.9)
+    problem = pickle.loads(pickle.dumps(cb.reach(estimate.mdp.replace(initial=[1, 0, 0]), 1, 2)))
+    real = cb.certify(problem.mdp, problem.reward).within
+    assert 0.4 < real.value_lower < 2 / 3 < real.value_upper < 0.9
+    cb.save(problem, tmp_path / "saved")
+    loaded = cb.load(tmp_path / "saved")
+    assert loaded.estimation.placements
+    assert cb.certify(loaded.mdp, loaded.reward).within is None
+
+
 def test_a_goal_or_a_hole_of_an_environment_is_reached_by_the_move_that_ends_there():
     mdp, _ = cb.from_gymnasium(gymnasium.make("FrozenLake-v1"), 0.9)
     goal = cb.reach(mdp, [15])
