@@ -216,3 +216,26 @@ def test_the_expert_is_not_taken_to_pay_9999_where_it_was_not_seen(method):
     assert other.forecast().flows[1, 2] < 1e-3
     totals = [p.features.totals(f.forecast().flows) for p, f in ((plain, one), (costly, other))]
     assert totals[1] == pytest.approx(totals[0], abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["no goals", "a gap", "a horizon", "one trip"])
+def test_routes_and_plans_agree_on_the_likelihood_and_its_domain(kind, monkeypatch):
+    demos = ROADS.demos
+    problem = {
+        "no goals": lambda: ROADS.replace(demos=demos.replace(goals=np.full(len(demos), -1))),
+        "a gap": lambda: ROADS.replace(demos=demos.where(demos.step != 1)),
+        "a horizon": lambda: ROADS.replace(demos=demos.where(demos.step < 4)).with_horizon(9),
+        "one trip": lambda: ROADS.replace(demos=demos.select([0])),
+    }[kind]()
+    found = []
+    for size in (0, 10**9):
+        monkeypatch.setattr(switches, "SMALL_PROGRAM", size)
+        oracle = cb.likelihoods.MarginPlanning().objective(problem).oracle
+        for weights in np.random.default_rng(0).normal(0.7, 0.6, (12, 4)):
+            try:
+                found.append(oracle(weights)[0])
+            except cb.UnboundedError as outside:
+                assert outside.cut(weights) > 0
+                found.append(-np.inf)
+    assert found[:12] == pytest.approx(found[12:])
+    assert np.isfinite(found).any()
