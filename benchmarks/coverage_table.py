@@ -14,6 +14,7 @@ from functools import cache, partial
 
 import numpy as np
 import pandas as pd
+from scipy.stats import norm
 
 import cvxbirl as cb
 
@@ -219,6 +220,94 @@ def applied(case, seed):
     return {"weights": holds(table.low, table.high, truth), "forecasts": forecasts}
 
 
+def judged(problem, method, world, truth, seed, draws=False):
+    """The weights from an estimated model, and its forecasts, against the world's."""
+    fit = cb.fit(problem, method, restarts=0)
+    start = world.mdp.start
+
+    def figures(result, model, w):
+        forecast = result.forecast(model, start, weights=w)
+        return [forecast.welfare, *forecast.stationary.sum(axis=1)]
+
+    table = fit.table()
+    true_figures = figures(fit, world, truth)
+    held = holds(*fit.interval(partial(figures, fit, None)), true_figures)
+    found = {"weights": holds(table.low, table.high, truth), "forecasts": held}
+    found |= {"welfare": held[:1], "long-run shares": held[1:]}
+    if draws and seed % DRAWS_EVERY == 0:
+        posterior = cb.sample_posterior(problem, method, DRAWS, 1, seed, workers=1)
+        table, uniform = posterior.table(), world.mdp.uniform_policy
+        found["draws"] = holds(table.low, table.high, truth)
+        reward = world.features.reward(truth)
+        values = cb.plan(world.mdp, reward).values - cb.evaluate(world.mdp, reward, uniform)
+        found["regret bound"] = [start @ values <= posterior.regret_bound(uniform, start=start)]
+    return fit, found
+
+
+@cache
+def on_states():
+    """With features on states, only the transitions tell the actions apart."""
+    mdp = cb.worlds.random_model(8, 2, 3, 2, 0.9, rng=1).mdp
+    return cb.Problem(mdp, None, np.random.default_rng(0).normal(size=(8, 2))), np.array([2, -1.4])
+
+
+def logged(count, steps, seed, draws=True):
+    """A log is all there is: the model is estimated from it."""
+    world, truth = on_states()
+    demos = people(world, truth, count, steps, seed).demos
+    problem = cb.estimate(demos, 0.9, states=range(8), actions=range(2), unseen="open")
+    problem = problem.replace(features=world.features.given)
+    fit, found = judged(problem, "causal-maxent", world, truth, seed, draws)
+    if fit.prior == "Flat()":
+        held = cb.priors.Flat() * cb.priors.Fixed({fit.feature_names[-1]: truth[-1]})
+        smaller = cb.fit(problem, "causal-maxent", prior=held, restarts=0)
+        found[TEST] = [cb.likelihood_ratio(smaller, fit).p_value < 0.05]
+    return found
+
+
+@cache
+def market(boost):
+    """Entry and exit. Demand is an AR(1) in 10 levels, which serving raises by `boost`."""
+    levels, truth = np.arange(1, 11.0), np.array([-2.5, 0.45, 4.0])
+    cuts = np.r_[-np.inf, levels[:-1] + 0.5, np.inf]
+    means = 5.5 + 0.85 * (levels - 5.5)
+    laws = [np.diff(norm.cdf(cuts - means[:, None] - boost * serves), axis=1) for serves in (0, 1)]
+    moves = np.stack([np.kron(law, np.eye(2)[[a, a]]) for a, law in enumerate(laws)], axis=1)
+    features = np.zeros((20, 2, 3))
+    features[:, 1] = np.column_stack([np.ones(20), np.repeat(levels, 2), np.tile([-1, 0], 10)])
+    world = cb.Problem(cb.MDP(moves, 0.95), None, features, ["fixed", "demand", "entry"])
+    return world.replace(reward=world.features.reward(truth)), truth
+
+
+def profit(cells, choice):
+    terms = {"fixed": 1, "demand": cells["demand"], "entry": cells["active"] - 1}
+    return terms | dict(cells.filter(["coin"])) if choice == "1" else {}
+
+
+def firms(count, seed, boost=0.0, coin=False):
+    """Ten years of each firm. With `coin`, the test of a covariate that is a coin's toss."""
+    world, truth = market(boost)
+    demos = cb.worlds.demonstrate(world, count, 10, "soft", rng=seed).demos
+    frame = pd.DataFrame({"firm": demos.trajectory, "year": demos.step, "serves": demos.action})
+    frame["demand"] = demos.state // 2 + 1
+    frame["active"] = demos.state % 2
+    frame["coin"] = np.random.default_rng([seed, 1]).integers(2, size=count)[demos.trajectory]
+    columns = {"id": "firm", "time": "year", "choice": "serves", "discount": 0.95}
+
+    def panel(*state):
+        return cb.from_panel(frame, **columns, state=dict.fromkeys(state), features=profit)
+
+    if not coin:
+        return judged(panel("demand", "active"), "causal-maxent", world, truth, seed)[1]
+    smaller, larger = (
+        cb.fit(panel(*state), "causal-maxent", restarts=0)
+        for state in (["demand", "active"], ["coin", "demand", "active"])
+    )
+    table = larger.table()
+    found = {"weights": holds(table.low, table.high, [*truth, 0])}
+    return found | {TEST: [cb.likelihood_ratio(smaller, larger).p_value < 0.05]}
+
+
 ROWS = {
     "8 weights of ±0.1, 10 × 10": Row(partial(choices, alternating(8, 0.1), 10, 10), quick=True),
     "one weight of 1 among ten, 10 × 10": Row(partial(choices, (1, *[0] * 9), 10, 10)),
@@ -257,6 +346,17 @@ ROWS = {
     "two types whose people differ, 60 × 30": Row(partial(two_types, 60, 30, spread=0.3)),
     "buses, 37 × 116": Row(partial(applied, buses)),
     "a road closure, 200 trips": Row(partial(applied, roads)),
+    "estimated from a log, 50 × 40": Row(partial(logged, 50, 40)),
+    "estimated from a log, 1,000 × 40": Row(partial(logged, 1000, 40)),
+    "estimated from a log, 1 × 2,000": Row(partial(logged, 1, 2000, draws=False)),
+    "estimated from a log, 200 × 10": Row(partial(logged, 200, 10, draws=False), quick=True),
+    "estimated from a panel, 300 firms": Row(partial(firms, 300)),
+    "estimated from a panel, 3,000 firms": Row(partial(firms, 3000)),
+    "estimated, the choice moves demand by 0.5, 300 firms": Row(partial(firms, 300, boost=0.5)),
+    "estimated, the choice moves demand by 0.5, 3,000 firms": Row(partial(firms, 3000, boost=0.5)),
+    "estimated, the choice moves demand by 0.1, 300 firms": Row(partial(firms, 300, boost=0.1)),
+    "estimated, the choice moves demand by 0.1, 3,000 firms": Row(partial(firms, 3000, boost=0.1)),
+    "estimated, a noise covariate, 1,000 firms": Row(partial(firms, 1000, coin=True)),
 }
 
 

@@ -5,12 +5,14 @@ column of a panel. In a row of a table, with the counts n, their sum N and the s
 
     P = (n + a) / (N + κ),    a = κ·pool.
 
-The error is linear in a vector z of independent standard normals, δT = root·z. It has two parts.
+The error is linear in a vector z of independent standard normals, δT = root·z. It has three parts.
 
 - Each independent *unit* of the log (a cluster, a trajectory or a step) counts 1 + z times. That
   moves n, and the pools with it, as resampling would.
 - Each pseudo-count a moves by about √a·z, as under a Dirichlet posterior. This is how far the row
   may really lie from its pool, which shrinking hides from any resampling.
+- The whole log is one more unit. Counting it 0 or 2 times moves every row toward its pool or away,
+  by about the bias of shrinking, which rows share and so does not average out.
 
 Where the slope of a function in T is known, root gives its variance exactly. For any other there
 are REPLICATES changes of T, whose effects' squares add up to the variance on average. The numbers
@@ -156,6 +158,7 @@ class Noise:
         generator = np.random.default_rng(int(name, 16))
         membership, degrees = _units(log, outcomes.shape)
         membership = membership @ sp.diags_array(generator.choice([-1.0, 1], membership.shape[1]))
+        membership = sp.hstack([membership, sp.csr_array(log.copies[:, None])], format="csr")
         factors = outcomes.factors or [_no_factor(len(log.state), len(outcomes.pair))]
         seen = [_picking(factor.seen, factor.table.probabilities.nnz).T for factor in factors]
         counts = [each @ log.copies for each in seen]

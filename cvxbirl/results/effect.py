@@ -15,6 +15,7 @@ import numpy as np
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.model.checks import check_level
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.results import remarks
 from cvxbirl.results.expert import Model
 from cvxbirl.results.forecast import Forecast
 from cvxbirl.results.intervals import Estimate, UndeterminedError, interval
@@ -101,6 +102,8 @@ class Effect:
     def notes(self) -> tuple[str, ...]:
         """What the figures leave in doubt, in words."""
         notes = [self.no_baseline, *self.forecast.notes, self._long_run[1], *self._summary.notes]
+        if not self._summary.frame["low"].isna().all():
+            notes += remarks.on_the_model(self.forecast.setting.mdp)
         if "_by_state" in vars(self):
             notes += self._by_state.notes
         return tuple(dict.fromkeys(filter(None, notes)))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from cvxbirl.model.labels import listing
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.noise import FEWEST_CLUSTERS
 from cvxbirl.model.notes import Note, NoteKind, as_notes
 from cvxbirl.model.problem import Problem
@@ -150,6 +151,13 @@ def unread(problem: Problem, data: Problem) -> list[str]:
     if problem.demos and not data.demos:
         notes.append(f"This method ignores the problem's demonstrations. {_USE_BOTH}")
     return notes
+
+
+def on_the_model(mdp: MDP) -> list[str]:
+    """What intervals in this model make of its transitions, if those are estimated."""
+    if mdp.estimation is not None and mdp.estimation.is_forgetful:
+        return [FORGOTTEN_ESTIMATE]
+    return [ALLOWS_FOR_MODEL] if mdp.variation is not None else []
 
 
 def taken_as_exact(problem: Problem) -> list[str]:
