@@ -94,15 +94,20 @@ def choices(weights, count, steps, seed, spread=0.0, method="causal-maxent"):
         smaller = cb.fit(problem, method, prior=held, restarts=0)
         found[TEST] = [cb.likelihood_ratio(smaller, fit).p_value < 0.05]
     if seed % DRAWS_EVERY == 0:
-        posterior = cb.sample_posterior(problem, method, DRAWS, 1, seed, workers=1)
-        table, uniform = posterior.table(), world.mdp.uniform_policy
-        found["draws"] = holds(table.low, table.high, truth)
-        reward = world.features.reward(truth)
-        regret = world.mdp.start @ (
-            cb.plan(world.mdp, reward).values - cb.evaluate(world.mdp, reward, uniform)
-        )
-        found["regret bound"] = [regret <= posterior.regret_bound(uniform)]
+        found |= judged_draws(problem, method, world, truth, seed)
     return found
+
+
+def judged_draws(problem, method, world, truth, seed):
+    """Whether the draws' intervals held the weights, and their bound a uniform policy's regret."""
+    posterior = cb.sample_posterior(problem, method, DRAWS, 1, seed, workers=1)
+    table, uniform, start = posterior.table(), world.mdp.uniform_policy, world.mdp.start
+    reward = world.features.reward(truth)
+    regret = start @ (cb.plan(world.mdp, reward).values - cb.evaluate(world.mdp, reward, uniform))
+    return {
+        "draws": holds(table.low, table.high, truth),
+        "regret bound": [regret <= posterior.regret_bound(uniform, start=start)],
+    }
 
 
 def alternating(size, magnitude):
@@ -220,27 +225,22 @@ def applied(case, seed):
     return {"weights": holds(table.low, table.high, truth), "forecasts": forecasts}
 
 
-def judged(problem, method, world, truth, seed, draws=False):
-    """The weights from an estimated model, and its forecasts, against the world's."""
-    fit = cb.fit(problem, method, restarts=0)
+def judged(problem, world, truth, seed, kinds):
+    """The fit of an estimated model, and whether its weights and these kinds held the truth."""
+    fit = cb.fit(problem, "causal-maxent", restarts=0)
     start = world.mdp.start
 
-    def figures(result, model, w):
-        forecast = result.forecast(model, start, weights=w)
-        return [forecast.welfare, *forecast.stationary.sum(axis=1)]
+    def figures(model, w):
+        forecast = fit.forecast(model, start, weights=w)
+        return [forecast.welfare, forecast.stationary[:, 1].sum(), forecast.stationary[-1].sum()]
 
     table = fit.table()
-    true_figures = figures(fit, world, truth)
-    held = holds(*fit.interval(partial(figures, fit, None)), true_figures)
-    found = {"weights": holds(table.low, table.high, truth), "forecasts": held}
-    found |= {"welfare": held[:1], "long-run shares": held[1:]}
-    if draws and seed % DRAWS_EVERY == 0:
-        posterior = cb.sample_posterior(problem, method, DRAWS, 1, seed, workers=1)
-        table, uniform = posterior.table(), world.mdp.uniform_policy
-        found["draws"] = holds(table.low, table.high, truth)
-        reward = world.features.reward(truth)
-        values = cb.plan(world.mdp, reward).values - cb.evaluate(world.mdp, reward, uniform)
-        found["regret bound"] = [start @ values <= posterior.regret_bound(uniform, start=start)]
+    found = {"weights": holds(table.low, table.high, truth)}
+    if "forecasts" in kinds:
+        held = holds(*fit.interval(partial(figures, None)), figures(world, truth))
+        found |= {"forecasts": held, "welfare": held[:1], "long-run shares": held[1:]}
+    if "draws" in kinds and seed % DRAWS_EVERY == 0:
+        found |= judged_draws(problem, "causal-maxent", world, truth, seed)
     return fit, found
 
 
@@ -251,13 +251,13 @@ def on_states():
     return cb.Problem(mdp, None, np.random.default_rng(0).normal(size=(8, 2))), np.array([2, -1.4])
 
 
-def logged(count, steps, seed, draws=True):
+def logged(count, steps, seed, kinds=("forecasts", "draws")):
     """A log is all there is: the model is estimated from it."""
     world, truth = on_states()
     demos = people(world, truth, count, steps, seed).demos
     problem = cb.estimate(demos, 0.9, states=range(8), actions=range(2), unseen="open")
     problem = problem.replace(features=world.features.given)
-    fit, found = judged(problem, "causal-maxent", world, truth, seed, draws)
+    fit, found = judged(problem, world, truth, seed, kinds)
     if fit.prior == "Flat()":
         held = cb.priors.Flat() * cb.priors.Fixed({fit.feature_names[-1]: truth[-1]})
         smaller = cb.fit(problem, "causal-maxent", prior=held, restarts=0)
@@ -298,7 +298,7 @@ def firms(count, seed, boost=0.0, coin=False):
         return cb.from_panel(frame, **columns, state=dict.fromkeys(state), features=profit)
 
     if not coin:
-        return judged(panel("demand", "active"), "causal-maxent", world, truth, seed)[1]
+        return judged(panel("demand", "active"), world, truth, seed, ["forecasts"])[1]
     smaller, larger = (
         cb.fit(panel(*state), "causal-maxent", restarts=0)
         for state in (["demand", "active"], ["coin", "demand", "active"])
@@ -348,8 +348,8 @@ ROWS = {
     "a road closure, 200 trips": Row(partial(applied, roads)),
     "estimated from a log, 50 × 40": Row(partial(logged, 50, 40)),
     "estimated from a log, 1,000 × 40": Row(partial(logged, 1000, 40)),
-    "estimated from a log, 1 × 2,000": Row(partial(logged, 1, 2000, draws=False)),
-    "estimated from a log, 200 × 10": Row(partial(logged, 200, 10, draws=False), quick=True),
+    "estimated from a log, 1 × 2,000": Row(partial(logged, 1, 2000, kinds=["forecasts"])),
+    "estimated from a log, 200 × 10": Row(partial(logged, 200, 10, kinds=[]), quick=True),
     "estimated from a panel, 300 firms": Row(partial(firms, 300)),
     "estimated from a panel, 3,000 firms": Row(partial(firms, 3000)),
     "estimated, the choice moves demand by 0.5, 300 firms": Row(partial(firms, 300, boost=0.5)),

@@ -67,10 +67,9 @@ IDENTIFIED_TRANSITIONS = 300_000
 
 # Matrices
 
-# Numbers in one array of the slopes in an estimated model's noise. Past this they are taken in
-# blocks, and added up into fewer columns, but no fewer than leave an error right to about 2%.
-NOISE_NUMBERS = 2_000_000
-FEWEST_NOISE_COLUMNS = 2048
+# Weights times estimated transitions. Past this, the model's part of a standard error comes from
+# random replicates, and is right to about 9%. Intervals are widened to allow for that.
+EXACT_NOISE = 2_000_000
 # Rows of a convex fit's linear program. The simplex is the most exact, and past this the slowest.
 SIMPLEX_ROWS = 5000
 # Entries of the program for a robust policy. The simplex gives cleaner policies up to here.

@@ -24,6 +24,10 @@ LONGEST = 6  # decisions in an episode
 @cache
 def original(name):
     """Every move leads to a later state, so that a long horizon never binds."""
+    if name == "estimated":
+        given = original("plenty")
+        log = cb.estimate(given.demos, 0.9, ENDS, range(STATES), range(ACTIONS), "closed")
+        return given.replace(mdp=log.mdp.replace(initial=given.mdp.initial))
     rng, has_goals = np.random.default_rng(5), name == "trips"
     moves = np.zeros((STATES, ACTIONS, STATES))
     for state, action in np.ndindex(6, 3):
@@ -289,6 +293,8 @@ ANSWERS = {
     "reach": of_reach,
 }
 ROWS = [
+    ("estimated", "fit causal-maxent"),
+    ("estimated", "likelihood ratio"),
     *(("plenty", answer) for answer in ANSWERS),
     *((problem, "fit mmp") for problem in ("thin", "trips")),
     *((problem, "feature expectations of apprenticeship") for problem in ("thin", "trips")),
@@ -318,6 +324,8 @@ MATTERS = {
     ("rescaling*", "* mmp"): "its penalty is on the weights, as published",
     ("rescaling*", "* ng-russell-paper"): "it too has the simplex for its prior",
     ("an unused*", "* reach"): "a chance takes no account of costs, so the action may be used",
+    ("renumbering", "estimated *"): "it builds a new model, which counts as given",
+    ("an unused*", "estimated *"): "likewise",
     ("counts*", "* comparison"): "the same seed holds out other copies",
 }
 # These may move an answer only a little: by at most a twentieth of its largest entry, or of 1.

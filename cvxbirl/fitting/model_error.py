@@ -55,7 +55,8 @@ class Sensitivity:
         choices = self._choices
         degrees = variation.degrees
         if isinstance(choices, SoftmaxPoint):
-            root = self._exact_root(choices, bread)
+            root, is_exact = self._root_of_choices(choices, bread)
+            degrees = degrees if is_exact else min(degrees, REPLICATES)
         elif isinstance(choices, ComparisonPoint):  # a judge sees what happened, not its chance
             root = np.zeros((len(gradients), REPLICATES))
         else:
@@ -76,23 +77,26 @@ class Sensitivity:
         if variation is None:
             return np.zeros(REPLICATES)
         slopes = choices.transition_slopes(self.weights)
-        return dealt(variation.root(slopes[:, None], REPLICATES))[0]
+        return dealt(variation.root(slopes[:, None]))[0]
 
     @property
     def _choices(self) -> Point:
         return self.point.choices if isinstance(self.point, SumPoint) else self.point
 
-    def _exact_root(self, choices: SoftmaxPoint, directions: Array) -> Array:
-        """Of the covariance of the gradient along these (K, m) directions, a few at a time."""
+    def _root_of_choices(self, choices: SoftmaxPoint, directions: Array) -> tuple[Array, bool]:
+        """Of the covariance of the gradient along these (K, m) directions; and whether it is exact.
+
+        For many directions in a large model it is the replicates. Those leave out how δT moves the
+        gradient through the residuals of the choices, which average to zero.
+        """
         variation = choices.objective.stacked.mdp.variation
         count = directions.shape[1]
         if variation is None:  # the goals close every pair that is left to chance
-            return np.zeros((count, REPLICATES))
-        widest = max(switches.NOISE_NUMBERS // count, switches.FEWEST_NOISE_COLUMNS)
-        at_a_time = max(1, switches.NOISE_NUMBERS // variation.transitions.nnz)
-        blocks = np.split(directions, range(at_a_time, count, at_a_time), axis=1)
-        slopes = (choices.transition_slopes_along(self.weights, block) for block in blocks)
-        return np.vstack([variation.root(own, widest) for own in slopes])
+            return np.zeros((count, REPLICATES)), True
+        if count * variation.size <= switches.EXACT_NOISE:
+            return variation.root(choices.transition_slopes_along(self.weights, directions)), True
+        rewards = variation.expectations(choices.arrival_worth(self.weights))
+        return choices.changes_along(directions)[0].T @ rewards, False
 
     def _point_in(self, problem: Problem) -> Point:
         objective = self.likelihood.objective(problem)

@@ -252,21 +252,25 @@ class SoftmaxPoint(ChoicePoint):
         s'. So the slope is ρ(s, a)·U(s'), where ρ is the slope in the reward.
         """
         moves = self.region.features.mdp.transitions
-        return self._reward_slope[entry_rows(moves)] * self._arrival_worth(weights)[moves.indices]
+        return self._reward_slope[entry_rows(moves)] * self.arrival_worth(weights)[moves.indices]
 
     def transition_slopes_along(self, weights: Array, directions: Array) -> Array:
         """(entries, m): the change in `transition_slopes` as the weights move, (K, m)."""
-        region = self.region
-        mdp = region.features.mdp
-        moves = mdp.transitions
-        values = region.resolvent.solve(region.earned @ directions)
-        q = region.features.matrix @ directions + mdp.discount * (moves @ values)
-        worth = mdp.discount * (values + self._on_arrival @ directions)
-        reward_slope = self._reward_slope_change(q.reshape(*mdp.shape, -1))
+        moves = self.region.features.mdp.transitions
         pair = entry_rows(moves)
-        slopes = reward_slope[pair] * self._arrival_worth(weights)[moves.indices, None]
+        reward_slope, worth = self.changes_along(directions)
+        slopes = reward_slope[pair] * self.arrival_worth(weights)[moves.indices, None]
         slopes += self._reward_slope[pair, None] * worth[moves.indices]
         return slopes
+
+    def changes_along(self, directions: Array) -> tuple[Array, Array]:
+        """The changes in ρ, (S*A, m), and in U, (S, m), as the weights move, (K, m)."""
+        region = self.region
+        mdp = region.features.mdp
+        values = region.resolvent.solve(region.earned @ directions)
+        q = region.features.matrix @ directions + mdp.discount * (mdp.transitions @ values)
+        worth = mdp.discount * (values + self._on_arrival @ directions)
+        return self._reward_slope_change(q.reshape(*mdp.shape, -1)), worth
 
     def _reward_slope_change(self, q_change: Array) -> Array:
         """(S*A, m): the change in ρ, for (S, A, m) changes in Q.
@@ -294,7 +298,7 @@ class SoftmaxPoint(ChoicePoint):
         slope[self.visited.states] += self.slope
         return slope.ravel()
 
-    def _arrival_worth(self, weights: Array) -> Array:
+    def arrival_worth(self, weights: Array) -> Array:
         """U, (S,): the discounted value of a state, or what ending there earns."""
         discount = self.region.features.mdp.discount
         return discount * (self.valuation.values + self._on_arrival @ weights)

@@ -25,12 +25,12 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, incidence
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
 
 if TYPE_CHECKING:
     from cvxbirl.model.demonstrations import Demonstrations
@@ -214,6 +214,22 @@ class Noise:
         counts = mass + self._in_row.centred(self.feeds.T @ (self.draws_on.T @ pools))
         return np.vstack([self.scatter[:, None] * mass, self.units.T @ counts])
 
+    def replicates_of(self, slopes: Sparse) -> Array:
+        """(c, REPLICATES): how functions with these sparse (entries, c) slopes change under each.
+
+        Where each function reads one pair, this costs as much as a few calls with one column.
+        """
+        cells = len(self.row)
+        z = _picking(np.arange(self.size) % REPLICATES, REPLICATES)
+        counts = self.units @ z[cells:]
+        logs = self._in_pair.transposed(_scaled(self.probability, slopes))
+        mass = _scaled(1 / self.mass, self._in_row.transposed(self.used.T @ logs))
+        pools = self._in_pool.transposed(_scaled(self.pseudo, mass)).T @ self.draws_on
+        rows = self._in_row
+        surprises = self.feeds @ counts - (self.feeds @ rows.spread) @ (rows.sums @ counts)
+        own = mass.T @ (counts + _scaled(self.scatter, z[:cells]))
+        return own.toarray() + pools @ surprises.toarray()
+
     def compact(self) -> Noise:
         """With the same replicates, but with the units of each added up, for a small file."""
         if self.units.shape[1] <= REPLICATES:
@@ -244,14 +260,23 @@ class _Centring:
     def __init__(self, group: Array, weights: Array) -> None:
         totals = np.bincount(group, weights)
         self.group = group
-        self.shares = (weights / np.where(totals > 0, totals, 1)[group])[:, None]
-        self.sums = _picking(group, len(totals)).T
+        members = _picking(group, len(totals))
+        self.sums = sp.csr_array(members.T)  # (groups, values)
+        # (values, groups): each value's share of its group's weight
+        self.spread = _scaled(weights / np.where(totals > 0, totals, 1)[group], members)
 
     def centred(self, values: Array) -> Array:
-        return values - (self.sums @ (self.shares * values))[self.group]
+        return values - (self.spread.T @ values)[self.group]
 
-    def transposed(self, slopes: Array) -> Array:
-        return slopes - self.shares * (self.sums @ slopes)[self.group]
+    def transposed(self, slopes: Any) -> Any:
+        """For dense or sparse slopes."""
+        return slopes - self.spread @ (self.sums @ slopes)
+
+
+def _scaled(factors: Array, matrix: Any) -> Sparse:
+    """Each row times its factor."""
+    matrix = sp.csr_array(matrix)
+    return with_data(matrix, matrix.data * factors[entry_rows(matrix)])
 
 
 def _units(log: Demonstrations, shape: tuple[int, int]) -> tuple[Sparse, float]:
@@ -300,5 +325,6 @@ def _no_factor(decisions: int, entries: int) -> Factor:
 
 def _picking(chosen: Array, width: int) -> Sparse:
     """The matrix with a 1 in each row's chosen column, and none for NONE."""
-    rows = np.flatnonzero(chosen != NONE)
-    return incidence(rows, chosen[rows], (len(chosen), width))
+    has_one = chosen != NONE
+    starts = np.append(0, np.cumsum(has_one))
+    return sp.csr_array((np.ones(starts[-1]), chosen[has_one], starts), shape=(len(chosen), width))

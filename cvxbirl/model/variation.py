@@ -68,20 +68,32 @@ class Variation:
         pair = entry_rows(moves)
         return with_data(moves, data / np.bincount(pair, data)[pair])
 
-    def root(self, slopes: Array, widest: int) -> Array:
+    @property
+    def size(self) -> int:
+        """The numbers that `root` holds at once for each function."""
+        return max(self.transitions.nnz, sum(noise.size for noise, _ in self.parts))
+
+    def root(self, slopes: Array) -> Array:
         """(c, m) L, with LLᵀ the covariance of functions with these (stored entries, c) slopes.
 
-        Column j is a part of replicate j mod REPLICATES. Where an estimate would have more than
-        `widest` columns they are added up in turn, which keeps LLᵀ on average.
+        Column j is a part of replicate j mod REPLICATES.
         """
-        blocks = []
-        for noise, places in self.parts:
-            width = REPLICATES * -(-min(noise.size, widest) // REPLICATES)
-            blocks.append(dealt(noise.pull_back(places.T @ slopes).T, width))
-        return np.hstack(blocks)
+        roots = [noise.pull_back(places.T @ slopes).T for noise, places in self.parts]
+        return np.hstack([_in_whole_rounds(root) for root in roots])
+
+    def expectations(self, values: Array) -> Array:
+        """(S*A, REPLICATES): how T·values changes under each replicate."""
+        moves = self.transitions
+        entries = values[moves.indices], np.arange(moves.nnz), moves.indptr
+        slopes = sp.csr_array(entries, shape=(moves.shape[0], moves.nnz))
+        changes = [noise.replicates_of((slopes @ places).T) for noise, places in self.parts]
+        return np.sum(changes, axis=0)
 
 
-def dealt(columns: Array, width: int = REPLICATES) -> Array:
-    """The columns dealt out in turn to so many, and added up. By default, a root's replicates."""
-    padded = np.pad(columns, ((0, 0), (0, -columns.shape[1] % width)))
-    return padded.reshape(len(columns), -1, width).sum(axis=1)
+def dealt(root: Array) -> Array:
+    """(c, REPLICATES): a root's columns, dealt out to the replicates in turn and added up."""
+    return _in_whole_rounds(root).reshape(len(root), -1, REPLICATES).sum(axis=1)
+
+
+def _in_whole_rounds(root: Array) -> Array:
+    return np.pad(root, ((0, 0), (0, -root.shape[1] % REPLICATES)))

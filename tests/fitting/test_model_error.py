@@ -59,7 +59,7 @@ def test_a_chance_has_the_binomial_variance_however_the_log_is_cut(count, steps)
         states[:, step] = flips[:, step] < np.where(states[:, step - 1], 0.9, 0.3)
     variation = cb.estimate(np.stack([states, 0 * states], axis=2), 0.9).mdp.variation
     from_zero = states[:, 1:][states[:, :-1] == 0]
-    root = variation.root(np.eye(4)[:, [1]], 10**6)
+    root = variation.root(np.eye(4)[:, [1]])
     assert np.sum(root**2) == pytest.approx(from_zero.var() / len(from_zero), rel=0.05)
 
 
@@ -92,6 +92,18 @@ def test_the_slopes_in_the_transitions_are_those_of_finite_differences(name, met
     moves = sensitivity.error(np.eye(2), np.eye(2)).moves
     assert np.abs(moves).max() > 0.1
     assert moves == pytest.approx(sensitivity.gradient_replicates(), abs=0.01 * np.abs(moves).max())
+
+
+@pytest.mark.parametrize("name", ["history", "stack"])
+def test_a_large_model_takes_its_error_from_the_replicates(name, monkeypatch):
+    mdp = BUILT[name].mdp
+    values = np.random.default_rng(0).normal(size=mdp.n_states)
+    moved = [mdp.varied(variant / 1000).transitions @ values for variant in np.eye(REPLICATES)]
+    expected = 1000 * (np.array(moved) - mdp.transitions @ values).T
+    assert mdp.variation.expectations(values) == pytest.approx(expected, abs=1e-8)
+    exact = fitted(BUILT[name]).standard_errors
+    monkeypatch.setattr(switches, "EXACT_NOISE", 0)
+    assert fitted(BUILT[name]).standard_errors == pytest.approx(exact, rel=0.2)
 
 
 def test_the_weights_move_as_a_fit_under_each_variant_would():
