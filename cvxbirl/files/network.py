@@ -195,7 +195,10 @@ class _Roads:
         goals = len(self.links) + self.head[link[arrives]]
         following = np.where(arrives, goals[trip], np.roll(link, -1))
         return from_log(
-            *(column[seen] for column in (trip, step, link, action)),
+            trip[seen],
+            step[seen],
+            link[seen],
+            action[seen],
             goals,
             trips.names,
             trips.counts(),

@@ -100,7 +100,7 @@ class PanelEstimator:
         laws = [estimate_law(moves, column, own, sizes) for column, own in enumerate(chosen)]
         pairs = np.flatnonzero(self.offered & ~self.final)
         made = product(laws, *np.divmod(pairs, len(self.final)))
-        kept = self.offered.any(axis=1)[made.successor]  # nothing enters a closed state
+        kept = self.offered.sum(axis=1)[made.successor] > 0  # nothing enters a closed state
         pair = pairs[made.pair[kept]]
         others = self._other_entries(log, made, np.setdiff1d(pairs, pair), move != NONE)
         factors = []

@@ -55,7 +55,7 @@ def tilted(base: Sparse, moves: Moves, column: int, n_choices: int) -> list[Spar
     starts = base.indptr[:-1]
     tilts = np.zeros(n_choices)
     common = base.data
-    is_seen = counts.any(axis=0)[row]
+    is_seen = counts.sum(axis=0)[row] > 0
     for _ in range(ROUNDS):
         exponents = (tilts[:, None] - tilts @ mix)[:, row] * step
         exponents -= np.maximum.reduceat(exponents, starts, axis=1)[:, row]
