@@ -17,7 +17,7 @@ from scipy.sparse import csgraph
 
 from cvxbirl.model import graph
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
-from cvxbirl.proofs.classes import END, distinct_rows
+from cvxbirl.proofs.classes import END, distinct_rows, singletons
 from cvxbirl.proofs.exact import ExactPolicy, ExactRows
 from cvxbirl.proofs.limits import OutOfReach
 
@@ -63,6 +63,19 @@ def exact_values(
     Raises:
         OutOfReach: if the solve would pass the budget or another limit.
     """
+    try:
+        return _by_classes(policy, classes, budget, closed)
+    except OutOfReach as refusal:
+        # To merge states can close loops, and so make a block where the states have none.
+        block_of = csgraph.connected_components(policy.links, connection="strong")[1]
+        if refusal.limit.kind != "budget" or _work(block_of) >= budget.work:
+            raise
+    return _by_classes(policy, singletons(policy.model.mdp.ends), budget, closed)
+
+
+def _by_classes(
+    policy: ExactPolicy, classes: Array, budget: Budget, closed: Array | None
+) -> Solved | None:
     rows = policy.rows
     if closed is not None:
         rows = rows.select(np.flatnonzero(closed[rows.state]))
@@ -204,8 +217,7 @@ class _System:
             )
 
     def _past_budget(self) -> OutOfReach:
-        sizes = np.bincount(self.block_of).astype(float)
-        needed = max(1, math.ceil(np.cbrt((sizes[sizes > 1] ** 3).sum())))
+        needed = max(1, math.ceil(np.cbrt(_work(self.block_of))))
         return OutOfReach(
             "budget",
             f"Ties need an exact solve that is past the budget of {self.budget.states:,}. It "
@@ -233,6 +245,12 @@ class _Equation:
             else:
                 self.terms[other] = self.terms.get(other, 0) + factor * amount
         return factor.height_bits()
+
+
+def _work(block_of: Array) -> float:
+    """Of solving each block as a dense matrix."""
+    sizes = np.bincount(block_of).astype(float)
+    return float((sizes[sizes > 1] ** 3).sum())
 
 
 def _adds_terms(users: Array | int, terms: Array | int) -> Array | bool:
