@@ -259,9 +259,12 @@ def of_certificate(case):
     mdp, reward = case.problem.mdp, case.problem.reward
     first = np.where(mdp.ends, 0, case.actions[0])
     best, plain = (cb.certify(mdp, reward, policy) for policy in (best_policy(case.problem), first))
+    found = cb.certify(mdp, reward)
+    within = cb.certify(mdp, reward, first, within=cb.Intervals.around(mdp, 0))
     return {
-        "verdicts": [best.verdict == "optimal", plain.verdict == "suboptimal"],
-        "regret": plain.regret_upper,
+        "verdicts": [best.verdict == found.verdict == "optimal", plain.verdict == "suboptimal"],
+        "regret": [plain.regret_upper, within.regret_upper],
+        "value lost": found.value_lower - plain.value_upper,
     }
 
 

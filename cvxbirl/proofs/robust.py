@@ -58,7 +58,7 @@ def bound_above(rows: UncertainRows, goal: Goal) -> Array | None:
         if raised is None:
             break
         bound = whole_numbers(np.ceil(raised * rows.scale))
-        if (_backup(rows, goal, bound) <= bound).all():
+        if lies_above(rows, goal, bound):
             return bound
     return _swept(rows, goal, values, size)
 
@@ -67,6 +67,11 @@ def bound_below(rows: UncertainRows, payoff: Payoff, policy: Array) -> Array | N
     """Whole numbers below the policy's values in every model."""
     opposite = bound_above(rows, Goal(-payoff, policy))
     return None if opposite is None else -opposite
+
+
+def lies_above(rows: UncertainRows, goal: Goal, bound: Array) -> bool:
+    """Whether x >= Hx, exactly."""
+    return bool((_backup(rows, goal, bound) <= bound).all())
 
 
 def _backup(rows: UncertainRows, goal: Goal, values: Array) -> Array:

@@ -90,6 +90,17 @@ def test_the_actions_of_a_target_do_not_leave_the_verdict_open():
     assert (found.verdict, found.policy[0]) == ("optimal", 1)
 
 
+def test_a_mistake_that_is_not_worth_reaching_leaves_the_start_optimal():
+    moves = np.zeros((3, 2, 3))
+    moves[0] = [[0.5, 0, 0.5], [0, 1, 0]]
+    moves[1, :, 2] = 1
+    mdp = cb.MDP(moves, 0.9, [1, 0, 0], [2])
+    case = mdp, [[1, -5], [0, 1], [0, 0]], [0, 0, 0]
+    intervals = cb.Intervals.around(mdp, 0.05)
+    assert cb.certify(*case, within=intervals).verdict == "suboptimal"
+    assert cb.certify(*case, within=intervals, from_initial=True).verdict == "optimal"
+
+
 def test_a_policy_that_may_never_end_gets_no_bound():
     mdp = cb.MDP([[[0.9, 0.1]], [[0, 0]]], 1, terminal=[1])
     found = cb.certify(mdp, [-1, 0], within=cb.Intervals.around(mdp, 0.1))
