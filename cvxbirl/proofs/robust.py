@@ -52,14 +52,19 @@ def bound_above(rows: UncertainRows, goal: Goal) -> Array | None:
     values = search.solve(0.0)
     if values is None:
         return None
+    plain = whole_numbers(np.ceil(values * rows.scale))
+    if _lies_above(rows, goal, plain):  # the floats happen to be exact
+        return plain
     size = largest(values) or 1 / rows.scale
     for share in BONUSES:
         raised = search.solve(share * size)
         if raised is None:
             break
         bound = whole_numbers(np.ceil(raised * rows.scale))
-        if lies_above(rows, goal, bound):
-            return bound
+        # A state worth 0 seldom needs the bonus, and a chance of exactly 0 is worth proving.
+        for candidate in (np.where(values == 0, 0, bound), bound):
+            if _lies_above(rows, goal, candidate):
+                return candidate
     return _swept(rows, goal, values, size)
 
 
@@ -69,7 +74,7 @@ def bound_below(rows: UncertainRows, payoff: Payoff, policy: Array) -> Array | N
     return None if opposite is None else -opposite
 
 
-def lies_above(rows: UncertainRows, goal: Goal, bound: Array) -> bool:
+def _lies_above(rows: UncertainRows, goal: Goal, bound: Array) -> bool:
     """Whether x >= Hx, exactly."""
     return bool((_backup(rows, goal, bound) <= bound).all())
 

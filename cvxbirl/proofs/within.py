@@ -22,12 +22,10 @@ from cvxbirl.proofs.exact import overall
 from cvxbirl.proofs.intervals import Intervals
 from cvxbirl.proofs.mistakes import MAX_MISTAKES, Mistake, Mistakes
 from cvxbirl.proofs.regret import best_in_each_state, best_policy
-from cvxbirl.proofs.robust import Goal, bound_above, bound_below, lies_above
+from cvxbirl.proofs.robust import Goal, bound_above, bound_below
 from cvxbirl.proofs.tolerance import ByState
 from cvxbirl.proofs.uncertain import LEAST, MOST, UncertainRows
 from cvxbirl.proofs.wording import outward
-
-ONLY_BONUS = 10**9  # a loss so many times below the largest is guessed to be 0
 
 
 @dataclass(eq=False)
@@ -175,13 +173,8 @@ def _losses(proof: ProvedWithin, rows: UncertainRows, endless: bool) -> Array | 
     gains[_taken_for_certain(rows, policy)] = 0
     if (gains <= 0).all():
         return np.zeros(len(low), object)
-    goal = Goal(rows.paying(gains))
-    losses = bound_above(rows, goal)
-    if losses is None or (losses < 0).any():
-        return None
-    # Where no gain is worth the way to it, the bound holds only the search's bonus.
-    cleared = np.where(losses * ONLY_BONUS < losses.max(), 0, losses)
-    return cleared if lies_above(rows, goal, cleared) else losses
+    losses = bound_above(rows, Goal(rows.paying(gains)))
+    return None if losses is None or (losses < 0).any() else losses
 
 
 def _taken_for_certain(rows: UncertainRows, policy: Array) -> Array:

@@ -101,6 +101,15 @@ def test_a_mistake_that_is_not_worth_reaching_leaves_the_start_optimal():
     assert cb.certify(*case, within=intervals, from_initial=True).verdict == "optimal"
 
 
+def test_a_crash_that_no_model_allows_has_a_chance_of_exactly_0():
+    moves = np.zeros((4, 2, 4))
+    moves[0] = [[0.3, 0, 0.7, 0], [0, 1, 0, 0]]
+    moves[1] = [0, 0, 0.9, 0.1]
+    problem = cb.reach(cb.MDP(moves, 1, [1, 0, 0, 0], [2, 3]), [3], minimise=True)
+    found = cb.certify(problem.mdp, problem.reward, within=cb.Intervals.around(problem.mdp, 0.05))
+    assert found.value_lower == found.value_upper == 0
+
+
 def test_a_policy_that_may_never_end_gets_no_bound():
     mdp = cb.MDP([[[0.9, 0.1]], [[0, 0]]], 1, terminal=[1])
     found = cb.certify(mdp, [-1, 0], within=cb.Intervals.around(mdp, 0.1))
