@@ -15,7 +15,7 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.estimation import UNSEEN, Estimation, Source, observed_steps
+from cvxbirl.model.estimation import UNSEEN, Estimation, Estimator, Source, observed_steps
 from cvxbirl.model.labels import as_labels, choice, listing
 from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.noise import Factor, Outcomes
@@ -108,27 +108,22 @@ def estimate_problem(
         stops_are_cuts: `terminal` is known to be complete, so a trajectory that stops elsewhere
             was only cut short.
     """
-    log = _Observations(demos, states, actions, np.isin(np.arange(len(states)), terminal))
-    unseen = None if unseen is None else choice(unseen, UNSEEN, "value of unseen")
-    offered = log.available(unseen, available, stops_are_cuts)
-    live = log.ends | offered.any(axis=1)
-    estimator = LogEstimator(offered, live, tuple(_grids(coordinates, log.ends)), successors)
+    ends = np.isin(np.arange(len(states)), terminal)
+    log = Observations(demos, states, actions, ends, unseen)
+    offered = log.available(available, stops_are_cuts)
+    live = ends | offered.any(axis=1)
+    estimator = LogEstimator(offered, live, tuple(_grids(coordinates, ends)), successors)
     outcomes, pools = estimator.with_pools(demos)
-    estimation = Estimation.of(demos, estimator, outcomes, log.fate_of_unseen(unseen, offered))
-    mdp = MDP(
-        outcomes.transitions,
-        discount,
-        terminal=log.ends | ~live,
-        states=states,
-        actions=actions,
-        counts=True,
-        endless=endless,
-        estimation=estimation,
-    )
-    notes = log.notes(offered, pools)
-    if estimation.unseen == "closed":
-        notes.append(SEEN_ONLY)
-    return Problem(mdp, demos, notes=notes)
+    mdp = log.model(offered, estimator, outcomes, discount, endless)
+    return Problem(mdp, demos, notes=log.notes(offered, [_pools_note(pools, actions)]))
+
+
+def _pools_note(pools: dict[int, str], actions: Sequence[str]) -> Note:
+    described = [f'"{actions[action]}": {pool}' for action, pool in pools.items()]
+    if len(described) > NOTED_ACTIONS:
+        described[NOTED_ACTIONS:] = [f"and so on for {len(pools) - NOTED_ACTIONS} more"]
+    shrinkage = f"Each action's outcomes are shrunk toward a pool. {'; '.join(described)}."
+    return Note(shrinkage, NoteKind.POOLS, POOLS_IN_SHORT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,12 +224,19 @@ def ranks(states: Sequence[str], terminal: Array) -> Array:
     return np.argsort(np.argsort(values, kind="stable"))[:, None]
 
 
-class _Observations:
-    """What the demonstrations show of each pair."""
+class Observations:
+    """What the demonstrations show of each pair, and what every estimate makes of that."""
 
     def __init__(
-        self, demos: Demonstrations, states: Sequence[str], actions: Sequence[str], ends: Array
+        self,
+        demos: Demonstrations,
+        states: Sequence[str],
+        actions: Sequence[str],
+        ends: Array,
+        unseen: str | None,
     ) -> None:
+        self.demos = demos
+        self.unseen = None if unseen is None else choice(unseen, UNSEEN, "value of unseen")
         self.states = states
         self.actions = actions
         self.ends = ends
@@ -251,8 +253,9 @@ class _Observations:
         self.acted = self.chosen.any(axis=1)
         self.stops = (self.moves.sum(axis=0) > 0) & ~self.acted & ~ends
 
-    def available(self, unseen: str | None, known: Array | None, stops_are_cuts: bool) -> Array:
+    def available(self, known: Array | None, stops_are_cuts: bool) -> Array:
         """The (S, A) mask of available pairs. Refuses a log that leaves it in doubt."""
+        unseen = self.unseen
         possible = np.ones_like(self.chosen) if known is None else known | self.chosen
         if known is None and unseen != "open" and not stops_are_cuts:
             self._refuse_stops(self.stops, 'pass unseen="open" (--unseen open)')
@@ -263,14 +266,36 @@ class _Observations:
             possible = self.chosen | (possible & self.stops[:, None])
         return possible & ~self.ends[:, None]
 
-    def fate_of_unseen(self, asked: str | None, offered: Array) -> str | None:
-        """`Estimation.unseen`, given the caller's `unseen` and the mask of available pairs."""
-        if asked == "closed" and not offered[self.acted].all():
+    def model(
+        self,
+        offered: Array,
+        estimator: Estimator,
+        outcomes: Outcomes,
+        discount: float,
+        endless: str | None,
+    ) -> MDP:
+        """The model of the outcomes that this estimator gave for the available pairs."""
+        return MDP(
+            outcomes.transitions,
+            discount,
+            terminal=~offered.any(axis=1),
+            states=self.states,
+            actions=self.actions,
+            counts=True,
+            endless=endless,
+            estimation=Estimation.of(
+                self.demos, estimator, outcomes, self._fate_of_unseen(offered)
+            ),
+        )
+
+    def _fate_of_unseen(self, offered: Array) -> str | None:
+        """`Estimation.unseen`, given the mask of available pairs."""
+        if self.unseen == "closed" and not offered[self.acted].all():
             return "closed"
         return "open" if (offered & ~self.chosen).any() else None
 
-    def notes(self, offered: Array, pools: dict[int, str]) -> list[Note]:
-        """The evidence for the estimate, each action's pool, and any trajectories cut short."""
+    def notes(self, offered: Array, on_method: list[Note]) -> list[Note]:
+        """The evidence for the estimate, the estimator's notes, and trajectories cut short."""
         support = self.moves.sum(axis=1)[offered.ravel()]
         evidence = (
             f"The model is estimated from {support.sum():.12g} observed steps. Of its "
@@ -278,20 +303,15 @@ class _Observations:
             f"{THIN} observations and {(support == 0).sum()} on none. "
             f"Unavailable pairs: {(~offered[~self.ends]).sum()}."
         )
-        described = [f'"{self.actions[action]}": {pool}' for action, pool in pools.items()]
-        if len(described) > NOTED_ACTIONS:
-            described[NOTED_ACTIONS:] = [f"and so on for {len(pools) - NOTED_ACTIONS} more"]
-        shrinkage = f"Each action's outcomes are shrunk toward a pool. {'; '.join(described)}."
-        notes = [
-            Note(evidence, NoteKind.ESTIMATED),
-            Note(shrinkage, NoteKind.POOLS, POOLS_IN_SHORT),
-        ]
+        notes = [Note(evidence, NoteKind.ESTIMATED), *on_method]
         if self.stops.any():
             cut_short = (
                 f"Trajectories stop in state {self._listing(self.stops)}, where no action is ever "
                 "taken. They are read as cut short. If episodes end there, list it in `terminal`."
             )
             notes.append(Note(cut_short, NoteKind.CUT_SHORT))
+        if self._fate_of_unseen(offered) == "closed":
+            notes.append(SEEN_ONLY)
         return notes
 
     def _refuse_stops(self, stops: Array, remedy: str) -> None:

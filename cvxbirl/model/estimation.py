@@ -37,7 +37,13 @@ if TYPE_CHECKING:
 
 UNSEEN = ("open", "closed")
 # The notes that describe an estimate, and so leave a problem with it.
-NOTES_ON_ESTIMATE = (NoteKind.ESTIMATED, NoteKind.POOLS, NoteKind.CUT_SHORT, NoteKind.UNSEEN_CLOSED)
+NOTES_ON_ESTIMATE = (
+    NoteKind.ESTIMATED,
+    NoteKind.LAWS,
+    NoteKind.POOLS,
+    NoteKind.CUT_SHORT,
+    NoteKind.UNSEEN_CLOSED,
+)
 
 
 class Estimator(Protocol):

@@ -20,7 +20,7 @@ import scipy.sparse as sp
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.noise import ShrunkTable
 from cvxbirl.model.parents import Moves, Parents
-from cvxbirl.model.pools import POOL_WIDTH, _best_strength, shrunk_table
+from cvxbirl.model.pools import POOL_WIDTH, best_strength, shrunk_table
 from cvxbirl.model.tilting import tilted
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows
 from cvxbirl.numerics.contingency import representatives
@@ -208,7 +208,7 @@ def _shrunk(counts: Sparse, pool: Sparse, evidence: Array) -> tuple[Sparse, floa
     Args:
         evidence: the count behind each row's pool, which a step leaves when it is left out.
     """
-    strength = _best_strength(counts, sp.diags_array(evidence) @ pool)[1]
+    strength = best_strength(counts, sp.diags_array(evidence) @ pool)[1]
     amounts = np.where(counts.sum(axis=1) > 0, strength, 1)
     table = compressed(counts + sp.diags_array(amounts) @ pool)
     table.data /= table.sum(axis=1)[entry_rows(table)]

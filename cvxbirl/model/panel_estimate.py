@@ -11,9 +11,8 @@ from typing import ClassVar
 import numpy as np
 
 from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.estimate import NOTED_ACTIONS, SEEN_ONLY, _Observations
-from cvxbirl.model.estimation import UNSEEN, Estimation
-from cvxbirl.model.labels import choice, listing
+from cvxbirl.model.estimate import NOTED_ACTIONS, Observations
+from cvxbirl.model.labels import listing
 from cvxbirl.model.laws import MAX_MOVES, Law, Product, estimate_law, product
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.noise import Factor, Outcomes
@@ -45,27 +44,11 @@ def estimate_panel(
 ) -> tuple[MDP, list[Note]]:
     """The model and its notes. `grid` has each column's number of levels."""
     shape = tuple(grid.values())
-    log = _Observations(demos, states, actions, np.arange(len(states)) >= math.prod(shape))
-    unseen = None if unseen is None else choice(unseen, UNSEEN, "value of unseen")
-    offered = log.available(unseen, available, stops_are_cuts=True)
+    log = Observations(demos, states, actions, np.arange(len(states)) >= math.prod(shape), unseen)
+    offered = log.available(available, stops_are_cuts=True)
     estimator = PanelEstimator(offered, final, tuple(grid), shape, parents)
     outcomes, on_laws = estimator.with_notes(demos, actions)
-    estimation = Estimation.of(demos, estimator, outcomes, log.fate_of_unseen(unseen, offered))
-    mdp = MDP(
-        outcomes.transitions,
-        discount,
-        terminal=~offered.any(axis=1),
-        states=states,
-        actions=actions,
-        counts=True,
-        endless=endless,
-        estimation=estimation,
-    )
-    evidence, _, *others = log.notes(offered, {})
-    notes = [evidence, *on_laws, *others]
-    if estimation.unseen == "closed":
-        notes.append(SEEN_ONLY)
-    return mdp, notes
+    return log.model(offered, estimator, outcomes, discount, endless), log.notes(offered, on_laws)
 
 
 @dataclass(frozen=True, eq=False)

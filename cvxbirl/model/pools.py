@@ -134,7 +134,7 @@ def shrink(
     pools = list(_pools(counts, all_counts, np.flatnonzero(offered), live, grids))
     # In this order, the pool for unseen pairs also wins a tie for the seen ones.
     pools.sort(key=lambda named: -round(_unseen_score(counts, named[1]), DIGITS))
-    fits = [(*_best_strength(counts, pool), name, pool) for name, pool in pools]
+    fits = [(*best_strength(counts, pool), name, pool) for name, pool in pools]
     _, strength, name, pool = max(fits, key=lambda fit: round(fit[0], DIGITS))
     seen = counts.sum(axis=1) > 0
     outcomes = counts + _scaled(pool, seen * _ratio(strength, pool.sum(axis=1), 0))
@@ -196,7 +196,7 @@ def _landings(grid: Array, sources: Array, moves: Array) -> Array:
     return np.where(moves[:, 0] == OFF_GRID, landing, moves[:, 0])
 
 
-def _best_strength(counts: Sparse, pool: Sparse) -> tuple[float, float]:
+def best_strength(counts: Sparse, pool: Sparse) -> tuple[float, float]:
     """The best mean log-probability of a step that is left out of the counts and pool; and κ."""
     if not counts.nnz:
         return 0.0, 0.0
