@@ -173,7 +173,23 @@ def two_types(count, steps, seed, spread=0.0):
         for w, n in zip(truth, (first, count - first))
         if n
     ]
-    problem = world.replace(demos=[walk for group in groups for walk in group.demos])
+    return of_types(world.replace(demos=[walk for group in groups for walk in group.demos]), truth)
+
+
+def steady_fleet(count, seed):
+    """Five years of a fleet that has run for a hundred, so that a machine's age tells its type."""
+    world, generator = cb.worlds.machine_replacement(25, 0.9), np.random.default_rng(seed)
+    truth, first = np.array([[6.0, 3], [2, 3]]), generator.binomial(count, 0.6)
+    walks = []
+    for weights, n in zip(truth, (first, count - first)):
+        typed = world.replace(reward=world.features.reward(weights))
+        log = cb.worlds.demonstrate(typed, n, 105, "soft", rng=generator).demos
+        walks += [walk[-5:] for walk in log]
+    return of_types(world.replace(demos=walks), truth)
+
+
+def of_types(problem, truth):
+    """The type with the larger first weight has a share of 0.6."""
     mixture = cb.fit_mixture(problem, 2, starts=2)
     order = np.argsort([-fit.weights[0] for fit in mixture.fits])
     table = pd.concat([mixture.fits[t].table() for t in order])
@@ -343,6 +359,7 @@ ROWS = {
     "`fit_discount`, people differ, 40 × 30": Row(partial(discount, (1, 0), 40, 30, spread=0.4)),
     "two types, 20 × 30": Row(partial(two_types, 20, 30)),
     "two types, 100 × 30": Row(partial(two_types, 100, 30)),
+    "two types in a steady state, 3,000 × 5": Row(partial(steady_fleet, 3000)),
     "two types whose people differ, 60 × 30": Row(partial(two_types, 60, 30, spread=0.3)),
     "buses, 37 × 116": Row(partial(applied, buses)),
     "a road closure, 200 trips": Row(partial(applied, roads)),
