@@ -1,7 +1,8 @@
 """Prints the manual's table of methods, and checks that no row forecasts better than the truth.
 
     cvxbirl sweep benchmarks/worlds.toml --out result
-    python benchmarks/worlds_table.py result
+    cvxbirl sweep benchmarks/worlds_mmp.toml --out result-mmp
+    python benchmarks/worlds_table.py result result-mmp
 
 The exit status is 1 if some row beats the truth beyond chance, in a world whose features can
 express its reward. All those paired intervals hold together with a probability of 95%.
@@ -20,7 +21,11 @@ from cvxbirl.studies.worlds import WORLDS
 
 SETTING = ["expert", "noise", "world", "trajectories"]
 ROWS = [*cb.methods.METHODS, "truth", "frequencies", "random"]
-TITLES = {"log_likelihood": "held-out log-likelihood", "regret": "regret"}
+TITLES = {
+    "log_likelihood": "held-out log-likelihood",
+    "regret": "regret",
+    "transfer_regret": "regret after transfer",
+}
 
 
 def is_expressible(name: str) -> bool:
@@ -69,8 +74,9 @@ def markdown(results: pd.DataFrame) -> Iterator[str]:
     )
 
 
-def main(folder: str) -> int:
-    results = cb.load_sweep(folder)
+def main(folders: list[str]) -> int:
+    results = pd.concat(map(cb.load_sweep, folders), ignore_index=True)
+    results = results.drop_duplicates([*SETTING, "method", "seed"])  # each has the reference rows
     print(*markdown(results), sep="\n")
     judged = results[results["world"].isin(list(filter(is_expressible, WORLDS)))]
     rivals = judged[judged["method"] != "truth"].groupby([*SETTING, "method"]).ngroups
@@ -86,4 +92,4 @@ def main(folder: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]) if len(sys.argv) == 2 else __doc__)
+    sys.exit(main(sys.argv[1:]) if len(sys.argv) > 1 else __doc__)
