@@ -16,3 +16,8 @@ def test_default_intervals_cover_and_default_tests_seldom_reject_the_truth(name)
     assert found.pop(TABLE["TEST"], 0) <= 0.1
     del found[TABLE["WORST"]]
     assert min(found.values()) >= 0.9, found
+
+
+def test_welfare_is_covered_where_the_choice_moves_demand_too_weakly_to_find():
+    held = [TABLE["firms"](300, seed, boost=0.1)["welfare"][0] for seed in SEEDS[:10]]
+    assert sum(held) >= 9

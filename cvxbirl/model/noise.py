@@ -5,7 +5,7 @@ column of a panel. In a row of a table, with the counts n, their sum N and the s
 
     P = (n + a) / (N + κ),    a = κ·pool.
 
-The error is linear in a vector z of independent standard normals, δT = root·z. It has three parts.
+The error is linear in a vector z of independent standard normals, δT = root·z. It has four parts.
 
 - Each independent *unit* of the log (a cluster, a trajectory or a step) counts 1 + z times. That
   moves n, and the pools with it, as resampling would.
@@ -13,6 +13,7 @@ The error is linear in a vector z of independent standard normals, δT = root·z
   may really lie from its pool, which shrinking hides from any resampling.
 - The whole log is one more unit. Counting it 0 or 2 times moves every row toward its pool or away,
   by about the bias of shrinking, which rows share and so does not average out.
+- Where the data left the choice out of a table, the choice may yet shift it a little: see `shifts`.
 
 Where the slope of a function in T is known, root gives its variance exactly. For any other there
 are REPLICATES changes of T, whose effects' squares add up to the variance on average. The numbers
@@ -91,6 +92,21 @@ class Factor:
 
 
 @dataclass(frozen=True, eq=False)
+class Shift:
+    """An error that no table's counts show: an entry's logarithm moves by its step times a tilt.
+
+    Attributes:
+        step: for each of the first entries of the transitions. The others do not move.
+        group: for each of those, its row of `tilts`.
+        tilts: (groups, k), for k independent standard normals.
+    """
+
+    step: Array
+    group: Array
+    tilts: Array
+
+
+@dataclass(frozen=True, eq=False)
 class Outcomes:
     """Estimated transitions, as a list of entries. Those at one place add up.
 
@@ -100,6 +116,7 @@ class Outcomes:
         successor: its column.
         probability: the product of its factors. Each pair's are divided by their sum.
         factors: the tables that are estimates. A law that is certain needs none.
+        shifts: what the tables leave out, but the log could not rule out.
     """
 
     shape: tuple[int, int]
@@ -107,6 +124,7 @@ class Outcomes:
     successor: Array
     probability: Array
     factors: Sequence[Factor]
+    shifts: Sequence[Shift] = ()
 
     @property
     def transitions(self) -> Sparse:
@@ -115,7 +133,7 @@ class Outcomes:
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """The root of an estimate's covariance. z holds a number for each cell, then for each unit.
+    """The root of an estimate's covariance. z has a number for each tilt, cell and unit, in turn.
 
     The cells of all the tables are numbered together, and so are their rows and their pools.
 
@@ -132,6 +150,8 @@ class Noise:
         draws_on: (cells, pooled counts), 1 at the count that sets the cell's share of its pool.
         feeds: (pooled counts, cells), 1 over the count, where the cell's observations add to it.
         units: (cells, units), each unit's counts, with a random sign.
+        leverage: (entries, groups), the steps of every `Shift`.
+        tilts: (groups, tilts), their tilts.
         degrees: of freedom of a variance, which are few among few units.
         name: a hash that tells this estimate from any other, and seeded the signs.
     """
@@ -148,6 +168,8 @@ class Noise:
     draws_on: Sparse
     feeds: Sparse
     units: Sparse
+    leverage: Sparse
+    tilts: Sparse
     degrees: float
     name: str
 
@@ -173,6 +195,7 @@ class Noise:
         pseudo = (chance * total - count).clip(0) * ((strength > 0) | (observed == 0))
         sums = np.bincount(outcomes.pair, outcomes.probability)[outcomes.pair]
         used = [_picking(factor.used, table.nnz) for factor, table in zip(factors, tables)]
+        leverage, tilts = _joined(outcomes.shifts, len(outcomes.pair))
         return cls(
             pair=outcomes.pair,
             successor=outcomes.successor,
@@ -186,6 +209,8 @@ class Noise:
             draws_on=sp.csr_array(sp.block_diag([draws_on for draws_on, _ in pools])),
             feeds=sp.csr_array(sp.block_diag([feeds for _, feeds in pools])),
             units=sp.csr_array(sp.vstack(seen) @ membership),
+            leverage=leverage,
+            tilts=tilts,
             degrees=degrees,
             name=name,
         )
@@ -193,17 +218,19 @@ class Noise:
     @property
     def size(self) -> int:
         """The length of z."""
-        return sum(self.units.shape)
+        return self.tilts.shape[1] + sum(self.units.shape)
 
     def push_forward(self, z: Array) -> Array:
         """root·z: the (entries, c) changes of the probabilities, for (size, c) values of z."""
-        cells = len(self.row)
-        counts = self.units @ z[cells:]
+        of_tilts, of_cells, of_units = self._parts(z)
+        counts = self.units @ of_units
         # More visits to a row, with the outcomes that it expects, say nothing new of a pool.
         surprises = self._in_row.transposed(counts)
         pools = self._in_pool.centred(self.draws_on @ (self.feeds @ surprises))
-        mass = counts + self.pseudo[:, None] * pools + self.scatter[:, None] * z[:cells]
+        mass = counts + self.pseudo[:, None] * pools + self.scatter[:, None] * of_cells
         logs = self.used @ self._in_row.centred(mass / self.mass[:, None])
+        if self.tilts.nnz:
+            logs += self.leverage @ (self.tilts @ of_tilts)
         return self.probability[:, None] * self._in_pair.centred(logs)
 
     def pull_back(self, slopes: Array) -> Array:
@@ -212,22 +239,24 @@ class Noise:
         mass = self._in_row.transposed(self.used.T @ logs) / self.mass[:, None]
         pools = self._in_pool.transposed(self.pseudo[:, None] * mass)
         counts = mass + self._in_row.centred(self.feeds.T @ (self.draws_on.T @ pools))
-        return np.vstack([self.scatter[:, None] * mass, self.units.T @ counts])
+        tilts = self.tilts.T @ (self.leverage.T @ logs)
+        return np.vstack([tilts, self.scatter[:, None] * mass, self.units.T @ counts])
 
     def replicates_of(self, slopes: Sparse) -> Array:
         """(c, REPLICATES): how functions with these sparse (entries, c) slopes change under each.
 
         Where each function reads one pair, this costs as much as a few calls with one column.
         """
-        cells = len(self.row)
         z = _picking(np.arange(self.size) % REPLICATES, REPLICATES)
-        counts = self.units @ z[cells:]
+        of_tilts, of_cells, of_units = self._parts(z)
+        counts = self.units @ of_units
         logs = self._in_pair.transposed(_scaled(self.probability, slopes))
         mass = _scaled(1 / self.mass, self._in_row.transposed(self.used.T @ logs))
         pools = self._in_pool.transposed(_scaled(self.pseudo, mass)).T @ self.draws_on
         rows = self._in_row
         surprises = self.feeds @ counts - (self.feeds @ rows.spread) @ (rows.sums @ counts)
-        own = mass.T @ (counts + _scaled(self.scatter, z[:cells]))
+        own = mass.T @ (counts + _scaled(self.scatter, of_cells))
+        own += (logs.T @ self.leverage) @ (self.tilts @ of_tilts)
         return own.toarray() + pools @ surprises.toarray()
 
     def compact(self) -> Noise:
@@ -237,6 +266,12 @@ class Noise:
         dealing = _picking(np.arange(self.units.shape[1]) % REPLICATES, REPLICATES)
         units = sp.csr_array(self.units @ dealing)
         return replace(self, units=units, degrees=min(self.degrees, REPLICATES))
+
+    def _parts(self, z: Any) -> tuple[Any, Any, Any]:
+        """The rows of a dense or sparse z that belong to the tilts, the cells and the units."""
+        first_cell = self.tilts.shape[1]
+        first_unit = first_cell + len(self.row)
+        return z[:first_cell], z[first_cell:first_unit], z[first_unit:]
 
     @cached_property
     def _in_pool(self) -> _Centring:
@@ -313,6 +348,17 @@ def _pooled(table: ShrunkTable, counts: Array) -> tuple[Sparse, Sparse]:
         adds = _picking(np.where(totals[kind] > 0, kind, NONE), len(labels)).T
         feeds.append(sp.diags_array(1 / np.where(totals > 0, totals, 1)) @ adds)
     return sp.csr_array(sp.hstack(draws_on)), sp.csr_array(sp.vstack(feeds))
+
+
+def _joined(shifts: Sequence[Shift], entries: int) -> tuple[Sparse, Sparse]:
+    """`Noise.leverage` and `Noise.tilts`."""
+    steps = [sp.csr_array((entries, 0))]
+    tilts = [sp.csr_array((0, 0))]
+    for shift in shifts:
+        places = np.arange(len(shift.step)), shift.group
+        steps.append(sp.csr_array((shift.step, places), shape=(entries, len(shift.tilts))))
+        tilts.append(sp.csr_array(shift.tilts))
+    return sp.csr_array(sp.hstack(steps)), sp.csr_array(sp.block_diag(tilts))
 
 
 def _no_factor(decisions: int, entries: int) -> Factor:

@@ -18,6 +18,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.model.noise import Factor, Outcomes
 from cvxbirl.model.notes import Note, NoteKind
 from cvxbirl.model.parents import Moves, Parents, choose_parents, variable_names
+from cvxbirl.model.shifts import overlooked_shift
 from cvxbirl.numerics.arrays import Array
 
 SEEN_FLOOR = 1e-12  # is added to each move that was seen, since a sample of outcomes may lack it
@@ -87,16 +88,22 @@ class PanelEstimator:
         pair = pairs[made.pair[kept]]
         others = self._other_entries(log, made, np.setdiff1d(pairs, pair), move != NONE)
         factors = []
+        shifts = []
         for column, (law, cells) in enumerate(zip(laws, made.cells)):
             if not law.is_certain:
                 seen = law.table.cells(law.rows(moves.variable), moves.following(column))
                 used = np.append(cells[kept], np.full(len(others[0]), NONE))
                 factors.append(Factor(law.table, np.append(seen, NONE)[move], used))
+                if self.parents[column] is None and moves.choice not in law.parents:
+                    shift = overlooked_shift(
+                        law, moves, column, cells[kept], pair % len(self.final)
+                    )
+                    shifts.extend([shift] if shift else [])
         own = pair, made.successor[kept], made.chance[kept]
         pair, successor, chance = map(np.append, own, others)
         chance /= np.bincount(pair, chance)[pair]
         outcomes = Outcomes(
-            (self.offered.size, len(self.offered)), pair, successor, chance, factors
+            (self.offered.size, len(self.offered)), pair, successor, chance, factors, shifts
         )
         notes = [self._laws_note(laws), *self._pools_notes(laws, actions)]
         if made.is_sampled:

@@ -62,7 +62,7 @@ class Contingency:
         products, variance = self._trend
         if variance < NO_VARIANCE:
             return 1.0
-        return float(chdtrc(1, products.sum() ** 2 / variance / self._design_effect))
+        return float(chdtrc(1, products.sum() ** 2 / variance / self.design_effect))
 
     def shift(self) -> float:
         """The same for causes in no order: each level's mean outcome is set against the rest."""
@@ -73,7 +73,7 @@ class Contingency:
         if degrees < 1:
             return 1.0
         statistic = degrees * np.mean(sums[tested] ** 2 / variances[tested])
-        return float(chdtrc(degrees, statistic / self._design_effect))
+        return float(chdtrc(degrees, statistic / self.design_effect))
 
     def association(self) -> float:
         """Pearson's test of any dependence, as a χ² scaled to its moments (Dawson 1954)."""
@@ -94,7 +94,7 @@ class Contingency:
         if variance < NO_VARIANCE:
             return 1.0
         scale = variance / (2 * mean)
-        return float(chdtrc(mean / scale, pearson[tested].sum() / scale / self._design_effect))
+        return float(chdtrc(mean / scale, pearson[tested].sum() / scale / self.design_effect))
 
     def overlap(self, factors: Array | float = 1.0) -> Array:
         """For each level of the cause, Σ n·(1 - n/N) over strata, each times its factor.
@@ -114,7 +114,7 @@ class Contingency:
         return products, float(np.sum(spreads / np.maximum(self.sizes - 1, 1)))
 
     @cached_property
-    def _design_effect(self) -> float:
+    def design_effect(self) -> float:
         """By how much clusters raise the variance of the trend; at least 1."""
         products, variance = self._trend
         if self.cluster is None or variance < NO_VARIANCE:

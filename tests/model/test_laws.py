@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import dense
@@ -14,6 +15,7 @@ from cvxbirl.model import laws
 from cvxbirl.model.estimate import estimated_without
 from cvxbirl.model.notes import NoteKind, of_kind
 from cvxbirl.model.panel_estimate import PanelEstimator
+from cvxbirl.model.variation import dealt
 from cvxbirl.numerics.contingency import Contingency
 
 DEMAND = np.array([[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.3, 0.1, 0.6]])
@@ -195,3 +197,36 @@ def test_a_choice_that_shifts_a_column_is_estimated_well_where_it_is_rare():
     now = pd.DataFrame({"firm": range(6000), "year": 0, "x": x, "did": did})
     mdp = build(pd.concat([now, now.assign(year=1, x=drawn(law[x, did], rng))]), ["x"]).mdp
     assert dense(mdp) @ levels == pytest.approx(law @ levels, abs=0.15)
+
+
+def effect_error(problem):
+    """The standard error of the choice's effect on the mean of x next period, where x is 1."""
+    means = problem.mdp.variation.expectations(np.arange(3.0)).reshape(3, 2, -1)
+    return np.linalg.norm(means[1, 1] - means[1, 0])
+
+
+def test_a_shift_too_weak_to_find_counts_in_the_error_unless_laws_rule_it_out(tmp_path):
+    frame = panel(pushed(lambda now, did, rng: did * rng.random(len(did)) > 0.96))
+    problem = build(frame, ["x"])
+    assert '"x" depends on "x".' in said(problem)
+    # Against least squares of the next x on the choice, with an intercept for each level.
+    moves = frame.assign(following=frame.groupby("firm").x.shift(-1)).dropna()
+    design = np.column_stack([moves.did, np.eye(3)[moves.x]])
+    slopes, squares = np.linalg.lstsq(design, moves.following)[:2]
+    variance = squares[0] / len(moves)
+    mean_square = slopes[0] ** 2 + variance * np.linalg.inv(design.T @ design)[0, 0]
+    # A tilt moves a row's mean in proportion to its variance.
+    expected = np.sqrt(mean_square) * moves.following[moves.x == 1].var() / variance
+    assert effect_error(problem) == pytest.approx(expected, rel=0.05)
+    assert effect_error(build(frame, ["x"], laws={"x": ["x"]})) == pytest.approx(0, abs=1e-12)
+    cb.save(problem, tmp_path / "saved")
+    assert effect_error(cb.load(tmp_path / "saved")) == pytest.approx(effect_error(problem))
+
+
+def test_an_overlooked_shift_is_the_same_forward_backward_and_in_a_compact_record():
+    noise = build(panel()).estimation.placements[0].source.noise
+    assert noise.tilts.nnz
+    slopes = np.random.default_rng(0).normal(size=(len(noise.pair), 2))
+    root = noise.pull_back(slopes).T
+    assert slopes.T @ noise.push_forward(np.eye(noise.size)) == pytest.approx(root)
+    assert noise.compact().replicates_of(sp.csr_array(slopes)) == pytest.approx(dealt(root))
