@@ -14,13 +14,18 @@ import numpy as np
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.value_gap import ValueGapForm
+from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import one_hot
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.concave import Link
 from cvxbirl.optimise.density import LogDensity
+from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.finite_values import entering_loops
-from cvxbirl.regions.visits import completed_occupancy
+from cvxbirl.regions.visits import completed_occupancy, completed_policy
+
+DRAW = 1e-7  # a game's value below this share of the expert's largest total is 0
+FAR_LONGER = 10  # a policy whose episodes are so many times the expert's is going round a loop
 
 
 @dataclass(frozen=True)
@@ -56,4 +61,21 @@ class GameForm(ValueGapForm):
         visits[self.mdp.available] = multipliers()
         visits = entering_loops(self.mdp, self.start, visits.clip(0))
         planned = one_hot(self.mdp, self.planner(self.features.reward(weights))[1].policy)
-        return shares(np.where(visits.any(axis=1, keepdims=True), visits, planned))
+        policy = shares(np.where(visits.any(axis=1, keepdims=True), visits, planned))
+        if self.mdp.discount < 1 or not self._is_a_draw(weights, visits):
+            return policy
+        # Many policies then match the expert's totals, and a solver may pick one that does so by
+        # entering a loop rarely and staying for ages. The expert's own frequencies do not.
+        own = completed_policy(self.problem.stacked)
+        longest, usual = (_longest_episode(self.mdp, each) for each in (policy, own))
+        return policy if longest <= FAR_LONGER * usual else own
+
+    def _is_a_draw(self, weights: Array, visits: Array) -> bool:
+        """Whether the game's value is 0, so that the expert's frequencies solve it too."""
+        lead = weights @ (self.features.totals(visits) - self.expert)
+        return bool(lead <= DRAW * np.abs(self.expert).max())
+
+
+def _longest_episode(mdp: MDP, policy: Array) -> float:
+    """The most steps that a policy expects to take, from any state."""
+    return float(np.abs(Resolvent(mdp, policy).solve(1.0 * ~mdp.ends)).max())

@@ -290,3 +290,10 @@ def test_a_wide_box_does_not_loosen_the_gap_of_a_fit_with_a_margin(optimiser):
     free = cb.fit(problem, likelihood * P.Flat())
     boxed = cb.fit(problem, likelihood * P.Box(-1e5, 1e5), optimiser=optimiser)
     assert boxed.objective == pytest.approx(free.objective, abs=1e-6) and boxed.gap < 1e-6
+
+
+@pytest.mark.parametrize("seed", [1, 5])
+def test_a_drawn_game_is_not_won_by_a_loop_that_is_seldom_entered(seed):
+    world = cb.worlds.road_network(rng=seed)
+    problem = cb.worlds.demonstrate(world, 14, 100, noise=0.1, rng=seed)
+    assert cb.compare(problem, ["apprenticeship"]).regret["apprenticeship"] < 1.5  # random is 1
