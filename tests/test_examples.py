@@ -74,6 +74,8 @@ def test_a_page_has_working_links_and_snippets(page, tmp_path, monkeypatch):
     text, names = page.read_text(encoding="utf-8"), {}
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
+    if "from_storm(" in text or ".prism" in text:
+        pytest.importorskip("stormpy")  # it has no wheel for Windows
     for kind, title, body in re.findall(BLOCK, text):
         if title:
             (tmp_path / title).parent.mkdir(exist_ok=True)
