@@ -17,7 +17,6 @@ from cvxbirl.fitting.model_error import model_error
 from cvxbirl.fitting.task import Options
 from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.likelihoods.mixture import Types, TypesPoint
-from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.target import Maximum, Target
@@ -71,7 +70,7 @@ def assemble(
         part = replace(whole, matrix=covariance).part(own)
         fits.append(_with_errors(result, part, uninformed[own], free[own], target.spread[own]))
     to_shares = point.share_gradients
-    units = Units.of(mixed.problem)
+    units = mixed.units
     luck = units.copies @ units.totals(point.own_shares - point.shares) ** 2 / total**2
     share_errors = np.sqrt(np.sum(to_shares @ covariance * to_shares, axis=1).clip(0) + luck)
     share_errors[np.linalg.norm(uninformed[layout.odds]) > RESTS_ON] = np.nan
@@ -129,7 +128,7 @@ def _type_fit(
 def _covariance(point: TypesPoint, inverse: Array, target: Target[TypesPoint]) -> Covariance:
     """From the inverse Hessian, or clustered if people differ within their types too."""
     plain = Covariance(inverse, "hessian")
-    units = Units.of(point.types.problem)
+    units = point.types.units
     groups = units.copies.sum()
     if groups < 2:
         return plain

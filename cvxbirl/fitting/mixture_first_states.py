@@ -15,7 +15,6 @@ import numpy as np
 from scipy.special import chdtrc
 
 from cvxbirl.likelihoods.mixture import TypesPoint
-from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.graph import policy_matrix
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, top_indices
@@ -66,7 +65,7 @@ def is_promising(point: TypesPoint, covariates: Array) -> bool:
     """
     surprise = (point.membership - point.shares)[:, 1:]
     slopes = (surprise[:, :, None] * covariates[:, None]).reshape(len(covariates), -1)
-    units = Units.of(point.types.problem)
+    units = point.types.units
     root = np.sqrt(units.copies)
 
     def explained(scores: Array) -> float:

@@ -16,6 +16,7 @@ from scipy.special import log_softmax, logsumexp
 
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Differentiable, Point
+from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
@@ -85,6 +86,11 @@ class Types:
     def given(self, covariates: Array) -> "Types":
         """The same mixture, with shares that depend on these covariates."""
         return Types(self.likelihood, self.problem, replace(self.layout, covariates=covariates))
+
+    @cached_property
+    def units(self) -> Units:
+        """The independent trajectories or clusters. A mixture reads no preferences."""
+        return Units.of(self.likelihood.data(self.problem))
 
     def at(self, unknowns: Array, warm: "TypesPoint | None" = None) -> "TypesPoint":
         """The log-likelihood at these unknowns. `warm` is a point nearby."""
