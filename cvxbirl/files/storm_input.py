@@ -35,7 +35,8 @@ def storm() -> Any:
         import stormpy
     except ImportError:
         raise InputError(
-            'Reading a PRISM, JANI or DRN model needs stormpy: pip install "cvxbirl[storm]".'
+            "Reading a PRISM, JANI or DRN model needs stormpy. Install the extra: "
+            'pip install ".[storm]"'
         ) from None
     return stormpy
 
