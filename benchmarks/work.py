@@ -149,7 +149,7 @@ def proving(states, policy, *, rng):
         figures["save, seconds"], _ = timed(lambda: certificate.save(path))
         figures["file, MB"] = path.stat().st_size / 1e6
         figures["`verify`, seconds"], _ = timed(lambda: cb.verify(path))
-    return figures | {"`verify`, GB": peak_gigabytes()}
+    return figures
 
 
 def reward_set(states, *, rng):
