@@ -80,7 +80,8 @@ def choices(weights, count, steps, seed, spread=0.0, method="causal-maxent"):
     world, truth = small_world(len(weights)), population_weights(weights, steps, spread)
     expert = "boltzmann" if method == "boltzmann" else "soft"
     problem = people(world, weights, count, steps, seed, spread, expert)
-    fit = cb.fit(problem, method, restarts=0)
+    # Only `boltzmann` has local maxima here. Elsewhere restarts would just take time.
+    fit = cb.fit(problem, method, restarts=None if method == "boltzmann" else 0)
 
     def figures(w):
         forecast = fit.forecast(start=world.mdp.start, weights=w)

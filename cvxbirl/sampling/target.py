@@ -10,7 +10,7 @@ from scipy.linalg import null_space
 from cvxbirl import switches
 from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.fitting.auto import settled_prior
-from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, widening
+from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, are_few, widening
 from cvxbirl.fitting.identification import is_dense
 from cvxbirl.fitting.mode import find_mode
 from cvxbirl.fitting.model_error import Sensitivity
@@ -157,7 +157,8 @@ def _design_effect(mode: Mode) -> float:
     """How many demonstrated decisions are worth one independent one. 1, unless people differ.
 
     It is the factor by which clustering widens the variance of the worst weight, if that is more
-    than chance explains or the user named the clusters.
+    than chance explains or the user named the clusters. Few trajectories could not show that, so
+    among few it is otherwise the mean factor over the weights.
     """
     point = mode.solution.point
     if mode.task.problem.demos is None or point is None or point.scores is None:
@@ -175,6 +176,8 @@ def _design_effect(mode: Mode) -> float:
     widened = ratios * widening(groups - 1)
     if units.are_named or exceeds_chance(ratios.max(), groups - 1, len(ratios)):
         return max(1, float(widened.max()))
+    if are_few(groups, point.scores.counts.sum()):
+        return max(1, float(widened.mean()))
     return 1
 
 
