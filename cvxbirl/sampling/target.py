@@ -107,13 +107,16 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
     support = posterior.prior.density(problem.features).support
     curved = Curved.of(support)
     mode = find_mode(problem, posterior, options)
-    design_effect = _design_effect(mode) if mode.norm_weight or Units.of(problem).are_named else 1
+    norm_weight = mode.norm_weight
+    design_effect = _design_effect(mode) if norm_weight or Units.of(problem).are_named else 1
     if problem.demos is not None and design_effect > 1:
         tempered = problem.demos.replace(weights=problem.demos.weights / design_effect)
         problem = problem.replace(demos=tempered)
-        mode = find_mode(problem, posterior, replace(options, start=mode.weights))
+        if norm_weight:  # The tuned prior too, so that the draws widen about the same mode.
+            norm_weight = float(f"{norm_weight / design_effect:.2g}")
+        wider = posterior.likelihood * settled_prior(posterior.prior, norm_weight)
+        mode = find_mode(problem, wider, replace(options, start=mode.weights))
     weights = mode.solution.weights
-    norm_weight = mode.norm_weight
     prior = settled_prior(posterior.prior, norm_weight)
     own = mode.space.density
     basis = mode.space.to_user(np.eye(len(weights)))
