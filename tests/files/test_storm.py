@@ -204,5 +204,5 @@ def test_what_is_not_supported_is_refused_by_name(text, asked, constants, messag
 
 def test_without_stormpy_the_extra_is_named(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "stormpy", None)
-    with pytest.raises(cb.InputError, match=r"cvxbirl\[storm\]"):
+    with pytest.raises(cb.InputError, match=r'pip install "\.\[storm\]"'):
         cb.from_storm(write(), TIME)
