@@ -278,6 +278,11 @@ def _weighted(norm: LogDensity, weight: float) -> LogDensity:
 
 
 def _on_grid(weight: float, rounded: Callable[[float], float] = np.round) -> float:
-    """To two digits, so that the prior reads back from its name."""
+    """At one of STEPS_A_DECADE even steps in each power of ten."""
     exponent = rounded(STEPS_A_DECADE * np.log10(weight)) / STEPS_A_DECADE
-    return float(f"{10**exponent:.2g}")
+    return as_named(10**exponent)
+
+
+def as_named(weight: float) -> float:
+    """To two digits, so that the prior reads back from its name."""
+    return float(f"{weight:.2g}")

@@ -9,7 +9,7 @@ from scipy.linalg import null_space
 
 from cvxbirl import switches
 from cvxbirl.errors import InputError, UnboundedError
-from cvxbirl.fitting.auto import settled_prior
+from cvxbirl.fitting.auto import as_named, settled_prior
 from cvxbirl.fitting.covariance import FEW_TRAJECTORIES, DenseInverses, are_few, widening
 from cvxbirl.fitting.identification import is_dense
 from cvxbirl.fitting.mode import find_mode
@@ -113,7 +113,7 @@ def prepare(problem: Problem, posterior: Posterior, options: Options) -> Prepare
         tempered = problem.demos.replace(weights=problem.demos.weights / design_effect)
         problem = problem.replace(demos=tempered)
         if norm_weight:  # The tuned prior too, so that the draws widen about the same mode.
-            norm_weight = float(f"{norm_weight / design_effect:.2g}")
+            norm_weight = as_named(norm_weight / design_effect)
         wider = posterior.likelihood * settled_prior(posterior.prior, norm_weight)
         mode = find_mode(problem, wider, replace(options, start=mode.weights))
     weights = mode.solution.weights
