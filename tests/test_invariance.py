@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cache, partial
 
+import cvxpy as cp
 import numpy as np
 import pytest
 from oracles import dense
@@ -276,6 +277,19 @@ def of_reach(case):
     return chances
 
 
+def of_own_program(case):
+    mdp, reward = case.problem.mdp, case.problem.reward
+    flows = cp.Variable(mdp.shape)
+    earned = cp.Maximize(cp.sum(cp.multiply(reward, flows)))
+    cp.Problem(earned, cb.occupancy_region(mdp, flows)).solve(cp.HIGHS)
+    first = np.where(mdp.ends, 0, case.actions[0])
+    return {
+        "optimal value": cb.optimal_value(mdp, reward).value,
+        "value of the flows": cb.policy_value(mdp, cb.policy_of(mdp, flows), reward).value,
+        "value of the first action": cb.policy_value(mdp, first, reward).value,
+    }
+
+
 METHODS = [name for name in cb.methods.METHODS if name != "ng-russell-lp"]  # that needs a policy
 PROBABILITIES = ["causal-maxent", "boltzmann", "maxent"]
 ANSWERS = {
@@ -294,6 +308,7 @@ ANSWERS = {
     "near reward set": of_near_set,
     "certificate": of_certificate,
     "reach": of_reach,
+    "own program": of_own_program,
 }
 ROWS = [
     ("estimated", "fit causal-maxent"),
