@@ -21,7 +21,7 @@ from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.noise import ShrunkTable
 from cvxbirl.model.parents import Moves, Parents
 from cvxbirl.model.pools import POOL_WIDTH, best_strength, shrunk_table
-from cvxbirl.model.tilting import tilted
+from cvxbirl.model.tilting import tilted, with_seen_drift
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows
 from cvxbirl.numerics.contingency import representatives
 
@@ -165,7 +165,7 @@ def _tilted_stage(
     if not set(given) <= set(parents):
         return None
     base = _first_stage(moves, column, (column,), sizes).table
-    pools = tilted(base.probabilities, moves, column, sizes[moves.choice])
+    pools = tilted(with_seen_drift(base, moves, column), moves, column, sizes[moves.choice])
     if pools is None:
         return None
     size = sizes[column]

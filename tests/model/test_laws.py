@@ -230,3 +230,16 @@ def test_an_overlooked_shift_is_the_same_forward_backward_and_in_a_compact_recor
     root = noise.pull_back(slopes).T
     assert slopes.T @ noise.push_forward(np.eye(noise.size)) == pytest.approx(root)
     assert noise.compact().replicates_of(sp.csr_array(slopes)) == pytest.approx(dealt(root))
+
+
+def test_shrinking_keeps_the_pull_of_a_shifted_column_toward_its_mean():
+    rng = np.random.default_rng(0)
+    levels = np.arange(20)
+    x = rng.integers(20, size=600)
+    did = rng.integers(2, size=600)
+    following = np.rint(2 + 0.8 * x + did + rng.normal(size=600)).clip(0, 19).astype(int)
+    now = pd.DataFrame({"firm": range(600), "year": 0, "x": x, "did": did})
+    problem = build(pd.concat([now, now.assign(year=1, x=following)]), ["x"])
+    assert "shifted by its own effect" in " ".join(problem.notes)
+    means = (dense(problem.mdp) @ levels)[x, did]
+    assert np.polyfit(x, means, 1) == pytest.approx(np.polyfit(x, following, 1), abs=0.005)
