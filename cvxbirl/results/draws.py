@@ -71,6 +71,7 @@ class Draws:
         gradients: evaluations of the posterior, with those for the mode and the warm-up.
         notes: remarks on the data and the draws.
         variants: for an estimated model, a row for each draw that says how its transitions differ.
+        moves: then also (K, REPLICATES), by which each draw was moved for its variant.
     """
 
     method: str
@@ -88,6 +89,7 @@ class Draws:
     directions: OpenDirections | None  # what the data leave open, unless a stored file does not say
     caveats: tuple[str, ...]  # the notes on that, which forecasts repeat
     variants: Array | None = None
+    moves: Array | None = None
 
     def __post_init__(self) -> None:
         for array in (self.weights, self.ess, self.rhat):
@@ -263,9 +265,19 @@ class Draws:
     def regret_bound(
         self, policy: Policies, level: float = 0.95, start: Start | None = None
     ) -> float:
-        """The regret that a policy stays under with this posterior probability. See `regrets`."""
+        """The regret that a policy stays under with this posterior probability. See `regrets`.
+
+        Noise in estimated transitions hides some of what the choices show, and so lowers the
+        regret. A variant adds more noise, and lowers it again. So a variant's effect on a draw's
+        regret counts against the policy, whichever its sign.
+        """
         level = checked_share(level, "level")
-        return bound_of(self.regrets(policy, start), level)
+        regrets = self.regrets(policy, start)
+        if self.variants is not None and self.moves is not None:
+            unmoved = self.weights - self.variants @ self.moves.T
+            plain = replace(self, weights=unmoved, variants=None).regrets(policy, start)
+            regrets = plain + np.abs(regrets - plain)
+        return bound_of(regrets, level)
 
     def thin(self, step: int) -> "Draws":
         """Every `step`-th draw of each chain. A forecast or a regret costs a plan for each draw."""
@@ -379,8 +391,8 @@ def draws_writer(draws: Draws) -> Writer:
     }
     arrays |= {"weights": draws.weights, "ess": draws.ess, "rhat": draws.rhat}
     arrays |= storage.departure_arrays(draws.departures)
-    if draws.variants is not None:
-        arrays["variants"] = draws.variants
+    if draws.variants is not None and draws.moves is not None:
+        arrays |= {"variants": draws.variants, "moves": draws.moves}
     if draws.directions:
         arrays |= vars(draws.directions)
     return arrays_writer(header, arrays)
@@ -406,6 +418,7 @@ def _rebuild(header: Record, arrays: Mapping[str, Array]) -> Draws:
     if not (header["chains"] > 0 and weights.size) or len(weights) % header["chains"]:
         raise ValueError("its draws do not fill its chains")
     variants = arrays.get("variants")
+    moves = None if variants is None else arrays["moves"].reshape(len(names), REPLICATES)
     if variants is not None and variants.shape != (len(weights), REPLICATES):
         raise ValueError("its variants of the transitions do not match its draws")
     return Draws(
@@ -420,4 +433,5 @@ def _rebuild(header: Record, arrays: Mapping[str, Array]) -> Draws:
         directions=directions,
         caveats=storage.notes_from(header.get("caveats", ())),
         variants=variants,
+        moves=moves,
     )

@@ -164,6 +164,7 @@ def sample_posterior(
         directions=fitted.expert.directions,
         caveats=fitted.expert.caveats,
         variants=variants,
+        moves=prepared.moves,
     )
     if failure:
         raise SamplingError(failure, result)
