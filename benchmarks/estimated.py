@@ -39,10 +39,10 @@ def panel(count):
     return timed(lambda: cb.from_panel(frame, **names, state=state, features=coverage_table.profit))
 
 
-def quickest_fit(problem, **changes):
+def quickest_fit(problem, method, **changes):
     """Each is of a new copy of the model, so nothing is remembered from the last."""
     copies = [problem.replace(mdp=problem.mdp.replace(**changes)) for _ in range(REPEATS)]
-    return min(timed(partial(cb.fit, copy, "causal-maxent"))[0] for copy in copies)
+    return min(timed(partial(cb.fit, copy, method))[0] for copy in copies)
 
 
 ROWS = {
@@ -54,11 +54,11 @@ ROWS = {
 }
 
 if __name__ == "__main__":
-    print("| Data | Estimating | Fit | Fit as given | Ratio |\n|---|---|---|---|---|")
+    print("| Data | Method | Estimating | Fit | As given | Ratio |\n|---|---|---|---|---|---|")
     for name, build in ROWS.items():
         estimating, problem = build()
-        own, given = quickest_fit(problem), quickest_fit(problem, estimation=None)
-        print(
-            f"| {name} | {estimating:.2f} | {own:.3f} | {given:.3f} | {own / given:.1f} |",
-            flush=True,
-        )
+        for method in ("causal-maxent", "boltzmann", "maxent"):
+            own = quickest_fit(problem, method)
+            given = quickest_fit(problem, method, estimation=None)
+            figures = f"{estimating:.2f} | {own:.3f} | {given:.3f} | {own / given:.1f}"
+            print(f"| {name} | {method} | {figures} |", flush=True)

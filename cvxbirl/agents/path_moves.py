@@ -44,6 +44,7 @@ class Moves:
         of_pair[pairs] = move
         merged = incidence(move, pairs, (len(kept), len(of_pair))) @ mdp.transitions
         transitions = merged + incidence(of_pair[stays], mdp.terminal, merged.shape)
+        transitions.sort_indices()
         state = pairs[kept] // mdp.n_actions
         discount = mdp.discount if discounted else 1.0
         return cls(transitions, features[pairs[kept]], state, of_pair, discount)
@@ -64,7 +65,7 @@ class Moves:
         stays = sp.eye_array(1, beyond + 1, k=beyond, format="csr")
         nothing = sp.csr_array((1, self.features.shape[1]))
         return Moves(
-            sp.csr_array(sp.vstack([self.transitions[kept] @ renumber, stays], format="csr")),
+            sp.csr_array(sp.vstack([self.transitions[kept] @ renumber, stays])).sorted_indices(),
             sp.csr_array(sp.vstack([self.features[kept], nothing], format="csr")),
             np.append(state[self.state[kept]], beyond),
             np.where(kept, np.cumsum(kept) - 1, kept.sum())[self.of_pair],

@@ -21,7 +21,7 @@ import numpy as np
 
 from cvxbirl.agents.path_moves import Moves, times
 from cvxbirl.agents.path_steps import Partition, PathStep, Recursion, rewarded_steps, unrewarded
-from cvxbirl.numerics.arrays import Array, grouped
+from cvxbirl.numerics.arrays import Array, entry_rows, grouped
 
 # Horizons run side by side until their number times the moves reaches this, which is enough work to
 # outweigh the cost of a call to numpy.
@@ -133,6 +133,19 @@ class Paths:
         """(M,): Σ E[X]."""
         return np.sum([chain.traffic.visits for _, chain in self._chains()], axis=0)
 
+    @cached_property
+    def transition_slopes(self) -> Array | None:
+        """The slope of Σ log Z in each stored transition of the moves.
+
+        None if a step was taken in logs, or the discount left some steps without a reward.
+        """
+        total = np.zeros(self.starts.moves.transitions.nnz)
+        for batch, (_, chain) in zip(self.starts.batches, self._chains()):
+            if batch.tails or chain.is_in_logs:
+                return None
+            total += chain.transition_slopes()
+        return total
+
     def mean_returns(self, change: Array) -> Array:
         """(n, c): E[X]·change for each start."""
         means = np.empty((len(self.starts), change.shape[1]))
@@ -239,6 +252,22 @@ class _Chain:
             step = self._step(number)
             visits += step.discount * step.ahead * self._flow(number, step)
         return visits.sum(axis=1)
+
+    @property
+    def is_in_logs(self) -> bool:
+        """Whether any step was taken in logs."""
+        return any(partition.is_in_logs for partition in self._partitions.values())
+
+    def transition_slopes(self) -> Array:
+        """Over the steps, the paths that take a move times the z of where it leads."""
+        transitions = self.moves.transitions
+        move = entry_rows(transitions)
+        slopes = np.zeros(transitions.nnz)
+        for number in range(self.length):
+            flow = self._step(number).gain * self.moves.by_move(self.traffic.presence[number])
+            later = self._partitions[number + 1].z
+            slopes += np.einsum("ngc,ngc->n", flow[move], later[transitions.indices])
+        return slopes
 
     def backward(self, change: Array, after: Array | None = None) -> Array:
         """The mean return from each start. To `after` is added Σ visit·(the return after it)."""

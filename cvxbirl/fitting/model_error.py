@@ -8,7 +8,8 @@ whose covariance is added to that from the choices (Murphy and Topel 1985). Ther
 given a state, the choice made there says nothing of the luck of any move. So the same sum holds
 whether the fitted data are the model's own log, a part of it, or other data altogether.
 
-A likelihood of choices gives ∂g/∂T exactly. Any other is evaluated again under each replicate.
+A likelihood of choices gives ∂g/∂T exactly, and one of paths by an evaluation for each weight. Any
+other is evaluated again under each replicate.
 """
 
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from cvxbirl.likelihoods.bradley_terry import ComparisonPoint
 from cvxbirl.likelihoods.choices import SoftmaxPoint
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.likelihoods.sums import SumPoint
+from cvxbirl.likelihoods.trajectory_maxent import PathPoint
 from cvxbirl.model.noise import REPLICATES
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.variation import dealt
@@ -30,6 +32,8 @@ from cvxbirl.results.expert import varied
 from cvxbirl.results.uncertainty import ModelError
 
 STEP = 1e-3  # of a finite difference, in replicates
+# A replicate rebuilds a likelihood of paths, which costs as much as several evaluations of it.
+MOST_DIRECTIONS = 4 * REPLICATES
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,9 @@ class Sensitivity:
             degrees = degrees if is_exact else min(degrees, REPLICATES)
         elif isinstance(choices, ComparisonPoint):  # a judge sees what happened, not its chance
             root = np.zeros((len(gradients), REPLICATES))
+        elif (of_paths := self._root_of_paths(bread)) is not None:
+            root, is_exact = of_paths
+            degrees = degrees if is_exact else min(degrees, REPLICATES)
         else:
             root = bread.T @ self.gradient_replicates()
             degrees = min(degrees, REPLICATES)
@@ -97,6 +104,25 @@ class Sensitivity:
             return variation.root(choices.transition_slopes_along(self.weights, directions)), True
         rewards = variation.expectations(choices.arrival_worth(self.weights))
         return choices.changes_along(directions)[0].T @ rewards, False
+
+    def _root_of_paths(self, directions: Array) -> tuple[Array, bool] | None:
+        """As `_root_of_choices`, for `maxent`. None where it takes the replicates."""
+        paths = self._choices
+        if not isinstance(paths, PathPoint) or not 0 < directions.shape[1] <= MOST_DIRECTIONS:
+            return None
+        variation = paths.objective.mdp.variation
+        if variation is None:
+            return None
+        width = max(1, switches.EXACT_NOISE // variation.size)
+        is_exact = directions.shape[1] <= width
+        roots = []
+        for first in range(0, directions.shape[1], width):
+            slopes = paths.transition_slopes_along(directions[:, first : first + width])
+            if slopes is None:
+                return None
+            root = variation.root(slopes)
+            roots.append(root if is_exact else dealt(root))
+        return np.vstack(roots), is_exact
 
     def _point_in(self, problem: Problem) -> Point:
         objective = self.likelihood.objective(problem)

@@ -23,10 +23,13 @@ from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.likelihoods.scores import Scores, membership
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
+from cvxbirl.model.noise import stored_at
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
 from cvxbirl.priors import Auto
+
+REWARD_STEP = 1e-6  # of a finite difference, in the reward that changes most
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,16 @@ class WholePaths(Differentiable):
         return on_moves if len(self.mdp.terminal) else on_moves - on_moves.mean(axis=0)
 
     @cached_property
+    def places(self) -> Array:
+        """For each stored transition of the model, the moves' own that it is part of, or NONE."""
+        mdp = self.mdp
+        moves = self.moves
+        a_pair = np.arange(mdp.n_states) * mdp.n_actions + mdp.available.argmax(axis=1)
+        renumbered = moves.state[moves.of_pair[a_pair]]
+        move = moves.of_pair[entry_rows(mdp.transitions)]
+        return stored_at(moves.transitions, move, renumbered[mdp.transitions.indices])
+
+    @cached_property
     def _transposed(self) -> sp.csc_array:
         return self.moves.features.T
 
@@ -244,6 +257,28 @@ class PathPoint(Point):
 
         copies = self.observed.weights
         return Scores(entries, push_forward, pull_back, observations, counts, trajectories, copies)
+
+    def transition_slopes_along(self, directions: Array) -> Array | None:
+        """(entries, m): how the slope in each transition changes as the weights move, (K, m).
+
+        Only log Z has both in it. None where `Paths.transition_slopes` has no answer, or an ending
+        has features, since the reward then depends on the transitions too.
+        """
+        objective = self.objective
+        if objective.problem.features.on_arrival.nnz:
+            return None
+        centre = self.paths.transition_slopes
+        if centre is None:
+            return None
+        slopes = np.zeros((len(centre) + 1, directions.shape[1]))  # the last row is for NONE
+        for column, direction in enumerate(directions.T):
+            change = objective.reward(direction)
+            step = REWARD_STEP / (np.abs(change).max() or 1)
+            moved = Paths(self.paths.starts, self.paths.reward + step * change).transition_slopes
+            if moved is None:
+                return None
+            slopes[:-1, column] = (centre - moved) / step
+        return slopes[objective.places]
 
     @cached_property
     def _first_step(self) -> FirstStep:

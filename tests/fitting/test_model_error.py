@@ -45,6 +45,7 @@ ENDING = logged(200, terminal=[5])
 BUILT = {
     "plain": LOG,
     "an ending": ENDING,
+    "an ending that earns nothing": ENDING.replace(features=FEATURES * (np.arange(6) < 5)[:, None]),
     "history": LOG.with_history(),
     "horizon": ENDING.with_horizon(20, discount=1),
     "stack": cb.stack({"a": LOG, "b": logged(seed=1), "given": as_exact(LOG)}),
@@ -82,7 +83,7 @@ def test_copies_within_a_cluster_add_nothing_to_a_model_or_a_fit():
     assert draws.table().sd.to_numpy() == pytest.approx(found.standard_errors, rel=0.35)
 
 
-@pytest.mark.parametrize("method", ["causal-maxent", "boltzmann"])
+@pytest.mark.parametrize("method", ["causal-maxent", "boltzmann", "maxent", "maxent-paper"])
 @pytest.mark.parametrize("name", BUILT)
 def test_the_slopes_in_the_transitions_are_those_of_finite_differences(name, method):
     problem = BUILT[name]
@@ -94,16 +95,17 @@ def test_the_slopes_in_the_transitions_are_those_of_finite_differences(name, met
     assert moves == pytest.approx(sensitivity.gradient_replicates(), abs=0.01 * np.abs(moves).max())
 
 
+@pytest.mark.parametrize("method", ["causal-maxent", "maxent"])
 @pytest.mark.parametrize("name", ["history", "stack"])
-def test_a_large_model_takes_its_error_from_the_replicates(name, monkeypatch):
+def test_a_large_model_takes_its_error_from_the_replicates(name, method, monkeypatch):
     mdp = BUILT[name].mdp
     values = np.random.default_rng(0).normal(size=mdp.n_states)
     moved = [mdp.varied(variant / 1000).transitions @ values for variant in np.eye(REPLICATES)]
     expected = 1000 * (np.array(moved) - mdp.transitions @ values).T
     assert mdp.variation.expectations(values) == pytest.approx(expected, abs=1e-8)
-    exact = fitted(BUILT[name]).standard_errors
+    exact = fitted(BUILT[name], method).standard_errors
     monkeypatch.setattr(switches, "EXACT_NOISE", 0)
-    assert fitted(BUILT[name]).standard_errors == pytest.approx(exact, rel=0.2)
+    assert fitted(BUILT[name], method).standard_errors == pytest.approx(exact, rel=0.2)
 
 
 def test_the_weights_move_as_a_fit_under_each_variant_would():
@@ -228,6 +230,18 @@ def test_draws_are_as_wide_as_the_fit_and_keep_their_variants(tmp_path):
     reward = FEATURES @ few.weights[1]
     regret = mdp.start @ (cb.plan(mdp, reward).values - cb.evaluate(mdp, reward, policy))
     assert few.regrets(policy)[1] == pytest.approx(regret)
+    assert few.regret_bound(policy) == pytest.approx(draws.thin(16).regret_bound(policy))
+
+
+def test_a_variant_that_lowers_a_regret_raises_its_bound_by_as_much():
+    draws = cb.sample_posterior(LOG, "causal-maxent", 100, 1, prior=cb.priors.Flat()).thin(10)
+    mdp, policy = LOG.mdp, LOG.mdp.uniform_policy
+    rewards = (draws.weights - draws.variants @ draws.moves.T) @ FEATURES.T
+    plain = [mdp.start @ (cb.plan(mdp, r).values - cb.evaluate(mdp, r, policy)) for r in rewards]
+    varied = draws.regrets(policy)
+    assert (varied < plain).any()
+    worse = np.sort(np.maximum(varied, 2 * np.array(plain) - varied))
+    assert [draws.regret_bound(policy, k / 10 - 0.05) for k in range(1, 11)] == pytest.approx(worse)
 
 
 def test_the_test_of_one_weight_agrees_with_its_standard_error():
