@@ -11,6 +11,7 @@ from functools import cache, partial
 
 import cvxpy as cp
 import numpy as np
+import pandas as pd
 import pytest
 from oracles import dense
 
@@ -29,6 +30,16 @@ def original(name):
         given = original("plenty")
         log = cb.estimate(given.demos, 0.9, ENDS, range(STATES), range(ACTIONS), "closed")
         return given.replace(mdp=log.mdp.replace(initial=given.mdp.initial))
+    if name == "clustered":
+        given = original("plenty")
+        drivers = (np.arange(len(given.demos)) // 4).astype(str).astype(object)
+        return given.replace(demos=given.demos.replace(clusters=drivers))
+    if name == "gaps":
+        given = original("trips")
+        demos = given.demos
+        return given.replace(demos=demos.replace(step=demos.step + (demos.step > 0)))
+    if name == "panel":
+        return panel()
     rng, has_goals = np.random.default_rng(5), name == "trips"
     moves = np.zeros((STATES, ACTIONS, STATES))
     for state, action in np.ndindex(6, 3):
@@ -56,6 +67,27 @@ def original(name):
     return world.replace(demos=demos, preferences=judged)
 
 
+def panel():
+    """Demand has a law of its own, and the last choice is certain. Two types set out apart."""
+    rng = np.random.default_rng(5)
+    eager = rng.random(300) < 0.5
+    demand, active = rng.integers(4, size=300), 1 * (rng.random(300) < 0.1 + 0.8 * eager)
+    years = []
+    for year in range(LONGEST):
+        choice = 1 * (rng.logistic(size=300) < 3 * eager - 3 + 0.6 * demand + active)
+        columns = {"demand": demand, "active": active, "choice": choice}
+        years.append(pd.DataFrame({"firm": range(300), "year": year, **columns}))
+        demand, active = (demand + rng.integers(-1, 2, size=300)).clip(0, 3), choice
+
+    def features(cells, choice):
+        terms = {"cost": -1, "gain": cells["demand"], "risk": cells["active"] - 1}
+        return terms if choice == "1" else {}
+
+    state, laws = {"demand": None, "active": None}, {"demand": ["demand"]}
+    names = {"id": "firm", "time": "year", "choice": "choice", "discount": 0.9}
+    return cb.from_panel(pd.concat(years), **names, state=state, laws=laws, features=features)
+
+
 def steps_of(rows, demos):
     return [*zip(demos.state[rows], demos.action[rows]), (demos.next_state[rows[-1]], None)]
 
@@ -72,7 +104,7 @@ class Case:
 
 
 def tables(problem):
-    return dense(problem.mdp), problem.features.given.toarray().reshape(STATES, ACTIONS, 3)
+    return dense(problem.mdp), problem.features.given.toarray().reshape(*problem.mdp.shape, 3)
 
 
 def renumbered(problem, folder):
@@ -95,10 +127,11 @@ def renumbered(problem, folder):
 
 
 def counted(problem, folder):
-    """Equal trajectories become one, with their number as its weight."""
+    """Equal trajectories of one cluster become one, with their number as its weight."""
     demos, kinds = problem.demos, {}
     for number, rows in enumerate(np.split(np.arange(len(demos.state)), demos.firsts[1:])):
-        kinds.setdefault(tuple(steps_of(rows, demos)), []).append(number)
+        cluster = None if demos.clusters is None else demos.clusters[number]
+        kinds.setdefault((cluster, *steps_of(rows, demos)), []).append(number)
     once = demos.select([numbers[0] for numbers in kinds.values()])
     counts = np.array([len(numbers) for numbers in kinds.values()], float)
     return Case(problem.replace(demos=once.replace(weights=counts)))
@@ -210,6 +243,14 @@ def of_mixture(method, case):
     }
 
 
+def of_types_by_start(case):
+    mixture = cb.fit_mixture(case.problem, 2, shared=NAMES[1:], starts=2)
+    mixture = case.stored(mixture, cb.load_mixture)
+    assert mixture.shares_by_start
+    order = np.argsort([fit.weights[0] for fit in mixture.fits])
+    return {"shares": mixture.shares[order], "errors": mixture.share_errors[order]}
+
+
 def of_discount(case):
     fit = case.stored(cb.fit_discount(case.problem), cb.load_fit)
     return {
@@ -301,6 +342,7 @@ ANSWERS = {
     "feature expectations of apprenticeship": of_apprentice,
     "effect": of_effect,
     "stranded trips": of_stranded,
+    "types by start": of_types_by_start,
     "discount": of_discount,
     "likelihood ratio": of_test,
     "comparison": of_comparison,
@@ -311,9 +353,14 @@ ANSWERS = {
     "own program": of_own_program,
 }
 ROWS = [
+    ("clustered", "fit causal-maxent"),
+    ("clustered", "likelihood ratio"),
+    ("gaps", "fit causal-maxent"),
+    ("panel", "fit causal-maxent"),
+    ("panel", "types by start"),
     ("estimated", "fit causal-maxent"),
     ("estimated", "likelihood ratio"),
-    *(("plenty", answer) for answer in ANSWERS),
+    *(("plenty", answer) for answer in ANSWERS if answer != "types by start"),
     *((problem, "fit mmp") for problem in ("thin", "trips")),
     *((problem, "feature expectations of apprenticeship") for problem in ("thin", "trips")),
     *(("thin", f"fit {method}") for method in cb.methods.DEFAULT),
@@ -356,6 +403,9 @@ MATTERS_A_LITTLE = {
     ("*", "* draws *"): "the sampler's own noise",
 }
 
+# These changes are written for the usual model, which has four actions and always ends.
+UNSUITED = [("renumbering", "panel *"), ("an unused*", "panel *"), ("a horizon*", "panel *")]
+
 
 def listed(table, change, row):
     return any(fnmatch(change, changes) and fnmatch(row, rows) for changes, rows in table)
@@ -370,8 +420,15 @@ def expected(problem, answer):
     return ANSWERS[answer](Case(original(problem)))
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize(("problem", "answer"), ROWS)
+CROSSED = [
+    (problem, answer, change)
+    for problem, answer in ROWS
+    for change in CHANGES
+    if not listed(UNSUITED, change, f"{problem} {answer}")
+]
+
+
+@pytest.mark.parametrize(("problem", "answer", "change"), CROSSED)
 def test_a_change_that_means_nothing_changes_no_answer(problem, answer, change, tmp_path):
     found = ANSWERS[answer](CHANGES[change](original(problem), tmp_path))
     if listed(MATTERS, change, f"{problem} {answer}"):
