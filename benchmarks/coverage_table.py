@@ -46,7 +46,7 @@ def small_world(size):
 def people(world, weights, count, steps, seed, spread=0.0, expert="soft"):
     """Trajectories of people whose last weight varies by `spread`, simulated without cvxbirl."""
     generator, mdp = np.random.default_rng(seed), world.mdp
-    own = np.tile(np.array(weights, float), (count, 1))
+    own = np.zeros((count, 1)) + weights
     own[:, -1] += spread * generator.standard_normal(count)
     rewards = (own @ world.features.matrix.T).reshape(count, *mdp.shape)
     moves, values = (
@@ -113,6 +113,26 @@ def judged_draws(problem, method, world, truth, seed):
 
 def alternating(size, magnitude):
     return tuple(magnitude * (-1.0) ** np.arange(size))
+
+
+def drivers(count, trips, seed):
+    """Each driver has a taste of their own, and their trips are one cluster."""
+    weights, steps, spread = (0.8, 0), 20, 0.5
+    world, truth = small_world(2), population_weights(weights, steps, spread)
+    generator = np.random.default_rng(seed)
+    tastes = np.repeat(spread * generator.standard_normal(count), trips)
+    problem = people(
+        world, np.add(weights, np.outer(tastes, [0, 1])), len(tastes), steps, generator
+    )
+    problem = problem.replace(
+        demos=cb.Demonstrations(problem.demos, clusters=np.repeat(range(count), trips))
+    )
+    fit = cb.fit(problem, "causal-maxent", restarts=0)
+    table = fit.table()
+    found = {"weights": holds(table.low, table.high, truth)}
+    held = cb.priors.Flat() * cb.priors.Fixed({world.feature_names[-1]: truth[-1]})
+    smaller = cb.fit(problem, "causal-maxent", prior=held, restarts=0)
+    return found | {TEST: [cb.likelihood_ratio(smaller, fit).p_value < 0.05]}
 
 
 def two_restrictions(count, seed):
@@ -343,6 +363,8 @@ ROWS = {
     ),
     "people differ, two restrictions, 8 × 50": Row(partial(two_restrictions, 8)),
     "people differ, two restrictions, 60 × 50": Row(partial(two_restrictions, 60)),
+    "clusters, 10 drivers of 20 trips": Row(partial(drivers, 10, 20)),
+    "clusters, 50 drivers of 8 trips": Row(partial(drivers, 50, 8)),
     "`boltzmann`, 3 weights of ±0.2, 4 × 10": Row(
         partial(choices, alternating(3, 0.2), 4, 10, method="boltzmann")
     ),
