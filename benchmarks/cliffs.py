@@ -123,7 +123,12 @@ def a_program(x, build):
 
 
 def a_sweep(x):
-    study = {"folders": {"name": x.folder}, "methods": ["causal-maxent"], "seeds": 2}
+    study = {
+        "folders": {"name": x.folder},
+        "methods": ["causal-maxent"],
+        "trajectories": 100,
+        "seeds": 2,
+    }
     return partial(cb.sweep, study, x.new("sweep"), workers=1)
 
 
@@ -200,7 +205,7 @@ WORK = {
     "report": lambda x: partial(cb.report, x.comparison, x.new("report.html")),
     "sweep": a_sweep,
     "plots weights": lambda x: drawn(cb.plots.weights, x.fit),
-    "plots frequencies": lambda x: drawn(cb.plots.frequencies, x.fit),
+    "plots frequencies": lambda x: drawn(cb.plots.frequencies, x.fit, x.problem),
     "command fit": lambda x: partial(
         command, "fit", x.folder, "--method", "causal-maxent", "--out", x.new("fit")
     ),
