@@ -13,7 +13,7 @@ from cvxbirl.model.environment import with_final_states
 from cvxbirl.model.mdp import END, MDP, check_size
 from cvxbirl.model.rewards import checked_reward, mean_over_successors, on_moves
 from cvxbirl.numerics.arrays import Array, Sparse, is_sparse, with_data
-from cvxbirl.numerics.tidying import tidied
+from cvxbirl.numerics.fractions import tidied
 
 # A chance is often what others leave of 1, and then has the rounding error of 1. That is assumed of
 # no chance smaller than 1 over this, so that a rare event keeps twelve digits.

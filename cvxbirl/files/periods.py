@@ -16,11 +16,10 @@ from pandas.tseries.frequencies import to_offset
 from cvxbirl.errors import InputError
 from cvxbirl.files.cells import as_typed
 from cvxbirl.files.sequences import Sequences
-from cvxbirl.files.tables import EXACT_WHOLE
 from cvxbirl.files.times import Dates, checked_dates, read_times
 from cvxbirl.model.checks import positive
 from cvxbirl.model.demonstrations import JITTER
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import EXACT_WHOLE, Array, first
 from cvxbirl.numerics.thread_warnings import thread_warnings
 
 CLOCK_CHANGE = 1.5 / 24  # days: more than summer time moves the clocks

@@ -24,13 +24,12 @@ from cvxbirl.files.storm_input import storm
 from cvxbirl.model.checks import MAX_MAGNITUDE, SUM_TOLERANCE
 from cvxbirl.model.mdp import check_size
 from cvxbirl.model.notes import Note
-from cvxbirl.numerics.arrays import Array, Sparse, first, run_starts
+from cvxbirl.numerics.arrays import EXACT_WHOLE, Array, Sparse, first, run_starts
 from cvxbirl.numerics.fractions import ratios
 
 UNNAMED = "choice"  # labels a choice that has no name
 _NO_NAME = "__NOLABEL__"  # what a DRN file calls it
 _IN_FLOATS = "To accept rounding, pass a model that stormpy.build_model has built in floats."
-_WHOLE = 2**53  # floats hold every whole number up to here
 _PRIME = 2**40 - 87
 RESCALED = Note(
     f"Some choices' probabilities miss 1 by up to {SUM_TOLERANCE:g}, and were divided by their sum."
@@ -163,7 +162,7 @@ class Choices:
         """Whole numbers in proportion to one choice's probabilities."""
         scale = math.lcm(*(chance.denominator for chance in chances))
         counts = [int(chance * scale) for chance in chances]
-        if scale > _WHOLE and (scale > MAX_MAGNITUDE or _read_back(counts) != counts):
+        if scale > EXACT_WHOLE and (scale > MAX_MAGNITUDE or _read_back(counts) != counts):
             raise InputError(
                 f"The probabilities of {self.name(choice)} have the common denominator {scale}, "
                 f"which is too long for floats to hold them exactly. {_IN_FLOATS}"

@@ -20,11 +20,10 @@ from cvxbirl.files.columns import SAMPLE, Column
 from cvxbirl.files.sources import missing_columns, read_source
 from cvxbirl.model.checks import SUM_TOLERANCE, unusable
 from cvxbirl.model.labels import suggestion
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import EXACT_WHOLE, Array, first
 
 MAX_ROUNDING = 0.005  # the most by which rounded probabilities may miss a sum of 1
 SUM_ERROR = 1e-12  # of adding them in floating point
-EXACT_WHOLE = 2**53  # from here on, floats skip whole numbers
 _NUMBER_LIKE = re.compile(r"[-+−($€£' ]*[\d.,/ ]*\d[\d.,/ ]*(e[-+]?\d+)?[%)€ ]*|true|false", re.I)
 
 

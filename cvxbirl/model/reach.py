@@ -20,7 +20,7 @@ from cvxbirl.model.notes import Note
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.settled import SettledEstimation, settled_model
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, row_maxima
-from cvxbirl.numerics.tidying import tidied
+from cvxbirl.numerics.fractions import tidied
 
 NEGATED = Note("The question is a minimum, so rewards and values have the opposite sign.")
 

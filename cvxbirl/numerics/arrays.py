@@ -12,6 +12,7 @@ Sparse: TypeAlias = sp.csr_array
 Seed: TypeAlias = int | np.random.Generator | None
 
 EPSILON = float(np.finfo(float).eps)
+EXACT_WHOLE = 2**53  # from here on, floats skip whole numbers
 THIN = 16  # up to this many columns, `row_maxima` is quicker a column at a time
 
 

@@ -12,10 +12,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import EPSILON, EXACT_WHOLE, Array
 
 MAX_DENOMINATOR = 10**6
-_WHOLE = 2.0**53  # below this, floats hold every whole number
+ROUNDINGS = 3  # the error of a few operations, in units of EPSILON times their terms
 
 
 def fraction(number: float) -> Fraction:
@@ -32,7 +32,8 @@ def ratios(numbers: Array, decimal: bool = False) -> tuple[Array, Array]:
     """
     written = [Decimal(repr(number)).as_integer_ratio() for number in numbers.tolist()]
     if not decimal:
-        for at, top, bottom in _simple_fractions(numbers):
+        simple = _simple_fractions(numbers, np.zeros(len(numbers)))
+        for at, top, bottom in zip(*(column.tolist() for column in simple)):
             digits = Decimal(repr(float(numbers[at]))).as_tuple().digits
             if abs(top) * bottom < 10 ** len(digits):  # it takes no more digits to write
                 written[at] = top, bottom
@@ -40,29 +41,43 @@ def ratios(numbers: Array, decimal: bool = False) -> tuple[Array, Array]:
     return table[:, 0], table[:, 1]
 
 
-def _simple_fractions(numbers: Array) -> list[tuple[int, int, int]]:
-    """(index, numerator, denominator) of the first convergent that rounds to each number, if any.
+@np.errstate(all="ignore")  # an infinite or NaN number matches no fraction, and stays
+def tidied(numbers: Array, sizes: Array) -> Array:
+    """Numbers that another program worked out in floats, put back on the fractions that it meant.
+
+    (1 - 1/3) / 2 is 0.33333333333333337, which is not the float nearest to a third.
+
+    Args:
+        numbers: a vector.
+        sizes: for each, the size of the terms that it was worked out from.
+    """
+    result = np.array(numbers, float)
+    places, tops, bottoms = _simple_fractions(result, ROUNDINGS * EPSILON * sizes)
+    result[places] = tops / bottoms
+    return result
+
+
+def _simple_fractions(numbers: Array, errors: Array) -> tuple[Array, Array, Array]:
+    """The indices, numerators and denominators of the first convergents within these errors.
 
     Whole numbers are left out. The expansion is in floats, and each hit is tested by a division,
     which is correctly rounded.
     """
-    found: list[tuple[int, int, int]] = []
     places = np.flatnonzero(numbers != np.floor(numbers))
-    size = np.abs(numbers[places])
-    rest = size - np.floor(size)
-    last = np.stack([np.floor(size), np.ones(len(size))])  # numerators over denominators
-    before = np.stack([np.ones(len(size)), np.zeros(len(size))])
+    inverse = np.abs(numbers[places])
+    before = np.tile([[0.0], [1.0]], len(places))  # numerators over denominators
+    last = before[::-1]
+    found = [np.zeros((3, 0))]
     while len(places):
-        inverse = 1 / np.maximum(rest, 0.5 / MAX_DENOMINATOR)
         term = np.floor(inverse)
         top, bottom = following = term * last + before
-        allowed = (bottom <= MAX_DENOMINATOR) & (top < _WHOLE)
-        hit = allowed & (top / bottom == np.abs(numbers[places]))
-        signed = np.copysign(top[hit], numbers[places[hit]])
-        found += zip(places[hit].tolist(), map(int, signed), map(int, bottom[hit]))
+        allowed = (bottom <= MAX_DENOMINATOR) & (top < EXACT_WHOLE)
+        hit = allowed & (np.abs(top / bottom - np.abs(numbers[places])) <= errors[places])
+        found.append(np.array([places, np.copysign(top, numbers[places]), bottom])[:, hit])
         going = allowed & ~hit
         places = places[going]
-        rest = (inverse - term)[going]
+        inverse = 1 / np.maximum((inverse - term)[going], 0.5 / MAX_DENOMINATOR)
         before = last[:, going]
         last = following[:, going]
-    return found
+    places, tops, bottoms = np.hstack(found).astype(np.int64)
+    return places, tops, bottoms
