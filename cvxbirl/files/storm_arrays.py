@@ -14,7 +14,7 @@ from fractions import Fraction
 from itertools import count
 from operator import attrgetter, ne
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -25,7 +25,7 @@ from cvxbirl.model.checks import MAX_MAGNITUDE, SUM_TOLERANCE
 from cvxbirl.model.mdp import check_size
 from cvxbirl.model.notes import Note
 from cvxbirl.numerics.arrays import EXACT_WHOLE, Array, Sparse, first, run_starts
-from cvxbirl.numerics.fractions import ratios
+from cvxbirl.numerics.fractions import Fractions, as_fractions
 
 UNNAMED = "choice"  # labels a choice that has no name
 _NO_NAME = "__NOLABEL__"  # what a DRN file calls it
@@ -36,41 +36,25 @@ RESCALED = Note(
 )
 
 
-class Numbers(NamedTuple):
-    """A long vector with few distinct entries: entry i is `distinct[codes[i]]`."""
+def _exact(numbers: Iterable[Any]) -> Fractions:
+    """From Storm's rationals, or from floats."""
+    seen: dict[Any, int] = defaultdict(count().__next__)
+    codes = np.fromiter(map(seen.__getitem__, numbers), np.int64)
+    if not all(abs(float(number)) <= MAX_MAGNITUDE for number in seen):
+        raise InputError(f"The model has a number that is not within {MAX_MAGNITUDE:g}.")
+    if all(isinstance(number, float) for number in seen):
+        return Fractions(_read_back(list(seen)), codes)
+    return Fractions([Fraction(str(number)) for number in seen], codes)
 
-    distinct: list[Fraction]
-    codes: Array
 
-    @classmethod
-    def of(cls, numbers: Iterable[Any]) -> "Numbers":
-        """From Storm's rationals, or from floats."""
-        seen: dict[Any, int] = defaultdict(count().__next__)
-        codes = np.fromiter(map(seen.__getitem__, numbers), np.int64)
-        if not all(abs(float(number)) <= MAX_MAGNITUDE for number in seen):
-            raise InputError(f"The model has a number that is not within {MAX_MAGNITUDE:g}.")
-        if all(isinstance(number, float) for number in seen):
-            return cls(_read_back(list(seen)), codes)
-        return cls([Fraction(str(number)) for number in seen], codes)
-
-    def plus(self, other: "Numbers") -> "Numbers":
-        """The exact sums, entry by entry."""
-        width = len(other.distinct)
-        both, codes = np.unique(self.codes * width + other.codes, return_inverse=True)
-        sums = [self.distinct[key // width] + other.distinct[key % width] for key in both.tolist()]
-        return Numbers(sums, codes)
-
-    def floats(self) -> Array:
-        return np.array([float(number) for number in self.distinct])[self.codes]
-
-    def rounded(self) -> Array:
-        """The mask of the entries that no float carries."""
-        return np.array(list(map(ne, _read_back(self.distinct), self.distinct)))[self.codes]
+def _rounded(numbers: Fractions) -> Array:
+    """The mask of the entries that no float carries."""
+    return np.array(list(map(ne, _read_back(numbers.distinct), numbers.distinct)))[numbers.codes]
 
 
 def _read_back(numbers: list[Any]) -> list[Fraction]:
     """What the float nearest to each number stands for."""
-    return list(map(Fraction, *ratios(np.array(numbers, float))))
+    return as_fractions(np.array(numbers, float))
 
 
 def _residue(number: Fraction) -> int:
@@ -119,33 +103,33 @@ class Choices:
         parts = []
         # One at a time, since stormpy is slow to hold millions of numbers at once.
         if given.has_state_action_rewards:
-            parts.append(Numbers.of(map(given.get_state_action_reward, range(len(self.pairs)))))
+            parts.append(_exact(map(given.get_state_action_reward, range(len(self.pairs)))))
         if given.has_state_rewards:
-            on_states = Numbers.of(map(given.get_state_reward, range(len(self.states))))
-            parts.append(Numbers(on_states.distinct, on_states.codes[self.owner]))
+            on_states = _exact(map(given.get_state_reward, range(len(self.states))))
+            parts.append(Fractions(on_states.distinct, on_states.codes[self.owner]))
         reward = np.zeros((len(self.states), len(self.actions)))
         if not parts:
             return reward
         total = parts[0] if len(parts) == 1 else parts[0].plus(parts[1])
-        if self.model.is_exact and (rounded := total.rounded()).any():
+        if self.model.is_exact and (rounded := _rounded(total)).any():
             choice = first(rounded)
             raise InputError(
                 f"The reward of {self.name(choice)} is {total.distinct[total.codes[choice]]}, and "
                 f"no float stands for that exactly. Use a unit that makes it whole. {_IN_FLOATS}"
             )
-        reward.put(self.pairs, total.floats())
+        reward.put(self.pairs, total.each(float, float))
         return reward
 
     def _moves(self, starts: Array, successors: Array) -> Sparse:
         """From the pattern of Storm's matrix, which has a row for each choice."""
         lengths = np.diff(starts)
-        chances = Numbers.of(map(attrgetter("value"), self.model.transition_matrix))
+        chances = _exact(map(attrgetter("value"), self.model.transition_matrix))
         choice = np.repeat(np.arange(len(lengths)), lengths)
-        data = chances.floats()
+        data = chances.each(float, float)
         self._check_sums(chances, data, choice)
         if self.model.is_exact:
             counts: dict[bytes, list[int]] = {}  # few rows are distinct
-            for row in np.unique(choice[chances.rounded()]).tolist():
+            for row in np.unique(choice[_rounded(chances)]).tolist():
                 codes = chances.codes[starts[row] : starts[row + 1]]
                 if codes.tobytes() not in counts:
                     counts[codes.tobytes()] = self._counts(
@@ -169,7 +153,7 @@ class Choices:
             )
         return counts
 
-    def _check_sums(self, chances: Numbers, floats: Array, choice: Array) -> None:
+    def _check_sums(self, chances: Fractions, floats: Array, choice: Array) -> None:
         """Refuse a choice that is no distribution, and note one that is only nearly so."""
         sums = np.bincount(choice, floats, len(self.pairs))
         wrong = np.abs(sums - 1) > SUM_TOLERANCE
@@ -179,7 +163,7 @@ class Choices:
                 "not 1. Correct them in the model."
             )
         if self.model.is_exact:
-            residues = np.array([_residue(chance) for chance in chances.distinct])[chances.codes]
+            residues = chances.each(_residue, np.int64)
             if (np.add.reduceat(residues, run_starts(choice)) % _PRIME != 1).any():
                 self.notes.append(RESCALED)
 

@@ -7,8 +7,10 @@ and is simpler than the float's shortest decimal. Otherwise it is that decimal. 
 A fraction so near a number is one of the convergents of its continued fraction.
 """
 
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,10 +20,38 @@ MAX_DENOMINATOR = 10**6
 ROUNDINGS = 3  # the error of a few operations, in units of EPSILON times their terms
 
 
+class Fractions(NamedTuple):
+    """A long vector of exact numbers, few of them distinct: entry i is `distinct[codes[i]]`."""
+
+    distinct: list[Fraction]
+    codes: Array
+
+    @classmethod
+    def of(cls, numbers: Array) -> Self:
+        """What a vector of finite floats stands for."""
+        distinct, codes = np.unique(numbers, return_inverse=True)
+        return cls(as_fractions(distinct), codes)
+
+    def plus(self, other: "Fractions") -> "Fractions":
+        """The sums, entry by entry."""
+        width = len(other.distinct)
+        both, codes = np.unique(self.codes * width + other.codes, return_inverse=True)
+        sums = [self.distinct[key // width] + other.distinct[key % width] for key in both.tolist()]
+        return Fractions(sums, codes)
+
+    def each(self, function: Callable[[Fraction], Any], dtype: type = object) -> Array:
+        """The function of each entry, worked out once for each distinct one."""
+        return np.array([*map(function, self.distinct)], dtype)[self.codes]
+
+
+def as_fractions(numbers: Array) -> list[Fraction]:
+    """The exact numbers that a vector of finite floats stands for."""
+    return list(map(Fraction, *ratios(numbers)))
+
+
 def fraction(number: float) -> Fraction:
     """The exact number that a finite float stands for."""
-    tops, bottoms = ratios(np.array([number], float))
-    return Fraction(tops[0], bottoms[0])
+    return as_fractions(np.array([number], float))[0]
 
 
 def ratios(numbers: Array, decimal: bool = False) -> tuple[Array, Array]:

@@ -25,7 +25,7 @@ from cvxbirl.model.checks import SUM_TOLERANCE, floats, unusable
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.settled import SettledMDP
 from cvxbirl.numerics.arrays import Array, Sparse, first, is_sparse
-from cvxbirl.numerics.fractions import fraction, ratios
+from cvxbirl.numerics.fractions import Fractions, fraction
 from cvxbirl.proofs.exact import divide_up, over_runs
 from cvxbirl.proofs.intervals import Intervals
 
@@ -90,7 +90,7 @@ class UncertainRows:
 
     def _reward_bounds(
         self, reward: Any, off: Array
-    ) -> tuple[dict[int, "_Numbers"], dict[int, "_Numbers"]]:
+    ) -> tuple[dict[int, Fractions], dict[int, Fractions]]:
         """By side, the reward of each move and of each arrival."""
         mdp = self.mdp
         by_state = off if off.ndim < 2 else off.max(axis=1)
@@ -101,8 +101,11 @@ class UncertainRows:
         rewards = {}
         arrivals = {}
         for side in (LEAST, MOST):
-            rewards[side] = _Numbers.of(self._on_moves(reward, side), side * off_moves)
-            arrivals[side] = _Numbers.of(arrival, side * by_state * pays_on_arrival)
+            rewards[side] = Fractions.of(self._on_moves(reward, side)).plus(
+                Fractions.of(side * off_moves)
+            )
+            off_arrivals = Fractions.of(side * by_state * pays_on_arrival)
+            arrivals[side] = Fractions.of(arrival).plus(off_arrivals)
         return rewards, arrivals
 
     def _on_moves(self, reward: Any, side: int) -> Array:
@@ -128,8 +131,11 @@ class UncertainRows:
 
     def payoff(self, side: int) -> Payoff:
         """The least or the most rewards, rounded outward."""
-        on_moves = self._rewards[side].rounded(self.scale, side)
-        return Payoff(on_moves, self._arrivals[side].rounded(self.scale, side))
+
+        def rounded(reward: Fraction) -> int:
+            return side * divide_up(side * reward.numerator * self.scale, reward.denominator)
+
+        return Payoff(self._rewards[side].each(rounded), self._arrivals[side].each(rounded))
 
     def paying(self, by_row: Array) -> Payoff:
         """A reward for each row, whatever its move."""
@@ -187,8 +193,8 @@ class UncertainRows:
             (None if state == self.anywhere else state for state in self.successors.tolist()),
             map(str, map(Fraction, self.low, total)),
             map(str, map(Fraction, self.high, total)),
-            self._rewards[LEAST].texts(),
-            self._rewards[MOST].texts(),
+            self._rewards[LEAST].each(str).tolist(),
+            self._rewards[MOST].each(str).tolist(),
         )
         actions = (self.pairs % self.mdp.n_actions).tolist()
         counts = np.diff(self.starts).tolist()
@@ -197,30 +203,11 @@ class UncertainRows:
 
     def arrival_entries(self) -> dict[str, Any]:
         """The certificate's `within`: [state, least, most] wherever arriving may pay."""
-        bounds = zip(self._arrivals[LEAST].texts(), self._arrivals[MOST].texts())
+        bounds = zip(
+            self._arrivals[LEAST].each(str).tolist(), self._arrivals[MOST].each(str).tolist()
+        )
         paid = [[state, *texts] for state, texts in enumerate(bounds) if texts != ("0", "0")]
         return {"arrival": paid}
-
-
-class _Numbers(NamedTuple):
-    """A vector of fractions, of which few may be distinct."""
-
-    distinct: list[Fraction]
-    codes: Array
-
-    @classmethod
-    def of(cls, centres: Array, offsets: Array) -> "_Numbers":
-        """The exact sums of two vectors of floats."""
-        codes, couples = pd.factorize(centres + 1j * offsets)
-        parts = (map(Fraction, *ratios(part)) for part in (couples.real, couples.imag))
-        return cls([centre + offset for centre, offset in zip(*parts)], codes)
-
-    def rounded(self, scale: int, side: int) -> Array:
-        whole = [side * divide_up(side * r.numerator * scale, r.denominator) for r in self.distinct]
-        return np.array(whole, object)[self.codes]
-
-    def texts(self) -> list[str]:
-        return np.array([str(number) for number in self.distinct], object)[self.codes].tolist()
 
 
 def _fitted(mdp: MDP, intervals: Intervals) -> Intervals:
