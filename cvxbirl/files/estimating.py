@@ -12,11 +12,10 @@ from cvxbirl.files.model_tables import feature_columns
 from cvxbirl.files.spelling import list_it, rare_notes, refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.transitions import ProblemSettings
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.estimate import estimate_problem, ranks
 from cvxbirl.model.mdp import END, check_size
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import NONE, Array, Sparse
 
 
 def known_actions(settings: ProblemSettings, features: Table | None) -> list[str]:

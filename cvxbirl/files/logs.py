@@ -21,8 +21,8 @@ from cvxbirl.files.sources import missing_columns
 from cvxbirl.files.spelling import list_it, refuse_missing
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.unread import DONE, FLAGS, RENAME_COUNT, TERMINATED, TRUNCATED, unread_notes
-from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.model.demonstrations import Demonstrations, from_log
+from cvxbirl.numerics.arrays import NONE, Array, first
 
 TRAJECTORY = ("trajectory", "episode", "episode_id")
 RENAME_FLAG = 'write it as a column "terminated" or "truncated", set on each episode\'s last step'

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
@@ -17,7 +16,7 @@ from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.rewards import mean_over_successors
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, shares
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, shares, stored_at
 
 KEYS = ("state", "action", "next_state")
 NO_FEATURE = " If the column is no feature, as ids and lists are not, drop it instead."
@@ -155,9 +154,7 @@ class _Placement:
         if not self.per_move:
             return pair, mdp.available.ravel()
         successor = table.indices("next_state", owner.states, strict=owner.strict)
-        wanted = np.where((pair < 0) | (successor < 0), -1, pair * mdp.n_states + successor)
-        moves = entry_rows(mdp.transitions) * np.int64(mdp.n_states) + mdp.transitions.indices
-        return pd.Index(moves).get_indexer(wanted), np.ones(len(moves), bool)
+        return stored_at(mdp.transitions, pair, successor), np.ones(mdp.transitions.nnz, bool)
 
     def _name(self, slot: int) -> str:
         """The state, pair or move of a slot, in words."""

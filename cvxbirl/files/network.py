@@ -16,12 +16,12 @@ from cvxbirl.files.spelling import refuse_missing, refuse_slips
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.times import in_time_order
 from cvxbirl.files.unread import RENAME_COUNT, unread_notes
-from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
+from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.labels import as_labels, choice, listing, suggestion
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.sizes import TO_BUILD, Size
-from cvxbirl.numerics.arrays import Array, Sparse, first
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, first, scaled_rows
 
 LINK_COLUMNS = ("link", "from", "to")
 TRIP_COLUMNS = ("trip", "step", "link")
@@ -92,7 +92,7 @@ def from_network(
         read = [*TRIP_COLUMNS, "count", *filter(None, [cluster])]
         notes += unread_notes(table, read, weights=RENAME_COUNT)
         demos = roads.trips(table, mdp, cluster, skips_gaps, notes)
-    features = sp.diags_array(1.0 * mdp.available.ravel()) @ features
+    features = scaled_rows(features, mdp.available.ravel())
     labels = as_labels(names, len(names), "The attributes of the links and turns")
     return Problem(mdp, demos, features, labels, notes=notes)
 

@@ -20,13 +20,13 @@ from cvxbirl.files.spelling import observed, rare_notes, refuse_missing
 from cvxbirl.files.tables import Table, Vocabulary
 from cvxbirl.files.unread import unread_notes
 from cvxbirl.model.checks import floats
-from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
+from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.labels import listing, suggestion
 from cvxbirl.model.mdp import END, checked_discount
 from cvxbirl.model.panel_estimate import estimate_panel
 from cvxbirl.model.parents import given_parents
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.numerics.arrays import NONE, Array, first
 
 MAX_PAIRS = 1_000_000  # cells times choices; each gets a row of estimated outcomes
 

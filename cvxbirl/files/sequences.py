@@ -7,8 +7,7 @@ import numpy as np
 from cvxbirl.files.cells import in_order
 from cvxbirl.files.spelling import RENAME, refuse_missing, refuse_slips, side_by_side, vocabulary
 from cvxbirl.files.tables import Table, Vocabulary
-from cvxbirl.model.demonstrations import NONE
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 
 
 @dataclass(frozen=True)

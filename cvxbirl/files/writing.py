@@ -13,10 +13,10 @@ from cvxbirl.files.cells import escape
 from cvxbirl.files.model_tables import feature_header
 from cvxbirl.files.sources import MAX_COLUMNS
 from cvxbirl.model.checks import SUM_TOLERANCE
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, entry_rows
+from cvxbirl.numerics.arrays import NONE, Array, entry_rows
 
 _BLOCK = 1_000_000  # cells turned into text at a time
 _MAX_FEATURES = MAX_COLUMNS - len(("state", "action"))

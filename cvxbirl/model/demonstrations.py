@@ -16,9 +16,8 @@ from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import floats, indices, unusable
 from cvxbirl.model.labels import as_labels
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first, frozen
+from cvxbirl.numerics.arrays import NONE, Array, first, frozen
 
-NONE = -1  # no action, no goal, or a state that was not seen
 DECISION_COLUMNS = ("step", "state", "action", "next_state")  # beside its trajectory
 _ANY_INDEX = 2**31  # bounds states and actions until a model is known
 _NO_LABEL = ("", "None", "nan", "<NA>", "NaT")  # how Python and pandas print a missing value

@@ -10,9 +10,9 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import unusable
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import END, MDP
-from cvxbirl.numerics.arrays import Array, Sparse, first
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, first
 
 _ROUGHLY_ONE = 0.02  # probabilities written to two digits miss 1 by about this much
 

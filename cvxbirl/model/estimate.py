@@ -14,7 +14,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import indices
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.estimation import UNSEEN, Estimation, Estimator, Source, observed_steps
 from cvxbirl.model.labels import as_labels, choice, listing
 from cvxbirl.model.mdp import MDP, check_size
@@ -22,7 +22,7 @@ from cvxbirl.model.noise import Factor, Outcomes
 from cvxbirl.model.notes import Note, NoteKind
 from cvxbirl.model.pools import OFF_GRID, shrunk_table
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, incidence
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, first, incidence, scaled_rows
 
 THIN = 5  # a pair with fewer observations than this is counted in the note as thinly observed
 NOTED_ACTIONS = 12  # the most actions whose pools the note lists
@@ -200,8 +200,8 @@ def estimated_without(mdp: MDP, names: Collection[str]) -> MDP:
         assert source.estimator is not None
         log, outcomes = again(source, "")
         record = Estimation.of(log, source.estimator, outcomes, estimation.unseen)
-        offered = sp.diags_array(1.0 * mdp.available.ravel())
-        return mdp.derived(offered @ outcomes.transitions, estimation=record)
+        offered = scaled_rows(outcomes.transitions, mdp.available.ravel())
+        return mdp.derived(offered, estimation=record)
     estimated = sp.csr_array(mdp.given.shape)
     for place in estimation.placements:
         noise = place.source.noise
@@ -212,7 +212,7 @@ def estimated_without(mdp: MDP, names: Collection[str]) -> MDP:
         entries = chances[place.entry], (place.pair, place.successor)
         estimated = estimated + sp.csr_array(entries, shape=mdp.given.shape)
     estimated = sp.csr_array(estimated * mdp.given.sign())
-    as_before = sp.diags_array(1.0 * (estimated.sum(axis=1) == 0)) @ mdp.given
+    as_before = scaled_rows(mdp.given, estimated.sum(axis=1) == 0)
     return mdp.derived(estimated + as_before, estimation=Estimation(estimation.unseen))
 
 
@@ -354,4 +354,4 @@ def _within(outcomes: Sparse, successors: Sparse, live: Array) -> Sparse:
     possible = sp.csr_array(successors.sign() @ sp.diags_array(1.0 * live))
     kept = sp.csr_array(outcomes * possible)
     emptied = (outcomes.sum(axis=1) > 0) & (kept.sum(axis=1) == 0)
-    return sp.csr_array(kept + sp.diags_array(1.0 * emptied) @ possible)
+    return kept + scaled_rows(possible, emptied)

@@ -28,9 +28,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.noise import NONE, Noise, Outcomes
+from cvxbirl.model.noise import Noise, Outcomes
 from cvxbirl.model.notes import NoteKind
-from cvxbirl.numerics.arrays import Array, Sparse, incidence
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, incidence
 
 if TYPE_CHECKING:
     from cvxbirl.model.demonstrations import Demonstrations

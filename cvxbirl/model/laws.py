@@ -17,12 +17,11 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.noise import ShrunkTable
 from cvxbirl.model.parents import Moves, Parents
 from cvxbirl.model.pools import POOL_WIDTH, best_strength, shrunk_table
 from cvxbirl.model.tilting import tilted, with_seen_drift
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, compressed, entry_rows
 from cvxbirl.numerics.contingency import representatives
 
 # The product of several laws may reach nearly every cell from every other. Past about so many

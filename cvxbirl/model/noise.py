@@ -31,28 +31,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
+from cvxbirl.numerics.arrays import (
+    NONE,
+    Array,
+    Sparse,
+    entry_rows,
+    picking,
+    scaled_rows,
+    stored_at,
+)
 
 if TYPE_CHECKING:
     from cvxbirl.model.demonstrations import Demonstrations
 
-NONE = -1  # no cell or no pool; the same as a state that was not seen
 REPLICATES = 64  # so many give a standard error to within about 9%
 # Fewer trajectories show too little of their own scatter, so their steps are the units instead.
 # Given their states, the steps of a Markov chain are independent.
 FEWEST_TRAJECTORIES = 30
 FEWEST_CLUSTERS = 2  # one shows no scatter at all, and is passed over
 LEAST_STRENGTH = 1 / 16  # of a row with no observation, which is its pool whatever the strength
-
-
-def stored_at(matrix: Sparse, rows: Array, columns: Array) -> Array:
-    """The index of a canonical matrix's entry at each place, or NONE."""
-    width = np.int64(matrix.shape[1])
-    keys = entry_rows(matrix) * width + matrix.indices
-    wanted = rows * width + columns
-    found = np.searchsorted(keys, wanted)
-    exists = (np.append(keys, NONE)[found] == wanted) & (rows != NONE) & (columns != NONE)
-    return np.where(exists, found, NONE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +179,7 @@ class Noise:
         membership = membership @ sp.diags_array(generator.choice([-1.0, 1], membership.shape[1]))
         membership = sp.hstack([membership, sp.csr_array(log.copies[:, None])], format="csr")
         factors = outcomes.factors or [_no_factor(len(log.state), len(outcomes.pair))]
-        seen = [_picking(factor.seen, factor.table.probabilities.nnz).T for factor in factors]
+        seen = [picking(factor.seen, factor.table.probabilities.nnz).T for factor in factors]
         counts = [each @ log.copies for each in seen]
         pools = [_pooled(factor.table, own) for factor, own in zip(factors, counts)]
         tables = [factor.table.probabilities for factor in factors]
@@ -194,7 +191,7 @@ class Noise:
         total = observed + np.where(observed > 0, strength, strength.clip(LEAST_STRENGTH))
         pseudo = (chance * total - count).clip(0) * ((strength > 0) | (observed == 0))
         sums = np.bincount(outcomes.pair, outcomes.probability)[outcomes.pair]
-        used = [_picking(factor.used, table.nnz) for factor, table in zip(factors, tables)]
+        used = [picking(factor.used, table.nnz) for factor, table in zip(factors, tables)]
         leverage, tilts = _joined(outcomes.shifts, len(outcomes.pair))
         return cls(
             pair=outcomes.pair,
@@ -247,15 +244,15 @@ class Noise:
 
         Where each function reads one pair, this costs as much as a few calls with one column.
         """
-        z = _picking(np.arange(self.size) % REPLICATES, REPLICATES)
+        z = picking(np.arange(self.size) % REPLICATES, REPLICATES)
         of_tilts, of_cells, of_units = self._parts(z)
         counts = self.units @ of_units
-        logs = self._in_pair.transposed(_scaled(self.probability, slopes))
-        mass = _scaled(1 / self.mass, self._in_row.transposed(self.used.T @ logs))
-        pools = self._in_pool.transposed(_scaled(self.pseudo, mass)).T @ self.draws_on
+        logs = self._in_pair.transposed(scaled_rows(slopes, self.probability))
+        mass = scaled_rows(self._in_row.transposed(self.used.T @ logs), 1 / self.mass)
+        pools = self._in_pool.transposed(scaled_rows(mass, self.pseudo)).T @ self.draws_on
         rows = self._in_row
         surprises = self.feeds @ counts - (self.feeds @ rows.spread) @ (rows.sums @ counts)
-        own = mass.T @ (counts + _scaled(self.scatter, of_cells))
+        own = mass.T @ (counts + scaled_rows(of_cells, self.scatter))
         own += (logs.T @ self.leverage) @ (self.tilts @ of_tilts)
         return own.toarray() + pools @ surprises.toarray()
 
@@ -263,7 +260,7 @@ class Noise:
         """With the same replicates, but with the units of each added up, for a small file."""
         if self.units.shape[1] <= REPLICATES:
             return self
-        dealing = _picking(np.arange(self.units.shape[1]) % REPLICATES, REPLICATES)
+        dealing = picking(np.arange(self.units.shape[1]) % REPLICATES, REPLICATES)
         units = sp.csr_array(self.units @ dealing)
         return replace(self, units=units, degrees=min(self.degrees, REPLICATES))
 
@@ -295,10 +292,10 @@ class _Centring:
     def __init__(self, group: Array, weights: Array) -> None:
         totals = np.bincount(group, weights)
         self.group = group
-        members = _picking(group, len(totals))
+        members = picking(group, len(totals))
         self.sums = sp.csr_array(members.T)  # (groups, values)
         # (values, groups): each value's share of its group's weight
-        self.spread = _scaled(weights / np.where(totals > 0, totals, 1)[group], members)
+        self.spread = scaled_rows(members, weights / np.where(totals > 0, totals, 1)[group])
 
     def centred(self, values: Array) -> Array:
         return values - (self.spread.T @ values)[self.group]
@@ -306,12 +303,6 @@ class _Centring:
     def transposed(self, slopes: Any) -> Any:
         """For dense or sparse slopes."""
         return slopes - self.spread @ (self.sums @ slopes)
-
-
-def _scaled(factors: Array, matrix: Any) -> Sparse:
-    """Each row times its factor."""
-    matrix = sp.csr_array(matrix)
-    return with_data(matrix, matrix.data * factors[entry_rows(matrix)])
 
 
 def _units(log: Demonstrations, shape: tuple[int, int]) -> tuple[Sparse, float]:
@@ -344,8 +335,8 @@ def _pooled(table: ShrunkTable, counts: Array) -> tuple[Sparse, Sparse]:
     for way in np.unique(pooling[pooling != NONE]):
         labels, kind = np.unique(table.kinds[way], return_inverse=True)
         totals = np.bincount(kind, counts)
-        draws_on.append(_picking(np.where(pooling == way, kind, NONE), len(labels)))
-        adds = _picking(np.where(totals[kind] > 0, kind, NONE), len(labels)).T
+        draws_on.append(picking(np.where(pooling == way, kind, NONE), len(labels)))
+        adds = picking(np.where(totals[kind] > 0, kind, NONE), len(labels)).T
         feeds.append(sp.diags_array(1 / np.where(totals > 0, totals, 1)) @ adds)
     return sp.csr_array(sp.hstack(draws_on)), sp.csr_array(sp.vstack(feeds))
 
@@ -367,10 +358,3 @@ def _no_factor(decisions: int, entries: int) -> Factor:
         sp.eye_array(1, format="csr"), np.zeros(1), np.zeros((0, 1)), np.array([NONE])
     )
     return Factor(table, np.full(decisions, NONE), np.full(entries, NONE))
-
-
-def _picking(chosen: Array, width: int) -> Sparse:
-    """The matrix with a 1 in each row's chosen column, and none for NONE."""
-    has_one = chosen != NONE
-    starts = np.append(0, np.cumsum(has_one))
-    return sp.csr_array((np.ones(starts[-1]), chosen[has_one], starts), shape=(len(chosen), width))

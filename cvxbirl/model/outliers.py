@@ -14,9 +14,9 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.features import Features
-from cvxbirl.numerics.arrays import Array, Sparse, compressed
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, compressed
 
 GAP = 20  # the least ratio of neighbouring distances that sets outliers apart
 # A feature with more such gaps than this past its demonstrated values, or among them, fades away by

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.estimate import NOTED_ACTIONS, Observations
 from cvxbirl.model.labels import listing
 from cvxbirl.model.laws import MAX_MOVES, Law, Product, estimate_law, product
@@ -19,7 +19,7 @@ from cvxbirl.model.noise import Factor, Outcomes
 from cvxbirl.model.notes import Note, NoteKind
 from cvxbirl.model.parents import Moves, Parents, choose_parents, variable_names
 from cvxbirl.model.shifts import overlooked_shift
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 
 SEEN_FLOOR = 1e-12  # is added to each move that was seen, since a sample of outcomes may lack it
 POOLS_IN_SHORT = "Each column's law is shrunk toward a pool, which the full notes name."

@@ -18,9 +18,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import suggestion
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.numerics.contingency import Contingency, combinations, representatives
 
 Parents: TypeAlias = tuple[int, ...]

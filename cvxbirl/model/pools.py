@@ -17,7 +17,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.noise import ShrunkTable
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, with_data
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, scaled_rows
 
 OFF_GRID = -1  # the coordinates of a state that has no place in the order
 STRENGTHS = (0.0, *2.0 ** np.arange(-4, 21))  # from the pair's own counts alone to the pool alone
@@ -137,9 +137,9 @@ def shrink(
     fits = [(*best_strength(counts, pool), name, pool) for name, pool in pools]
     _, strength, name, pool = max(fits, key=lambda fit: round(fit[0], DIGITS))
     seen = counts.sum(axis=1) > 0
-    outcomes = counts + _scaled(pool, seen * _ratio(strength, pool.sum(axis=1), 0))
+    outcomes = counts + scaled_rows(pool, seen * _ratio(strength, pool.sum(axis=1), 0))
     for _, stand_in in pools:  # a pool may have nothing for a state, as for one never left
-        outcomes = outcomes + _scaled(stand_in, outcomes.sum(axis=1) == 0)
+        outcomes = outcomes + scaled_rows(stand_in, outcomes.sum(axis=1) == 0)
     return Shrunk(outcomes, name, strength, pools[0][0] if (offered & ~seen).any() else name)
 
 
@@ -149,7 +149,7 @@ def _pools(
     """Each pool, as counts in the rows of `sources`."""
     size = len(live)
     width = max(POOL_WIDTH, POOL_ENTRIES // len(sources))
-    by_state = STATE_POOL, _scaled(all_counts, np.isin(np.arange(size), sources))
+    by_state = STATE_POOL, scaled_rows(all_counts, np.isin(np.arange(size), sources))
     if not counts.nnz:  # only the other actions can stand in for this one
         yield from (by_state, (ACTION_POOL, _arrival_pool(all_counts, sources, live, width)))
         return
@@ -241,9 +241,3 @@ def _spread(sources: Array, landing: Array, frequency: Array, live: Array) -> Sp
     row, move = np.nonzero((landing != OFF_GRID) & live[landing])
     entries = frequency[move], (sources[row], landing[row, move])
     return sp.csr_array(entries, shape=(len(live), len(live)))
-
-
-def _scaled(matrix: Sparse, factors: Array) -> Sparse:
-    scaled = with_data(matrix, matrix.data * factors[entry_rows(matrix)]).copy()
-    scaled.eliminate_zeros()
-    return scaled

@@ -13,12 +13,12 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import unusable
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics import rounding
-from cvxbirl.numerics.arrays import Array, Sparse, first
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, first, picking, scaled_rows
 
 SIDES = ("better", "worse")
 
@@ -83,18 +83,15 @@ def _visits(features: Features, side: Demonstrations) -> Sparse:
     time = side.step - side.step[side.firsts][side.trajectory]
     discounts = sp.csr_array((mdp.discount**time, (side.trajectory, rows)))
 
-    def one_hot(columns: Array, width: int = mdp.n_states) -> Sparse:
-        seen = columns != NONE
-        return sp.csr_array((np.ones(seen.sum()), (rows[seen], columns[seen])), (len(rows), width))
-
-    decisions = one_hot(side.pairs(mdp), mdp.available.size)
+    decisions = picking(side.pairs(mdp), mdp.available.size)
     if not (features.per_state or features.is_joined):
         return discounts @ decisions
     unseen = (side.next_state == NONE) & (np.diff(side.trajectory, append=-1) != 0)
-    expected = sp.diags_array(1.0 * unseen) @ mdp.transitions[side.pairs(mdp)]
-    arrivals = (one_hot(side.next_state) + expected) @ sp.diags_array(mdp.discount * mdp.ends)
+    expected = scaled_rows(mdp.transitions[side.pairs(mdp)], unseen)
+    arrivals = picking(side.next_state, mdp.n_states) + expected
+    arrivals = arrivals @ sp.diags_array(mdp.discount * mdp.ends)
     if features.per_state:
-        return discounts @ (one_hot(side.state) + arrivals)
+        return discounts @ (picking(side.state, mdp.n_states) + arrivals)
     return discounts @ sp.hstack([decisions, arrivals], format="csr")
 
 

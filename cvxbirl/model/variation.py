@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.model.noise import NONE, REPLICATES, Noise, stored_at
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, incidence, with_data
+from cvxbirl.model.noise import REPLICATES, Noise
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, incidence, stored_at, with_data
 
 if TYPE_CHECKING:
     from cvxbirl.model.mdp import MDP

@@ -11,6 +11,7 @@ Array: TypeAlias = NDArray[Any]
 Sparse: TypeAlias = sp.csr_array
 Seed: TypeAlias = int | np.random.Generator | None
 
+NONE = -1  # in place of an index: no action, no goal, a state that was not seen, no such entry
 EPSILON = float(np.finfo(float).eps)
 EXACT_WHOLE = 2**53  # from here on, floats skip whole numbers
 THIN = 16  # up to this many columns, `row_maxima` is quicker a column at a time
@@ -38,6 +39,28 @@ def with_data(matrix: Sparse, data: Array) -> Sparse:
 def entry_rows(matrix: Sparse) -> Array:
     """The row of each stored entry."""
     return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
+
+
+def stored_at(matrix: Sparse, rows: Array, columns: Array) -> Array:
+    """The index of a canonical matrix's entry at each place, or NONE."""
+    width = np.int64(matrix.shape[1])
+    keys = entry_rows(matrix) * width + matrix.indices
+    wanted = rows * width + columns
+    found = np.searchsorted(keys, wanted)
+    exists = (np.append(keys, NONE)[found] == wanted) & (rows != NONE) & (columns != NONE)
+    return np.where(exists, found, NONE)
+
+
+def scaled_rows(matrix: Any, factors: Array) -> Sparse:
+    """Each row times its factor. With a mask, the other rows are left empty."""
+    return sp.csr_array(sp.diags_array(1.0 * factors) @ matrix)
+
+
+def picking(chosen: Array, width: int) -> Sparse:
+    """The matrix with a 1 in each row's chosen column, and none for NONE."""
+    has_one = chosen != NONE
+    starts = np.append(0, np.cumsum(has_one))
+    return sp.csr_array((np.ones(starts[-1]), chosen[has_one], starts), shape=(len(chosen), width))
 
 
 def incidence(rows: Array, columns: Array, shape: tuple[int, int]) -> Sparse:

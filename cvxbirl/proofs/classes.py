@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.contingency import representatives
 from cvxbirl.proofs.exact import ExactRows
 
 SAME_VALUE = 1e-12  # floats that differ by at most this share are guessed to be one number
@@ -53,10 +54,8 @@ def distinct_rows(rows: ExactRows, classes: Array) -> tuple[Array, Array]:
         finer = _joint(kinds[longer], moves[rows.starts[longer] + place])
         kinds[longer] = used + finer  # numbers that no shorter row has
         used += finer.max() + 1
-    kinds, distinct = pd.factorize(kinds)
-    examples = np.empty(len(distinct), np.int64)
-    examples[kinds] = np.arange(len(kinds))
-    return examples, kinds
+    kinds = pd.factorize(kinds)[0]
+    return representatives(kinds), kinds
 
 
 def _joint(first: Array, second: Array) -> Array:

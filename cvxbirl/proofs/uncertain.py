@@ -24,7 +24,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, unusable
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.settled import SettledMDP
-from cvxbirl.numerics.arrays import Array, Sparse, first, is_sparse
+from cvxbirl.numerics.arrays import Array, Sparse, first, is_sparse, scaled_rows
 from cvxbirl.numerics.fractions import Fractions, fraction
 from cvxbirl.proofs.exact import divide_up, over_runs
 from cvxbirl.proofs.intervals import Intervals
@@ -252,8 +252,7 @@ def _settled(mdp: SettledMDP, intervals: Intervals) -> Intervals:
     def fitted(bound: Sparse) -> Sparse:
         starts = np.pad(bound.indptr, (0, added * mdp.n_actions), "edge")
         bound = sp.csr_array((bound.data, bound.indices, starts), shape=mdp.transitions.shape)
-        kept = sp.diags_array(1.0 * ~certain) @ bound
-        return sp.csr_array(kept + sp.diags_array(1.0 * certain) @ mdp.transitions)
+        return scaled_rows(bound, ~certain) + scaled_rows(mdp.transitions, certain)
 
     high = fitted(intervals.high)
     leaving = (high @ ~mdp.ends + unlisted).reshape(mdp.shape).any(axis=1)
