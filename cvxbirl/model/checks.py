@@ -60,6 +60,30 @@ def indices(values: Any, size: int, name: str) -> Array:
     return array.astype(np.int64)
 
 
+def as_mask(chosen: Any, shape: tuple[int, ...], name: str) -> Array:
+    """A mask over states or pairs, from itself or from any collection of indices."""
+    form = "state indices" if len(shape) == 1 else "(state, action) indices"
+    refusal = InputError(
+        f"{name} must be a list of {form}, or a mask of shape {shape}. To look up a label, use "
+        "mdp.states.index(label) or mdp.actions.index(label)."
+    )
+    try:
+        listed = np.array(chosen if np.isscalar(chosen) else list(chosen))
+    except (TypeError, ValueError):
+        raise refusal from None
+    if listed.dtype == bool and listed.shape == shape:
+        return listed
+    # Pairs in place of states are refused, but not a column of states as np.argwhere gives it.
+    fits = listed.shape[1:] in ((), (1,)) if len(shape) == 1 else listed.shape[-1:] == (2,)
+    # Text is refused even if it reads as a number: the link labelled "12" need not be state 12.
+    if listed.dtype.kind not in "iuf" or (listed.size and not fits):
+        raise refusal
+    mask = np.zeros(shape, bool)
+    columns = listed.reshape(-1, len(shape)).T
+    mask[tuple(indices(column, size, name) for column, size in zip(columns, shape))] = True
+    return mask
+
+
 def check_level(level: float) -> None:
     """Refuse what cannot be an interval's confidence or probability."""
     if not positive(level, "level") < 1:

@@ -12,7 +12,7 @@ from scipy.sparse import csgraph
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
-from cvxbirl.model.checks import indices
+from cvxbirl.model.checks import as_mask
 from cvxbirl.numerics.arrays import Array, entry_rows, shares
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 def without(mdp: "MDP", states: Any, pairs: Any) -> "MDP":
     """See `MDP.without`."""
-    allowed = ~_mask(states, (mdp.n_states,), "states")
-    offered = mdp.available & ~_mask(pairs, mdp.shape, "pairs") & allowed[:, None]
+    allowed = ~as_mask(states, (mdp.n_states,), "without: states")
+    offered = mdp.available & ~as_mask(pairs, mdp.shape, "without: pairs") & allowed[:, None]
     live = _live(mdp, offered, allowed)
     offered &= (mdp.transitions @ live > 0).reshape(mdp.shape)
     if not offered.any():
@@ -63,27 +63,3 @@ def _live(mdp: "MDP", offered: Array, allowed: Array) -> Array:
 
 def _among(initial: Array, live: Array) -> Array:
     return shares(initial * live) if initial[~live].any() else initial
-
-
-def _mask(chosen: Any, shape: tuple[int, ...], name: str) -> Array:
-    """A mask over states or pairs, from itself or from a list of indices."""
-    form = "state indices" if len(shape) == 1 else "(state, action) indices"
-    refusal = InputError(
-        f"without: {name} must be a list of {form}, or a mask of shape {shape}. To look up a "
-        "label, use mdp.states.index(label) or mdp.actions.index(label)."
-    )
-    try:
-        listed = np.asarray(chosen if np.isscalar(chosen) else list(chosen))
-    except (TypeError, ValueError):
-        raise refusal from None
-    if listed.dtype == bool and listed.shape == shape:
-        return listed
-    # Text is refused even if it reads as a number: the link labelled "12" need not be state 12.
-    if listed.dtype.kind not in "iuf" or (
-        len(shape) == 2 and listed.size and listed.shape[-1:] != (2,)
-    ):
-        raise refusal
-    mask = np.zeros(shape, bool)
-    columns = listed.reshape(-1, len(shape)).T
-    mask[tuple(indices(c, size, f"without: {name}") for c, size in zip(columns, shape))] = True
-    return mask

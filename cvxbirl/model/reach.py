@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import graph
-from cvxbirl.model.checks import indices
+from cvxbirl.model.checks import as_mask
 from cvxbirl.model.environment import EnvironmentMDP
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note
@@ -46,8 +46,8 @@ def reach(mdp: MDP, target: Any, avoid: Any = (), minimise: bool = False) -> Pro
         raise InputError(
             f"reach takes an MDP, not {type(mdp).__name__}. A problem's is `problem.mdp`."
         )
-    target = _state_mask(mdp, target, "target")
-    avoid = _state_mask(mdp, avoid, "avoid")
+    target = as_mask(target, (mdp.n_states,), "reach: target")
+    avoid = as_mask(avoid, (mdp.n_states,), "reach: avoid")
     if not target.any():
         raise InputError("reach: target has no state. Give the states whose chance is wanted.")
     estimation = mdp.estimation
@@ -82,22 +82,6 @@ def reach_problem(
     reward = np.zeros(mdp.n_states)
     reward[np.flatnonzero(target)] = -1 if minimise else 1
     return Problem(mdp, reward=reward, notes=[NEGATED] if minimise else [])
-
-
-def _state_mask(mdp: MDP, chosen: Any, name: str) -> Array:
-    """An (S,) mask, from itself or from any collection of indices."""
-    listed = np.asarray(list(chosen) if isinstance(chosen, set | frozenset) else chosen)
-    if listed.dtype == bool and listed.shape == (mdp.n_states,):
-        return listed.copy()
-    # Text is refused even if it reads as a number: the state labelled "12" need not be state 12.
-    if listed.dtype.kind not in "iuf" or listed.ndim > 1:
-        raise InputError(
-            f"reach: {name} must be state indices, or a mask of shape ({mdp.n_states},). To look "
-            "up a label, use mdp.states.index(label)."
-        )
-    mask = np.zeros(mdp.n_states, bool)
-    mask[indices(listed, mdp.n_states, f"reach: {name}")] = True
-    return mask
 
 
 def _with_endings_shown(mdp: EnvironmentMDP, target: Array) -> Sparse:

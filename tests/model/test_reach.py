@@ -83,7 +83,13 @@ def test_a_goal_or_a_hole_of_an_environment_is_reached_by_the_move_that_ends_the
 
 @pytest.mark.parametrize(
     ("target", "message"),
-    [([], "no state"), (["1"], "state indices"), ([3], "not an index"), ([True], "mask")],
+    [
+        ([], "no state"),
+        (["1"], "state indices"),
+        ([3], "not an index"),
+        ([True], "mask"),
+        ([(0, 1)], "state indices"),
+    ],
 )
 def test_a_bad_target_is_refused(target, message):
     with pytest.raises(cb.InputError, match=message):
