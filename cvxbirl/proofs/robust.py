@@ -32,7 +32,7 @@ MAX_SWEEPS = 5000
 MAX_SWEPT_MOVES = 20_000_000  # in all those sweeps
 
 
-class Goal(NamedTuple):
+class Sought(NamedTuple):
     """The values to be bounded from above.
 
     Attributes:
@@ -46,14 +46,14 @@ class Goal(NamedTuple):
     endless: bool = False
 
 
-def bound_above(rows: UncertainRows, goal: Goal) -> Array | None:
+def bound_above(rows: UncertainRows, sought: Sought) -> Array | None:
     """Whole numbers over `rows.scale` with x >= Hx. None if none are found."""
-    search = _Search(rows, goal)
+    search = _Search(rows, sought)
     values = search.solve(0.0)
     if values is None:
         return None
     plain = whole_numbers(np.ceil(values * rows.scale))
-    if _lies_above(rows, goal, plain):  # the floats happen to be exact
+    if _lies_above(rows, sought, plain):  # the floats happen to be exact
         return plain
     size = largest(values) or 1 / rows.scale
     for share in BONUSES:
@@ -63,45 +63,45 @@ def bound_above(rows: UncertainRows, goal: Goal) -> Array | None:
         bound = whole_numbers(np.ceil(raised * rows.scale))
         # A state worth 0 seldom needs the bonus, and a chance of exactly 0 is worth proving.
         for candidate in (np.where(values == 0, 0, bound), bound):
-            if _lies_above(rows, goal, candidate):
+            if _lies_above(rows, sought, candidate):
                 return candidate
-    return _swept(rows, goal, values, size)
+    return _swept(rows, sought, values, size)
 
 
 def bound_below(rows: UncertainRows, payoff: Payoff, policy: Array) -> Array | None:
     """Whole numbers below the policy's values in every model."""
-    opposite = bound_above(rows, Goal(-payoff, policy))
+    opposite = bound_above(rows, Sought(-payoff, policy))
     return None if opposite is None else -opposite
 
 
-def _lies_above(rows: UncertainRows, goal: Goal, bound: Array) -> bool:
+def _lies_above(rows: UncertainRows, sought: Sought, bound: Array) -> bool:
     """Whether x >= Hx, exactly."""
-    return bool((_backup(rows, goal, bound) <= bound).all())
+    return bool((_backup(rows, sought, bound) <= bound).all())
 
 
-def _backup(rows: UncertainRows, goal: Goal, values: Array) -> Array:
+def _backup(rows: UncertainRows, sought: Sought, values: Array) -> Array:
     """Whole numbers at or above Hx, and 0 at the terminal states."""
     firsts = run_starts(rows.state)
-    most = rows.backup(goal.payoff, values)
-    if goal.endless and (values < 0).any():
-        strictly = rows.backup(goal.payoff, values, strict=True)
+    most = rows.backup(sought.payoff, values)
+    if sought.endless and (values < 0).any():
+        strictly = rows.backup(sought.payoff, values, strict=True)
         most = np.where(values[rows.state] < 0, strictly, most)
     result = np.zeros(len(values), object)
-    if goal.policy is None:
+    if sought.policy is None:
         result[rows.state[firsts]] = np.maximum.reduceat(most, firsts)
     else:
-        weights = over_runs(goal.policy.ravel()[rows.pairs], firsts)[0]
+        weights = over_runs(sought.policy.ravel()[rows.pairs], firsts)[0]
         sums = (np.add.reduceat(terms, firsts) for terms in (weights * most, weights))
         result[rows.state[firsts]] = divide_up(*sums)
     return result
 
 
-def _swept(rows: UncertainRows, goal: Goal, values: Array, size: float) -> Array | None:
+def _swept(rows: UncertainRows, sought: Sought, values: Array, size: float) -> Array | None:
     """The least vector on a coarse grid, from the values up, with x >= Hx."""
     grain = 1 << int(size * GRAIN * rows.scale).bit_length()
     bound = whole_numbers(np.rint(values * rows.scale / grain)) * grain
     for _ in range(min(MAX_SWEEPS, 1 + MAX_SWEPT_MOVES // len(rows.row))):
-        needed = _backup(rows, goal, bound)
+        needed = _backup(rows, sought, bound)
         if (needed <= bound).all():
             return bound
         bound = np.maximum(bound, divide_up(needed, grain) * grain)
@@ -109,13 +109,13 @@ def _swept(rows: UncertainRows, goal: Goal, values: Array, size: float) -> Array
 
 
 class _Search:
-    """The model within the intervals that gives the goal its greatest values, in floats."""
+    """The model within the intervals that makes the sought values greatest, in floats."""
 
-    def __init__(self, rows: UncertainRows, goal: Goal) -> None:
+    def __init__(self, rows: UncertainRows, sought: Sought) -> None:
         self.rows = rows
-        self.goal = goal
-        self.on_moves = rows.floats(goal.payoff.on_moves)
-        self.on_arrival = rows.floats(goal.payoff.on_arrival)
+        self.sought = sought
+        self.on_moves = rows.floats(sought.payoff.on_moves)
+        self.on_arrival = rows.floats(sought.payoff.on_arrival)
         self.targets = np.where(rows.successors == rows.anywhere, 0, rows.successors)
         self.chances = rows.best_chances(self._worth(self.on_arrival, self.targets))[0]
 
@@ -134,12 +134,12 @@ class _Search:
         rows = self.rows
         entries = self.chances, (rows.pairs[rows.row], self.targets)
         moves = sp.csr_array(entries, shape=rows.mdp.transitions.shape)
-        endless = "allowed" if self.goal.endless else "forbidden"
+        endless = "allowed" if self.sought.endless else "forbidden"
         mdp = rows.mdp.replace(transitions=moves, counts=True, endless=endless)
         reward = np.zeros(mdp.shape)
         earned = rows.sums(self.chances * self._worth(self.on_arrival, self.targets))
         reward.ravel()[rows.pairs] = earned + bonus
-        policy = self.goal.policy
+        policy = self.sought.policy
         if policy is None:
             return (best_total if mdp.discount == 1 else optimise)(mdp, reward)[0]
         if never_ending(mdp, policy).any():
@@ -157,8 +157,8 @@ class _Search:
         gains = rows.sums(chances * worth - self.chances * self._worth(ahead, self.targets))
         # Keep the chances on a tie, or a row could trade its way out for a loop.
         gaining = gains > TIE * np.maximum(largest(ahead), rows.sums(np.abs(self.on_moves)))
-        if self.goal.policy is not None:
-            gaining &= self.goal.policy.ravel()[rows.pairs] > 0
+        if self.sought.policy is not None:
+            gaining &= self.sought.policy.ravel()[rows.pairs] > 0
         self.chances = np.where(gaining[rows.row], chances, self.chances)
         self.targets = np.where(gaining[rows.row], targets, self.targets)
         return bool(gaining.any())

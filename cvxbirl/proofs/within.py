@@ -22,7 +22,7 @@ from cvxbirl.proofs.exact import overall
 from cvxbirl.proofs.intervals import Intervals
 from cvxbirl.proofs.mistakes import MAX_MISTAKES, Mistake, Mistakes
 from cvxbirl.proofs.regret import best_in_each_state, best_policy
-from cvxbirl.proofs.robust import Goal, bound_above, bound_below
+from cvxbirl.proofs.robust import Sought, bound_above, bound_below
 from cvxbirl.proofs.tolerance import ByState
 from cvxbirl.proofs.uncertain import LEAST, MOST, UncertainRows
 from cvxbirl.proofs.wording import outward
@@ -122,7 +122,7 @@ def certify_within(question: Question, rows: UncertainRows) -> Certificate:
     proof.keep("losses", _losses(proof, rows, endless))
     if proof.upper == 0:
         return certificate_of("optimal", Fraction(0), Fraction(0), proof)
-    proof.keep("ceiling", bound_above(rows, Goal(rows.payoff(MOST), endless=endless)))
+    proof.keep("ceiling", bound_above(rows, Sought(rows.payoff(MOST), endless=endless)))
     _bound_rival(proof, rows)
     bounds = proof.lower, proof.upper
     if proof.upper == 0:
@@ -140,7 +140,7 @@ def _bound_policy(proof: ProvedWithin, rows: UncertainRows) -> bool:
     return (
         _ends(proof, rows, "steps", policy)
         and proof.keep("low", bound_below(rows, rows.payoff(LEAST), policy))
-        and proof.keep("high", bound_above(rows, Goal(rows.payoff(MOST), policy)))
+        and proof.keep("high", bound_above(rows, Sought(rows.payoff(MOST), policy)))
     )
 
 
@@ -149,7 +149,7 @@ def _ends(proof: ProvedWithin, rows: UncertainRows, name: str, policy: Array) ->
     if rows.discount < 1:
         return True
     one_a_step = rows.paying(np.full(len(rows.pairs), rows.scale, object))
-    return proof.keep(name, bound_above(rows, Goal(one_a_step, policy)))
+    return proof.keep(name, bound_above(rows, Sought(one_a_step, policy)))
 
 
 def _bound_rival(proof: ProvedWithin, rows: UncertainRows) -> None:
@@ -173,7 +173,7 @@ def _losses(proof: ProvedWithin, rows: UncertainRows, endless: bool) -> Array | 
     gains[_taken_for_certain(rows, policy)] = 0
     if (gains <= 0).all():
         return np.zeros(len(low), object)
-    losses = bound_above(rows, Goal(rows.paying(gains)))
+    losses = bound_above(rows, Sought(rows.paying(gains)))
     return None if losses is None or (losses < 0).any() else losses
 
 
