@@ -101,7 +101,7 @@ def certify(
     accepted = Tolerance.checked(tolerance, relative_tolerance)
     if whole(budget, "budget") > MAX_BUDGET:
         raise InputError(
-            f"budget is limited to {MAX_BUDGET:,} states, since an exact solve is dense."
+            f"budget is limited to {MAX_BUDGET:,} distinct values, since an exact solve is dense."
         )
     effort = Budget(int(budget))
     given = None if policy is None else checked_policy(mdp, policy)

@@ -1,7 +1,6 @@
 """A set of models: each probability lies in an interval, and each reward may be a little off."""
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import scipy.sparse as sp
 from scipy.special import betainccinv, betaincinv, gammaln
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.checks import SUM_TOLERANCE, floats, positive, unusable
+from cvxbirl.model.checks import SUM_TOLERANCE, check_level, floats, positive, unusable
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import (
     EPSILON,
@@ -102,8 +101,7 @@ class Intervals:
             counts: how often each move was seen: sparse (S*A, S), or dense (S, A, S).
             level: between 0 and 1.
         """
-        if not isinstance(level, Real) or not 0 < float(level) < 1:
-            raise InputError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
+        check_level(level)
         seen = _table(counts, "counts")
         if (wrong := seen.data != np.rint(seen.data)).any():
             raise InputError(
@@ -112,7 +110,7 @@ class Intervals:
             )
         n_states = seen.shape[1]
         samples = seen @ np.ones(n_states)
-        risk = (1 - level) / 2 / max(1, np.count_nonzero(samples))  # for each pair, and each half
+        risk = (1 - level) / 2 / (np.count_nonzero(samples) or 1)  # for each pair, and each half
         tail = risk / (2 * n_states)
         hits = seen.data
         misses = samples[entry_rows(seen)] - hits
