@@ -83,10 +83,10 @@ def buses(folder, rng):
 
 
 ROWS = [
-    Row(sixteen_weights, (), "grid, 16 weights", "20 gradients; 100 times", 3),
-    Row(per_state, (), "grid, a weight per state, 500 draws a chain", "200 gradients", 3),
+    Row(sixteen_weights, (), "grid, 16 weights", 3),
+    Row(per_state, (), "grid, a weight per state, 500 draws a chain", 3),
 ]
 
 if __name__ == "__main__":
-    rows = ROWS + [Row(buses, (folder,), "Rust's buses", "seconds", 3) for folder in sys.argv[1:2]]
+    rows = ROWS + [Row(buses, (folder,), "Rust's buses", 3) for folder in sys.argv[1:2]]
     print(table("posterior", {row.label: cells(row, *measure(row, LIMIT)) for row in rows}))

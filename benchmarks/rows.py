@@ -22,7 +22,6 @@ class Row:
     work: Callable[..., dict]
     arguments: tuple
     label: str = field(compare=False)
-    target: str = field(default="", compare=False)
     draws: int = DRAWS
     alone: bool = False  # a process for each draw, so that each has a peak memory of its own
 
@@ -45,13 +44,13 @@ def cells(row, draws, failure):
     names = dict.fromkeys(name for draw in draws for name in draw)
     figures = {name: _cell(name, [draw[name] for draw in draws if name in draw]) for name in names}
     count = f"{len(draws)} of {row.draws}: {failure}" if failure else str(row.draws)
-    return figures | {"target": row.target, "draws": count}
+    return figures | {"draws": count}
 
 
 def table(title, lines):
     """Markdown, from the cells under each row's label. Empty columns are left out."""
     names = dict.fromkeys(name for line in lines.values() for name in line if line[name])
-    names = sorted(names, key=lambda name: {"target": 1, "draws": 2}.get(name, 0))
+    names = sorted(names, key=lambda name: name == "draws")
     body = [[label, *(line.get(name, "") for name in names)] for label, line in lines.items()]
     rows = [[title, *names], ["---"] * (len(names) + 1), *body]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -21,53 +21,40 @@ from rows import DRAWS, Row, cells, measure, table
 MILLION = 1_000_000
 NEWTON = ("causal-maxent", "boltzmann")
 CONVEX = ("ng-russell", "max-margin")
-PER_STATE = {"causal-maxent": "20", "boltzmann": "60"}
 # The fit changes its ways between 196 and 225 weights, and the planner between 1,444 and 1,521.
 PER_STATE_SIZES = (196, 225, 400, 1444, 1521, 4096, 10_000)
-TARGETS = {
-    ("causal-maxent", 10_000): "25 units",
-    ("causal-maxent", MILLION): "8 units; 6 GB",
-    ("boltzmann", 10_000): "50 units",
-    ("ng-russell", 10_000): "150 units",
-    ("max-margin", 10_000): "150 units",
-    ("maxent", 10_000): "100 units",
-    ("maxent", 100_000): "4 GB",
-    ("policy-matching", 100_000): "4 GB",
-}
 
 
 def on_grid(method, states):
     slow = states == MILLION or (method in CONVEX and states > 10_000)
-    label, target = f"`{method}`, {states:,} states", TARGETS.get((method, states), "")
-    return Row(work.fitting, (method, states), label, target, 1 if slow else DRAWS)
+    label = f"`{method}`, {states:,} states"
+    return Row(work.fitting, (method, states), label, 1 if slow else DRAWS)
 
 
-def with_expert(method, states, expert, target):
+def with_expert(method, states, expert):
     label = f"`{method}`, {states:,} states, {expert} expert"
-    return Row(work.fitting, (method, states, "grid", 0.95, expert), label, target)
+    return Row(work.fitting, (method, states, "grid", 0.95, expert), label)
 
 
 def proof(states, policy):
     label, draws = f"{states:,} states, {policy}", 1 if states == MILLION else DRAWS
-    return Row(work.proving, (states, policy), label, "25 units", draws, alone=True)
+    return Row(work.proving, (states, policy), label, draws, alone=True)
 
 
 SECTIONS = {
     "grid": [on_grid(method, 10_000) for method in (*NEWTON, *CONVEX, "maxent", "policy-matching")],
     "per-state": [
-        Row(work.per_state, (method, states), f"`{method}`, {states:,} states", target)
-        for method, target in PER_STATE.items()
+        Row(work.per_state, (method, states), f"`{method}`, {states:,} states")
+        for method in NEWTON
         for states in PER_STATE_SIZES
     ],
     "restart": [
-        Row(work.restarting, (method, 4096), f"`{method}`, 4,096 states", "3") for method in CONVEX
+        Row(work.restarting, (method, 4096), f"`{method}`, 4,096 states") for method in CONVEX
     ],
-    "wide": [Row(work.wide, (method, 700), f"`{method}`", "5") for method in (*CONVEX, "maxent")],
-    "routes": [
-        Row(work.routes, (*TOWN.values(), True), "7,000 links, 450 goals", "fit 20; the others 8")
-    ],
+    "wide": [Row(work.wide, (method, 700), f"`{method}`") for method in (*CONVEX, "maxent")],
+    "routes": [Row(work.routes, (*TOWN.values(), True), "7,000 links, 450 goals")],
     "memory": [
-        Row(work.memory, (method, *problem), f"`{method}`, {label}", "1 GB", alone=True)
+        Row(work.memory, (method, *problem), f"`{method}`, {label}", alone=True)
         for method, problem, label in (
             ("ng-russell", (many_features, 20_000), "20,000 features on 20 states"),
             ("causal-maxent", (many_features, 20_000), "20,000 features on 20 states"),
@@ -75,20 +62,20 @@ SECTIONS = {
         )
     ],
     "auto": [
-        Row(work.auto, (method, states), f"`{method}`, {states:,} states", "1.2")
+        Row(work.auto, (method, states), f"`{method}`, {states:,} states")
         for method, states in (("causal-maxent", 1024), *((name, 10_000) for name in NEWTON))
     ],
     "types": [Row(work.two_types, (300, 120), "300 buses of 120 months")],
     "planning": [
-        Row(peers.planning, ("grid", 316, 0.95), "316x316 grid, discount 0.95", "2"),
-        Row(peers.planning, ("grid", 100, 0.999), "100x100 grid, 0.999", "2"),
-        Row(peers.planning, ("random", 100_000, 0.99), "random, 100,000 states, 0.99", "2"),
+        Row(peers.planning, ("grid", 316, 0.95), "316x316 grid, discount 0.95"),
+        Row(peers.planning, ("grid", 100, 0.999), "100x100 grid, 0.999"),
+        Row(peers.planning, ("random", 100_000, 0.99), "random, 100,000 states, 0.99"),
     ],
-    "econirl": [Row(peers.estimation, (32,), "`causal-maxent`, 1,024 states", "200")],
+    "econirl": [Row(peers.estimation, (32,), "`causal-maxent`, 1,024 states")],
     "million": [on_grid("causal-maxent", MILLION)],
-    "compare": [Row(work.comparing, (*TOWN.values(),), "7,000 links, 450 goals", "2 GB", 1)],
-    "region": [Row(work.routes, (*REGION.values(),), "100,000 links, 2,000 goals", "6 GB", 1)],
-    "optimal": [with_expert(method, 10_000, "optimal", "150 units") for method in CONVEX],
+    "compare": [Row(work.comparing, (*TOWN.values(),), "7,000 links, 450 goals", 1)],
+    "region": [Row(work.routes, (*REGION.values(),), "100,000 links, 2,000 goals", 1)],
+    "optimal": [with_expert(method, 10_000, "optimal") for method in CONVEX],
     "reward-set": [Row(work.reward_set, (100_000,), "random, 100,000 states")],
     "cache": [
         Row(work.cache_use, (method, size), f"`{method}`, {size}x{size}")
@@ -96,7 +83,7 @@ SECTIONS = {
         for method in ("boltzmann", "policy-matching")
     ],
     "loading": [
-        Row(work.loading, (rows,), f"{rows:,} rows", "", draws, alone=True)
+        Row(work.loading, (rows,), f"{rows:,} rows", draws, alone=True)
         for rows, draws in ((MILLION, DRAWS), (10 * MILLION, 1))
     ],
     "proofs": [
@@ -116,7 +103,7 @@ SECTIONS = {
         for shape, discount in (("random", 0.95), ("grid", 0.999))
     ],
     "planes": [
-        with_expert(method, 100_000, expert, "150 units")
+        with_expert(method, 100_000, expert)
         for method in ("ng-russell-paper", "mmp-paper", "mwal")
         for expert in ("soft", "optimal")
     ],
