@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -51,8 +52,17 @@ class Cores:
         if threads <= 1:
             yield from (work(shared, piece) for piece in pieces)
             return
+
+        def on_piece(piece: Piece) -> Result:
+            try:
+                return work(shared, piece)
+            except Exception as error:
+                # Its frames may hold factors, which only this thread can free.
+                traceback.clear_frames(error.__traceback__)
+                raise
+
         with ThreadPoolExecutor(threads) as pool:
-            yield from pool.map(lambda piece: work(shared, piece), pieces)
+            yield from pool.map(on_piece, pieces)
 
 
 def process_pool(processes: int, **options: Any) -> "joblib.Parallel":

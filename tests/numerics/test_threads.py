@@ -1,9 +1,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import threadpoolctl
 
-from cvxbirl.numerics.threads import one_thread
+from cvxbirl.numerics.threads import FreedByMaker, one_thread
+from cvxbirl.numerics.workers import Cores
 
 
 def blas_threads():
@@ -46,3 +48,36 @@ def test_calls_that_overlap_in_two_threads_restore_it_too():
             assert blas_threads() == before
         finally:
             limits.restore_original_limits()
+
+
+class Witness:
+    """Records whether it is freed in the thread that made it."""
+
+    def __init__(self, record):
+        self.record, self.maker = record, threading.get_ident()
+
+    def __del__(self):
+        self.record.append(self.maker == threading.get_ident())
+
+
+def test_an_object_dropped_in_another_thread_is_freed_by_its_maker():
+    record = []
+    held = [FreedByMaker(Witness(record)).solve]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(held.clear).result()
+    assert record == []
+    FreedByMaker(Witness(record))
+    assert record == [True, True]
+
+
+def test_work_that_fails_frees_what_it_made_in_its_own_thread(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    record = []
+
+    def work(_, piece):
+        made = Witness(record)
+        raise ValueError(made.maker)
+
+    with pytest.raises(ValueError):
+        list(Cores(1).map(work, None, [0, 1]))
+    assert record and all(record)
