@@ -15,8 +15,9 @@ import numpy as np
 from scipy.special import chdtri, stdtrit
 
 from cvxbirl.model.checks import check_level
+from cvxbirl.model.noise import REPLICATES
 from cvxbirl.model.variation import dealt
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import EPSILON, Array
 
 FALSE_ALARM = 0.05  # the chance that "auto" clusters when it need not
 RESTS_ON = 1e-5  # a gradient with this share of its length along a direction depends on it
@@ -89,6 +90,14 @@ class Covariance:
             return self
         return Covariance(self.matrix - self.model.matrix, self.kind, self.degrees)
 
+    def root(self) -> Array:
+        """L with LLᵀ the matrix, (K, rank), longest axis last. The weights' units do not matter."""
+        errors = np.sqrt(self.matrix.diagonal().clip(0))
+        scale = np.where(errors > 0, errors, 1)
+        variances, axes = np.linalg.eigh(self.matrix / np.outer(scale, scale))
+        kept = variances > EPSILON * variances.max()
+        return errors[:, None] * axes[:, kept] * np.sqrt(variances[kept])
+
     def part(self, entries: Array) -> "Covariance":
         """Of the unknowns with these indices."""
         block = np.ix_(entries, entries)
@@ -114,6 +123,20 @@ class Uncertainty:
     whole: Covariance | None  # of all weights, which is zero where a constraint holds them
     on_demand: Callable[[Array], Covariance] | None = None  # for when there are too many
     draws: RandomErrors | None = None  # likewise, for functions whose gradients are not known
+
+    @property
+    def moves(self) -> Array | None:
+        """`ModelError.moves`, if the fitted model was estimated."""
+        if self.whole:
+            return self.whole.model.moves if self.whole.model else None
+        return self.draws.moves if self.draws else None
+
+    def replicates(self) -> Array:
+        """A column for each replicate: the move of the weights, and then its own variant."""
+        moves = self.moves
+        if moves is None:
+            moves = np.zeros((len(self.spread), REPLICATES))
+        return np.vstack([moves, np.eye(REPLICATES)])
 
     def of(self, gradients: Array) -> Covariance | None:
         """Of the functions with these (m, K) gradients; NaN for any that the data leave open."""
