@@ -8,6 +8,7 @@ function of w, so whatever error the two forecasts share cancels.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -153,43 +154,41 @@ class Effect:
         import pandas as pd
 
         baseline = self.baseline
-        by_state = self.forecast.has_goals
-        has_long_run = self._long_run[0]
-
-        def totals(forecast: Forecast, amounts: Array) -> pd.Series:
-            mdp = forecast.setting.mdp
-            if by_state:
-                return pd.Series(amounts.sum(axis=1), mdp.states)
-            return pd.Series(amounts.sum(axis=0), mdp.actions)
-
-        sizes = totals(self.forecast, self.forecast.flows)
-        if baseline:
-            sizes = sizes.sub(
-                totals(baseline.forecast, baseline.forecast.flows), fill_value=0
-            ).abs()
-        shown = sizes.nlargest(MAX_ROWS).index
-
-        def figures(forecast: Forecast) -> pd.Series:
-            parts = {"welfare": pd.Series({"": forecast.welfare})}
-            parts["flow"] = totals(forecast, forecast.flows).reindex(shown, fill_value=0)
-            if has_long_run:
-                shares = totals(forecast, forecast.stationary)
-                parts["stationary"] = shares.reindex(shown, fill_value=0)
-            return pd.concat(parts, names=["figure", "of"])
+        kinds = ["flow", "stationary"] if self._long_run[0] else ["flow"]
+        shown = self._changed_most()
+        after = _figures(self.forecast, kinds, shown, self.forecast.has_goals)
+        before = baseline and _figures(baseline.forecast, kinds, shown, self.forecast.has_goals)
 
         def with_change(weights: Array) -> Array:
-            after = figures(self.scenario.at(weights))
-            return np.array([after, after - figures(baseline.at(weights))] if baseline else [after])
+            figures = after(self.scenario.at(weights))
+            if not (baseline and before):
+                return figures[None]
+            return np.array([figures, figures - before(baseline.at(weights))])
 
-        frame = figures(self.forecast).to_frame("estimate")
+        names = [("welfare", ""), *product(kinds, shown)]
+        frame = pd.DataFrame(names, columns=["figure", "of"])
+        frame["estimate"] = after(self.forecast)
         low, high, notes = self._interval(with_change, (2, len(frame)))
         frame["low"] = low[0]
         frame["high"] = high[0]
-        if baseline:
-            frame["change"] = frame["estimate"] - figures(baseline.forecast)
+        if baseline and before:
+            frame["change"] = frame["estimate"] - before(baseline.forecast)
             frame["change_low"] = low[1]
             frame["change_high"] = high[1]
-        return _Rows(frame.reset_index(), notes)
+        return _Rows(frame, notes)
+
+    def _changed_most(self) -> "pd.Index":
+        """The labels of the flows that differ most from the baseline's, or else the largest."""
+        import pandas as pd
+
+        def totals(forecast: Forecast) -> pd.Series:
+            labels, axis = _labels(forecast, self.forecast.has_goals)
+            return pd.Series(forecast.flows.sum(axis), labels)
+
+        sizes = totals(self.forecast)
+        if self.baseline:
+            sizes = sizes.sub(totals(self.baseline.forecast), fill_value=0).abs()
+        return sizes.nlargest(MAX_ROWS).index
 
     @cached_property
     def _by_state(self) -> _Rows:
@@ -216,6 +215,28 @@ class Effect:
         except UndeterminedError as error:
             return np.full(shape, np.nan), np.full(shape, np.nan), (str(error),)
         return low, high, (NO_INTERVAL,) if np.isnan(low).any() else ()
+
+
+def _labels(forecast: Forecast, by_state: bool) -> tuple[tuple[str, ...], int]:
+    """The labels of its totals, and the axis of an (S, A) figure that those add up."""
+    mdp = forecast.setting.mdp
+    return (mdp.states, 1) if by_state else (mdp.actions, 0)
+
+
+def _figures(
+    like: Forecast, kinds: list[str], shown: "pd.Index", by_state: bool
+) -> Callable[[Forecast], Array]:
+    """A reader of forecasts with these labels: welfare, and then each kind's shown totals."""
+    import pandas as pd
+
+    labels, axis = _labels(like, by_state)
+    places = pd.Index(labels).get_indexer(shown)  # -1 if this model lacks the label
+
+    def read(forecast: Forecast) -> Array:
+        totals = (getattr(forecast, _BY_STATE[kind]).sum(axis)[places] for kind in kinds)
+        return np.concatenate([[forecast.welfare], *(own * (places >= 0) for own in totals)])
+
+    return read
 
 
 def effect_of(
