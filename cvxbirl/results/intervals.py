@@ -177,10 +177,10 @@ def _ends(uncertainty: Uncertainty, changes: Changes, joint: Changes | None, lev
             )
         return np.outer([-1, 1], reach)
     if joint is None:
-        return np.array(range_over(changes, root * multiplier(level, whole.degrees)))
+        return range_over(changes, root * multiplier(level, whole.degrees))
     own = np.pad(whole.given_the_model.root(), ((0, REPLICATES), (0, 0)))
     root = np.hstack([uncertainty.replicates(), own])
-    return np.array(range_over(joint, root * multiplier(level, min(whole.degrees, REPLICATES))))
+    return range_over(joint, root * multiplier(level, min(whole.degrees, REPLICATES)))
 
 
 def _checked_uncertainty(estimate: Estimate) -> Uncertainty:
