@@ -35,9 +35,9 @@ WELL_ALIGNED = 0.995
 ALIGNED = 0.95
 MAX_AXES = 10  # the longest are visited, and a turn stays among them
 CALLS = 72  # after so many in all no turn starts, since many visits find as much as turns do
-# An entry that stays within this share of its half-width from its tangent plane is not turned. A
-# turn would add about twice the square of that share.
-STRAIGHT = 0.03
+# An entry that stays within this share of its half-width from its tangent plane at every point seen
+# is not turned. A turn would add about the square of that share, times the number of weights.
+STRAIGHT = 0.01
 SIDES = np.array([-1, 1])  # the low end, and the high
 
 

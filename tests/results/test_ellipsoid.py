@@ -20,7 +20,7 @@ def searched(function, size):
 
 def curved(size, entries):
     slopes, others = np.random.default_rng(0).normal(size=(2, entries, size)) / np.sqrt(size)
-    return lambda u: slopes @ u * (1 + (others @ u + u[-1]) / 3)
+    return lambda u: slopes @ u * (1 + others @ u / 2) + u[-1] ** 2 / 10
 
 
 @pytest.mark.parametrize("entries", [1, 4, 14, 42])
