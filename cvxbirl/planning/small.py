@@ -18,7 +18,7 @@ from cvxbirl.numerics.factor import (
     factor_in_order,
     places_for_graph,
 )
-from cvxbirl.planning.width import once_per_model, width
+from cvxbirl.planning.width import once_per_model, once_per_pattern, width
 
 # Sparse factors would fill in, and dense ones are quicker, if the model's width is more than
 # FULL_WIDTH of its states or its matrix has more than FULL_PATTERN of all possible entries.
@@ -26,70 +26,89 @@ FULL_WIDTH = 0.25
 FULL_PATTERN = 0.1
 
 
+class _Pattern:
+    """The entries that I - γT^π can have, numbered as a CSC matrix in a good ordering stores them.
+
+    Attributes:
+        is_dense: whether sparse factors would fill in.
+        place, order: where the ordering puts each state, and its inverse.
+        rows, starts: those of the CSC matrix.
+        cells: where its entries lie in a dense matrix.
+        diagonal, of_moves: the entry that each state's 1, and each stored transition, adds to.
+    """
+
+    def __init__(self, mdp: MDP, place: Array | None) -> None:
+        size = mdp.n_states
+        moves = mdp.transitions
+        states = np.arange(size)
+        rows: Array = np.append(states, entry_rows(moves) // mdp.n_actions)  # of I, then of T
+        columns: Array = np.append(states, moves.indices)
+        self.is_dense = place is None
+        self.place: Array = states if place is None else place
+        self.order = np.argsort(self.place)
+        keys, entry = np.unique(self.place[columns] * size + self.place[rows], return_inverse=True)
+        columns, rows = np.divmod(keys, size)
+        self.cells = rows * size + columns
+        self.rows = rows.astype(np.int32)
+        self.starts = np.searchsorted(columns, np.arange(size + 1)).astype(np.int32)
+        self.diagonal = entry[:size]
+        self.of_moves = entry[size:].astype(moves.indptr.dtype)
+
+
+@once_per_pattern
+def _ordered_pattern(mdp: MDP) -> _Pattern:
+    return _Pattern(mdp, _sparse_places(mdp))
+
+
 class Systems:
     """The matrices I - γT^π of one small model."""
 
     def __init__(self, mdp: MDP) -> None:
-        size = mdp.n_states
         moves = mdp.transitions
         self._shape = mdp.shape
-        self._states = np.arange(size)
-        pairs = entry_rows(moves)
-        rows: Array = np.append(self._states, pairs // mdp.n_actions)  # of I's entries, then T's
-        columns: Array = np.append(self._states, moves.indices)
-        place = None if size <= switches.TINY_MODEL else _sparse_places(mdp)
-        self._dense = place is None
-        self._place: Array = self._states if place is None else place
-        self._order = np.argsort(self._place)
-        # Number the pattern's entries as a CSC matrix in that ordering stores them.
-        keys: Array = self._place[columns] * size + self._place[rows]
-        keys, entry = np.unique(keys, return_inverse=True)
-        columns, rows = np.divmod(keys, size)
-        self._cells = rows * size + columns  # where they lie in a dense matrix
-        self._rows = rows.astype(np.int32)
-        self._starts = np.searchsorted(columns, np.arange(size + 1)).astype(np.int32)
-        self._diagonal = entry[:size]
+        is_tiny = mdp.n_states <= switches.TINY_MODEL
+        self._pattern = _Pattern(mdp, None) if is_tiny else _ordered_pattern(mdp)
         # The entries of -γT^π are this matrix times the policy's probabilities.
-        terms = -mdp.discount * moves.data, (entry[size:], pairs)
-        self._from_policy = sp.csr_array(terms, (len(keys), moves.shape[0]))
+        terms = -mdp.discount * moves.data, self._pattern.of_moves, moves.indptr
+        self._from_policy = sp.csc_array(terms, (len(self._pattern.rows), moves.shape[0]))
         self._last: tuple[bytes, Solve] | None = None
 
     def factor(self, policy: Array) -> Solve:
         """The function that solves with I - γT^π, for (S, A) probabilities or (S,) actions.
 
-        The last factors for actions are kept. A gradient needs those of the policy just planned,
-        and the next plan starts from it.
+        The last factors are kept. A gradient needs those of the policy just planned, and the next
+        plan starts from it.
         """
-        if policy.ndim == 2:
-            return self._factor(policy)
         key = policy.tobytes()
         last = self._last
         if last is None or last[0] != key:
-            probabilities = np.zeros(self._shape)
-            probabilities[self._states, policy] = 1
+            probabilities = policy
+            if policy.ndim == 1:
+                probabilities = np.zeros(self._shape)
+                probabilities[np.arange(len(policy)), policy] = 1
             last = key, self._factor(probabilities)
             self._last = last
         return last[1]
 
     def _factor(self, probabilities: Array) -> Solve:
-        size = len(self._states)
+        pattern = self._pattern
+        size = len(probabilities)
         entries = self._from_policy @ probabilities.ravel()
-        entries[self._diagonal] += 1
+        entries[pattern.diagonal] += 1
         used = int(np.count_nonzero(entries))
         deterministic = used <= 2 * size  # with one move from each state, nothing fills in
-        if self._dense and (size <= switches.TINY_MODEL or not deterministic):
+        if pattern.is_dense and (size <= switches.TINY_MODEL or not deterministic):
             dense = np.zeros(size * size)
-            dense[self._cells] = entries
+            dense[pattern.cells] = entries
             if solve := factor_dense(dense.reshape(size, size)):
                 return solve
-        matrix = sp.csc_array(
-            (entries, self._rows, self._starts), (size, size), copy=used < len(entries)
-        )
-        if used < len(entries):
+        has_zeros = used < len(entries)
+        matrix = sp.csc_array((entries, pattern.rows, pattern.starts), (size, size), copy=has_zeros)
+        if has_zeros:
             matrix.eliminate_zeros()
-        if self._dense:
+        if pattern.is_dense:
             return Factoriser()(matrix.tocsr())
-        return factor_in_order(matrix, self._order, self._place)
+        return factor_in_order(matrix, pattern.order, pattern.place)
 
 
 def _sparse_places(mdp: MDP) -> Array | None:

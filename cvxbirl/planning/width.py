@@ -1,13 +1,14 @@
 """The shape of a model's graph, which decides how its linear systems are best solved.
 
 A narrow graph has sparse factors, and one with no cycle needs no factors at all. Each fact is
-worked out once for a model.
+worked out once: for a model, or for all those with one pattern of moves.
 """
 
+import hashlib
 from collections.abc import Callable
 from functools import wraps
-from typing import TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from scipy.sparse import csgraph
@@ -38,7 +39,40 @@ def once_per_model(function: Callable[[MDP], T]) -> Callable[[MDP], T]:
     return remembered
 
 
+class _Facts(dict[object, Any]):
+    """What is known of one pattern, by function. A plain dict cannot be referred to weakly."""
+
+
+_PATTERNS = WeakValueDictionary[tuple[object, ...], _Facts]()
+
+
 @once_per_model
+def _facts(mdp: MDP) -> _Facts:
+    """Those of the model's pattern. They last as long as any model that has it."""
+    moves = mdp.transitions
+    digest = hashlib.sha256(np.ascontiguousarray(moves.indptr))
+    digest.update(np.ascontiguousarray(moves.indices))
+    digest.update(np.packbits(moves.data > 0))
+    return _PATTERNS.setdefault((mdp.shape, digest.digest()), _Facts())
+
+
+def once_per_pattern(function: Callable[[MDP], T]) -> Callable[[MDP], T]:
+    """`once_per_model`, for an answer that depends only on which moves can happen.
+
+    It then also serves the same model at another discount, or with other chances.
+    """
+
+    @wraps(function, updated=())
+    def remembered(mdp: MDP) -> T:
+        facts = _facts(mdp)
+        if function not in facts:
+            facts[function] = function(mdp)
+        return facts[function]
+
+    return remembered
+
+
+@once_per_pattern
 def width(mdp: MDP) -> int:
     """About how many states it takes to cut the model in two: √S for a grid, S/2 at random.
 
