@@ -88,9 +88,10 @@ def _log_returns(jumps: Sparse, classes: Array, recurrent: Array) -> Array:
 
 def _crowd_soon(jumps: Sparse) -> Array:
     """Where an even crowd gathers in a few moves. That is cheap, but may be a shallow well."""
+    arrivals = jumps.T
     crowd = np.ones(jumps.shape[0])
     for _ in range(SWEEPS):
-        crowd = (crowd + crowd @ jumps) / 2
+        crowd = (crowd + arrivals @ crowd) / 2
     return crowd
 
 
