@@ -7,7 +7,7 @@ as with a flawless expert. A climb then stops once larger weights change nothing
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,13 +28,25 @@ MAX_KINKED_TOLERANCE = 1e-5
 BARRIER_TOLERANCE = 1e-6  # closer to the edge, episodes are too long for a double
 # A climb stops when a typical decision has these log-odds, or ever closer ties would draw the
 # weights on for ever. From SHARP up, the task may say that there is no need to go on.
-NOISELESS, SHARP = 3e4, 100
+NOISELESS = 3e4
+SHARP = 100
+SHRINKING = 3  # a sharp start is divided by this, again and again
 MAX_RESTARTS = 4
 RESTART_LENGTHS = 1, 5  # in x: as long as the best weights, short of saturating the likelihood
 CLEARLY = 10  # tolerances by which one value is higher than another
 LEVEL = 0.01  # the curvature along weights that may have no maximum, as a share of their gain
 
 Climb = Callable[[Task[Differentiable], Array], Solution | None]
+
+
+@dataclass(eq=False, kw_only=True)
+class _Target(Target[Point]):
+    """A target whose climb may stop sooner, by a tolerance that depends on the value reached."""
+
+    further_tolerance: Callable[[float], float]
+
+    def tolerance(self, value: float) -> float:
+        return max(super().tolerance(value), self.further_tolerance(value))
 
 
 def by_newton(task: Task[Differentiable]) -> Solution:
@@ -55,6 +67,25 @@ def by_smoothing(task: Task[Differentiable]) -> Solution:
 def by_barrier(task: Task[Differentiable]) -> Solution:
     """For a maximum at the edge of the weights with finite soft values, where Newton stalls."""
     return _best_of_starts(task.again(restarts=0), _barrier)
+
+
+def tempered(task: Task[Differentiable]) -> Task[Differentiable]:
+    """The task with a sharp start shrunk, for as long as that fits better.
+
+    Weights on their way to infinity make a poor start for another task: the few decisions that they
+    now get wrong cost so much that no local model holds.
+    """
+    start = task.start
+    if start is None or task.baseline.typical_log_odds(start) < SHARP:
+        return task
+    target = _target(task, task.baseline.evaluate)
+    here = target.at(task.space.support.nearest(start, 1 / task.space.spread))
+    while here and task.baseline.typical_log_odds(here.weights) >= SHARP:
+        shrunk = target.after(here, here.x / SHRINKING - here.x)
+        if shrunk is None or shrunk.value <= here.value:
+            break
+        here = shrunk
+    return task.again(start=here.weights) if here else task
 
 
 def _newton(task: Task[Differentiable], start: Array) -> Solution | None:
@@ -126,7 +157,7 @@ def _best_of_starts(task: Task[Differentiable], climb: Climb) -> Solution:
             best = other
         else:
             task.trace.path = path
-    tolerance = _relative_tolerance(task) * baseline.size
+    tolerance = relative_tolerance(task) * baseline.size
     at_zero = baseline.value_at_zero + prior.value(0 * best.weights)
     return replace(best, beats_zero=_value(task, best) > at_zero + best.gap + tolerance)
 
@@ -163,7 +194,7 @@ def _random_start(task: Task[Differentiable], best: Array) -> Array:
 def _is_better(task: Task[Differentiable], other: Solution, best: Solution) -> bool:
     """Clearly higher, or converged where the best is not and about as high."""
     margin = (
-        CLEARLY * _relative_tolerance(task) * (abs(_value(task, best)) + task.baseline.size / 100)
+        CLEARLY * relative_tolerance(task) * (abs(_value(task, best)) + task.baseline.size / 100)
     )
     lead = _value(task, other) - _value(task, best)
     return other.converged and lead > (margin if best.converged else -margin)
@@ -173,7 +204,8 @@ def _value(task: Task[Differentiable], solution: Solution) -> float:
     return solution.log_likelihood + task.prior.value(solution.weights)
 
 
-def _relative_tolerance(task: Task[Differentiable]) -> float:
+def relative_tolerance(task: Task[Differentiable]) -> float:
+    """The promised gain, as a share of the log posterior, at which a climb stops."""
     kinked = min(KINKED_TOLERANCE * task.space.support.size, MAX_KINKED_TOLERANCE)
     return max(task.rough_tolerance, kinked if task.objective.kinked else SMOOTH_TOLERANCE)
 
@@ -198,15 +230,16 @@ def _target(
             return False
         return log_odds > NOISELESS or bool(task.is_hopeless and task.is_hopeless(weights))
 
-    return Target(
+    return _Target(
         task.prior,
         task.space.spread,
         task.space.null,
         function=function,
         size=task.baseline.size,
-        relative_tolerance=_relative_tolerance(task),
+        relative_tolerance=relative_tolerance(task),
         dense=_is_dense(task),
         is_far_enough=has_outgrown_the_noise,
+        further_tolerance=task.tolerance_beside_bar,
     )
 
 

@@ -32,11 +32,21 @@ def find_mode(problem: Problem, posterior: Posterior, options: Options) -> Mode:
     task = _task(problem, posterior, options)
     with _on_cluster(task.objective, options.scheduler):
         if isinstance(task.objective, Differentiable):
-            task = task.again(space=replace(task.space, null=task.baseline.null))
+            task = _with_own_null(task)
             if task.objective.evidence:
                 return _judged(problem, posterior, task)
     notes = (remarks.NO_PROBABILITY,) if options.errors else ()
     return Mode(task, solve(task), notes=notes)
+
+
+def task_for(problem: Problem, posterior: Posterior, options: Options) -> Task[Differentiable]:
+    """What to `solve` for a bare maximum, given a gradient and a prior other than `Auto`."""
+    return _with_own_null(_task(posterior.likelihood.data(problem), posterior, options))
+
+
+def _with_own_null(task: Task[Differentiable]) -> Task[Differentiable]:
+    """With only those null directions that its likelihood cannot see."""
+    return task.again(space=replace(task.space, null=task.baseline.null))
 
 
 def _task(problem: Problem, posterior: Posterior, options: Options) -> Task[Any]:

@@ -28,6 +28,7 @@ from cvxbirl.results.uncertainty import Uncertainty
 
 NEGLIGIBLE = 1e-9  # a direction that changes the likelihood by less than this share of it is null
 SHUNNED = 100  # in log-odds; an action that costs this much more has no chance worth counting
+BAR_SHARE = 0.01  # of the distance to a bar; a climb that is promised less than this may stop
 
 Form = TypeVar("Form", bound=Objective, covariant=True)
 
@@ -62,6 +63,7 @@ class Task(Generic[Form]):
         first_answer: the solution from that guess, if only the restarts are left to do.
         is_hopeless: says of weights on their way to infinity that there is no need to go on.
         rough_tolerance: relative, for a fit that is only a step towards another.
+        bar: a log posterior, if the maximum is wanted only to compare with it.
     """
 
     likelihood: Likelihood
@@ -74,6 +76,7 @@ class Task(Generic[Form]):
     first_answer: Solution | None = None
     is_hopeless: Callable[[Array], bool] | None = None
     rough_tolerance: float = 0
+    bar: float | None = None
 
     @property
     def problem(self) -> Problem:
@@ -92,6 +95,14 @@ class Task(Generic[Form]):
     @cached_property
     def baseline(self: Task[Differentiable]) -> Baseline:
         return Baseline(self)
+
+    def tolerance_beside_bar(self, value: float) -> float:
+        """A gain too small to matter in comparing this log posterior with the bar."""
+        return 0 if self.bar is None else BAR_SHARE * abs(self.bar - value)
+
+    def to_user(self, weights: Array) -> Array:
+        """The user's weights for these working ones, within the prior's support."""
+        return self.space.as_given.support.project(self.space.to_user(weights))
 
     def again(
         self: Task[Differentiable], prior: LogDensity | None = None, **changes: Any
@@ -259,7 +270,7 @@ class Mode:
     @cached_property
     def weights(self) -> Array:
         """The user's."""
-        return self.space.as_given.support.project(self.space.to_user(self.solution.weights))
+        return self.task.to_user(self.solution.weights)
 
     @cached_property
     def null(self) -> Array:

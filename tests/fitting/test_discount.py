@@ -1,12 +1,15 @@
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from oracles import DATA, needs_data, random_problem
+from scipy.optimize import minimize_scalar
 from typer.testing import CliRunner
 
 import cvxbirl as cb
 from cvxbirl.cli.app import app
+from cvxbirl.fitting import profile
 
 
 def simulated(seed, count=200):
@@ -105,3 +108,37 @@ def test_a_discount_that_the_caller_sets_stays_though_it_was_the_problems_own(tm
         closed = each.forecast(problem.replace(mdp=problem.mdp.without(pairs=[(0, 1)]), demos=None))
         assert closed.flows.sum() == pytest.approx(1 / (1 - fit.discount))
         assert "estimate" in str(closed)
+
+
+def flat_fit(problem, discount, method):
+    return cb.fit(at(problem, discount), method, prior=cb.priors.Flat(), restarts=0, errors=None)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_estimate_is_the_peak_that_a_plain_search_finds(seed):
+    problem = simulated(seed)
+    found = minimize_scalar(
+        lambda discount: -flat_fit(problem, discount, "causal-maxent").log_likelihood,
+        bounds=(0, 0.9999),
+        options={"xatol": 1e-4},
+    )
+    fit = cb.fit_discount(problem, restarts=0)
+    assert fit.log_likelihood == pytest.approx(-found.fun, abs=1e-4)
+    assert fit.discount == pytest.approx(found.x, abs=0.01 * np.ptp(fit.discount_interval))
+
+
+def test_a_flawless_experts_interval_holds_the_discounts_that_make_it_optimal(monkeypatch):
+    """The one weight only sets the scale, so planning says which discounts explain it."""
+    world = cb.worlds.random_model(40, features=1, discount=0.8)
+    problem = cb.worlds.demonstrate(world, 100, 20)
+    discounts = np.arange(0.6, 0.99, 0.002)
+    policies = np.array([cb.plan(at(world, d).mdp, world.reward).policy for d in discounts])
+    agrees = policies[:, problem.demos.state] == problem.demos.action
+    explaining = discounts[agrees.all(axis=1)]
+    assert discounts[0] < explaining[0] and explaining[-1] < discounts[-1]
+    solve = Mock(wraps=profile.solve)
+    monkeypatch.setattr(profile, "solve", solve)
+    fit = cb.fit_discount(problem, "boltzmann", restarts=0)
+    np.testing.assert_allclose(fit.discount_interval, explaining[[0, -1]], atol=0.01)
+    assert fit.discount == pytest.approx(explaining.mean(), abs=0.01)
+    assert solve.call_count < 4 * len(profile.GRID)  # and most are rough
