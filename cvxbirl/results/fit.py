@@ -148,7 +148,7 @@ class Fit:
             problem=self.problem or self.departures,
             directions=self._open_directions(),
             caveats=of_kind(self.notes, *remarks.CAVEATS),
-            reads_demonstrations=record.data.decisions > 0 or record.preferences is None,
+            reads_demonstrations=record.reads_demonstrations,
             preferences=record.preferences,
             estimated_discount=record.estimated_discount,
             fitted=FittedReward(

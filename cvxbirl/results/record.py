@@ -104,6 +104,11 @@ class FitRecord:
     preferences: PreferenceRecord | None = None
     estimated_discount: DiscountRecord | None = None
 
+    @property
+    def reads_demonstrations(self) -> bool:
+        """False for a fit of preferences alone."""
+        return self.data.decisions > 0 or self.preferences is None
+
     @classmethod
     def from_provenance(cls, provenance: Mapping[str, Any]) -> "FitRecord":
         has_estimate = "given_discount" in provenance

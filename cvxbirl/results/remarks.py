@@ -202,7 +202,7 @@ def _by_data(record: FitRecord, demonstrations: str, preferences: str, both: str
     """The words for the kind of data that the fit read."""
     if record.preferences is None:
         return demonstrations
-    return both if record.data.decisions else preferences
+    return both if record.reads_demonstrations else preferences
 
 
 def _change(names: Sequence[str], row: Array) -> str:
