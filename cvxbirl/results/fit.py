@@ -30,7 +30,7 @@ from cvxbirl.results.forecast import Forecast
 from cvxbirl.results.record import FitRecord
 from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Start
-from cvxbirl.results.storage import finite
+from cvxbirl.results.storage import array_from, array_record, finite
 from cvxbirl.results.uncertainty import Covariance, Uncertainty, multiplier
 from cvxbirl.results.weights import Weights, columns
 
@@ -46,6 +46,14 @@ FIT_FORMAT = StoredFormat(
     remedy="load_fit reads a fit, and load_mixture a mixture. If it is damaged, fit again.",
     companions=("reward.csv", "policy.csv"),
 )
+# The fields that the file holds among its tables.
+_ARRAYS = {
+    "reward": float,
+    "policy": float,
+    "unfolded_reward": float,
+    "available": bool,
+    "path": float,
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -463,22 +471,18 @@ def load_fit(path: PathLike) -> Fit:
 def fit_record(fit: Fit) -> Record:
     """All of a fit but its model, as plain data. `fit_from_record` reads it."""
     tables: Record = {
-        "reward": fit.reward.tolist(),
-        "policy": fit.policy.tolist(),
-        "unfolded_reward": fit.unfolded_reward.tolist(),
-        "available": fit.available.tolist(),
-        "path": fit.path.tolist(),
+        **{name: array_record(getattr(fit, name)) for name in _ARRAYS},
         "states": fit.states,
         "actions": fit.actions,
         "notes": storage.note_records(fit.notes),
     }
     if fit.sample is not None:
-        tables["sample"] = fit.sample.tolist()
+        tables["sample"] = array_record(fit.sample)
     if fit.uncertainty:
         tables["uncertainty"] = storage.uncertainty_record(fit.uncertainty)
     if isinstance(fit.agent, Mixed):
         by_goal = {goal: policy for goal, policy in fit.agent.policies.items() if goal != NONE}
-        tables["goal_policies"] = {fit.states[goal]: p.tolist() for goal, p in by_goal.items()}
+        tables["goal_policies"] = {fit.states[goal]: array_record(p) for goal, p in by_goal.items()}
     if fit.expert.problem is not None:
         departures = storage.departure_arrays(fit.expert.problem)
         tables |= {name: array.tolist() for name, array in departures.items()}
@@ -493,7 +497,8 @@ def fit_from_record(record: Record, model: Problem | None) -> Fit:
     actions = tuple(tables["actions"])
     facts = FitRecord.from_provenance(record["provenance"])
     uncertainty = tables.get("uncertainty")
-    shapes = {np.shape(tables[name]) for name in ("reward", "policy", "available")}
+    arrays = {name: array_from(tables[name], kind) for name, kind in _ARRAYS.items()}
+    shapes = {arrays[name].shape for name in ("reward", "policy", "available")}
     if shapes != {(len(states), len(actions))}:
         raise ValueError("its tables do not match its labels")
     errors = record["standard_errors"]
@@ -504,8 +509,8 @@ def fit_from_record(record: Record, model: Problem | None) -> Fit:
         prior=record.get("prior") or facts.posterior.partition(" * ")[2],
         feature_names=names,
         weights=np.array(list(record["weights"].values()), float),
-        reward=np.array(tables["reward"], float),
-        policy=np.array(tables["policy"], float),
+        reward=arrays["reward"],
+        policy=arrays["policy"],
         objective=record["objective"],
         log_likelihood=record["log_likelihood"],
         guarantee=record["guarantee"],
@@ -526,10 +531,10 @@ def fit_from_record(record: Record, model: Problem | None) -> Fit:
         agent=storage.agent_from_record(record["behaviour"], tables),
         states=states,
         actions=actions,
-        available=np.array(tables["available"], bool),
-        unfolded_reward=np.array(tables["unfolded_reward"], float),
-        path=np.array(tables["path"], float),
+        available=arrays["available"],
+        unfolded_reward=arrays["unfolded_reward"],
+        path=arrays["path"],
         discount_interval=tuple(record.get("discount_interval") or ()) or None,
-        sample=np.array(tables["sample"], float).reshape(2, -1) if "sample" in tables else None,
+        sample=array_from(tables["sample"]).reshape(2, -1) if "sample" in tables else None,
         departures=None if model is None else storage.with_departures(model, tables),
     )

@@ -7,14 +7,14 @@ moves, in at most REPLICATES groups of trajectories.
 
 The model is a small JSON header and some arrays. Draws write those into their .npz file. A JSON
 file holds the same archive as one line of base64, which is several times smaller and quicker than
-lists of numbers, and keeps the file whole by itself.
+lists of numbers, and keeps the file whole by itself. Any other large array is packed likewise.
 """
 
 import base64
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
@@ -35,6 +35,7 @@ from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.results.uncertainty import Covariance, ModelError, Uncertainty
 
+MAX_LISTED = 10_000  # numbers in an array that is written out, for people and other programs
 _MODEL_ERROR = "matrix", "moves", "inverse"  # its arrays
 _QUICKEST = 1  # zlib's level; higher ones take several times as long, and save little
 _ONE_LINE = "tables", "model"  # entries that are too long to indent
@@ -64,6 +65,41 @@ def json_text(record: Record) -> str:
         if name in record:
             parts.append(f'  "{name}": {json.dumps(record[name], allow_nan=False)}')
     return ",\n".join(parts) + "\n}\n"
+
+
+# Arrays
+
+
+def array_record(array: Array) -> list | Record:
+    """A small array as lists, with None for NaN, and a large one packed. `array_from` reads it."""
+    if array.size > MAX_LISTED:
+        return _packed({"array": array})
+    return np.where(np.isnan(array), None, array).tolist()  # type: ignore[call-overload]
+
+
+def array_from(record: list | Record, kind: type = float) -> Array:
+    return np.array(_unpacked(record)["array"] if isinstance(record, dict) else record, kind)
+
+
+def _packed(arrays: Mapping[str, Any]) -> Record:
+    """Under "npz", the arrays as a NumPy archive in base64."""
+    packed = io.BytesIO()
+    write_archive(packed, arrays)
+    return {"npz": base64.b64encode(packed.getbuffer()).decode()}
+
+
+def _unpacked(record: Record) -> dict[str, Array]:
+    packed = io.BytesIO(base64.b64decode(record["npz"], validate=True))
+    with np.lib.npyio.NpzFile(packed, allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def write_archive(stream: IO[bytes], arrays: Mapping[str, Any]) -> None:
+    """As `numpy.savez_compressed`, which has no choice of level."""
+    with ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=_QUICKEST) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
 
 
 # The model
@@ -149,21 +185,14 @@ def model_from_parts(
 def model_record(problem: Problem) -> Record:
     """`model_parts` for a JSON file."""
     header, arrays = model_parts(problem)
-    packed = io.BytesIO()
-    with ZipFile(packed, "w", ZIP_DEFLATED, compresslevel=_QUICKEST) as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
-    return header | {"npz": base64.b64encode(packed.getbuffer()).decode()}
+    return header | _packed(arrays)
 
 
 def model_from_record(model: Record, fit: Record) -> Problem:
     """The problem that `model_record` describes, with the labels in a fit's record."""
     tables = fit["tables"]
-    packed = io.BytesIO(base64.b64decode(model["npz"], validate=True))
-    with np.lib.npyio.NpzFile(packed, allow_pickle=False) as arrays:
-        names = list(fit["weights"])
-        return model_from_parts(model, arrays, tables["states"], tables["actions"], names)
+    names = list(fit["weights"])
+    return model_from_parts(model, _unpacked(model), tables["states"], tables["actions"], names)
 
 
 # Notes
@@ -191,13 +220,16 @@ def _format_1_note(text: str) -> Note:
 
 def uncertainty_record(uncertainty: Uncertainty) -> Record:
     """All but what is worked out on demand, which needs the demonstrations."""
-    record = {"scales": uncertainty.spread.tolist(), "uninformed": uncertainty.uninformed.tolist()}
+    record: Record = {
+        "scales": array_record(uncertainty.spread),
+        "uninformed": array_record(uncertainty.uninformed),
+    }
     whole = uncertainty.whole
     if whole:
-        record["covariance"] = np.where(np.isnan(whole.matrix), None, whole.matrix).tolist()  # type: ignore[call-overload]
+        record["covariance"] = array_record(whole.matrix)
         record |= {"kind": whole.kind, "degrees": finite(whole.degrees)}
     if whole and whole.model:
-        arrays = {name: getattr(whole.model, name).tolist() for name in _MODEL_ERROR}
+        arrays = {name: array_record(getattr(whole.model, name)) for name in _MODEL_ERROR}
         record["model"] = arrays | {"degrees": finite(whole.model.degrees)}
     return record
 
@@ -205,14 +237,14 @@ def uncertainty_record(uncertainty: Uncertainty) -> Record:
 def uncertainty_from_record(record: Record) -> Uncertainty:
     whole = None
     if "covariance" in record:
-        matrix = np.array(record["covariance"], float)
+        matrix = array_from(record["covariance"])
         model = None
         if "model" in record:
-            arrays = {name: np.array(record["model"][name], float) for name in _MODEL_ERROR}
+            arrays = {name: array_from(record["model"][name]) for name in _MODEL_ERROR}
             model = ModelError(**arrays, degrees=record["model"]["degrees"] or np.inf)
         whole = Covariance(matrix, record["kind"], record["degrees"] or np.inf, model)
-    spread = np.array(record["scales"], float)
-    return Uncertainty(spread, np.array(record["uninformed"], float), whole)
+    spread = array_from(record["scales"])
+    return Uncertainty(spread, array_from(record["uninformed"]), whole)
 
 
 # The agent
@@ -246,7 +278,7 @@ def agent_from_record(record: dict[str, Any], tables: dict[str, Any]) -> Agent:
             by_label = tables.get("goal_policies", {})
             policies = {tables["states"].index(goal): p for goal, p in by_label.items()}
             policies[NONE] = tables["policy"]
-            return Mixed(policies={goal: np.array(p, float) for goal, p in policies.items()})
+            return Mixed(policies={goal: array_from(p) for goal, p in policies.items()})
         case "optimal":
             return Optimal()
         case "soft":

@@ -84,6 +84,21 @@ def test_a_saved_fit_holds_of_the_demonstrations_only_where_they_set_out(machine
     assert kept.state.tolist() == sorted(set(starts)) and kept.weights.sum() == len(starts)
 
 
+@pytest.mark.parametrize("method", ["causal-maxent", "mwal"])
+def test_large_tables_are_packed_and_load_as_they_were(machines, method, tmp_path, monkeypatch):
+    fit = cb.fit(machines, method)
+    fit.save(tmp_path / "listed.json")
+    monkeypatch.setattr("cvxbirl.results.storage.MAX_LISTED", 0)
+    fit.save(tmp_path / "packed.json")
+    listed = json.loads((tmp_path / "listed.json").read_text())
+    assert listed["tables"]["policy"] == fit.policy.tolist()
+    assert set(json.loads((tmp_path / "packed.json").read_text())["tables"]["policy"]) == {"npz"}
+    loaded = cb.load_fit(tmp_path / "packed.json")
+    for name in "reward", "policy", "available", "unfolded_reward", "path", "covariance", "sample":
+        np.testing.assert_array_equal(getattr(loaded, name), getattr(fit, name), strict=True)
+    np.testing.assert_allclose(loaded.forecast().flows, fit.forecast().flows, atol=1e-12)
+
+
 def test_a_damaged_model_is_refused(fit, tmp_path):
     fit.save(tmp_path)
     record = json.loads((tmp_path / "fit.json").read_text())
