@@ -38,6 +38,9 @@ SMALL_MODEL = 1500
 ONE_PROGRAM_STATES = 1000
 # Past this, an interior point solves a reward set's program many times quicker than the simplex.
 SIMPLEX_STATES = 300
+# States times goals. Up to here, copies of a discounted network cost less than loading the loops
+# that solve it in blocks.
+DISCOUNTED_CELLS = 5000
 # Below this, iterating in threads mostly waits for the interpreter's lock.
 THREADED_STATES = 20_000
 # Past this, the factors that precondition a weight for each state take gigabytes.

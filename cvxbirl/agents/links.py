@@ -1,10 +1,12 @@
-"""A model with certain moves and discount 1 as a network, and its goals in blocks.
+"""A model with certain moves as a network, and its goals in blocks.
 
 Each available pair has one successor, so it is a *link* from one node to another. Route choice
 works on *tables*, with a row for each node and a column for each goal of a batch. Goals that lie
-close together go in one batch, since they can then share a factorisation.
+close together go in one batch, since they can then share a factorisation. Goals in separate parts
+of the model, such as the groups of `stack`, share a column.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +16,16 @@ from scipy.sparse import csgraph
 from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE
+from cvxbirl.model.goals import copy_numbers
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse, ranges
+from cvxbirl.numerics.arrays import Array, Sparse, grouped, ranges
 from cvxbirl.numerics.factor import places_for_graph
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.width import backward_order, once_per_model
 
-# The goals in one batch. It is fixed, so that no sum depends on how many cores there are.
+Network = tuple[Array, Array, Array]  # `firsts`, `source` and `target`, as compiled loops take them
+
+# The columns in one batch. It is fixed, so that no sum depends on how many cores there are.
 GOALS_AT_A_TIME = 64
 # A goal's distances from a few far-flung goals, the landmarks, serve as its coordinates. There are
 # this many landmarks, and one more for every GOALS_A_LANDMARK goals.
@@ -32,18 +37,18 @@ GOALS_A_LANDMARK = 50
 class Batch:
     """A few goals, and the rows bound for them in some list of decisions or trips."""
 
-    goals: Array
+    goals: Sequence[Array]  # of each column
     rows: Array
-    columns: Array  # for each row, the index of its goal in `goals`; in rising order
+    columns: Array  # of each row, in rising order
 
     @classmethod
-    def of(cls, goals: Array) -> "Batch":
-        """With one row for each goal."""
+    def of(cls, goals: Array | Sequence[Array]) -> "Batch":
+        """With one row for each column, from the goal or the goals of each."""
         numbers = np.arange(len(goals))
-        return cls(goals, numbers, numbers)
+        return cls([np.atleast_1d(own) for own in goals], numbers, numbers)
 
     def split(self, size: int) -> list["Batch"]:
-        """Into batches of so many goals."""
+        """Into batches of so many columns."""
         firsts = np.arange(0, len(self.goals), size)
         cuts = np.searchsorted(self.columns, firsts)[1:]
         parts = zip(firsts, np.split(self.rows, cuts), np.split(self.columns, cuts))
@@ -76,8 +81,11 @@ class Links:
         self.target = self.node[mdp.transitions.indices[order]]
         self.firsts = np.searchsorted(self.source, np.arange(mdp.n_states + 1)).astype(np.int32)
         self.has_exit = np.diff(self.firsts) > 0
-        self.identity = sp.eye_array(mdp.n_states, format="csr")
-        self._horizons = np.flatnonzero(mdp.horizons).tolist()
+        self._horizons = np.flatnonzero(mdp.horizons)
+
+    @property
+    def network(self) -> Network:
+        return self.firsts.view(np.uint32), self.source.view(np.uint32), self.target.view(np.uint32)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -104,9 +112,12 @@ class Links:
         owner = np.repeat(np.arange(len(nodes)), exits)
         return ranges(self.firsts[nodes], exits), owner
 
-    def ends(self, goals: Array) -> tuple[Array, Array]:
-        """The nodes where a trip may end, each with the index of its goal."""
-        ends = [self.mdp.terminal if goal == NONE else [goal, *self._horizons] for goal in goals]
+    def ends(self, goals: Array | Sequence[Array]) -> tuple[Array, Array]:
+        """The nodes where a trip may end, each with its column, from the goals of each column."""
+        ends = [
+            self.mdp.terminal if np.any(own == NONE) else np.append(own, self._horizons)
+            for own in goals
+        ]
         columns = np.repeat(np.arange(len(ends)), list(map(len, ends)))
         return self.node[np.concatenate(ends)], columns
 
@@ -135,16 +146,23 @@ class Links:
 
         return link_products(self.source.view(np.uint32), self.target.view(np.uint32), left, right)
 
-    def batches(self, goals: Array, by_nearness: bool = True) -> list[Batch]:
-        """The rows of a list with one of `goals` in each, cut into batches of goals.
+    def batches(self, goals: Array) -> list[Batch]:
+        """The rows of a list with one of `goals` in each, cut into batches.
 
-        Goals that lie close together share a batch. Without `by_nearness` they are in rising order.
+        Goals that lie close together share a batch, and those in separate parts share a column.
         """
-        distinct, column = np.unique(goals, return_inverse=True)
+        distinct, which = np.unique(goals, return_inverse=True)
+        column = copy_numbers(self.mdp, distinct)
+        if column.max(initial=0) >= LEAST_LANDMARKS:
+            order = self._by_nearness(distinct)
+            column[order] = copy_numbers(self.mdp, distinct[order])
+        return _batches(distinct, column, which)
+
+    def goal_by_goal(self, goals: Array, by_nearness: bool) -> list[Batch]:
+        """As `batches`, with a column for each goal. Without `by_nearness` they rise."""
+        distinct, which = np.unique(goals, return_inverse=True)
         order = self._by_nearness(distinct) if by_nearness else np.arange(len(distinct))
-        column = np.argsort(order)[column]
-        rows = np.argsort(column, kind="stable")
-        return Batch(distinct[order], rows, column[rows]).split(GOALS_AT_A_TIME)
+        return _batches(distinct, np.argsort(order), which)
 
     @one_thread  # so that rounding, and with it the order, is the same on any number of cores
     def _by_nearness(self, goals: Array) -> Array:
@@ -161,6 +179,13 @@ class Links:
             steps = np.vstack([steps, away.clip(max=len(self))])
             landmark = int(steps.min(axis=0).argmax())
         return _bisected(steps, np.arange(len(goals)))
+
+
+def _batches(goals: Array, column: Array, which: Array) -> list[Batch]:
+    """From distinct goals with the column of each, and each row's index among them."""
+    rows = np.argsort(column[which], kind="stable")
+    by_column = [goals[own] for own in grouped(column)[1]]
+    return Batch(by_column, rows, column[which[rows]]).split(GOALS_AT_A_TIME)
 
 
 def _bisected(coordinates: Array, points: Array) -> Array:

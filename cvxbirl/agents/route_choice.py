@@ -9,17 +9,17 @@ share one potential, and so one factorisation.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.sparse import csgraph
 
+from cvxbirl.agents.goal_blocks import GoalBlock, Routes, dense_rows
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.errors import SolverError
-from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, first, incidence
 from cvxbirl.numerics.factor import superlu
@@ -32,7 +32,7 @@ NEGLIGIBLE = 1e-280  # a link's odds count as 0 below this
 PARTS = 4  # into which a batch is cut if its goals lie too far apart for one potential
 
 
-class RouteChoice:
+class RouteChoice(Routes):
     """The agent at one (S, A) reward. Raises `UnboundedError` if the values diverge.
 
     Attributes:
@@ -53,10 +53,12 @@ class RouteChoice:
         """Whether the discount is 1 and every move is certain."""
         return mdp.discount == 1 and mdp.transitions.nnz == mdp.available.sum()
 
-    def blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
-        """The batch, solved whole or in parts. The goals keep their order."""
+    def blocks(self, batch: Batch) -> Iterator[GoalBlock]:
         block = self.unshaped.block(batch) if self.unshaped else None
         return iter([block]) if block else self._shaped_blocks(batch)
+
+    def needs_near_goals(self, batch: Batch) -> bool:
+        return not (self.unshaped and self.unshaped.block(batch))
 
     def _refuse_free_loops(self) -> None:
         """Refuse a loop with no costly link.
@@ -73,7 +75,7 @@ class RouteChoice:
         if len(looping):
             raise divergence(links.mdp, first(links.node == looping[0]))
 
-    def _shaped_blocks(self, batch: Batch) -> Iterator["GoalBlock"]:
+    def _shaped_blocks(self, batch: Batch) -> Iterator[GoalBlock]:
         """The batch in parts, each solved under a potential of its own.
 
         A part whose goals lie too far apart for one potential is cut. Until some part has been
@@ -99,11 +101,11 @@ class RouteChoice:
             parts = parts[1:]
             any_solved = True
 
-    def _shaped(self, batch: Batch, potential: Array) -> "GoalBlock | None":
+    def _shaped(self, batch: Batch, potential: Array) -> GoalBlock | None:
         system = self._system(potential)
         return system.block(batch) if system else None
 
-    def _best_routes(self, goals: Array) -> Array:
+    def _best_routes(self, goals: Sequence[Array]) -> Array:
         """Minus the cost of the cheapest route to any of the goals, with gains counted as 0."""
         ends = np.unique(self.links.ends(goals)[0])
         return -csgraph.dijkstra(self._costs_backwards, indices=ends, min_only=True)
@@ -112,14 +114,14 @@ class RouteChoice:
     def _costs_backwards(self) -> Sparse:
         return self.links.matrix(-self.reward.clip(max=0)).T.tocsr()
 
-    def _soft_values(self, goal: int) -> Array:
-        """V at each node for one goal, found in logs: the slow potential that always serves."""
+    def _soft_values(self, goals: Array) -> Array:
+        """V at each node for one column, found in logs: the slow potential that always serves."""
         links = self.links
-        own = links.mdp.restricted(open_pairs(links.mdp, goal))
+        own = links.mdp.restricted(links.on_pairs(links.open_for(goals)) > 0)
         values = soft_plan(own, links.on_pairs(self.reward) * own.available).values
         potential = np.empty(len(values))
         potential[links.node] = np.where(own.ends, -np.inf, values)
-        potential[links.node[arrivals(links.mdp, goal)]] = 0
+        potential[links.ends([goals])[0]] = 0
         return potential
 
     def _system(self, potential: Array) -> "RouteSystem | None":
@@ -152,7 +154,8 @@ class RouteSystem:
         self.potential = potential
         self.odds = odds
         # The transpose is factored, since its columns are the rows that substitution reads.
-        self._factors = superlu((self.links.identity - self.links.matrix(odds)).T, "NATURAL")
+        identity = sp.eye_array(len(potential), format="csr")
+        self._factors = superlu((identity - self.links.matrix(odds)).T, "NATURAL")
         # The values are finite exactly when I - M is an M-matrix, whose pivots are all positive.
         # One over a pivot counts the returns to its node.
         pivots = self._factors.U.diagonal()
@@ -162,12 +165,12 @@ class RouteSystem:
         if wrong.any():
             raise SolverError("The factors overflow.")
 
-    def block(self, batch: Batch) -> "GoalBlock | None":
+    def block(self, batch: Batch) -> GoalBlock | None:
         """The solution z for these goals, or None if it is out of a float's range."""
         z = np.zeros((len(self.potential), len(batch.goals)))
         z[self.links.ends(batch.goals)] = 1
         z = self.solve(z)
-        return GoalBlock(self, batch, z) if self._is_in_range(z) else None
+        return LinearBlock(self, batch, z) if self._is_in_range(z) else None
 
     def _is_in_range(self, z: Array) -> bool:
         """Whether no entry has overflowed or underflowed.
@@ -197,52 +200,65 @@ class RouteSystem:
         return self._factors.L.tocsr(), self._factors.U.tocsr()
 
 
-@dataclass(frozen=True, eq=False)
-class GoalBlock:
-    """z for a batch of goals, with a row for each node and a column for each goal.
+class LinearBlock(GoalBlock):
+    """z for a batch of goals. It is 0 exactly in the cells with no route."""
 
-    A *cell* is a node and a column. z is 0 exactly in the cells with no route.
-    """
+    def __init__(self, system: RouteSystem, batch: Batch, z: Array) -> None:
+        self.system = system
+        self.links = system.links
+        self.reward = system.reward
+        self.batch = batch
+        self.z = z
 
-    system: RouteSystem
-    batch: Batch
-    z: Array
+    @cached_property
+    def has_route(self) -> Array:
+        return self.z > 0
 
     def values(self, nodes: Array, columns: Array | int) -> Array:
-        """V in these cells; minus infinity with no route."""
         with np.errstate(divide="ignore"):
             return np.log(self.z[nodes, columns]) + self.system.potential[nodes]
 
-    def log_probabilities(self, taken: Array, columns: Array) -> Array:
-        """The log-probability of taking each of these links: R + V(target) - V(source)."""
-        links = self.system.links
-        after = self.values(links.target[taken], columns)
-        before = np.where(after > -np.inf, self.values(links.source[taken], columns), 0)
-        return self.system.reward[taken] + (after - before)
-
-    def policy(self, column: int) -> tuple[Array, Array]:
-        """For one goal, each link's probability, and the mask of the nodes with a route."""
-        links = self.system.links
+    def policy(self, column: int) -> Array:
         z = np.ascontiguousarray(self.z[:, column])
-        before = np.where(z > 0, z, 1).take(links.source)
-        return self.system.odds * z.take(links.target) / before, z > 0
+        before = np.where(z > 0, z, 1).take(self.links.source)
+        return self.system.odds * z.take(self.links.target) / before
 
-    def adjoint(self, nodes: Array, columns: Array, trips: Array) -> Array:
+    def flows(self, nodes: Array, columns: Array, trips: Array) -> Array:
+        return self._flows(self._adjoint(nodes, columns, trips), self.z)
+
+    def moments(
+        self, nodes: Array, columns: Array, trips: Array, features: Sparse
+    ) -> tuple[Array, Array]:
+        """With z' the derivative of z, V'' = z''/z - (z'/z)²."""
+        adjoint = self._adjoint(nodes, columns, trips)
+        flows = self._flows(adjoint, self.z)
+        size = features.shape[0]
+        half = np.empty((size, size))
+        slopes = np.empty((size, len(nodes)))
+        for k, feature in enumerate(dense_rows(features)):
+            change = self._change(feature)
+            half[k] = features @ (flows * feature / 2 + self._flows(adjoint, change))
+            slopes[k] = change[nodes, columns] / self.z[nodes, columns]
+        return features @ flows, half + half.T - (slopes * trips) @ slopes.T
+
+    def slopes(self, feature: Array, cells: Array) -> Array:
+        return self._change(feature).take(cells) / self.z.take(cells)
+
+    def _adjoint(self, nodes: Array, columns: Array, trips: Array) -> Array:
         """The visits to each cell over its z, when so many trips set out from these cells."""
         table = np.zeros(self.z.shape)
         np.add.at(table, (nodes, columns), trips / self.z[nodes, columns])
         return self.system.solve(table, transpose=True)
 
-    def flows(self, adjoint: Array, z: Array | None = None) -> Array:
+    def _flows(self, adjoint: Array, z: Array) -> Array:
         """The visits to each link over all the goals, Σ adjoint(source)·odds·z(target).
 
         They are linear in z, so with its derivative as `z` this gives a term of theirs.
         """
         with np.errstate(over="ignore", invalid="ignore"):  # only where the odds are negligible
-            products = self.system.links.products(adjoint, self.z if z is None else z)
+            products = self.links.products(adjoint, z)
         return self.system.odds * np.where(self.system.odds > 0, products, 0)
 
-    def change(self, on_links: Array) -> Array:
-        """The derivative of z when the reward moves in this direction."""
-        system = self.system
-        return system.solve(system.links.sums(system.odds * on_links, self.z))
+    def _change(self, feature: Array) -> Array:
+        """The derivative of z when the reward moves by a feature on links."""
+        return self.system.solve(self.links.sums(self.system.odds * feature, self.z))

@@ -1,6 +1,6 @@
 """Behaviour, scores, flows and simulated trips on a network, from blocks of goals.
 
-These are the methods of `Agent` for the soft agent of route_choice.py. Each gives the same answer
+These are the methods of `Agent` for the soft agent of goal_blocks.py. Each gives the same answer
 as the general one, which plans for one goal at a time.
 """
 
@@ -11,9 +11,12 @@ import numpy as np
 
 from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.demand import DRAWN, Assignment, check_routes, drawn_starts, no_steps
+from cvxbirl.agents.discounted_routes import DiscountedRoutes
+from cvxbirl.agents.goal_blocks import GoalBlock, Routes
 from cvxbirl.agents.links import GOALS_AT_A_TIME, Batch, Links
-from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
+from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations, from_log
+from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.workers import Cores
 from cvxbirl.planning.sampling import MAX_DECISIONS, check_sample_size
@@ -26,12 +29,26 @@ LinkPolicy = tuple[int, Array, Array, Array]
 TABLES = 6  # the most tables of states by goals that the work on one batch holds at once
 
 
+def has_blocks(mdp: MDP, goals: Array) -> bool:
+    """Whether the soft agent is solved for these goals in blocks, and not by a plan for each."""
+    return RouteChoice.suits(mdp) or DiscountedRoutes.suits(mdp, goals)
+
+
+def routes_at(links: Links, reward: Array, is_open: Array) -> Routes:
+    """The agent at an (S, A) reward. `is_open` is `links.open_for` the goals to be asked about."""
+    if links.mdp.discount < 1:
+        return DiscountedRoutes(links, reward)
+    return RouteChoice(links, reward, is_open)
+
+
 def cores_for(links: Links) -> Cores:
     """Threads for the batches of this network, no more than memory allows."""
+    if links.mdp.discount < 1:
+        return Cores(DiscountedRoutes.bytes_a_block(links))
     return Cores(TABLES * GOALS_AT_A_TIME * links.mdp.n_states * np.dtype(float).itemsize)
 
 
-def behaviours(routes: RouteChoice, goals: Array) -> Iterator[Behaviour]:
+def behaviours(routes: Routes, goals: Array) -> Iterator[Behaviour]:
     """As `Agent.bound_for`."""
     links = routes.links
     for batch in Batch.of(goals).split(GOALS_AT_A_TIME):
@@ -39,12 +56,13 @@ def behaviours(routes: RouteChoice, goals: Array) -> Iterator[Behaviour]:
             for column in range(len(block.batch.goals)):
                 values = block.values(links.node, column)
                 acts = (values > -np.inf) & ~links.mdp.ends
-                q = links.on_pairs(routes.reward + block.values(links.target, column), -np.inf)
+                later = links.mdp.discount * block.values(links.target, column)
+                q = links.on_pairs(routes.reward + later, -np.inf)
                 q[~acts] = 0
                 yield Behaviour(np.where(acts, values, 0), q, softmax(q)[0] * acts[:, None])
 
 
-def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
+def log_probabilities(routes: Routes, demos: Demonstrations) -> Array:
     """As `Agent.log_probabilities`."""
     taken = routes.links.of_pairs(demos.pairs(routes.links.mdp))
     logs = np.empty(len(taken))
@@ -58,7 +76,7 @@ def log_probabilities(routes: RouteChoice, demos: Demonstrations) -> Array:
     return logs
 
 
-def assign(routes: RouteChoice, starts: Array, goals: Array, counts: Array) -> Assignment:
+def assign(routes: Routes, starts: Array, goals: Array, counts: Array) -> Assignment:
     """As `Agent.assign`."""
     links = routes.links
     values = np.empty(len(starts))
@@ -69,25 +87,25 @@ def assign(routes: RouteChoice, starts: Array, goals: Array, counts: Array) -> A
         nodes = links.node[starts[rows]]
         values[rows] = block.values(nodes, columns)
         check_routes(links.mdp, starts[rows], goals[rows], values[rows] > -np.inf)
-        return block.flows(block.adjoint(nodes, columns, counts[rows]))
+        return block.flows(nodes, columns, counts[rows])
 
     total = sum(_on_all_cores(flows, routes, goals), np.zeros(len(links)))
     return Assignment(values, links.on_pairs(total))
 
 
-def soft_policies(routes: RouteChoice, goals: Array) -> Iterator[LinkPolicy]:
+def soft_policies(routes: Routes, goals: Array) -> Iterator[LinkPolicy]:
     """The soft policy for each distinct goal.
 
     They come in rising order, so that a seed gives the same trips as on a small model. Goals that
     need potentials come by nearness instead.
     """
-    batches = routes.links.batches(goals, by_nearness=False)
-    if not (routes.unshaped and routes.unshaped.block(batches[0])):
-        batches = routes.links.batches(goals)
+    batches = routes.links.goal_by_goal(goals, by_nearness=False)
+    if routes.needs_near_goals(batches[0]):
+        batches = routes.links.goal_by_goal(goals, by_nearness=True)
     for batch in batches:
         for block in routes.blocks(batch):
             for column, own in enumerate(block.batch.split(1)):
-                yield own.goals[0], own.rows, *block.policy(column)
+                yield own.goals[0][0], own.rows, block.policy(column), block.has_route[:, column]
 
 
 def simulate(
@@ -138,10 +156,10 @@ def _demonstrations(links: Links, log: Array, goals: Array) -> Demonstrations:
     return from_log(trip, step, state, action, goals, names, next_state=after)
 
 
-def _on_all_cores(work: Callable[[GoalBlock], T], routes: RouteChoice, goals: Array) -> Iterator[T]:
+def _on_all_cores(work: Callable[[GoalBlock], T], routes: Routes, goals: Array) -> Iterator[T]:
     """The work's result for each block."""
 
-    def on_batch(routes: RouteChoice, batch: Batch) -> list[T]:
+    def on_batch(routes: Routes, batch: Batch) -> list[T]:
         return [work(block) for block in routes.blocks(batch)]
 
     for results in cores_for(routes.links).map(on_batch, routes, routes.links.batches(goals)):

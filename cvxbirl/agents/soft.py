@@ -3,8 +3,7 @@
     Q = R + γT·V,    V = τ log Σ_a exp(Q/τ),    π = softmax(Q/τ).
 
 planning/soft.py solves this at temperature τ = 1, so the reward is divided by τ on the way in. With
-certain moves at discount 1 it is route choice, and the methods for many goals go through
-route_choice.py instead.
+certain moves it is route choice, and the methods for many goals go through route_trips.py instead.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,8 +16,8 @@ from cvxbirl import switches
 from cvxbirl.agents import route_trips
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.demand import Assignment
+from cvxbirl.agents.goal_blocks import Routes
 from cvxbirl.agents.links import Links
-from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
@@ -65,7 +64,7 @@ class Soft(Agent):
         generator: np.random.Generator,
         noise: float = 0,
     ) -> Demonstrations:
-        is_large = len(goals) > 0 and mdp.n_states > switches.SMALL_MODEL
+        is_large = len(goals) > 0 and (mdp.n_states > switches.SMALL_MODEL or mdp.discount < 1)
         routes = self._routes(mdp, reward, goals) if is_large else None
         if routes:
             links = routes.links
@@ -96,9 +95,9 @@ class Soft(Agent):
         """What `act` gives, from values that are already at hand."""
         return Behaviour(valuation.values, valuation.q / self.temperature, valuation.policy)
 
-    def _routes(self, mdp: MDP, reward: Array, goals: Array) -> RouteChoice | None:
-        """The agent as route choice, where one factorisation serves many goals; else None."""
-        if self.temperature != 1 or not RouteChoice.suits(mdp):
+    def _routes(self, mdp: MDP, reward: Array, goals: Array) -> Routes | None:
+        """The agent as route choice, where goals are solved in blocks; else None."""
+        if self.temperature != 1 or not route_trips.has_blocks(mdp, goals):
             return None
         links = Links(mdp)
-        return RouteChoice(links, reward, links.open_for(goals))
+        return route_trips.routes_at(links, reward, links.open_for(goals))

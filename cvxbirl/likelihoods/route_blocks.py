@@ -1,8 +1,8 @@
 """What one block of goals adds to the likelihood of trips, and to its derivatives.
 
-A decision has the log-probability R + V(next state) - V(state), with V = log z. Along a trip the
-values cancel, so the log-likelihood is counts·R - Σ departures·V, where a cell's departures are
-the decisions that leave it less those that enter it.
+A decision has the log-probability R + γV(next state) - V(state). So the log-likelihood is
+counts·R - Σ departures·V, where a cell's departures are the decisions that leave it less γ times
+those that enter it. At discount 1 they cancel along a trip.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.agents.base import EVEN_ODDS
+from cvxbirl.agents.goal_blocks import GoalBlock, Routes, dense_rows
 from cvxbirl.agents.links import Batch, Links
-from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
+from cvxbirl.agents.route_trips import routes_at
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, run_starts
 
@@ -57,18 +58,18 @@ class Decisions:
         self.counts = np.bincount(self.row, demos.copies)
         self.batches = self.links.batches(goals)
         self.is_open = self.links.open_for(demos.goals)
-        self._last: tuple[Array, RouteChoice] | None = None
+        self._last: tuple[Array, Routes] | None = None
 
     def __getstate__(self) -> dict[str, object]:
         """Factors cannot travel, so each worker makes its own."""
         return vars(self) | {"_last": None}
 
-    def routes(self, weights: Array) -> RouteChoice:
+    def routes(self, weights: Array) -> Routes:
         """The agent at these weights. The last is kept, for other batches and derivatives."""
         last = self._last
         if last is None or not np.array_equal(last[0], weights):
             reward = self.links.on_pairs((weights * self.sizes) @ self.features)
-            last = weights, RouteChoice(self.links, reward, self.is_open)
+            last = weights, routes_at(self.links, reward, self.is_open)
             self._last = last
         return last[1]
 
@@ -85,25 +86,14 @@ class Decisions:
 
     def expected(self, block: GoalBlock) -> Array:
         """(K,): the gradient of Σ departures·V, which is the features' expected total."""
-        return self.features @ block.flows(block.adjoint(*self._departures(block.batch)))
+        return self.features @ block.flows(*self._departures(block.batch))
 
     def moments(self, block: GoalBlock) -> tuple[Array, Array]:
-        """The same, and its Hessian. With z' the derivative of z, V'' = z''/z - (z'/z)²."""
-        nodes, columns, departures = self._departures(block.batch)
-        adjoint = block.adjoint(nodes, columns, departures)
-        flows = block.flows(adjoint)
-        size = len(self.sizes)
-        half = np.empty((size, size))
-        slopes = np.empty((size, len(nodes)))
-        for k in range(size):
-            feature = self._feature(k)
-            change = block.change(feature)
-            half[k] = self.features @ (flows * feature / 2 + block.flows(adjoint, change))
-            slopes[k] = change[nodes, columns] / block.z[nodes, columns]
-        return self.features @ flows, half + half.T - (slopes * departures) @ slopes.T
+        """The same, and its Hessian."""
+        return block.moments(*self._departures(block.batch), self.features)
 
     def with_moments(self, block: GoalBlock) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        """`log_probabilities` and `moments`, for the price of one solve for z."""
+        """`log_probabilities` and `moments`, for the price of one solve for V."""
         return self.log_probabilities(block), self.moments(block)
 
     def scores(self, block: GoalBlock) -> DecisionScores:
@@ -127,19 +117,12 @@ class Decisions:
 
     def log_odds(self, block: GoalBlock) -> tuple[Array, int]:
         """Σ (∇Q less its mean in the state)² over all open links, and their number."""
-        options, owner, columns = self._open_links(block, *np.nonzero(block.z))
+        options, owner, columns = self._open_links(block, *np.nonzero(block.has_route))
         slopes = self._advantage_slopes(block, options, columns)
         exits = np.bincount(owner)[owner]
         for slope in slopes:
             slope -= np.bincount(owner, slope)[owner] / exits
         return slopes @ slopes.T, len(options)
-
-    def _feature(self, k: int) -> Array:
-        """One feature on every link, as a dense vector."""
-        entries = slice(*self.features.indptr[k : k + 2])
-        feature = np.zeros(len(self.links))
-        feature[self.features.indices[entries]] = self.features.data[entries]
-        return feature
 
     def _departures(self, batch: Batch) -> tuple[Array, Array, Array]:
         """The nodes and columns of the cells with net departures, and how many each has."""
@@ -147,7 +130,7 @@ class Decisions:
         counts = self.counts[batch.rows]
         size = self.links.mdp.n_states
         cells = batch.columns * size + [self.links.source[taken], self.links.target[taken]]
-        net = np.bincount(cells.ravel(), np.append(counts, -counts))
+        net = np.bincount(cells.ravel(), np.append(counts, -self.links.mdp.discount * counts))
         cells = np.flatnonzero(net != 0)
         return cells % size, cells // size, net[cells]
 
@@ -156,17 +139,15 @@ class Decisions:
     ) -> tuple[Array, Array, Array]:
         """The links with a route that leave these cells, and each one's cell and column."""
         options, owner = self.links.leaving(nodes)
-        is_open = block.z[self.links.target[options], columns[owner]] > 0
+        is_open = block.has_route[self.links.target[options], columns[owner]]
         return options[is_open], owner[is_open], columns[owner[is_open]]
 
     def _advantage_slopes(self, block: GoalBlock, options: Array, columns: Array) -> Array:
-        """(K, n): the gradient of R + V(target) - V(source) on these open links."""
+        """(K, n): the gradient of R + γV(target) - V(source) on these open links."""
         ends = np.stack([self.links.source[options], self.links.target[options]])
-        cells = np.ravel_multi_index((ends, columns), block.z.shape)
-        z = block.z.take(cells)
+        cells = np.ravel_multi_index((ends, columns), block.has_route.shape)
         slopes = np.empty((len(self.sizes), len(options)))
-        for k in range(len(slopes)):
-            feature = self._feature(k)
-            before, after = block.change(feature).take(cells) / z
-            slopes[k] = feature[options] + (after - before)
+        for k, feature in enumerate(dense_rows(self.features)):
+            before, after = block.slopes(feature, cells)
+            slopes[k] = feature[options] + (self.links.mdp.discount * after - before)
         return slopes

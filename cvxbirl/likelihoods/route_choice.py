@@ -11,9 +11,9 @@ from typing import TypeVar
 import numpy as np
 
 from cvxbirl import switches
+from cvxbirl.agents.goal_blocks import GoalBlock
 from cvxbirl.agents.links import Batch
-from cvxbirl.agents.route_choice import GoalBlock, RouteChoice
-from cvxbirl.agents.route_trips import cores_for
+from cvxbirl.agents.route_trips import cores_for, has_blocks
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.boltzmann import Boltzmann
@@ -47,7 +47,7 @@ class Trips(Differentiable):
     @staticmethod
     def suits(problem: Problem) -> bool:
         """Whether this is route choice with goals, and copies of the model are no quicker."""
-        if not (problem.has_goals and RouteChoice.suits(problem.mdp)):
+        if not (problem.has_goals and has_blocks(problem.mdp, problem.copy_goals)):
             return False
         return len(problem.features) <= switches.ROUTE_WEIGHTS or not problem.can_stack
 
@@ -183,10 +183,10 @@ class TripsPoint(Point):
         """The entries of `log_odds`, from a sample of the goals."""
         decisions = self.decisions
         routes = self.decisions.routes(self.weights)
-        goals = np.concatenate([batch.goals for batch in decisions.batches])
+        goals = [own for batch in decisions.batches for own in batch.goals]
         at_a_time = max(SAMPLED_LINKS // len(decisions.links), 1)
         count = min(max(at_a_time, SAMPLED_GOALS), len(goals))
-        sample = Batch.of(goals[np.arange(count) * len(goals) // count]).split(at_a_time)
+        sample = Batch.of([goals[n * len(goals) // count] for n in range(count)]).split(at_a_time)
         blocks = (block for batch in sample for block in routes.blocks(batch))
         totals, counts = zip(*map(decisions.log_odds, blocks))
         return np.sum(totals, axis=0) / sum(counts)

@@ -46,6 +46,24 @@ def has_route(mdp: MDP, starts: Array, goals: Array) -> Array:
     return possible
 
 
+def copy_numbers(mdp: MDP, goals: Array) -> Array:
+    """For each of some distinct goals, the copy of the states that serves it.
+
+    Parts of a model that no move joins, such as the groups of `stack`, cannot affect each other. So
+    copy c serves the c-th of the goals in every part. NONE has the first copy to itself.
+    """
+    bound = np.flatnonzero(goals != NONE)
+    steps = graph.moves(mdp.transitions, mdp.available)
+    if mdp.horizons.any():  # they are open to every goal, so they join nothing
+        steps = steps @ sp.diags_array(1.0 * ~mdp.horizons)
+    part = csgraph.connected_components(steps, connection="weak")[1][goals[bound]]
+    order = np.argsort(part, kind="stable")
+    rank = np.arange(len(bound)) - np.searchsorted(part[order], part[order])
+    numbers = np.zeros(len(goals), int)
+    numbers[bound[order]] = rank + len(goals) - len(bound)
+    return numbers
+
+
 def check_goals(mdp: MDP, demos: Demonstrations) -> None:
     """Refuse a goal that is not terminal, and a decision that its goal closes."""
     goals = demos.goals[demos.trajectory]

@@ -1,5 +1,7 @@
 """Route choice against the general likelihood and agent, which plan in logs for each goal."""
 
+from functools import cache, partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,7 +10,7 @@ from scipy.special import logsumexp
 
 import cvxbirl as cb
 from cvxbirl import switches
-from cvxbirl.agents import links, shortest_routes
+from cvxbirl.agents import discounted_routes, links, shortest_routes
 from cvxbirl.agents.base import Agent
 from cvxbirl.agents.demand import DRAWN
 from cvxbirl.agents.optimal import Optimal
@@ -28,15 +30,19 @@ class GoalByGoal(Agent):
 def any_size(request, monkeypatch):
     """Several batches, by the code for small networks and by that for large ones."""
     monkeypatch.setattr(links, "GOALS_AT_A_TIME", 6)
+    monkeypatch.setattr(discounted_routes, "BLOCK_GOALS", 4)
+    monkeypatch.setattr(switches, "DISCOUNTED_CELLS", 0)
     if request.param == "compiled":
         monkeypatch.setattr(switches, "SMALL_MODEL", 0)
 
 
-def untidy_trips(horizon=False):
+@cache
+def untidy_trips(horizon=False, discount=1):
     """With weights, gaps, trips cut short, trips with no goal, and a one-way street."""
     world = cb.worlds.road_network(60, 8)
     world = world.replace(mdp=world.mdp.without(pairs=[(0, 0), (7, 0)]))
     problem = cb.worlds.demonstrate(world, 40, 6, "soft", noise=0.2)
+    problem = problem.replace(mdp=problem.mdp.replace(discount=discount))
     demos, generator = problem.demos, np.random.default_rng(0)
     goals = np.where(generator.random(40) < 0.1, -1, demos.goals)
     demos = demos.replace(goals=goals, weights=generator.uniform(0.5, 3, 40))
@@ -45,12 +51,35 @@ def untidy_trips(horizon=False):
     return problem.replace(demos=demos.where(generator.random(len(demos.state)) < 0.9))
 
 
+def groups_of_trips(discount):
+    """Three networks, with one, three and all of the trips."""
+    trips = untidy_trips(False, discount)
+    chosen = {"one": [5], "few": [0, 20, 38], "all": np.arange(len(trips.demos))}
+    return cb.stack({n: trips.replace(demos=trips.demos.select(i)) for n, i in chosen.items()})
+
+
+PROBLEMS = {
+    "roads": partial(untidy_trips, False),
+    "horizon": partial(untidy_trips, True),
+    "groups": groups_of_trips,
+}
+
+
 # At a scale of 40 exp(V) underflows, and at 1000 so does exp(R). Below 0 it overflows.
 @pytest.mark.parametrize(
-    ("horizon", "scale"), [(False, 1), (False, 40), (False, 1000), (True, 1), (True, -50)]
+    ("kind", "discount", "scale"),
+    [
+        *(("roads", 1, scale) for scale in (1, 40, 1000)),
+        *(("horizon", 1, scale) for scale in (1, -50)),
+        *(("groups", 1, scale) for scale in (1, 1000)),
+        *(("roads", 0.9, scale) for scale in (0, 1, 40, -3)),
+        ("roads", 0.999, 1),
+        ("horizon", 0.9, 1),
+        ("groups", 0.9, 1),
+    ],
 )
-def test_the_likelihood_of_trips_is_that_of_the_stacked_model(any_size, horizon, scale):
-    problem, likelihood = untidy_trips(horizon), cb.likelihoods.CausalMaxEnt()
+def test_the_likelihood_of_trips_is_that_of_the_stacked_model(any_size, kind, discount, scale):
+    problem, likelihood = PROBLEMS[kind](discount), cb.likelihoods.CausalMaxEnt()
     routes, stacked = likelihood.objective(problem), likelihood.objective(problem.stacked)
     assert isinstance(routes, Trips) and not isinstance(stacked, Trips)
     fast, slow = routes.at(scale * TRUTH), stacked.at(scale * TRUTH)
@@ -67,8 +96,14 @@ def test_the_likelihood_of_trips_is_that_of_the_stacked_model(any_size, horizon,
         np.testing.assert_allclose(read(fast), read(slow), rtol=1e-7, atol=1e-6)
 
 
-def test_the_numbers_do_not_depend_on_what_was_read_before():
-    objective = Trips(untidy_trips())
+def test_goals_in_separate_groups_share_a_column():
+    (batch,) = Trips(groups_of_trips(1)).decisions.batches
+    assert len(batch.goals) == untidy_trips().n_goals < groups_of_trips(1).n_goals
+
+
+@pytest.mark.parametrize("discount", [1, 0.9])
+def test_the_numbers_do_not_depend_on_what_was_read_before(discount):
+    objective = Trips(untidy_trips(False, discount))
     first, second = objective.at(TRUTH), objective.at(TRUTH)
     assert second.information.dense.any()
     third = objective.at(TRUTH, second)
@@ -120,9 +155,10 @@ def test_a_route_far_beyond_the_range_of_a_float_has_the_logit_of_its_parts():
     np.testing.assert_allclose(assignment.flows[:-1, 0], 1 / (1 + np.exp(-1)))
 
 
-@pytest.mark.parametrize("scale", [1, 40])
-def test_scores_and_flows_are_those_of_a_plan_for_each_goal(any_size, scale):
-    problem = untidy_trips()
+@pytest.mark.parametrize(("kind", "scale"), [("roads", 1), ("roads", 40), ("groups", 1)])
+@pytest.mark.parametrize("discount", [1, 0.9])
+def test_scores_and_flows_are_those_of_a_plan_for_each_goal(any_size, kind, discount, scale):
+    problem = PROBLEMS[kind](discount)
     mdp, demos, reward = problem.mdp, problem.demos, problem.features.reward(scale * TRUTH)
     fast, slow = (agent.log_probabilities(mdp, reward, demos) for agent in (Soft(), GoalByGoal()))
     np.testing.assert_allclose(np.exp(fast), np.exp(slow), atol=1e-9)
@@ -146,6 +182,34 @@ def test_a_seed_gives_the_same_trips_by_any_method(any_size, agents, weights, no
     fast, slow = (agent.simulate(*arguments, np.random.default_rng(0), noise) for agent in agents)
     for column in fast.__dataclass_fields__:
         np.testing.assert_array_equal(getattr(fast, column), getattr(slow, column))
+
+
+def test_a_discount_changes_neither_the_trips_of_a_seed_nor_the_policies(any_size):
+    problem = untidy_trips(False, 0.9)
+    mdp, demos, reward = problem.mdp, problem.demos, problem.features.reward(TRUTH)
+    arguments = mdp, reward, demos.state[demos.firsts], demos.goals, 9
+    agents = Soft(), GoalByGoal()
+    fast, slow = (agent.simulate(*arguments, np.random.default_rng(0)) for agent in agents)
+    assert fast.state.tolist() == slow.state.tolist()
+    for fast, slow in zip(*(agent.bound_for(mdp, reward, problem.copy_goals) for agent in agents)):
+        np.testing.assert_allclose(fast.policy, slow.policy, atol=1e-9)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(0, 10**6), st.sampled_from([0, 1, 100, 3000]))
+def test_discounted_values_on_any_graph_are_those_of_value_iteration(seed, scale):
+    """With parallel links, self-loops, gains, and states that reach some ends or none."""
+    generator, size, goals = np.random.default_rng(seed), 12, np.array([-1, 9, 10, 11])
+    target = generator.integers(size, size=(size, 2))
+    mdp = cb.MDP(np.eye(size)[target], 0.6, terminal=goals[1:])
+    reward = scale * generator.normal(size=target.shape)
+    network = links.Links(mdp)
+    (block,) = discounted_routes.DiscountedRoutes(network, reward).blocks(links.Batch.of(goals))
+    for column, goal in enumerate(goals):
+        values = np.where((np.arange(size) == goal) | (goal == -1), 0, -np.inf)
+        for _ in range(80):
+            values[:9] = np.logaddexp.reduce(reward + 0.6 * values[target], axis=1)[:9]
+        np.testing.assert_allclose(block.values(network.node, column), values, atol=1e-8)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
