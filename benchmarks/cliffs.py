@@ -80,6 +80,17 @@ class Inputs:
         """Five decisions for each state."""
         return cb.worlds.demonstrate(self.world, self.mdp.n_states // 10, 50, "soft").demos
 
+    @cached_property
+    def mixture(self):
+        return cb.fit_mixture(self.problem, 2, starts=1)
+
+    @cached_property
+    def estimated(self):
+        """A fit whose model is estimated from the log."""
+        labels = {"states": range(self.mdp.n_states), "actions": range(self.mdp.n_actions)}
+        problem = cb.estimate(self.log, 0.95, unseen="open", **labels)
+        return cb.fit(problem.replace(features=self.world.features.given), "causal-maxent")
+
     def exact_set(self):
         return cb.RewardSet(self.mdp, self.policy, self.world.features, BOX)
 
@@ -134,6 +145,14 @@ def a_sweep(x):
 
 def welfare(result):
     return lambda w: result.forecast(weights=w).welfare
+
+
+def stored(x, result, load):
+    return lambda: load(x.saved(result, "result.json"))
+
+
+def scattered(count):
+    return np.random.default_rng(0).random((count, 2))
 
 
 def drawn(plot, *arguments):
@@ -191,21 +210,41 @@ WORK = {
     "fit_discount boltzmann": lambda x: partial(cb.fit_discount, x.flawless, "boltzmann"),
     "fit_mixture": lambda x: partial(cb.fit_mixture, x.problem, 2),
     "likelihood_ratio": a_test,
-    "Fit save and load": lambda x: partial(lambda fit: cb.load_fit(x.saved(fit, "f.json")), x.fit),
+    "Fit save and load": lambda x: stored(x, x.fit, cb.load_fit),
     "Fit score": lambda x: partial(x.fit.score, x.problem),
     "Fit forecast": lambda x: partial(lambda fit: fit.forecast().table(stationary=True), x.fit),
     "Fit interval": lambda x: partial(x.fit.interval, welfare(x.fit)),
     "Fit effect": lambda x: partial(
         lambda fit: fit.effect(scale={fit.feature_names[0]: 0.5}).table(), x.fit
     ),
+    "Fit effect by state": lambda x: x.fit.effect().by_state,
+    "Fit interval, estimated": lambda x: partial(x.estimated.interval, welfare(x.estimated)),
+    "Fit save and load, estimated": lambda x: stored(x, x.estimated, cb.load_fit),
+    "Mixture forecast": lambda x: x.mixture.forecast().table,
+    "Mixture score": lambda x: partial(x.mixture.score, x.problem),
+    "Mixture save and load": lambda x: stored(x, x.mixture, cb.load_mixture),
+    "table": lambda x: partial(cb.table, {"one type": x.fit, "two": x.mixture}),
     "sample_posterior": lambda x: partial(cb.sample_posterior, x.problem, "causal-maxent", 100, 1),
     "Draws interval": lambda x: partial(x.draws.interval, welfare(x.draws)),
     "Draws regret_bound": lambda x: partial(x.draws.regret_bound, x.policy),
+    "Draws forecast": lambda x: x.draws.forecast().table,
+    "Draws score": lambda x: partial(x.draws.score, x.problem),
+    "Draws save and load": lambda x: stored(x, x.draws, cb.load_draws),
     "compare": lambda x: partial(cb.compare, x.problem, ["causal-maxent", "boltzmann"]),
     "report": lambda x: partial(cb.report, x.comparison, x.new("report.html")),
     "sweep": a_sweep,
     "plots weights": lambda x: drawn(cb.plots.weights, x.fit),
     "plots frequencies": lambda x: drawn(cb.plots.frequencies, x.fit, x.problem),
+    "plots graph": lambda x: drawn(
+        cb.plots.graph, x.mdp, x.reward, x.fit.forecast().flows, scattered(x.mdp.n_states)
+    ),
+    "plots grid": lambda x: drawn(cb.plots.grid, x.mdp, x.reward, x.policy, (1, x.mdp.n_states)),
+    "plots posterior_grid": lambda x: drawn(
+        cb.plots.posterior_grid, x.draws, None, (1, x.mdp.n_states)
+    ),
+    "command verify": lambda x: partial(
+        command, "verify", x.saved(cb.certify(x.mdp, x.reward), "proof.json")
+    ),
     "command fit": lambda x: partial(
         command, "fit", x.folder, "--method", "causal-maxent", "--out", x.new("fit")
     ),
