@@ -19,7 +19,7 @@ from cvxbirl.model.policies import checked_policy, ending_policy
 from cvxbirl.model.rewards import pair_reward
 from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import EPSILON, Array, entry_rows, first, shares
-from cvxbirl.planning.linear import NARROW_ATTEMPTS, Resolvent
+from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.loops import CANCELS, cancelling_loop, gaining_loop
 
@@ -168,7 +168,7 @@ class _Refinement:
             # Values get one correction in any case: the horizon magnifies even a tiny residual.
             if not wrong.any() and (step > 0 or size is None):
                 return values
-            if step == NARROW_ATTEMPTS and resolvent.factors_cheaply:
+            if resolvent.should_factor_after(step):
                 resolvent.factor()
             if step % FULL_CORRECTION != 0:
                 residual *= wrong  # so that the solve can see residuals far below the others

@@ -1,9 +1,9 @@
 """Solves with I - γT^π. No one method wins, so each system picks its own.
 
-A large acyclic model takes one pass. A deterministic system is factored, as is a narrow model
-that is small, at discount 1, or has enough right-hand sides. The rest try extrapolated sweeps (fast
-on random graphs), then BiCGSTAB (fast on grids), a column to each core, and are factored only if
-both stall. Every iterative answer is judged by its recomputed residual.
+A large acyclic model takes one pass. A deterministic system is factored, as is a narrow model that
+is small, or whose horizon and right-hand sides would make iterating cost more. The rest try
+extrapolated sweeps (fast on random graphs), then BiCGSTAB (fast on grids), a column to each core,
+and are factored only if both stall. Every iterative answer is judged by its recomputed residual.
 """
 
 import copy
@@ -33,16 +33,19 @@ BEST_ACCURACY = 1e-14  # all that one run of BiCGSTAB can reach
 LEAST_RESIDUAL = 16 * EPSILON  # of a computed residual, as a share of the solution
 MANY_COLUMNS = 4  # with this many right-hand sides, a solve asks whether factoring would pay
 FEW_CHANGES = 0.25  # if at most this share of the actions change, a chain's rows are overwritten
-# An iterative method gets NARROW_ATTEMPTS runs before the system is factored instead, or
-# MAX_ATTEMPTS if the factors may not fit in memory.
+# BiCGSTAB gets as many runs as cost the same as the factors that would then take over, within these
+# limits. It gets the most if the factors may not fit in memory.
 NARROW_ATTEMPTS = 3
 MAX_ATTEMPTS = 40
-# The costs that decide whether to factor, in matrix products. BiCGSTAB takes PRODUCTS_PER_DIGIT /
-# √(1 - γ) for each digit, and a factorisation PRODUCTS_PER_WIDTH for each state of the model's
-# width. Factors are credited with serving LATER_SOLVES more solves.
+# The costs that decide whether to factor, in matrix products, as measured on 2-D and 3-D grids. A
+# digit from BiCGSTAB takes PRODUCTS_PER_DIGIT times the distance that news must travel. Factors
+# take PRODUCTS_PER_WIDTH for each state of a flat model's width, and are credited with serving
+# LATER_SOLVES more solves.
 PRODUCTS_PER_DIGIT = 0.8
 PRODUCTS_PER_WIDTH = 0.65
 LATER_SOLVES = 2
+PRODUCTS_PER_RUN = 300  # of BiCGSTAB
+FLAT_BLOCK = 4  # the most that a 2-D grid's width squared is, over its states
 
 Krylov = Callable[[Array, float], Array]  # (right side, accuracy) -> a solution, not yet checked
 
@@ -83,7 +86,7 @@ class Resolvent:
         if mdp.n_states <= switches.SMALL_MODEL:
             if mdp.n_states <= switches.TINY_MODEL or mdp.discount == 1 or is_narrow(mdp):
                 return True
-        elif backward_order(mdp) is not None or (mdp.discount == 1 and is_narrow(mdp)):
+        elif backward_order(mdp) is not None or (mdp.discount == 1 and _always_factors(mdp)):
             return True
         return self.chain.nnz <= mdp.n_states  # with one move from each state, nothing fills in
 
@@ -166,6 +169,13 @@ class Resolvent:
             solution = iterate(right, transpose, accuracy)
         return self.factor()(right, transpose) if solution is None else solution
 
+    def should_factor_after(self, attempts: int) -> bool:
+        """Whether so many runs of BiCGSTAB have cost as much as factors that fit in memory."""
+        if attempts < NARROW_ATTEMPTS or not self.factors_cheaply:
+            return False
+        is_small = self.mdp.n_states <= switches.SMALL_MODEL
+        return is_small or attempts * PRODUCTS_PER_RUN >= _factoring_cost(self.mdp)
+
     def borrowed(self) -> "Resolvent":
         """A copy that shares the factors, and whose solves leave this one as it is."""
         if self.is_direct:
@@ -213,7 +223,7 @@ class Resolvent:
             size = largest(residual)
             if size <= target + LEAST_RESIDUAL * largest(solution):
                 return solution
-            if not np.isfinite(size) or (attempt == NARROW_ATTEMPTS and self.factors_cheaply):
+            if not np.isfinite(size) or self.should_factor_after(attempt):
                 break
             if transpose not in self._krylov:
                 self._krylov[transpose] = _bicgstab_solver(self.chain, discount, transpose)
@@ -242,12 +252,27 @@ class Resolvent:
 
 
 def _factoring_pays(mdp: MDP, columns: int, accuracy: float) -> bool:
-    """Whether factors are quicker than iterating, by costs that were measured on grids."""
-    if mdp.n_states < switches.THREADED_STATES or mdp.discount == 1:
+    """Whether factors are quicker than iterating."""
+    if mdp.n_states <= switches.SMALL_MODEL:
         return True
-    per_digit = PRODUCTS_PER_DIGIT / np.sqrt(1 - mdp.discount)
-    in_turn = columns / min(THREADS, 2) + LATER_SOLVES
-    return bool(in_turn * per_digit * -np.log10(accuracy) > PRODUCTS_PER_WIDTH * width(mdp))
+    # News travels across the model, or as far as a random walk gets within the horizon.
+    distance = mdp.n_states / max(width(mdp), 1)
+    if mdp.discount < 1:
+        distance = min(distance, (1 - mdp.discount) ** -0.5)
+    threads = min(THREADS, 2) if mdp.n_states >= switches.THREADED_STATES else 1
+    digits = -np.log10(accuracy) * (columns / threads + LATER_SOLVES)
+    return bool(PRODUCTS_PER_DIGIT * distance * digits > _factoring_cost(mdp))
+
+
+def _always_factors(mdp: MDP) -> bool:
+    """Whether factors fit in memory, and pay even for one right-hand side."""
+    return is_narrow(mdp) and _factoring_pays(mdp, 1, ACCURACY)
+
+
+def _factoring_cost(mdp: MDP) -> float:
+    """In matrix products. Unless the model is flat, the factors' dense block takes the most."""
+    block = width(mdp) ** 2 / mdp.n_states  # its entries for each state
+    return PRODUCTS_PER_WIDTH * width(mdp) * (1 + max(block - FLAT_BLOCK, 0))
 
 
 @once_per_model
