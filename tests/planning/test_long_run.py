@@ -101,3 +101,14 @@ def test_elimination_agrees_with_a_dense_solve(seed, size):
     moves, start = moves / totals[:, None], rng.random(size) * (rng.random(size) < 0.5)
     found = np.exp(log_visits(sp.csr_array(moves), stopping / totals, start))
     assert found == pytest.approx(np.linalg.solve(np.eye(size) - moves.T, start), abs=1e-9)
+
+
+def test_a_few_deep_wells_on_a_3d_grid_need_no_elimination_of_every_state(monkeypatch):
+    monkeypatch.delattr("cvxbirl.planning.long_run._visits_by_elimination")
+    first, first_shares = birth_and_death(np.repeat([0.001, 0.99], [6, 9]))
+    second, second_shares = birth_and_death(np.repeat([0.01, 0.999], [8, 6]))
+    third, third_shares = birth_and_death(np.full(13, 0.4))
+    chain = sp.kronsum(sp.kronsum(first, second), third) / 3
+    found = shares_of(chain, np.arange(chain.shape[0]) == 0)
+    independent = np.kron(third_shares, np.kron(second_shares, first_shares))
+    assert found == pytest.approx(independent, rel=1e-9, abs=0)
