@@ -84,6 +84,11 @@ class FiniteValues:
         try:
             return fallback, evaluate(fallback)
         except UnboundedError as error:
+            # Where every move may slip there is no loop, yet an agent can put the end off for ages.
+            steps = _Loops(self.problem, self.prior, False, self.problem.mdp.available)
+            for weights in steps.guesses(self.loop_cost):
+                with suppress(UnboundedError):
+                    return weights, evaluate(weights)
             if any(loops.is_exact and loops.has_no_room(self.soft) for loops in self._loops()):
                 raise no_finite_values(str(error)) from None
             raise SolverError(
@@ -170,12 +175,16 @@ class FiniteValues:
 class _Loops:
     """Searches for weights with room. `is_exact` says that every one of these loops needs it."""
 
-    def __init__(self, problem: Problem, prior: LogDensity, is_exact: bool) -> None:
+    def __init__(
+        self, problem: Problem, prior: LogDensity, is_exact: bool, pairs: Array | None = None
+    ) -> None:
         self.features = problem.features
         self.trimmed = problem.trimmed_features
         self.prior = prior
         self.is_exact = is_exact
-        self.pairs = graph.end_components(problem.mdp.transitions, problem.mdp.available)[0]
+        if pairs is None:
+            pairs = graph.end_components(problem.mdp.transitions, problem.mdp.available)[0]
+        self.pairs = pairs
         self.unit = 1 / self.trimmed.sizes
 
     def guesses(self, cost: float) -> Iterator[Array]:

@@ -54,3 +54,16 @@ def test_loops_that_must_both_be_free_are_made_exactly_so():
     finite = FiniteValues(problem, cb.priors.Flat().density(problem.features), 1)
     weights = finite.repair(np.array([0.3 + 1e-10, 0.3]))
     assert weights[0] == weights[1] == pytest.approx(0.3)
+
+
+def test_a_slippery_model_with_no_loop_is_fitted_at_discount_1():
+    """Every policy ends, but with no cost of a step the soft agent would take 1e40 steps."""
+    place = np.arange(40)
+    moves = np.zeros((40, 2, 40))
+    for action, up in enumerate((0.1, 0.9)):
+        moves[place, action, np.minimum(place + 1, 39)] = up
+        moves[place, action, np.maximum(place - 1, 0)] = 1 - up
+    features = -np.column_stack([np.ones(40), place / 40])
+    world = cb.Problem(cb.MDP(moves, 1, terminal=[0]), None, features, reward=features @ [1, 0.5])
+    fit = cb.fit(cb.worlds.demonstrate(world, 500, 500, "soft"), "causal-maxent", restarts=0)
+    assert (np.abs(fit.weights - [1, 0.5]) < 3 * fit.standard_errors).all()
