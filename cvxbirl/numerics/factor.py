@@ -6,12 +6,13 @@ That order decides how sparse the factors are, and depends on the pattern alone,
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import lapack
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import spilu, splu
 
 from cvxbirl import switches
 from cvxbirl.errors import SolverError
@@ -65,14 +66,19 @@ def elimination_places(matrix: Sparse) -> Array:
     places[crowded] = np.arange(len(others), len(crowded))
     if len(others):
         rest = matrix.tocsr()[others][:, others] if crowded.any() else matrix
-        places[others] = superlu(rest.tocsc(), "MMD_AT_PLUS_A").perm_c
+        places[others] = _minimum_degree(rest.tocsc())
     return places
+
+
+def _minimum_degree(matrix: sp.csc_array) -> Array:
+    """SuperLU's ordering. scipy gives it only with factors, so these drop nearly every entry."""
+    return superlu(matrix, "MMD_AT_PLUS_A", partial(spilu, drop_tol=1, fill_factor=1)).perm_c
 
 
 def places_for_graph(links: Sparse) -> Array:
     """`elimination_places` for every matrix with the pattern of I + links, which are positive."""
     # Any matrix with this pattern will do, and a dominant diagonal makes it safe to factor.
-    diagonal = 1 + links.sum(axis=1).max()
+    diagonal = 1 + links.sum(axis=1).max(initial=0)
     return elimination_places(links + diagonal * sp.eye_array(links.shape[0], format="csr"))
 
 
@@ -113,12 +119,14 @@ def singular() -> SolverError:
     )
 
 
-def superlu(matrix: sp.csc_array, ordering: Ordering) -> Any:  # scipy's stubs omit `trans`
+def superlu(
+    matrix: sp.csc_array, ordering: Ordering, method: Callable[..., Any] = splu
+) -> Any:  # scipy's stubs omit `trans`
     """SuperLU's factors, with diagonal pivots. Raises `SolverError` if one is zero."""
     if not matrix.diagonal().all():  # SuperLU can write out of bounds on a pattern with no pivot
         raise singular()
     with _plain_failures(matrix.shape[0]):
-        return splu(
+        return method(
             matrix,
             permc_spec=ordering,
             diag_pivot_thresh=0,
