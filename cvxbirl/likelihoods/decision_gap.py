@@ -29,7 +29,7 @@ from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, solve, solved
+from cvxbirl.optimise.solvers import SIMPLEX_FIRST, is_infeasible, solve, solved
 from cvxbirl.planning.hard import optimise, q_values
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.optimality import bellman_slack
@@ -91,10 +91,8 @@ class DecisionGapForm(Objective, ConvexForm):
         self.pinned = pinned
         mdp = problem.stacked.mdp
         counts = problem.stacked.counts
-        self.features, twins = (
-            without_offsets(problem.stacked.features),
-            problem.stacked.features.twins,
-        )
+        twins = problem.stacked.features.twins
+        self.features = without_offsets(problem.stacked.features)
         self.pairs = mdp.available & (twins.ravel() == np.arange(twins.size)).reshape(mdp.shape)
         self.trimmed = self.features
         if problem.stacked.has_outliers:
@@ -157,9 +155,8 @@ class DecisionGapForm(Objective, ConvexForm):
         varies = np.bincount(self.features.matrix.indices, minlength=len(self.lead)) > 0
         sizes = np.where(varies, self.trimmed.sizes, self.problem.features.sizes)
         size = max(1, self.floor / np.abs(self.lead / sizes).sum())
-        return np.maximum(
-            size / sizes, np.abs(np.clip(0, prior.support.low, prior.support.high))
-        ), size
+        nearest_zero = np.clip(0, prior.support.low, prior.support.high)
+        return np.maximum(size / sizes, np.abs(nearest_zero)), size
 
     def on(self, problem: Problem) -> DecisionGapForm:
         return DecisionGapForm(problem, self.pinned)
@@ -170,11 +167,17 @@ class DecisionGapForm(Objective, ConvexForm):
         return bool(self.floor < rounding.OF_A_SOLVE and size < ZERO)
 
     def check_prior(self, prior: LogDensity) -> None:
-        """Refuse a prior whose bounds keep the lead below its floor, even at their best corner."""
-        corner = np.where(
-            self.lead > 0, prior.support.high, np.where(self.lead < 0, prior.support.low, 0)
-        )
-        if self.lead @ corner < self.floor - rounding.OF_A_SOLVE:
+        """Refuse a prior that keeps the lead below its floor, before a large program must."""
+        support = prior.support
+        corner = np.where(self.lead > 0, support.high, np.where(self.lead < 0, support.low, 0))
+        falls_short = self.lead @ corner < self.floor - rounding.OF_A_SOLVE
+        if not falls_short and not support.is_box:
+            unit = self.scales(prior)[0]
+            support.nearest(0 * unit, unit)  # an empty prior has a message of its own
+            step = cp.Variable(len(unit))
+            leads = (self.lead * unit) @ step >= self.floor
+            falls_short = is_infeasible([leads, *support.step_constraints(0 * unit, unit, step)])
+        if falls_short:
             raise UnexplainedError(
                 "The features cannot explain the data with any weights that the prior allows: the "
                 "demonstrated actions do not beat random ones by enough. Widen its bounds."
