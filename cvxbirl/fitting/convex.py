@@ -16,7 +16,7 @@ from cvxbirl.errors import InputError, UnboundedError, UnexplainedError
 from cvxbirl.fitting.task import Solution, Task
 from cvxbirl.likelihoods.convex_form import MAX_PROGRAM, ConvexForm
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.optimise import cutting_planes, interior, polyhedral
+from cvxbirl.optimise import cutting_planes, polyhedral
 from cvxbirl.optimise.basis import reduced_basis
 from cvxbirl.optimise.concave import RELATIVE_GAP, BoundedMaximum, Concave, NoMaximum
 from cvxbirl.optimise.polyhedral import Infeasible, Polyhedral
@@ -40,8 +40,9 @@ def by_program(task: Task) -> Solution:
 
 def by_interior_point(task: Task) -> Solution:
     """Solve the whole program by sparse factors of its normal equations."""
-    fills_in = not is_narrow(task.problem.stacked.mdp)
-    return _solution(task, partial(_whole, task, partial(interior.maximise, fills_in=fills_in)))
+    from cvxbirl.optimise import interior  # it loads the compiler
+
+    return _solution(task, partial(_whole, task, interior.maximise))
 
 
 def by_cutting_planes(task: Task) -> Solution:

@@ -60,9 +60,8 @@ def _has_few_weights(task: Task[Any]) -> bool:
 
 
 def _is_quadratic_program(task: Task[Any]) -> bool:
-    form = task.objective
-    is_linear = _is_convex(task) and form.link.power == 1 and form.has_interior
-    return is_linear and task.prior.is_boxed_quadratic
+    is_linear = _is_convex(task) and task.objective.link.power == 1
+    return is_linear and task.prior.support.is_polyhedral
 
 
 ROUTES = (

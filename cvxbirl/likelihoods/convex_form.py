@@ -30,7 +30,6 @@ class ConvexForm(Protocol):
     problem: Problem
     link: Link = Link()
     oracle: Oracle | None = None  # f by planning alone, where f is written in V*
-    has_interior: bool = True  # false if the program has equality constraints
     plans_only: bool = False  # true if the program is too large to write, so `oracle` must serve
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:

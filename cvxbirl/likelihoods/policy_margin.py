@@ -7,12 +7,14 @@ where in each state every other action's Q^π is below the policy's by at least 
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from cvxbirl.errors import InputError
+from cvxbirl import switches
+from cvxbirl.errors import InputError, SolverError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.convex_form import ZERO, ConvexForm
 from cvxbirl.likelihoods.objectives import Objective
@@ -21,7 +23,7 @@ from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.optimise import polyhedral
-from cvxbirl.optimise.concave import Concave
+from cvxbirl.optimise.concave import BoundedMaximum, Concave
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.regions.optimality import optimality_region, rival_pairs
@@ -62,8 +64,6 @@ class PolicyMarginForm(Objective, ConvexForm):
         contested: (S,), the mask of the states in which the policy has a rival action.
     """
 
-    has_interior = False
-
     def __init__(self, problem: Problem, penalty: float | None) -> None:
         mdp = problem.mdp
         features = problem.features
@@ -76,7 +76,7 @@ class PolicyMarginForm(Objective, ConvexForm):
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         reward = self.entries @ weights
-        (lead, region) = self.lead(weights)
+        lead, region = self.lead(weights)
         return lead - self.penalty * cp.norm1(reward), [*region, reward <= 1, reward >= -1]
 
     def lead(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
@@ -104,9 +104,19 @@ class PolicyMarginForm(Objective, ConvexForm):
         prior = LogDensity.flat(len(self.problem.features))
         target = Concave(prior, self.scales(prior)[0], negligible=1)
         function = polyhedral.Polyhedral.of(lead_at_unit_norm, len(target.unit))
-        answer = polyhedral.maximise(target, function)
+        answer = self._maximum(target, function)
         # If no weights give the policy a lead, any penalty makes the answer zero.
         return JUST_BELOW * answer.value if answer.value > target.tolerance(0) else 1.0
+
+    def _maximum(self, target: Concave, function: polyhedral.Polyhedral) -> BoundedMaximum:
+        """By the optimisers that the fit itself will try."""
+        if self.n_transitions > switches.SMALL_PROGRAM:
+            from cvxbirl.optimise import interior  # it loads the compiler
+
+            with suppress(SolverError):
+                if (answer := interior.maximise(target, function)).converged:
+                    return answer
+        return polyhedral.maximise(target, function)
 
     def scales(self, prior: LogDensity) -> tuple[Array, float]:
         """|R| <= 1 sets them, unless a Gaussian holds a weight nearer zero than that."""

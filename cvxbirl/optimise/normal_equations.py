@@ -7,21 +7,25 @@ Three things keep the factors sparse.
 1. A singleton, a variable that is in one sparse row apart from its bounds, is eliminated by hand.
 2. A dense column is eliminated last.
 3. A dense row is left out, and its entry of y comes from a small Schur complement.
+
+This module loads the compiler, so import it only where it is used.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import LinAlgError, blas, cho_factor, cho_solve
+from scipy.linalg import LinAlgError, blas
 
-from cvxbirl.errors import SolverError
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, with_data
-from cvxbirl.numerics.factor import elimination_places, factor_in_order
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, with_data
+from cvxbirl.numerics.cholesky import Cholesky, Index
+from cvxbirl.numerics.compiling import compiled
+from cvxbirl.numerics.factor import places_for_graph
 
 Solve = Callable[[Array], Array]
+SolveBoth = Callable[[Array, Array], tuple[Array, Array]]  # from a and b to x and y
+Pattern = tuple[Array, Array]  # of a CSR matrix: where its rows start, and its columns
 
 # A column is dense with this many entries times the root of the number of rows, which is about
 # where ordering by minimum degree turns slow.
@@ -29,110 +33,167 @@ DENSE_COLUMN = 5
 DENSE_ROW = 10  # a row is dense with this many times the entries of the median row
 LEAST_DENSE_ROW = 30  # entries; fewer cause little fill, however short the others are
 MOST_DENSE_ROWS = 200  # each costs a solve at every iteration
-BLAS_SPEED = 100  # a dense matrix product's, for each term, as a multiple of a sparse one's
+BLAS_SPEED = 30  # a dense matrix product's, for each term, as a multiple of a sparse one's
 # Shares of the diagonal that are added to it, in turn, until rounding leaves every pivot usable.
 RIDGES = (1e-16, 1e-14, 1e-12, 1e-9)
 TINY = 1e-13  # the pivot along a direction that nothing constrains
 
 
 class NormalEquations:
-    """The system for G = `rows` and P = `quadratic`, analysed once and factored for each D.
+    """The system for G = `rows` and P = `quadratic`, analysed once and factored for each D."""
 
-    `fills_in` says that sparse factors would be full, as on a random graph.
-    """
-
-    def __init__(self, rows: Sparse, quadratic: Sparse, fills_in: bool = False) -> None:
+    def __init__(self, rows: Sparse, quadratic: Sparse) -> None:
         heights = np.bincount(rows.indices, minlength=rows.shape[1])
         last = heights > DENSE_COLUMN * np.sqrt(rows.shape[0])
         dense = _dense_rows(rows[:, ~last])
-        short = np.diff(rows.indptr) <= 1
-        # The indices of the dense rows, of those with one entry, and of all the others.
         self.dense = np.flatnonzero(dense)
-        self.bounds = np.flatnonzero(short)
-        self.links = np.flatnonzero(~dense & ~short)
+        self.dense_rows = rows[self.dense].toarray()
+        rows = compressed(sp.diags_array(1.0 * ~dense) @ rows)
+        is_link = np.diff(rows.indptr) > 1  # the other sparse rows are bounds
+        self.links = np.flatnonzero(is_link)
         links = rows[self.links]
         single = _singletons(links, ~last & (np.diff(quadratic.indptr) == 0))
-        terms = np.sum(np.diff(links.indptr) ** 2.0)
-        is_full = BLAS_SPEED * terms > len(self.links) * np.sum(~single) ** 2.0
-        self.fills_in = fills_in or is_full
-        first = np.flatnonzero(~single & ~last)
-        first = first if self.fills_in else _sparse_order(links, quadratic, first)
+        if _is_full(links[:, ~single]):
+            last = ~single
+        first = _sparse_order(links, quadratic, np.flatnonzero(~single & ~last))
         self.single = np.flatnonzero(single)
         self.rest = np.append(first, np.flatnonzero(last))
-        self.bound_squares = rows[self.bounds].power(2).T.tocsr()
-        # Each singleton's coefficient and row, and that row's other entries.
-        by_single = links[:, self.single].T.tocsr()
-        self.coefficients = by_single.data
-        self.single_rows = by_single.indices
-        self.rows = links[:, self.rest]
-        self.quadratic = quadratic[self.rest][:, self.rest]
-        self.columns = self.rows.T.tocsr()
-        self.partners = self.rows[self.single_rows]
-        self.full_rows = self.rows.toarray() if is_full else None
-        self.dense_columns = rows[self.dense].toarray().T
-        self.sparse_rows = sp.diags_array(1.0 * ~dense) @ rows
-        self.sparse_columns = self.sparse_rows.T.tocsr()
+        self.bound_squares = (sp.diags_array(1.0 * ~is_link) @ rows.power(2)).T.tocsr()
+        # Each singleton's coefficient in its one link, and the index of that row.
+        in_links = links[:, self.single].T.tocsr()
+        self.coefficients = in_links.data
+        self.single_rows = self.links[in_links.indices]
+        self.single_columns = rows[:, self.single].T.tocsr()
+        self.rest_rows = rows[:, self.rest]
+        self.rest_columns = self.rest_rows.T.tocsr()
+        self.gram = _Gram(links[:, self.rest], quadratic[self.rest][:, self.rest], len(first))
 
-    def factor(self, scaling: Array) -> Callable[[Array, Array | float], tuple[Array, Array]]:
+    def factor(self, scaling: Array) -> SolveBoth:
         """A function from a and b to x and y, where D has the diagonal `scaling`."""
         solve = self._factor_sparse_rows(scaling)
         dense = self.dense
-        columns = self.dense_columns
-        through = np.array([solve(column) for column in columns.T]).reshape(columns.T.shape)
-        schur = np.diag(1 / scaling[dense]) + through @ columns
+        if not len(dense):
+            return solve
+        responses = [solve(np.zeros(len(scaling)), row) for row in self.dense_rows]
+        in_x, in_y = map(np.array, zip(*responses))
+        in_y[:, dense] = np.eye(len(dense))  # from x, its error would be multiplied by D
+        schur = np.diag(1 / scaling[dense]) + in_x @ self.dense_rows.T
 
-        def solve_all(a: Array, b: Array | float) -> tuple[Array, Array]:
-            x = solve(self.sparse_columns @ a + b)
-            on_dense = np.linalg.solve(schur, a[dense] / scaling[dense] - x @ columns)
-            x += on_dense @ through
-            y = a - scaling * (self.sparse_rows @ x)
-            y[dense] = on_dense  # from x, its error would be multiplied by D
+        def solve_all(a: Array, b: Array) -> tuple[Array, Array]:
+            x, y = solve(a, b)
+            on_dense = np.linalg.solve(schur, a[dense] / scaling[dense] - self.dense_rows @ x)
+            y[dense] = 0
+            x += np.dot(on_dense, in_x)
+            y += np.dot(on_dense, in_y)
             return x, y
 
         return solve_all
 
-    def _factor_sparse_rows(self, scaling: Array) -> Solve:
-        """A solve with P + GᵀDG, with the dense rows left out of G."""
+    def _factor_sparse_rows(self, scaling: Array) -> SolveBoth:
+        """The same, with the dense rows of G taken as zero."""
         single = self.single
         rest = self.rest
-        partners = self.partners
-        diagonal = self.bound_squares @ scaling[self.bounds] + TINY
-        weights = scaling[self.links]
-        coupling = weights[self.single_rows] * self.coefficients
+        rows = self.single_rows
+        by_single = self.single_columns.T
+        diagonal = self.bound_squares @ scaling + TINY
+        coupling = scaling[rows] * self.coefficients
         pivots = diagonal[single] + coupling * self.coefficients
         # Eliminating a singleton lowers its row's weight, as for two springs in series.
-        weights[self.single_rows] *= diagonal[single] / pivots
-        solve_rest = self._factor(self._gram(weights), diagonal[rest])
+        weights = scaling.copy()
+        weights[rows] *= diagonal[single] / pivots
+        solve_rest = self.gram.factor(weights[self.links], diagonal[rest])
 
-        def solve(right: Array) -> Array:
-            x = np.empty(len(right))
-            solved = solve_rest(right[rest] - (coupling * right[single] / pivots) @ partners)
-            x[rest] = solved
-            x[single] = (right[single] - coupling * (partners @ solved)) / pivots
-            return x
+        def solve(a: Array, b: Array) -> tuple[Array, Array]:
+            alone = (self.single_columns @ a + b[single]) / pivots  # if the rest of x were zero
+            passed_on = a.copy()
+            passed_on[rows] -= coupling * alone
+            x = np.empty(len(b))
+            x[rest] = in_rest = solve_rest(self.rest_columns @ passed_on + b[rest])
+            moved = self.rest_rows @ in_rest
+            x[single] = in_single = alone - coupling * moved[rows] / pivots
+            moved += by_single @ in_single
+            moved *= scaling
+            return x, a - moved
 
         return solve
 
-    def _gram(self, weights: Array) -> Sparse | Array:
-        """P + GᵀDG on the columns that are left. A dense one may hold only its upper triangle."""
-        if self.full_rows is not None:
-            roots = self.full_rows * np.sqrt(weights)[:, None]
-            return blas.dsyrk(1, roots.T) + self.quadratic.toarray()
-        weighted = with_data(self.columns, self.columns.data * weights[self.columns.indices])
-        return weighted @ self.rows + self.quadratic
 
-    def _factor(self, gram: Sparse | Array, diagonal: Array) -> Solve:
-        """A solve with gram + diagonal, under the least ridge at which it can be factored."""
-        same = np.arange(len(diagonal))
+class _Gram:
+    """P + GᵀDG for a G whose columns are in the order of elimination.
+
+    The columns from `corner` on are the dense ones. BLAS multiplies them, if they are full enough.
+    """
+
+    def __init__(self, rows: Sparse, quadratic: Sparse, corner: int) -> None:
+        size = rows.shape[1]
+        if not _is_full(rows[:, corner:]):
+            corner = size
+        self.full = rows[:, corner:].toarray()
+        self.in_corner = np.triu_indices(size - corner)
+        rows = rows.sorted_indices()
+        # Each entry's place in `rows`, listed by column.
+        columns = with_data(rows, np.arange(rows.nnz))[:, :corner].T.tocsr()
+        self.sparse = _pattern(rows), rows.data, _pattern(columns), columns.data
+        pattern = rows.astype(bool)
+        sparse_part = pattern[:, :corner].T.tocsr() @ pattern + quadratic[:corner].astype(bool)
+        sparse_part += sp.eye_array(corner, size, dtype=bool)
+        full_part = sp.csr_array(~np.tri(size - corner, size, corner - 1, bool))
+        self.upper = sp.vstack([sp.triu(sparse_part, format="csr"), full_part], format="csr")
+        self.upper.sort_indices()
+        self.quadratic = quadratic[entry_rows(self.upper), self.upper.indices]
+        self.cholesky = Cholesky(self.upper)
+
+    def factor(self, weights: Array, diagonal: Array) -> Solve:
+        """A solve with P + GᵀDG + diagonal, under the least ridge at which it can be factored."""
+        entries = self.quadratic.copy()
+        _add_products(*self.sparse, weights, _pattern(self.upper), entries)
+        if self.full.size:
+            corner = blas.dsyrk(1, self.full.T * np.sqrt(weights))[self.in_corner]
+            entries[-len(corner) :] += corner
+        on_diagonal = self.upper.indptr[:-1]
+        own = entries[on_diagonal]
         for ridge in RIDGES:
-            matrix = gram + sp.diags_array(diagonal + ridge * gram.diagonal())
-            with suppress(LinAlgError, SolverError):
-                if not self.fills_in:
-                    return factor_in_order(matrix.T, same, same)
-                full = matrix if isinstance(matrix, np.ndarray) else matrix.toarray(order="F")
-                factors = cho_factor(full, overwrite_a=True, check_finite=False)
-                return partial(cho_solve, factors, check_finite=False)
+            entries[on_diagonal] = own + (diagonal + ridge * own)
+            with suppress(LinAlgError):
+                return self.cholesky.factor(entries)
         raise LinAlgError("The normal equations are singular in double precision.")
+
+
+def _pattern(matrix: Sparse) -> Pattern:
+    return tuple(each.astype(np.uint32) for each in (matrix.indptr, matrix.indices))
+
+
+@compiled
+def _add_products(
+    rows: Pattern,
+    values: Array,
+    columns: Pattern,
+    places: Array,
+    weights: Array,
+    upper: Pattern,
+    entries: Array,
+) -> None:
+    """Add the upper triangle of GᵀDG to the entries of its pattern, in the rows for `columns`."""
+    row_starts, row_columns = rows
+    column_starts, column_rows = columns
+    starts, partners = upper
+    sums = np.zeros(len(starts) - 1)
+    for column in range(len(column_starts) - 1):
+        for entry in range(column_starts[column], column_starts[column + 1]):
+            row = column_rows[entry]
+            place = Index(places[entry])
+            weight = weights[row] * values[place]
+            for later in range(place, Index(row_starts[row + 1])):
+                sums[row_columns[later]] += weight * values[later]
+        for entry in range(starts[column], starts[column + 1]):
+            entries[entry] += sums[partners[entry]]
+            sums[partners[entry]] = 0
+
+
+def _is_full(rows: Sparse) -> bool:
+    """Whether dense arithmetic gives the Gram matrix of these rows sooner than sparse."""
+    terms = np.sum(np.diff(rows.indptr) ** 2.0)
+    return bool(BLAS_SPEED * terms > rows.shape[0] * float(rows.shape[1]) ** 2)
 
 
 def _dense_rows(rows: Sparse) -> Array:
@@ -155,5 +216,4 @@ def _sparse_order(rows: Sparse, quadratic: Sparse, columns: Array) -> Array:
     """The columns, in an order of elimination that causes little fill."""
     pattern = abs(rows[:, columns])
     gram = pattern.T @ pattern + abs(quadratic[columns][:, columns])
-    dominant = gram + sp.diags_array(1 + gram.sum(axis=1))
-    return columns[np.argsort(elimination_places(dominant.tocsr()))]
+    return columns[np.argsort(places_for_graph(gram.tocsr()))]

@@ -149,6 +149,14 @@ class Support:
         return not (self.limits_sum or self.needs_solver)
 
     @property
+    def is_polyhedral(self) -> bool:
+        """Whether linear constraints can express it, given more variables if need be."""
+        if not self.custom:
+            return True
+        constraints = self.custom_constraints(cp.Variable(self.size))
+        return bool(cp.Problem(cp.Minimize(0), constraints).is_qp())
+
+    @property
     def is_everything(self) -> bool:
         """Whether it has no constraint at all."""
         return self.is_box and bool(np.isinf([self.low, self.high]).all())

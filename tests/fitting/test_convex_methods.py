@@ -28,11 +28,19 @@ def test_a_named_method_equals_its_program_written_directly(method, seed):
     np.testing.assert_allclose(fit.weights, weights.value, atol=1e-4)
 
 
+def linear_limits(w):
+    return [w[0] >= w[1] + 1, w[2] + w[3] == 1, cp.norm1(w[4:7]) <= 0.5]
+
+
 @named
-@pytest.mark.parametrize("prior", [P.Flat(), P.Box(-0.5, np.inf)], ids=repr)
+@pytest.mark.parametrize(
+    "prior",
+    [P.Flat(), P.Box(-0.5, np.inf), P.Laplace(0.1) * P.Constrained(linear_limits)],
+    ids=repr,
+)
 @pytest.mark.parametrize("per_state", [False, True])
 def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, monkeypatch):
-    problem = cb.worlds.demonstrate(cb.worlds.gridworld(16), 50, 30, noise=0.1)
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(12), 40, 25, noise=0.1)
     problem = problem.replace(features=None) if per_state else problem
     posterior = cb.methods.METHODS[method]() * prior
     whole = cb.fit(problem, posterior, optimiser="convex")
@@ -109,10 +117,18 @@ def test_the_dual_bound_respects_a_constrained_prior(seed, optimiser):
 def test_dense_factors_of_an_interlinked_model_agree_with_cvxpy(method, successors, monkeypatch):
     problem = cb.worlds.demonstrate(cb.worlds.random_model(100, 2, successors), 30, 20, noise=0.1)
     monkeypatch.setattr(switches, "SMALL_PROGRAM", 0)
-    monkeypatch.setattr("cvxbirl.fitting.convex.is_narrow", lambda mdp: False)
     fast, whole = cb.fit(problem, method), cb.fit(problem, method, optimiser="convex")
     assert fast.route == "interior-point"
     assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
+
+
+@pytest.mark.parametrize("prior", [P.Simplex(), P.Simplex(True), P.Ball()], ids=repr)
+def test_a_prior_too_tight_for_the_lead_is_refused_before_the_program(prior, monkeypatch):
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(), 20, 10)
+    faint = problem.replace(features=feature_array(problem) / 1000)
+    monkeypatch.setattr("cvxbirl.fitting.convex._maximum", None)
+    with pytest.raises(cb.UnexplainedError, match="Widen"):
+        cb.fit(faint, "max-margin", prior=prior)
 
 
 def corridor(feature):

@@ -6,6 +6,7 @@ from programs import chain_solve, twins
 from scipy.optimize import linprog
 
 import cvxbirl as cb
+from cvxbirl import switches
 
 
 def section_3(problem, penalty):
@@ -29,13 +30,17 @@ def section_3(problem, penalty):
     return -linprog(cost, rows, np.zeros(len(rows)), bounds=bounds).fun
 
 
+@pytest.mark.parametrize("route", ["cvxpy", "interior-point"])
 @pytest.mark.parametrize("seed", range(12))
-def test_ng_russell_lp_equals_the_program_of_section_3(seed):
+def test_ng_russell_lp_equals_the_program_of_section_3(seed, route, monkeypatch):
+    if route == "interior-point":
+        monkeypatch.setattr(switches, "SMALL_PROGRAM", 0)
     problem = case(seed).problem
     problem = problem.replace(demos=None, policy=cb.plan(problem.mdp, problem.reward).policy)
     chosen = cb.fit(problem, cb.methods.ng_russell_lp(penalty=0.1))
     assert chosen.objective == pytest.approx(section_3(problem, 0.1), rel=1e-6, abs=1e-6)
     fit = cb.fit(problem, "ng-russell-lp")
+    assert chosen.route == route
     penalty = fit.details["penalty"]
     assert fit.objective == pytest.approx(section_3(problem, penalty), rel=1e-5, abs=1e-6)
     assert section_3(problem, 1.02 * penalty) == pytest.approx(0, abs=1e-7)

@@ -83,8 +83,7 @@ def test_a_solver_that_wrongly_says_unbounded_is_not_believed(monkeypatch):
     assert polyhedral.maximise(target(LogDensity.flat(3)), far).value == pytest.approx(6000)
 
 
-@pytest.mark.parametrize("fills_in", [False, True])
-def test_the_normal_equations_are_solved_with_singletons_and_dense_rows(fills_in):
+def test_the_normal_equations_are_solved_with_singletons_and_dense_rows():
     rng, size = np.random.default_rng(1), 400
     chain = sp.eye_array(size) - 0.5 * sp.eye_array(size, k=1)
     singles = sp.diags_array(rng.uniform(1, 2, size))
@@ -98,7 +97,7 @@ def test_the_normal_equations_are_solved_with_singletons_and_dense_rows(fills_in
     quadratic = sp.diags_array(np.append(np.zeros(2 * size), [1, 2])).tocsr()
     quadratic.eliminate_zeros()
     scaling, right = rng.uniform(0.1, 10, rows.shape[0]), rng.standard_normal(rows.shape[1])
-    equations = NormalEquations(rows, quadratic, fills_in)
+    equations = NormalEquations(rows, quadratic)
     x, y = equations.factor(scaling)(pull := rng.standard_normal(len(scaling)), right)
     np.testing.assert_allclose(y, pull - scaling * (rows @ x), atol=1e-7)
     np.testing.assert_allclose(quadratic @ x - y @ rows, right, atol=1e-7)
