@@ -65,7 +65,10 @@ RESTART_WORK = 50_000
 FREE_LOOP_TRANSITIONS = 50_000
 # Transitions in all the goals' copies. Past this, no program seeks finite values on the copies.
 FINITE_VALUE_TRANSITIONS = 200_000
-# Likewise. Past this, unidentified directions are sought with every goal open.
+# Transitions in the copies for one block of goals. Fewer cost more in overhead.
+BLOCK_TRANSITIONS = 50_000
+# Transitions in all the goals' copies. Past this, unidentified directions are sought in only as
+# many blocks of goals as it takes.
 IDENTIFIED_TRANSITIONS = 300_000
 
 # Matrices

@@ -35,14 +35,52 @@ SAMPLED_LINKS = 200_000
 SAMPLED_GOALS = 8
 
 
-class Trips(Differentiable):
-    """The log-likelihood of a problem's trips. `workers` share out its batches of goals."""
+class InBlocks(Differentiable):
+    """The causal-entropy likelihood as a sum over blocks of goals, which `workers` share out."""
 
     agent = Soft()
     is_probability = True
     ignores_constant = True
     ignores_shaping = True
     soft = True
+    workers: Workers
+
+    def __init__(self, problem: Problem) -> None:
+        assert problem.demos is not None
+        if len(problem.features) > switches.ROUTE_WEIGHTS:
+            raise InputError(
+                f"With {problem.n_goals:,} goals on this model, a fit is limited to "
+                f"{switches.ROUTE_WEIGHTS} weights, and there are {len(problem.features):,}. "
+                "Give the links a few features, such as their length, or fit the trajectories of "
+                "fewer goals."
+            )
+        self.problem = problem
+        self.demos = problem.demos
+        self.loop_cost = soft_loop_cost(problem)
+
+    @staticmethod
+    def on_copies(problem: Problem) -> SoftmaxChoices:
+        """The same likelihood, with a copy of the states for each goal."""
+        return SoftmaxChoices(Boltzmann(), Soft(), problem)
+
+    def barriers(self) -> Iterator[Differentiable]:
+        """Those of the general likelihood: they count decisions in every state of every copy."""
+        if self.problem.can_stack:
+            yield from self.on_copies(self.problem).barriers()
+
+
+def check_scores(decisions: int, problem: Problem) -> None:
+    """Refuse more distinct decisions than there is room for, with a score for each weight."""
+    if decisions * len(problem.features) > MAX_SCORES:
+        raise InputError(
+            f"{decisions:,} distinct decisions times {len(problem.features)} weights is past the "
+            f"limit of {MAX_SCORES:,} for blocks of goals. Use fewer features, or fit a sample of "
+            "the trajectories."
+        )
+
+
+class Trips(InBlocks):
+    """On a network, where no block needs a copy of the model."""
 
     @staticmethod
     def suits(problem: Problem) -> bool:
@@ -52,30 +90,10 @@ class Trips(Differentiable):
         return len(problem.features) <= switches.ROUTE_WEIGHTS or not problem.can_stack
 
     def __init__(self, problem: Problem) -> None:
-        assert problem.demos is not None
-        if len(problem.features) > switches.ROUTE_WEIGHTS:
-            raise InputError(
-                f"With {problem.n_goals:,} goals on this model, route choice is limited to "
-                f"{switches.ROUTE_WEIGHTS} weights, and there are {len(problem.features):,}. "
-                "Give the links a few features, such as their length, or fit the trajectories of "
-                "fewer goals."
-            )
-        self.problem = problem
-        self.demos = problem.demos
+        super().__init__(problem)
         self.decisions = Decisions(problem)
-        if len(self.decisions.taken) * len(problem.features) > MAX_SCORES:
-            raise InputError(
-                f"{len(self.decisions.taken):,} distinct decisions times {len(problem.features)} "
-                f"weights is past route choice's limit of {MAX_SCORES:,}. Use fewer features, or "
-                "fit a sample of the trajectories."
-            )
-        self.loop_cost = soft_loop_cost(problem)
-        self.workers: Workers = cores_for(self.decisions.links)
-
-    def barriers(self) -> Iterator[Differentiable]:
-        """Those of the general likelihood: they count decisions in every state of every copy."""
-        if self.problem.can_stack:
-            yield from SoftmaxChoices(Boltzmann(), Soft(), self.problem).barriers()
+        check_scores(len(self.decisions.taken), problem)
+        self.workers = cores_for(self.decisions.links)
 
     def at(self, weights: Array, warm: Point | None = None) -> Point:
         """If the Hessian was read at `warm`, the pass for the value finds it here too."""

@@ -14,21 +14,33 @@ from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, grouped, shares
+from cvxbirl.numerics.arrays import (
+    Array,
+    Sparse,
+    entry_rows,
+    first,
+    grouped,
+    picking,
+    scaled_rows,
+    shares,
+)
 
 
-def arrivals(mdp: MDP, goal: int) -> Array:
-    """The (S,) mask of the states where a trajectory with this goal, or with NONE, may end."""
-    if goal == NONE:
+def arrivals(mdp: MDP, goal: int | Array) -> Array:
+    """The (S,) mask of the states where a trajectory with this goal, or with NONE, may end.
+
+    Of several goals, here and in `open_pairs`, any will do.
+    """
+    if np.any(goal == NONE):
         return mdp.ends
     ends = mdp.horizons.copy()
     ends[goal] = True
     return ends
 
 
-def open_pairs(mdp: MDP, goal: int) -> Array:
+def open_pairs(mdp: MDP, goal: int | Array) -> Array:
     """The pairs that keep the goal within reach, with no risk of ending elsewhere, (S, A)."""
-    if goal == NONE:
+    if np.any(goal == NONE):
         return mdp.available
     lost = _Moves.of(mdp).losing(np.flatnonzero(arrivals(mdp, goal)))
     return mdp.available & (mdp.transitions @ lost == 0).reshape(mdp.shape)
@@ -84,12 +96,17 @@ def check_goals(mdp: MDP, demos: Demonstrations) -> None:
         )
 
 
-def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
-    """One model with a copy of the states for each goal, and each trajectory in its copy."""
-    goals, copy = np.unique(demos.goals, return_inverse=True)
-    masks = [open_pairs(mdp, goal) for goal in goals]
-    blocks = [sp.diags_array(1.0 * mask.ravel()) @ mdp.given for mask in masks]
-    suffixes = ["" if goal == NONE else f" (bound for {mdp.states[goal]})" for goal in goals]
+def stack(mdp: MDP, demos: Demonstrations, shared: bool = False) -> tuple[MDP, Demonstrations]:
+    """One model with a copy of the states for each goal, and each trajectory in its copy.
+
+    If `shared`, goals share copies as `copy_numbers` says, and the model has no `initial`.
+    """
+    goals, which = np.unique(demos.goals, return_inverse=True)
+    numbers = copy_numbers(mdp, goals) if shared else np.arange(len(goals))
+    by_copy = [goals[own] for own in grouped(numbers)[1]]
+    masks = [open_pairs(mdp, own) for own in by_copy]
+    blocks = [scaled_rows(mdp.given, mask.ravel()) for mask in masks]
+    suffixes = [_suffix(mdp, own) for own in by_copy]
     acting = np.array([mask.any(axis=1) for mask in masks])
     pairs = np.flatnonzero(masks)
     width = mdp.available.size
@@ -99,7 +116,7 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
     stacked = MDP(
         sp.block_diag(blocks, format="csr"),
         mdp.discount,
-        initial=_stacked_initial(mdp, demos, acting),
+        initial=None if shared else _stacked_initial(mdp, demos, acting),
         terminal=~acting.ravel(),
         states=[state + suffix for suffix in suffixes for state in mdp.states],
         actions=mdp.actions,
@@ -107,7 +124,7 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
         endless=mdp.endless,
         estimation=estimation,
     )
-    offset = mdp.n_states * copy[demos.trajectory]
+    offset = mdp.n_states * numbers[which[demos.trajectory]]
     return stacked, demos.replace(
         state=demos.state + offset,
         next_state=np.where(demos.next_state == NONE, NONE, demos.next_state + offset),
@@ -118,6 +135,13 @@ def stack(mdp: MDP, demos: Demonstrations) -> tuple[MDP, Demonstrations]:
 def first_states(mdp: MDP, demos: Demonstrations) -> Array:
     """The share of the trajectories that start in each state, (S,)."""
     return shares(np.bincount(demos.state[demos.firsts], demos.weights, mdp.n_states))
+
+
+def _suffix(mdp: MDP, goals: Array) -> str:
+    """What the labels of one copy end in."""
+    if goals[0] == NONE:
+        return ""
+    return f" (bound for {mdp.states[goals[0]]}{' or another' if len(goals) > 1 else ''})"
 
 
 def _stacked_initial(mdp: MDP, demos: Demonstrations, acting: Array) -> Array | None:
@@ -150,9 +174,11 @@ def _closed_decisions(mdp: MDP, demos: Demonstrations) -> Array:
     if not len(doubtful):
         return closed
     moves, group = _Moves.of(mdp).merged()
-    doubtful = doubtful[np.argsort(goals[doubtful], kind="stable")]
-    for rows in np.split(doubtful, 1 + np.flatnonzero(np.diff(goals[doubtful]))):
-        lost = moves.losing(group[arrivals(mdp, goals[rows[0]])])
+    distinct, which = np.unique(goals[doubtful], return_inverse=True)
+    numbers = copy_numbers(mdp, distinct)
+    for number, own in zip(*grouped(numbers[which])):
+        rows = doubtful[own]
+        lost = moves.losing(group[arrivals(mdp, distinct[numbers == number])])
         outcomes = mdp.transitions[pairs[rows]]
         closed[rows[entry_rows(outcomes)[lost[group[outcomes.indices]]]]] = True
     return closed
@@ -203,7 +229,7 @@ class _Moves:
         certain = np.diff(self.outcomes.indptr) == 1
         size, group = csgraph.connected_components(self._steps(certain), connection="strong")
         source = group[self.source]
-        outcomes = self.outcomes @ _one_hot(group, size)
+        outcomes = self.outcomes @ picking(group, size)
         # Of the certain moves between two groups, one is enough.
         routes = source.astype(np.int64) * size + outcomes.indices[outcomes.indptr[:-1]]
         distinct = np.flatnonzero(certain)[np.unique(routes[certain], return_index=True)[1]]
@@ -212,11 +238,5 @@ class _Moves:
 
     def _steps(self, pairs: Array) -> Sparse:
         """The (S, S) graph of single steps under the masked pairs."""
-        owners = _one_hot(self.source[pairs], self.outcomes.shape[1])
+        owners = picking(self.source[pairs], self.outcomes.shape[1])
         return owners.T.tocsr() @ self.outcomes[np.flatnonzero(pairs)]
-
-
-def _one_hot(columns: Array, size: int) -> Sparse:
-    starts = np.arange(len(columns) + 1, dtype=np.int32)
-    entries = np.ones(len(columns)), columns.astype(np.int32), starts
-    return sp.csr_array(entries, shape=(len(columns), size))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from cvxbirl import switches
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import goals, history, horizon, outliers
 from cvxbirl.model.demonstrations import NONE, Demonstrations
@@ -25,7 +26,7 @@ from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.preferences import Preferences, as_preferences
 from cvxbirl.model.rewards import checked_reward
 from cvxbirl.model.sizes import MAX_BYTES, TO_FIT, Size
-from cvxbirl.numerics.arrays import Array, frozen, shares
+from cvxbirl.numerics.arrays import Array, frozen, grouped, shares
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -172,14 +173,28 @@ class Problem:
             Size.of(self.features, self.n_goals).check(
                 TO_FIT,
                 f"A copy of the model for each of {self.n_goals:,} goals",
-                "Use causal-maxent, which needs no copies if moves are certain and the discount "
-                "is 1, or fit the trajectories of fewer goals.",
+                "Use causal-maxent, which takes a block of goals at a time, or fit the "
+                "trajectories of fewer goals.",
             )
-        mdp, demos = goals.stack(self.mdp, self.demos)
-        tiled = sp.vstack([self.features.matrix] * self.n_goals)
-        stacked = Problem(mdp, demos, tiled, self.feature_names, allow_impossible=True)
+        stacked = self._on_copies(*goals.stack(self.mdp, self.demos))
         vars(stacked)["copy_goals"] = self.copy_goals
         return stacked
+
+    def goal_blocks(self) -> list[Array]:
+        """The indices of the trajectories, in blocks of goals whose copies take little memory."""
+        assert self.demos is not None
+        numbers = goals.copy_numbers(self.mdp, self.copy_goals)
+        copy = numbers[np.searchsorted(self.copy_goals, self.demos.goals)]
+        return grouped(copy // max(switches.BLOCK_TRANSITIONS // self.mdp.transitions.nnz, 1))[1]
+
+    def block(self, trajectories: Array) -> "Problem":
+        """As `stacked`, for one of `goal_blocks`. Goals in separate parts share a copy."""
+        assert self.demos is not None
+        return self._on_copies(*goals.stack(self.mdp, self.demos.select(trajectories), shared=True))
+
+    def _on_copies(self, mdp: MDP, demos: Demonstrations) -> "Problem":
+        tiled = sp.vstack([self.features.matrix] * (mdp.n_states // self.mdp.n_states))
+        return Problem(mdp, demos, tiled, self.feature_names, allow_impossible=True)
 
     def replace(self, **changes: Any) -> "Problem":
         """The same problem with other constructor arguments, such as `demos=training`.
