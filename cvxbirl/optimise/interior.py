@@ -140,10 +140,14 @@ class Step(NamedTuple):
 
 
 def iterates(
-    program: QuadraticProgram, equations: NormalEquations, softness: float
+    program: QuadraticProgram,
+    equations: NormalEquations,
+    softness: float,
+    start: PrimalDual | None = None,
 ) -> Iterator[PrimalDual]:
     """Points that approach the solution, for as long as the arithmetic holds."""
-    point = PrimalDual(0 * program.cost, *(np.full_like(program.right, each) for each in START))
+    positive = (np.full_like(program.right, each) for each in START)
+    point = start or PrimalDual(0 * program.cost, *positive)
     stalls = 0
     while 1 / DIVERGED < point.surplus @ point.multipliers < DIVERGED and stalls < PATIENCE:
         try:
