@@ -17,7 +17,7 @@ from scipy.sparse.linalg import spilu, splu
 from cvxbirl import switches
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse
-from cvxbirl.numerics.threads import THREADS, in_threads
+from cvxbirl.numerics.threads import THREADS, FreedByMaker, in_threads
 
 Solve = Callable[..., Array]  # (right-hand sides, transpose=False) -> solutions
 Ordering = Literal["NATURAL", "MMD_AT_PLUS_A"]
@@ -126,7 +126,7 @@ def superlu(
     if not matrix.diagonal().all():  # SuperLU can write out of bounds on a pattern with no pivot
         raise singular()
     with _plain_failures(matrix.shape[0]):
-        return method(
+        factors = method(
             matrix,
             permc_spec=ordering,
             diag_pivot_thresh=0,
@@ -134,6 +134,7 @@ def superlu(
             panel_size=2 if matrix.shape[0] < switches.WIDE_PANELS else 8,
             options={"SymmetricMode": True},
         )
+    return FreedByMaker(factors)
 
 
 def _solver(substitute: Callable[[Array, str], Array], size: int) -> Solve:
