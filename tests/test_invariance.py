@@ -16,6 +16,7 @@ import pytest
 from oracles import dense
 
 import cvxbirl as cb
+from cvxbirl.studies.report import normalised_weights
 
 STATES, ACTIONS, ENDS = 8, 4, [6, 7]  # no state offers the last action
 WEIGHTS = np.array([1.2, 0.8, 0.5])  # positive, as the simplex of `mwal` asks
@@ -269,8 +270,14 @@ def of_test(case):
 
 def of_comparison(case):
     methods = ["causal-maxent", "max-margin"]
-    table = cb.compare(case.problem, methods, transfer=case.problem).loc[methods]
+    whole = cb.compare(case.problem, methods, transfer=case.problem)
+    table = whole.loc[methods]
+    # The report divides by the reward's size, a mean over pairs, so only proportions must hold.
+    shown = np.array(normalised_weights(case.problem, whole._comparison.fits[methods[0]]))
+    shown *= case.units
     return {
+        "the report's weights and errors": shown / shown[0, 0],
+        "the report's leaders": np.isin(methods, whole._comparison.leaders) * 1.0,
         "scores": table[["log_likelihood", "agreement"]],
         "regret": table[["regret", "value_difference", "transfer_regret"]],
     }
