@@ -21,7 +21,7 @@ from cvxbirl.model.notes import NoteKind, as_notes
 from cvxbirl.numerics.arrays import Array, Seed, frozen
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.sampling import check_sample_size
-from cvxbirl.results.forecast import Forecast
+from cvxbirl.results.forecast import Forecast, pair_table
 from cvxbirl.results.starts import Ends, Trips
 from cvxbirl.results.stranded import dropped_notes
 
@@ -98,11 +98,11 @@ class AverageForecast(ABC):
     @one_thread
     def table(self) -> "pd.DataFrame":
         """The mean of `Forecast.table`: a row for each available state and action, by label."""
-        tables = (share * table for share, table in zip(self.shares, self._each(Forecast.table)))
-        total = next(tables)
-        for table in tables:
-            total = total.add(table, fill_value=0)
-        return total
+        totals: dict[str, Array] = {}
+        for share, columns in zip(self.shares, self._each(Forecast.table_columns)):
+            for name, column in columns.items():
+                totals[name] = totals.get(name, 0) + share * column
+        return pair_table(self._judged[0].setting.mdp, totals)
 
     @cached_property
     def _welfares(self) -> Array:

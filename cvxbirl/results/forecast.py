@@ -17,6 +17,7 @@ from cvxbirl.agents.demand import Assignment, NoRouteError, rows_by_goal
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Seed, first, frozen, shares, top_indices
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
@@ -150,18 +151,18 @@ class Forecast:
         Args:
             stationary: false leaves that column out, and saves its solves.
         """
-        import pandas as pd
+        return pair_table(self.setting.mdp, self.table_columns(stationary))
 
-        mdp = self.setting.mdp
+    def table_columns(self, stationary: bool = True) -> dict[str, Array]:
+        """Those of `table`, each with an entry for each available pair."""
+        state, action = np.nonzero(self.setting.mdp.available)
         columns = {}
-        state, action = np.nonzero(mdp.available)
         if self._n_goals == 1:
             columns = {"probability": self.policy[state, action], "value": self.values[state]}
         columns["flow"] = self.flows[state, action]
         if stationary and self.stationary.any():
             columns["stationary"] = self.stationary[state, action]
-        labels = [np.array(mdp.states, object)[state], np.array(mdp.actions, object)[action]]
-        return pd.DataFrame(columns, pd.MultiIndex.from_arrays(labels, names=["state", "action"]))
+        return columns
 
     @needs_memory("sampling", "trajectories or steps")
     def sample(self, count: int, horizon: int, rng: Seed = 0) -> Demonstrations:
@@ -227,3 +228,12 @@ class Forecast:
         """(S,): how many of the trips in these rows of the demand start in each state."""
         demand = self.demand
         return np.bincount(demand.starts[rows], demand.counts[rows], self.setting.mdp.n_states)
+
+
+def pair_table(mdp: MDP, columns: dict[str, Array]) -> "pd.DataFrame":
+    """The columns, with a row for each available state and action, by label."""
+    import pandas as pd
+
+    state, action = np.nonzero(mdp.available)
+    labels = [np.array(mdp.states, object)[state], np.array(mdp.actions, object)[action]]
+    return pd.DataFrame(columns, pd.MultiIndex.from_arrays(labels, names=["state", "action"]))
