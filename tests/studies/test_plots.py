@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -88,3 +90,28 @@ def test_regret_has_a_panel_for_each_world_with_intervals_and_distinct_lines():
     assert len({(line.get_marker(), line.get_linestyle()) for line in panels[0].lines}) == 12
     interval = stats.t.interval(0.95, 3, draws[:4].mean(), stats.sem(draws[:4]))
     assert panels[0].collections[0].get_segments()[0][:, 1] == pytest.approx(interval)
+
+
+def test_each_cone_of_the_regions_holds_one_optimal_policy_and_its_neighbour_another():
+    world = cb.worlds.machine_replacement(8)
+    cones = cb.plots.regions(world, reach=(1, 5)).axes[0].collections[0].get_paths()
+    policies = []
+    for cone in cones:
+        edge = cone.vertices[1:-1]
+        inside = (edge[1:] + edge[:-1]) / 2
+        tried = [*inside[::10], inside[-1]]
+        found = {cb.plan(world.mdp, world.features.reward(w)).policy.tobytes() for w in tried}
+        assert len(found) == 1
+        policies.append(found)
+    assert len(policies) > 8 and all(a != b for a, b in pairwise(policies))
+
+
+def test_with_goals_a_predicted_frequency_is_the_mean_over_the_decisions_in_its_state():
+    problem = cb.worlds.demonstrate(cb.worlds.road_network(30, 3), 40, 30, "soft")
+    fit, demos = cb.fit(problem, "causal-maxent"), problem.demos
+    by_goal = {goal: fit.predict(problem, goal) for goal in set(demos.goals.tolist())}
+    busiest = problem.counts.sum(axis=1).argmax()
+    goals = demos.goals[demos.trajectory[demos.state == busiest]]
+    assert len(set(goals)) > 1
+    dots = cb.plots.frequencies(fit, problem).axes[0].collections[0].get_offsets()
+    assert dots[0, 1] == pytest.approx(np.mean([by_goal[goal][busiest, 0] for goal in goals]))

@@ -1,13 +1,14 @@
 """Pictures of one fit."""
 
 import itertools
+from functools import cache
 
 import numpy as np
+from matplotlib.collections import PolyCollection
 from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.model.checks import floats
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.features import Features
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, shares, top_indices
@@ -20,6 +21,7 @@ MAX_DOTS = 2000  # for each action: the most visited states
 MAX_LEGEND = 10  # actions; after that matplotlib's colours repeat
 MAX_REGION_STATES = 2000  # each ray costs a plan
 RAYS = 720  # half a degree apart
+STRIDES = 48, 16, 4  # so many rays are skipped if the two around them agree; each divides RAYS
 MARGIN = 1.25  # how far the axes reach beyond the optimiser's path
 NEGLIGIBLE_REWARD = 1e-6  # a path that stays below this gives the axes no scale
 
@@ -74,9 +76,10 @@ def _expected_counts(fit: Fit, problem: Problem) -> Array:
     if demos is None or not problem.has_goals:
         return fit.policy * problem.counts.sum(axis=1, keepdims=True)
     expected = np.zeros(problem.mdp.shape)
-    for goal in np.unique(demos.goals):
-        visits = demos.select(demos.goals == goal).counts(problem.mdp).sum(axis=1, keepdims=True)
-        expected += visits * fit.predict(problem, None if goal == NONE else goal)
+    copies = demos.copies
+    for rows, behaviour in fit.setting(problem).by_goal(demos):
+        visits = np.bincount(demos.state[rows], copies[rows], problem.mdp.n_states)
+        expected += visits[:, None] * behaviour.policy
     return expected
 
 
@@ -116,13 +119,26 @@ def _fill_regions(ax: Axes, features: Features, radii: Array) -> None:
     planner = Planner(features)
     rays = radii * np.column_stack([np.cos(angles), np.sin(angles)])
 
-    def policy_after(ray: int) -> bytes | None:
+    @cache
+    def planned(ray: int) -> bytes | None:
         try:
             return planner(features.reward(rays[ray : ray + 2].mean(axis=0)))[1].policy.tobytes()
         except UnboundedError:
             return None
 
+    def policy_after(ray: int) -> bytes | None:
+        # A region is convex, so it holds all the rays between two of its own.
+        for stride in STRIDES:
+            before = ray - ray % stride
+            policy = planned(before)
+            if policy and policy == planned((before + stride) % RAYS):
+                return policy
+        return planned(ray)
+
+    cones = []
+    colours = []
     for number, (policy, run) in enumerate(itertools.groupby(range(RAYS), policy_after)):
         members = list(run)
-        cone = np.vstack([[0, 0], rays[members[0] : members[-1] + 2]])
-        ax.fill(*cone.T, color=f"C{number}" if policy else "white", alpha=0.3, linewidth=0)
+        cones.append(np.vstack([[0, 0], rays[members[0] : members[-1] + 2]]))
+        colours.append(f"C{number}" if policy else "white")
+    ax.add_collection(PolyCollection(cones, facecolors=colours, alpha=0.3, linewidths=0))
