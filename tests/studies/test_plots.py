@@ -1,3 +1,5 @@
+import sys
+from importlib import import_module
 from itertools import pairwise
 
 import numpy as np
@@ -115,3 +117,13 @@ def test_with_goals_a_predicted_frequency_is_the_mean_over_the_decisions_in_its_
     assert len(set(goals)) > 1
     dots = cb.plots.frequencies(fit, problem).axes[0].collections[0].get_offsets()
     assert dots[0, 1] == pytest.approx(np.mean([by_goal[goal][busiest, 0] for goal in goals]))
+
+
+def test_without_matplotlib_plots_and_the_report_name_the_extra(monkeypatch):
+    for name in list(sys.modules):
+        if name.startswith(("cvxbirl.plots", "cvxbirl.studies.plots", "cvxbirl.studies.report")):
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    for name in "cvxbirl.plots", "cvxbirl.studies.report":
+        with pytest.raises(cb.InputError, match="Install the extra"):
+            import_module(name)

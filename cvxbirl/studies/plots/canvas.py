@@ -2,13 +2,8 @@
 
 from typing import cast
 
-from cvxbirl.errors import InputError
-
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-except ImportError:
-    raise InputError('Plots need matplotlib. Install the extra: pip install ".[plot]"') from None
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 __all__ = ["GUIDE", "Axes", "Figure", "axes_or_new", "figure_of", "text"]
 
@@ -17,6 +12,7 @@ LONGEST_LABEL = 40  # characters; a longer one would squeeze the picture
 
 
 def axes_or_new(ax: Axes | None, inches: tuple[float, float]) -> Axes:
+    """The caller's axes, or those of a new figure that pyplot does not keep."""
     return Figure(inches, layout="constrained").subplots() if ax is None else ax
 
 
