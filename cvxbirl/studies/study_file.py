@@ -1,7 +1,6 @@
 """Reads a study from a TOML file or a dict. All of it is checked before any run."""
 
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -51,6 +50,7 @@ def read_study(study: PathLike | StudySettings, unseen: str | None = None) -> St
 
 
 def _build(settings: StudySettings, home: Path, unseen: str | None) -> Study:
+    """The checked study. Folders are named relative to `home`."""
     listed = _listed(settings.get("trajectories", DEFAULT_AMOUNT))
     amounts = _distinct([whole(amount, "trajectories", 1) for amount in listed], "trajectories")
     seeds = _seeds(settings.get("seeds", DEFAULT_SEEDS))
@@ -65,16 +65,21 @@ def _build(settings: StudySettings, home: Path, unseen: str | None) -> Study:
     for label, source in sources:
         _check_transfer(label, source)
     cases = sum(len(experts) if source.simulated else 1 for _, source in sources)
-    if math.prod([cases, len(methods) + len(Reference), len(amounts), len(seeds)]) > MAX_RUNS:
-        raise InputError(f"A study is limited to {MAX_RUNS:,} runs. Split it.")
+    _check_runs(cases * (len(methods) + len(Reference)) * len(amounts) * len(seeds))
     return Study(dict(sources), dict(methods), amounts, seeds, experts)
 
 
 def _seeds(given: Any) -> list[int]:
-    """A list, or a count. Past the limit on runs there is no need to read on."""
+    """A list, or a count."""
     if not isinstance(given, list | tuple | range | np.ndarray):
         given = range(min(whole(given, "seeds", 1), MAX_RUNS + 1))
-    return _distinct([whole(seed, "a seed") for seed in given[: MAX_RUNS + 1]], "seeds")
+    _check_runs(len(given[: MAX_RUNS + 1]) * len(Reference))
+    return _distinct([whole(seed, "a seed") for seed in given], "seeds")
+
+
+def _check_runs(count: int) -> None:
+    if count > MAX_RUNS:
+        raise InputError(f"A study is limited to {MAX_RUNS:,} runs. Split it.")
 
 
 def _experts(settings: StudySettings) -> list[Demonstrator]:
