@@ -24,10 +24,12 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def say(text: Any = "", error: bool = False) -> None:
+    """Print, with control characters spelt out."""
     print(_visible(str(text)), file=sys.stderr if error else sys.stdout)
 
 
 def say_json(record: dict[str, Any]) -> None:
+    """Print one line of strict JSON."""
     print(json.dumps(_plain(record), allow_nan=False))
 
 
@@ -82,6 +84,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
     if hasattr(value, "tolist"):
+        if value.dtype.kind in "bif" and math.isfinite(value.sum()):  # no entry needs a look
+            return value.tolist()
         value = value.tolist()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
