@@ -24,9 +24,11 @@ horizon = 10
 noise = 0.2
 seeds = 4
 """
+# A given prior, since tuning one to five trajectories takes most of a run.
+QUICK = {"name": "causal-maxent", "prior": "gaussian(3)", "label": "causal-maxent"}
 SMALL = {
     "worlds": {"name": "machine-replacement", "ages": 6},
-    "methods": "causal-maxent",
+    "methods": QUICK,
     "trajectories": 5,
     "horizon": 10,
     "seeds": 2,
@@ -109,7 +111,7 @@ def test_a_study_that_grows_runs_only_what_is_new(tmp_path):
     first = cb.sweep(SMALL, tmp_path / "grown", workers=1)
     done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("grown/runs/*")}
     more = SMALL | {
-        "methods": ["max-margin", "causal-maxent"],
+        "methods": ["max-margin", QUICK],
         "seeds": [2, 0, 1],
         "noise": [0.3, 0],
     }
