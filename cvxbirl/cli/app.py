@@ -53,6 +53,7 @@ def _top(
 
 
 def main() -> None:
+    """Run the command line, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may hold what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(status_of(lambda: app(prog_name="cvxbirl")))

@@ -132,6 +132,7 @@ def _fit_types(
     out: Path | None,
     json: bool,
 ) -> None:
+    """Fit a mixture, with those of the command's options that apply to one, and print it."""
     from cvxbirl.results.mixture import MIXTURE_FORMAT
 
     if unused := sorted(set(options) - {"restarts", "max_iterations"}):

@@ -31,6 +31,7 @@ Seed = Annotated[int, Option(min=0, help="Seed for the random choices.")]
 
 
 def given(**options: Any) -> dict[str, Any]:
+    """The options that the user gave, so that the others keep the library's defaults."""
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -93,7 +93,8 @@ def posterior(
         found = _sample(problem, chosen, out, draws=draws, chains=chains, workers=workers, rng=seed)
         if out:  # at once, so that a later failure does not lose the draws
             _write(out, found)
-        bound = safe = None
+        bound = None
+        safe = None
         if regret and problem.policy is not None:
             bound = found.regret_bound(problem.policy, level)
         if robust:
@@ -122,6 +123,7 @@ def _check_output(out: Path, inputs: tuple[Path, ...]) -> None:
 
 
 def _check_problem(problem: "cb.Problem", folder: Path, needs_policy: bool, robust: bool) -> None:
+    """Refuse, before sampling, what would fail after it."""
     if needs_policy and problem.policy is None:
         raise InputError(f"{folder} has no policy.csv. Add one, or give --policy FILE.")
     if robust and problem.has_goals:
@@ -134,6 +136,7 @@ def _check_problem(problem: "cb.Problem", folder: Path, needs_policy: bool, robu
 def _sample(
     problem: "cb.Problem", method: "str | cb.Posterior", out: Path | None, **options: Any
 ) -> "cb.Draws":
+    """The draws. If they cannot be trusted, they are saved under another name, and it raises."""
     try:
         return cb.sample_posterior(problem, method, **options)
     except SamplingError as error:

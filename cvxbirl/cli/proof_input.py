@@ -68,6 +68,7 @@ class Subject:
         return problem, -1 if negated else 1
 
     def _from_model_file(self) -> tuple["cb.Problem", bool]:
+        """The problem, and whether its values are the property's negated."""
         from cvxbirl.files.model_tables import ValuedTables
         from cvxbirl.files.storm import read_storm
 

@@ -188,6 +188,7 @@ def _intervals(
     level: float | None,
     reward: float | None,
 ) -> "cb.Intervals | None":
+    """Those that the options --within... ask for, if any."""
     from cvxbirl.files.interval_table import read_intervals
 
     chosen = given(table=table, probability=probability, level=level)

@@ -47,13 +47,8 @@ T = TypeVar("T")
 DRAWS_FORMAT = StoredFormat(
     "draws", "draws.npz", version=2, remedy="Give one that `Draws.save` wrote, or sample again."
 )
-_PLAIN = (
-    "method",
-    "prior",
-    "chains",
-    "divergences",
-    "gradients",
-)  # fields that JSON holds as they are
+# The fields that JSON holds as they are.
+_PLAIN = "method", "prior", "chains", "divergences", "gradients"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -369,6 +364,7 @@ class Draws:
 def _forecast(
     expert: Expert, model: Model | None, demand: Demand, weights: Array, variant: Array | None
 ) -> Forecast:
+    """One draw's forecast. It is no closure, so that a `PosteriorForecast` can be pickled."""
     if variant is None:
         return expert.forecast(weights, model, demand)
     with expert.trying(Trial(variant=variant)):
@@ -405,6 +401,7 @@ def load_draws(path: PathLike) -> Draws:
 
 
 def _rebuild(header: Record, arrays: Mapping[str, Array]) -> Draws:
+    """The draws in a file of any format. Raises ValueError if its parts disagree."""
     names = header["features"]
     model = storage.model_from_parts(header, arrays, header["states"], header["actions"], names)
     weights, ess, rhat = (np.array(arrays[name], float) for name in ("weights", "ess", "rhat"))

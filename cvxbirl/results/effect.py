@@ -151,6 +151,7 @@ class Effect:
 
     @cached_property
     def _summary(self) -> _Rows:
+        """The rows of `table`. One interval serves them all, so they share its forecasts."""
         import pandas as pd
 
         baseline = self.baseline
@@ -192,6 +193,7 @@ class Effect:
 
     @cached_property
     def _by_state(self) -> _Rows:
+        """The rows of `by_state`."""
         frame = self.forecast.table(stationary=self._long_run[0])
         available = self.forecast.setting.mdp.available
         names = [name for name in _BY_STATE if name in frame]

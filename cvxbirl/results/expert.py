@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 from scipy.special import log_expit
@@ -48,7 +48,6 @@ from cvxbirl.results.stranded import drops, stranded_trips, without
 from cvxbirl.results.weights import Weights, checked_weights, matching_order
 
 Model: TypeAlias = MDP | Problem
-Either = TypeVar("Either", MDP, Problem)
 Data: TypeAlias = Demonstrations | Preferences | Problem
 
 # Two rewards are equal if each entry differs by less than the first share of itself, or the
@@ -98,12 +97,12 @@ class Trial:
     variant: Array | None = None
 
 
-def varied(model: Either, variant: Array | None) -> Either:
-    """The model under this variant of its transitions, if they are estimated."""
-    if variant is None:
-        return model
-    if isinstance(model, MDP):
-        return model.varied(variant)
+def _mdp_of(model: Model) -> MDP:
+    return model.mdp if isinstance(model, Problem) else model
+
+
+def varied(model: Problem, variant: Array) -> Problem:
+    """The problem under this variant of its transitions, if they are estimated."""
     mdp = model.mdp.varied(variant)
     if mdp is model.mdp:
         return model
@@ -180,7 +179,7 @@ class Expert:
 
     def _with_estimates(self, model: Model) -> Model:
         """The model, with the estimated or trial value of each part that the caller left alone."""
-        mdp = model.mdp if isinstance(model, Problem) else model
+        mdp = _mdp_of(model)
         if not isinstance(mdp, MDP):
             raise InputError(f"The model must be an MDP or a Problem, not {type(model).__name__}.")
         trial = self.trial or Trial()
@@ -188,9 +187,11 @@ class Expert:
         if mdp.discount != discount and self._follows_the_discount(mdp):
             mdp = mdp.replace(discount=discount)
             model = model.replace(mdp=mdp) if isinstance(model, Problem) else mdp
+        if trial.variant is None:
+            return model
         if isinstance(model, Problem):
             return varied(model, trial.variant)
-        return varied(model, trial.variant)
+        return model.varied(trial.variant)
 
     def _follows_the_discount(self, mdp: MDP) -> bool:
         """Whether the model has the fitted discount, or the one that held an estimate's place."""
@@ -255,12 +256,12 @@ class Expert:
         if not drops(stranded):
             return start
         used = self.model(model)
-        mdp = used.mdp if isinstance(used, Problem) else used
+        mdp = _mdp_of(used)
         demand = self.demand(used, start)
         return without(mdp, demand, stranded_trips(mdp, demand))
 
     def _setting_in(self, model: Model, weights: Array) -> Setting:
-        mdp = model.mdp if isinstance(model, Problem) else model
+        mdp = _mdp_of(model)
         refuse_endless(mdp, "A forecast")
         reward = self._reward(model, weights)
         if self.answers_with_policy and not self._is_fitted(model, reward):

@@ -420,6 +420,7 @@ class Fit:
         return intervals.Estimate(self.expert, self.weights, self.uncertainty, self.notes)
 
     def _open_directions(self) -> OpenDirections:
+        """The moves of the weights that these data cannot tell, and that the prior allows."""
         unidentified = self.unidentified
         on_fixed = unidentified[:, columns(self.feature_names, self.record.data.fixed, "fixed")]
         if on_fixed.any():  # only the mixtures that leave the fixed weights alone are allowed

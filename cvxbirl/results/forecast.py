@@ -59,6 +59,7 @@ class Forecast:
                 raise NoRouteError(message, error.start, error.goal) from None
 
     def _check_routes(self) -> None:
+        """Refuse a trip that starts in a closed state, or cannot reach its goal."""
         mdp = self.setting.mdp
         starts = self.demand.starts
         closed = mdp.closed[starts]
@@ -75,6 +76,7 @@ class Forecast:
 
     @property
     def has_goals(self) -> bool:
+        """Whether any trip is bound for one end."""
         return bool((self.demand.goals != NONE).any())
 
     @property

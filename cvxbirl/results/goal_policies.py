@@ -40,6 +40,7 @@ def policy_for_goal(mdp: MDP, policies: Policies, goal: int, stranded: Array) ->
 
 
 def _table(mdp: MDP, policies: Policies, goal: int) -> ArrayLike:
+    """The user's own table for this goal, not yet checked."""
     if callable(policies):
         return policies(None if goal == NONE else goal)
     if not isinstance(policies, Mapping):

@@ -146,7 +146,8 @@ def with_the_discount(
         return uncertainty
     column = np.array(record.discount_covariance)
     matrix = np.pad(whole.matrix, (0, 1))
-    matrix[-1] = matrix[:, -1] = column
+    matrix[-1] = column
+    matrix[:, -1] = column
     model = None
     if whole.model and record.discount_moves:
         moves = np.vstack([whole.model.moves, record.discount_moves])
@@ -198,6 +199,7 @@ def _checked_uncertainty(estimate: Estimate) -> Uncertainty:
 
 
 def _checked_value(function: Function, weights: Array) -> Array:
+    """The function at the fitted weights, where it must be finite."""
     if not callable(function):
         raise InputError("interval takes a function of the weights, such as lambda w: w[0] / w[1].")
     value = floats(function(weights.copy()), "interval: the function's value")
@@ -228,6 +230,7 @@ def _unidentified(uncertainty: Uncertainty, changes: Changes) -> Array:
 
 
 def _refusal(names: tuple[str, ...], uncertainty: Uncertainty, unknown: Array) -> UndeterminedError:
+    """The error for masked entries that the data cannot identify, with the weights at fault."""
     what = "the function" if len(unknown) == 1 else f"entry {first(unknown)} of the function"
     involved = np.flatnonzero(np.abs(uncertainty.uninformed).max(axis=1) > DEPENDS)
     return UndeterminedError(

@@ -125,6 +125,7 @@ def undetermined(
 
 
 def not_converged(method: str, trace: Trace, objective: float, gap: float) -> str:
+    """The message of a fit that stopped short, with the cause and the remedy."""
     cause = "no step improves it in double precision. Rescale the features, or add a Gaussian prior"
     if trace.reached_limit:
         cause = "that is the limit. Raise `max_iterations`, or add a Gaussian prior"
@@ -136,6 +137,7 @@ def not_converged(method: str, trace: Trace, objective: float, gap: float) -> st
 
 
 def mostly_ties(share: float) -> str:
+    """The note for a reward under which this share of the choices tie."""
     return Note(
         f"Degenerate: all actions tie at {share:.0%} of the demonstrated choices, so the reward "
         "says nothing there. Try other features, another prior or another method.",

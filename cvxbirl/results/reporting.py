@@ -69,6 +69,7 @@ def fit_table(fits: object, digits: int, titles: list[str] | None) -> "pd.DataFr
 
 
 def _titled_columns(fits: object, digits: int) -> list[tuple[str, _Column]]:
+    """A column for each fit, and for each type of a mixture."""
     if isinstance(fits, Mixture):
         return _type_columns(fits, digits, prefix="")
     results = fits.values() if isinstance(fits, Mapping) else ()

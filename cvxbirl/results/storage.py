@@ -78,6 +78,7 @@ def array_record(array: Array) -> list | Record:
 
 
 def array_from(record: list | Record, kind: type = float) -> Array:
+    """The array of `array_record`, as this kind of number."""
     return np.array(_unpacked(record)["array"] if isinstance(record, dict) else record, kind)
 
 
@@ -235,6 +236,7 @@ def uncertainty_record(uncertainty: Uncertainty) -> Record:
 
 
 def uncertainty_from_record(record: Record) -> Uncertainty:
+    """What `uncertainty_record` wrote."""
     whole = None
     if "covariance" in record:
         matrix = array_from(record["covariance"])
@@ -251,6 +253,7 @@ def uncertainty_from_record(record: Record) -> Uncertainty:
 
 
 def agent_record(agent: Agent) -> dict[str, Any]:
+    """The agent's kind and parameters. A game's policies go among the fit's tables."""
     match agent:
         case Lapsing(beta=beta, rate=rate, reach=reach):
             return {"kind": "lapsing", "parameter": beta, "rate": rate, "reach": finite(reach)}
@@ -268,6 +271,7 @@ def agent_record(agent: Agent) -> dict[str, Any]:
 
 
 def agent_from_record(record: dict[str, Any], tables: dict[str, Any]) -> Agent:
+    """The agent of `agent_record`, given the fit's tables."""
     match record["kind"]:
         case "boltzmann":
             return Noisy(float(record["parameter"]))

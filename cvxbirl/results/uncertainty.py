@@ -148,7 +148,7 @@ class Uncertainty:
         else:
             return None
         unknown = self.leaves_open(gradients)
-        found.matrix[unknown] = found.matrix[:, unknown] = np.nan
+        found.matrix[np.logical_or.outer(unknown, unknown)] = np.nan
         return found
 
     def leaves_open(self, gradients: Array) -> Array:

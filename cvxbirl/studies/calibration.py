@@ -16,7 +16,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import softmax
 
 from cvxbirl.agents.optimal import fit_random_rate
 from cvxbirl.agents.route_choice import RouteChoice
@@ -26,7 +25,7 @@ from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import pooled
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.planning.soft import soft_plan
+from cvxbirl.planning.soft import soft_plan, softmax
 
 # Values of log β to try first, from the coldest, in units of a typical action's disadvantage.
 GRID_STEP = 1.5
@@ -122,7 +121,7 @@ def _soft(mdp: MDP, reward: Array, guess: Array) -> tuple[Array, Array]:
 
 
 def _boltzmann(q: Array, available: Array) -> Array:
-    return softmax(np.where(available, q, -np.inf), axis=1)
+    return softmax(np.where(available, q, -np.inf))[0]
 
 
 def _search(agent_at: Callable[[float], NoisyAgent], grid: Array) -> list[NoisyAgent]:

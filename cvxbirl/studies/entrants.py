@@ -61,6 +61,8 @@ class Prediction:
 
 
 class Entrant(Protocol):
+    """Whatever takes a row of a comparison."""
+
     def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         """Blocks come in turn, and whatever is calibrated is so on the first."""
 
@@ -74,7 +76,8 @@ class RewardEntrant:
 
     def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         solved = block.under(self.reward)
-        policy = predicted = block.mdp.uniform_policy
+        policy = block.mdp.uniform_policy
+        predicted = policy
         if solved.canonical.any():  # otherwise all actions tie, and a plan would follow rounding
             policy = solved.policy
             if forecast and (self._agents or block.counts.any()):
@@ -152,6 +155,8 @@ class Frequencies:
 
 
 class RandomActions:
+    """Each available action, with the same chance."""
+
     def respond(self, block: GoalCopies, forecast: bool) -> Prediction:
         policy = block.mdp.uniform_policy
         return Prediction(policy, policy, policy)

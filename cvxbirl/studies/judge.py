@@ -55,6 +55,7 @@ class Entry:
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
+        """Make an error in this scope the row's own, and take the entry out of the running."""
         try:
             yield
         except Exception as error:  # a user's method may fail in any way, and the others still run
@@ -137,6 +138,7 @@ class Judge:
         return self.transfer.of_fit(answer)
 
     def _enter_reference(self, entry: Entry, reference: Reference) -> None:
+        """Give a reference row its entrant, here and in the other problem."""
         entry.row["origin"] = REFERENCE
         if reference is Reference.TRUTH and self.truth is not None:
             entry.entrant = RewardEntrant(self.truth)
@@ -144,7 +146,8 @@ class Judge:
             if self.transfer is not None:
                 entry.transferred = RewardEntrant(self.transfer.truth)
         elif reference is Reference.RANDOM:
-            entry.entrant = entry.transferred = RandomActions()
+            entry.entrant = RandomActions()
+            entry.transferred = entry.entrant
         elif reference is Reference.FREQUENCIES:
             entry.entrant = Frequencies()
             if self.transfer is not None and not self.problem.has_goals:
@@ -237,8 +240,8 @@ def _same_expert(fitted: Problem, problem: Problem) -> bool:
     """Whether all that one problem holds of its expert comes from the other."""
     if fitted.demos is None or problem.demos is None:
         return fitted.demos is problem.demos and np.array_equal(fitted.policy, problem.policy)  # type: ignore[arg-type]
-    own, known = ({rows.tobytes() for rows in p.demos.trajectories} for p in (fitted, problem))  # type: ignore[union-attr]
-    return own <= known
+    known = {rows.tobytes() for rows in problem.demos.trajectories}
+    return all(rows.tobytes() in known for rows in fitted.demos.trajectories)
 
 
 def _fitted_policy(result: Fit, mdp: MDP, goal: int | None) -> Array:
@@ -249,6 +252,7 @@ def _fitted_policy(result: Fit, mdp: MDP, goal: int | None) -> Array:
 
 
 def _warn_if_probabilities(mdp: MDP, reward: Array) -> None:
+    """A policy that was returned as a plain array would be scored as a reward."""
     rows = reward[~mdp.ends]
     if (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1) and np.ptp(rows, axis=1).any():
         warnings.warn(

@@ -50,6 +50,7 @@ def label_methods(methods: Methods) -> dict[str, Method]:
 
 
 def name_of(method: Method) -> str:
+    """A function's own name, or a method's as `fit` reports it."""
     if callable(method):
         return getattr(method, "__name__", type(method).__name__)
     return resolve(method)[0]
@@ -62,6 +63,7 @@ def references(taken: Container[str], truth_known: bool) -> dict[str, Reference]
 
 
 def needs_policy(method: Fitted) -> bool:
+    """Whether the method reads the expert's whole policy, and not demonstrations."""
     return isinstance(resolve(method)[1].likelihood, PolicyMargin)
 
 

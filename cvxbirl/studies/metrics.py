@@ -33,6 +33,7 @@ class SolvedReward:
 
     @cached_property
     def policy(self) -> Array:
+        """(S, A): an optimal one, as probabilities."""
         return one_hot(self.mdp, self.best.policy)
 
     @cached_property
@@ -49,6 +50,7 @@ class SolvedReward:
 
     @cached_property
     def random_loss(self) -> float:
+        """The `loss` of acting at random, which is the unit of regret."""
         return self._loss(self.mdp.uniform_policy) if self.advantages.any() else 0
 
     def regret(self, policy: Array) -> float:

@@ -55,7 +55,8 @@ class Scorecard:
         best = forecast.max(axis=1, keepdims=True)
         likeliest = shares(1.0 * (forecast >= best * (1 - TIED_PROBABILITY)))
         self._add("agreement", block.scored @ likeliest[demos.state, demos.action], decisions)
-        self.log_probabilities[block.members] = logs = _by_trajectory(forecast, demos, block.scored)
+        logs = _by_trajectory(forecast, demos, block.scored)
+        self.log_probabilities[block.members] = logs
         self._add("log_likelihood", demos.weights @ logs, decisions)
         if prediction.own_forecast is not None:
             logs = _by_trajectory(prediction.own_forecast, demos, block.scored)

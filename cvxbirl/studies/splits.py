@@ -79,6 +79,7 @@ def _share_of(total: int, share: float) -> int:
 
 
 def count_copies(problem: Problem) -> int:
+    """The number of trajectories, with one of weight n counted n times, rounded up."""
     return int(np.ceil(_weights(problem)).sum())
 
 

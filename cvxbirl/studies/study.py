@@ -136,6 +136,7 @@ class Study:
 
     @property
     def runs(self) -> list[Run]:
+        """Every combination. The truth has a row only where it is known."""
         runs = []
         for label, source in self.sources.items():
             known = source.simulated or source.problem_for(0).reward is not None

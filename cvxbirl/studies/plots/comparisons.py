@@ -45,6 +45,7 @@ def differences(table: pd.DataFrame) -> Figure:
 
 
 def is_grid(mdp: MDP) -> bool:
+    """Whether the model looks like a square grid that is small enough to draw."""
     square = math.isqrt(mdp.n_states) ** 2 == mdp.n_states
     return square and mdp.n_states <= MAX_GRID_STATES and set(mdp.actions) >= MOVES
 
