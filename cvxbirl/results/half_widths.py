@@ -1,12 +1,13 @@
 """Symmetric intervals, for a fit with too many weights to take a slope in each.
 
-A function of a few weights gets the delta method. For any other, the slopes along a hundred random
-errors estimate its variance, and the error of that estimate widens the multiplier.
+A function of a few weights gets the delta method. For any other, the slopes along a hundred or
+more random errors estimate its variance, and the error of that estimate widens the interval.
 """
 
 import numpy as np
 from scipy.special import fdtri
 
+from cvxbirl import switches
 from cvxbirl.model.noise import REPLICATES
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.results.ellipsoid import NOISE, Changes
@@ -92,12 +93,14 @@ def _reach_by_draws(uncertainty: Uncertainty, changes: Changes, level: float) ->
     roots = uncertainty.draws.roots if uncertainty.draws else []
     if whole := uncertainty.whole:
         root = whole.given_the_model.root()
-        mixtures = np.random.default_rng(0).standard_normal((root.shape[1], DRAWS))
-        roots = [(root @ mixtures / np.sqrt(DRAWS), whole.degrees)]
+        # Just past the limit on slopes there are as many draws, so that the cost does not jump.
+        count = max(DRAWS, switches.MAX_SLOPES**2 // max(root.shape[1], switches.MAX_SLOPES, 1))
+        mixtures = np.random.default_rng(0).standard_normal((root.shape[1], count))
+        roots = [(root @ mixtures / np.sqrt(count), whole.degrees)]
     if not roots or any(np.isnan(root).any() for root, _ in roots):
         return np.full(len(changes.centre), np.nan)
     errors = [np.linalg.norm(changes.slopes(root), axis=1) for root, _ in roots]
-    degrees = [_joint(own, DRAWS) for _, own in roots]
+    degrees = [_joint(own, root.shape[1]) for root, own in roots]
     bound = fdtri(degrees[-1], DRAWS, 1 - FALSE_ALARM / len(changes.centre))
     reaches = [error * multiplier(level, own) for error, own in zip(errors, degrees)]
     if uncertainty.draws and uncertainty.draws.are_few:

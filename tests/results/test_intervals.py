@@ -5,6 +5,7 @@ from oracles import random_mdp, random_problem
 from scipy import stats
 
 import cvxbirl as cb
+from cvxbirl import switches
 
 Z = stats.norm.ppf(0.975)
 
@@ -152,3 +153,15 @@ def test_many_weights_give_the_delta_method_with_or_without_a_whole_covariance()
     assert np.ptp(pinned.interval(lambda w: w[1:100].sum())) / 2 == pytest.approx(
         Z * exact, rel=0.2
     )
+
+
+def test_the_calls_do_not_jump_where_random_draws_take_over_from_slopes():
+    calls = {}
+    for size in switches.MAX_SLOPES, switches.MAX_SLOPES + 1:
+        world = cb.worlds.random_model(100, 4, 2, size, 0.5)
+        problem = cb.worlds.demonstrate(world, 400, 50, "soft")
+        fit = cb.fit(problem, "causal-maxent", prior=cb.priors.Flat(), restarts=0, errors="hessian")
+        seen = calls[size] = []
+        low, high = fit.interval(lambda w, seen=seen: seen.append(0) or w.sum())
+        assert (high - low) / 2 == pytest.approx(Z * np.sqrt(fit.covariance.sum()), rel=0.15)
+    assert np.divide(*map(len, calls.values())) == pytest.approx(1, abs=0.1)
