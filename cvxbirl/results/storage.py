@@ -14,7 +14,7 @@ import base64
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
@@ -85,7 +85,11 @@ def array_from(record: list | Record, kind: type = float) -> Array:
 def _packed(arrays: Mapping[str, Any]) -> Record:
     """Under "npz", the arrays as a NumPy archive in base64."""
     packed = io.BytesIO()
-    write_archive(packed, arrays)
+    # As numpy.savez_compressed, which has no choice of level.
+    with ZipFile(packed, "w", ZIP_DEFLATED, compresslevel=_QUICKEST) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
     return {"npz": base64.b64encode(packed.getbuffer()).decode()}
 
 
@@ -93,14 +97,6 @@ def _unpacked(record: Record) -> dict[str, Array]:
     packed = io.BytesIO(base64.b64decode(record["npz"], validate=True))
     with np.lib.npyio.NpzFile(packed, allow_pickle=False) as arrays:
         return dict(arrays)
-
-
-def write_archive(stream: IO[bytes], arrays: Mapping[str, Any]) -> None:
-    """As `numpy.savez_compressed`, which has no choice of level."""
-    with ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=_QUICKEST) as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
 
 
 # The model
