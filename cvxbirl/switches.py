@@ -38,8 +38,8 @@ SMALL_MODEL = 1500
 ONE_PROGRAM_STATES = 1000
 # Past this, an interior point solves a reward set's program many times quicker than the simplex.
 SIMPLEX_STATES = 300
-# States times goals. Up to here, copies of a discounted network cost less than loading the loops
-# that solve it in blocks.
+# States times goals, or the trajectories of `mmp`. Up to here, copies of a discounted model cost
+# less than loading the loops that solve for many at once.
 DISCOUNTED_CELLS = 5000
 # Below this, iterating in threads mostly waits for the interpreter's lock.
 THREADED_STATES = 20_000
@@ -82,6 +82,9 @@ SIMPLEX_ROWS = 5000
 SIMPLEX_ENTRIES = 20_000
 # Up to so many entries, the rows of an optimality region are written out, however many the weights.
 SMALL_MATRIX = 2_000_000
+# Multiplications in a factorisation, for each state. Past this, the factors of many policies at
+# once leave the cache, and iterating is quicker.
+TABLE_OPERATIONS = 1500
 # Numbers in a right-hand side from which solving in threads pays.
 THREADED_NUMBERS = 50_000
 # Equations from which SuperLU's supernodes are large enough for 8 columns at a time.

@@ -71,7 +71,7 @@ class Links:
 
     def __init__(self, mdp: MDP) -> None:
         self.mdp = mdp
-        self.node = _nodes(mdp)
+        self.node = node_numbers(mdp)
         self.is_large = mdp.n_states > switches.SMALL_MODEL
         pairs = np.flatnonzero(mdp.available)
         source = self.node[pairs // mdp.n_actions]
@@ -203,7 +203,7 @@ def _bisected(coordinates: Array, points: Array) -> Array:
 
 
 @once_per_model
-def _nodes(mdp: MDP) -> Array:
+def node_numbers(mdp: MDP) -> Array:
     """Each state's place in an order that keeps the factors of I - M sparse."""
     if (order := backward_order(mdp)) is not None:  # then the matrix is triangular as it stands
         return np.argsort(order).astype(np.int32)

@@ -5,7 +5,8 @@ factorisation serves every goal (Fosgerau, Frejinger and Karlström 2013).
 
 On a long route z leaves the range of a float. The reward is then shaped by a potential φ near V,
 R + φ(s') - φ(s), which changes no choice and makes z = exp(V - φ). Goals that lie close together
-share one potential, and so one factorisation.
+share one potential, and so one factorisation. Under very large weights no two can, and each has its
+own system, which newton_block.py factors together with the others.
 """
 
 import math
@@ -19,6 +20,8 @@ from scipy.sparse import csgraph
 
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes, dense_rows
 from cvxbirl.agents.links import Batch, Links
+from cvxbirl.agents.newton_block import NewtonBlock
+from cvxbirl.agents.table_systems import TableSystems
 from cvxbirl.errors import SolverError
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, first, incidence
@@ -87,6 +90,10 @@ class RouteChoice(Routes):
             part = parts[0]
             size = len(parts[0].goals)
             block = self._shaped(part, self._best_routes(part.goals))
+            if not block and 1 < size <= PARTS and self._has_tables:
+                yield from self._apart(part if any_solved else batch)
+                parts = parts[1:] if any_solved else []
+                continue
             if not block and size > 1:
                 too_wide = 1 if any_solved else len(parts)
                 smaller = math.ceil(size / PARTS)
@@ -100,6 +107,38 @@ class RouteChoice(Routes):
             yield block
             parts = parts[1:]
             any_solved = True
+
+    @property
+    def _has_tables(self) -> bool:
+        return self.links.is_large and TableSystems.suit(self.links.mdp)
+
+    def _apart(self, batch: Batch) -> Iterator[GoalBlock]:
+        """The batch, with a potential for each goal."""
+        for part in batch.split(TableSystems.of(self.links.mdp).width):
+            values = self._values_apart(part)
+            if values is not None:
+                yield NewtonBlock(self, part, values)
+                continue
+            for single in part.split(1):  # one of them needs a better potential, or diverges
+                yield from self._shaped_blocks(single)
+
+    def _values_apart(self, batch: Batch) -> Array | None:
+        """V, (S, columns), by each goal's own linear system. None if any is out of range."""
+        links = self.links
+        systems = TableSystems.of(links.mdp)
+        potentials = np.column_stack([self._best_routes([own]) for own in batch.goals])
+        has_route = potentials > -np.inf
+        with np.errstate(all="ignore"):
+            shaped = self.reward[:, None] + potentials.take(links.target, axis=0)
+            shaped -= np.where(has_route, potentials, 0).take(links.source, axis=0)
+            factors = systems.factor(np.exp(shaped, out=shaped))
+            returns = systems.inverse_pivots(factors)
+            if not ((returns > 0) & (returns < MAX_STEPS)).all():
+                return None
+            z = np.zeros(potentials.shape)
+            z[links.ends(batch.goals)] = 1
+            values = potentials + np.log(systems.solve(factors, z))
+        return values if z.max() < RANGE and np.isfinite(values[has_route]).all() else None
 
     def _shaped(self, batch: Batch, potential: Array) -> GoalBlock | None:
         system = self._system(potential)

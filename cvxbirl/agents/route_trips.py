@@ -15,6 +15,7 @@ from cvxbirl.agents.discounted_routes import DiscountedRoutes
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes
 from cvxbirl.agents.links import GOALS_AT_A_TIME, Batch, Links
 from cvxbirl.agents.route_choice import RouteChoice
+from cvxbirl.agents.table_systems import TableSystems
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
@@ -44,7 +45,8 @@ def routes_at(links: Links, reward: Array, is_open: Array) -> Routes:
 def cores_for(links: Links) -> Cores:
     """Threads for the batches of this network, no more than memory allows."""
     if links.mdp.discount < 1:
-        return Cores(DiscountedRoutes.bytes_a_block(links))
+        systems = TableSystems.of(links.mdp)
+        return Cores(systems.width * systems.bytes_a_column)
     return Cores(TABLES * GOALS_AT_A_TIME * links.mdp.n_states * np.dtype(float).itemsize)
 
 

@@ -1,4 +1,4 @@
-"""Compiled loops for discounted route choice. Importing this module loads the compiler.
+"""Compiled loops for many goals or policies at once. Importing this module loads the compiler.
 
 A table has a row for each node, link or entry of the factors, and a column for each goal. The
 innermost loop is always over the goals, so it is a vector operation. No library factors many
@@ -89,7 +89,7 @@ def factor(pattern: Pattern, network: Network, discount: float, chances: Array) 
                 work[column, goal] = 0
         pivot = diagonal[row]
         for goal in range(width):
-            factors[pivot, goal] = 1 / factors[pivot, goal]
+            factors[pivot, goal] = 1 / factors[pivot, goal] if factors[pivot, goal] else np.inf
     return factors
 
 

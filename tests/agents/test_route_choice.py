@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 import cvxbirl as cb
 from cvxbirl import switches
-from cvxbirl.agents import discounted_routes, links, shortest_routes
+from cvxbirl.agents import discounted_routes, links, shortest_routes, table_systems
 from cvxbirl.agents.base import Agent
 from cvxbirl.agents.demand import DRAWN
 from cvxbirl.agents.optimal import Optimal
@@ -30,7 +30,7 @@ class GoalByGoal(Agent):
 def any_size(request, monkeypatch):
     """Several batches, by the code for small networks and by that for large ones."""
     monkeypatch.setattr(links, "GOALS_AT_A_TIME", 6)
-    monkeypatch.setattr(discounted_routes, "BLOCK_GOALS", 4)
+    monkeypatch.setattr(table_systems, "MOST_COLUMNS", 4)
     monkeypatch.setattr(switches, "DISCOUNTED_CELLS", 0)
     if request.param == "compiled":
         monkeypatch.setattr(switches, "SMALL_MODEL", 0)
