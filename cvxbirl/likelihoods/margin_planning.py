@@ -4,7 +4,8 @@
 
 The loss pays a rival for leaving the trajectory, so f is greatest when each trajectory beats every
 rival by that rival's loss. f is concave, and one plan for each trajectory gives a plane above it.
-lessons.py reads the starts, goals and losses from the data, and rivals.py makes the plans.
+lessons.py reads the starts, goals and losses from the data, and rivals.py and table_rivals.py make
+the plans.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from cvxbirl.likelihoods.convex_form import MAX_PROGRAM, ConvexForm
 from cvxbirl.likelihoods.lessons import Lessons
 from cvxbirl.likelihoods.objectives import Objective
 from cvxbirl.likelihoods.rivals import PlannedRivals, RouteRivals
+from cvxbirl.likelihoods.table_rivals import TableRivals
 from cvxbirl.likelihoods.value_gap import likely_sizes
 from cvxbirl.model.checks import positive
 from cvxbirl.model.problem import Problem
@@ -74,7 +76,11 @@ class MarginForm(Objective, ConvexForm):
         self.expert = problem.features.totals(lessons.visits)
         self.loop_cost = 1 + lessons.ceiling.max()
         self.planned = PlannedRivals(lessons)
-        self.rivals = RouteRivals(self.planned) if RouteRivals.suits(lessons) else self.planned
+        self.rivals: PlannedRivals | RouteRivals | TableRivals = self.planned
+        if RouteRivals.suits(lessons):
+            self.rivals = RouteRivals(self.planned)
+        elif TableRivals.suits(lessons):
+            self.rivals = TableRivals(lessons)
         self.oracle = self.evaluate
         self.plans_only = self.n_transitions > MAX_PROGRAM
 

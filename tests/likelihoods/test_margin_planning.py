@@ -81,8 +81,30 @@ def test_a_trip_that_is_cut_short_is_bound_for_where_it_stops(optimiser):
     agree(fit, direct_mmp(problem, off(problem), 0.1, stops))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_rivals_planned_as_one_table_are_those_planned_in_copies(seed, monkeypatch):
+    """With unavailable actions, terminal states, and a loss and a count for each trajectory."""
+    monkeypatch.setattr(switches, "DISCOUNTED_CELLS", 0)
+    generator = np.random.default_rng(seed)
+    moves = generator.random((12, 3, 12)) * (generator.random((12, 3, 12)) < 0.15)
+    moves[np.arange(12), 1, generator.integers(12, size=12)] += 1
+    mdp = cb.MDP(moves, [0, 0.9, 0.999][seed % 3], terminal=range(seed % 4), counts=True)
+    demos = cb.sample(mdp, mdp.uniform_policy, 40, 5, rng=seed)
+    demos = demos.replace(weights=generator.uniform(1, 3, len(demos)))
+    problem = cb.Problem(mdp, demos, generator.normal(size=(12, 3, 4)))
+    losses = off(problem) * generator.uniform(0, 2, off(problem).shape)
+    form = cb.likelihoods.MarginPlanning(losses).objective(problem)
+    assert form.rivals is not form.planned
+    for weights in generator.normal(size=(3, 4)):
+        visits, loss = form.rivals.best(problem.features, weights)
+        expected_visits, expected_loss = form.planned.best(problem.features, weights)
+        np.testing.assert_allclose(visits, expected_visits, rtol=1e-6, atol=1e-7)
+        assert loss == pytest.approx(expected_loss)
+
+
 @pytest.mark.parametrize("optimiser", ["convex", "regions"])
-def test_a_discounted_trajectory_goes_on_by_the_demonstrated_frequencies(optimiser):
+def test_a_discounted_trajectory_goes_on_by_the_demonstrated_frequencies(optimiser, monkeypatch):
+    monkeypatch.setattr(switches, "DISCOUNTED_CELLS", 0)
     problem = random_problem(3, count=6, horizon=4)
     mdp, demos = problem.mdp, problem.demos
     counts = problem.counts + ~problem.counts.any(axis=1, keepdims=True) * mdp.available
