@@ -27,6 +27,7 @@ from cvxbirl.numerics.symmetric import Symmetric
 from cvxbirl.planning.gradients import Planner, StateRows, Valuation
 from cvxbirl.planning.soft import softmax
 from cvxbirl.planning.variance import QVariance, centred
+from cvxbirl.planning.width import is_thin
 
 # `smoothings` gives up to SMOOTHINGS soft likelihoods, each this many times colder than the last.
 COOLING = 3.0
@@ -160,6 +161,8 @@ class ChoicePoint(Point):
         arrivals = self.visited.transitions_transposed @ self.slope.ravel()
         accuracy = KINKED_ACCURACY if self.objective.kinked else SMOOTH_ACCURACY
         resolvent = self.region.resolvent
+        if is_thin(resolvent.mdp):  # the factors then serve the plan at the next point too
+            resolvent.factor()
         return resolvent.occupancy(resolvent.mdp.discount * arrivals, accuracy)
 
 

@@ -24,6 +24,7 @@ T = TypeVar("T")
 # model, plus GRID_WIDTHS times the width of a square grid with as many states.
 SMALL_WIDTH = 200
 GRID_WIDTHS = 6
+THIN_WIDTH = 30  # up to here, factors cost no more than one accurate iterative solve
 
 
 def once_per_model(function: Callable[[MDP], T]) -> Callable[[MDP], T]:
@@ -92,6 +93,11 @@ def width(mdp: MDP) -> int:
     edges = (links.nnz - np.count_nonzero(links.diagonal())) // 2
     cycles = edges - (size - count)  # the edges that a spanning forest leaves out
     return int(min(widest, cycles))
+
+
+def is_thin(mdp: MDP) -> bool:
+    """Whether factors hardly fill in at all, as for a queue or a tree."""
+    return width(mdp) <= THIN_WIDTH
 
 
 def is_narrow(mdp: MDP) -> bool:
