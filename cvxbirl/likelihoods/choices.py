@@ -199,6 +199,13 @@ class SoftmaxChoices(ChoiceObjective):
         state = np.searchsorted(self.visited.states, demos.state)
         return state * self.visited.shape[1] + demos.action
 
+    @cached_property
+    def taken_by_trajectory(self) -> Sparse:
+        """(trajectories, visited pairs): how often one copy of each takes each."""
+        demos = self.stacked.demos
+        assert demos is not None
+        return membership(demos.trajectory, self.taken, self.counts.size)
+
 
 class SoftmaxPoint(ChoicePoint):
     """A `ChoicePoint` of a probability, which also has scores and log-odds."""
@@ -244,9 +251,15 @@ class SoftmaxPoint(ChoicePoint):
             pull_back,
             sp.eye_array(policy.size, format="csr"),
             self.counts.ravel(),
-            membership(demos.trajectory, self.objective.taken, policy.size),
+            self.objective.taken_by_trajectory,
             demos.weights,
         )
+
+    def among(self, copies: Array) -> ChoicePoint:
+        """The likelihood of so many copies of each trajectory instead, from the same plan."""
+        objective = copy(self.objective)
+        objective.counts = (copies @ self.objective.taken_by_trajectory).reshape(self.counts.shape)
+        return ChoicePoint(objective, self.valuation)
 
     def transition_slopes(self, weights: Array) -> Array:
         """The slope in each stored transition of the stacked model, at this point's weights.

@@ -15,6 +15,7 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from cvxbirl.likelihoods.base import Likelihood
+from cvxbirl.likelihoods.choices import SoftmaxPoint
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.problem import Problem
@@ -205,10 +206,13 @@ class TypesPoint:
     @cached_property
     def _weighted(self) -> list[Point]:
         """Each type's likelihood at its own weights, with the trajectories weighted by r."""
-        return [
-            self.types.of_members(membership).at(self.unknowns[own], point)
-            for membership, own, point in zip(self.membership.T, self.layout.columns, self.points)
-        ]
+        weighted: list[Point] = []
+        for membership, own, point in zip(self.membership.T, self.layout.columns, self.points):
+            if isinstance(point, SoftmaxPoint):
+                weighted.append(point.among(self.copies * membership))
+            else:
+                weighted.append(self.types.of_members(membership).at(self.unknowns[own], point))
+        return weighted
 
     def _with_types_known(self, matrices: list[Symmetric]) -> Array:
         """The information if the types were seen, from each type's (K, K) matrix."""
