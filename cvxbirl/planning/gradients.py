@@ -86,6 +86,13 @@ class Region:
         """E^π Φ, (S, K)."""
         return self.resolvent.average(self.features.matrix)
 
+    @cached_property
+    def system(self) -> tuple[Sparse, Sparse]:
+        """I - γT^π, and its transpose."""
+        mdp = self.features.mdp
+        matrix = sp.eye_array(mdp.n_states, format="csr") - mdp.discount * self.resolvent.chain
+        return matrix, matrix.T.tocsr()
+
     def prepare(self) -> None:
         """Factor the policy's system if that pays, at about one solve for each weight."""
         self.resolvent.prepare(len(self.features), HESSIAN_ACCURACY)

@@ -13,11 +13,13 @@ import scipy.sparse as sp
 
 from cvxbirl import switches
 from cvxbirl.model import graph
+from cvxbirl.model.features import Features
+from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse
 from cvxbirl.numerics.factor import Factoriser
 from cvxbirl.numerics.symmetric import Product, Symmetric, row_blocks
 from cvxbirl.planning.gradients import Region, StateRows
-from cvxbirl.planning.width import is_narrow
+from cvxbirl.planning.width import is_narrow, once_per_model
 
 NEGLIGIBLE = 1e-12  # a state with less than this share of the largest amount is left out
 # The preconditioner's matrix links every two successors of a state. It is not built if the root
@@ -66,6 +68,7 @@ class _Term:
         totals = np.ones(self.rows.shape[1]) @ weighted
         return weighted - self.policy[..., None] * totals[:, None]
 
+    @cached_property
     def in_values(self) -> Sparse:
         """The positive part of the term as a matrix in V, for a reward on states alone."""
         moves = self.rows.transitions
@@ -111,19 +114,27 @@ class QVariance(Symmetric):
 
         Then w = LV for L = I - γT^π, and the same matrix in terms of V is sparse enough to factor.
         """
-        features = self.region.features
-        mdp = self.region.features.mdp
-        one_each = features.per_state and features.given.shape[1] == mdp.n_states
-        if not one_each or mdp.n_states > switches.PRECONDITIONED_STATES or not is_narrow(mdp):
+        if not _has_sparse_form(self.region.features):
             return None
-        identity = sp.eye_array(mdp.n_states, format="csr")
-        if (features.given - identity).count_nonzero():
-            return None
-        successors = np.diff(graph.moves(mdp.transitions, mdp.available).indptr).astype(float)
-        if np.mean(successors**2) > MAX_SUCCESSORS**2:
-            return None
-        to_weights = identity - mdp.discount * self.region.resolvent.chain
-        from_weights = to_weights.T.tocsr()
-        matrix = sum((term.in_values() for term in self.terms), from_weights @ shift() @ to_weights)
+        to_weights, from_weights = self.region.system
+        matrix = sum((term.in_values for term in self.terms), from_weights @ shift() @ to_weights)
         solve = Factoriser()(matrix)
         return lambda vectors: to_weights @ solve(from_weights @ vectors)
+
+
+def _has_sparse_form(features: Features) -> bool:
+    """Whether each state has a weight of its own, and the matrix in V has sparse factors."""
+    mdp = features.mdp
+    given = features.given
+    if not features.per_state or given.shape[1] != mdp.n_states:
+        return False
+    if mdp.n_states > switches.PRECONDITIONED_STATES or not is_narrow(mdp):
+        return False
+    is_identity = given.count_nonzero() == mdp.n_states and (given.diagonal() == 1).all()
+    return is_identity and _has_few_successors(mdp)
+
+
+@once_per_model
+def _has_few_successors(mdp: MDP) -> bool:
+    successors = np.diff(graph.moves(mdp.transitions, mdp.available).indptr).astype(float)
+    return bool(np.mean(successors**2) <= MAX_SUCCESSORS**2)
