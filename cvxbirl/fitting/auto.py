@@ -86,14 +86,15 @@ def tune(task: Task[Differentiable], norm: LogDensity, flat: Mode | None = None)
     task.trace.path = []
     task.trace.reached_limit = False
     weight, rough = _best_weight(_evidence_task(task), norm)
+    determined = rough.determined if rough.weight == weight else None
     if not task.objective.is_probability:  # it is a mean over decisions, where the evidence sums
         weight = _on_grid(weight / task.problem.counts.sum())
-    task = task.again(task.prior + _weighted(norm, weight), start=rough.weights)
+    task = task.again(task.prior + _weighted(norm, weight), start=rough.solution.weights)
     solution = solve(task)
     if flat is None:
-        return Mode(task, solution, examine(task, solution), weight)
+        return Mode(task, solution, examine(task, solution), weight, determined)
     solution = replace(solution, scale_known=flat.solution.scale_known)
-    return Mode(task, solution, flat.determination, weight)
+    return Mode(task, solution, flat.determination, weight, determined)
 
 
 def weakest(task: Task[Differentiable], norm: LogDensity, best: Mode) -> Mode:
@@ -110,11 +111,16 @@ def weakest(task: Task[Differentiable], norm: LogDensity, best: Mode) -> Mode:
         return best
     task = task.again(trace=Trace(task.trace.max_iterations, task.trace.report))
     evidence = _evidence_task(task)
-    here = _Trial.at(evidence, norm, best.norm_weight, best.solution.weights)
+    if best.determined is None or evidence is not task:
+        here = _Trial.at(evidence, norm, best.norm_weight, best.solution.weights)
+    else:
+        highest = best.solution.log_likelihood + best.task.prior.value(best.solution.weights)
+        here = _Trial(best.norm_weight, best.solution, highest, best.determined, np.nan)
     # The evidence bends by at most half the weights determined, so it falls no sooner than this.
     step = max(np.sqrt(4 * REJECTED / max(here.determined, NO_EFFECT)), np.log(10) / STEPS_A_DECADE)
     fall = 0.0
     weight = least
+    start = here.solution.weights
     while here.weight > least:
         # While the prior swamps the data, the evidence is level, and one long step will do.
         level_stretch = np.log(NO_EFFECT / max(here.determined, NO_EFFECT * ROUGH))
@@ -124,13 +130,16 @@ def weakest(task: Task[Differentiable], norm: LogDensity, best: Mode) -> Mode:
         if further > REJECTED:  # near its peak the evidence falls as a square
             share = (np.sqrt(REJECTED) - np.sqrt(fall)) / (np.sqrt(further) - np.sqrt(fall))
             weight = _on_grid(here.weight * (lower / here.weight) ** share)
+            way = np.log(weight / here.weight) / np.log(lower / here.weight)
+            start = start + way * (there.solution.weights - start)
             break
         here = there
+        start = here.solution.weights
         fall = further
         step *= 2
     if weight >= best.norm_weight:
         return best
-    task = task.again(task.prior + _weighted(norm, weight), start=here.solution.weights, restarts=0)
+    task = task.again(task.prior + _weighted(norm, weight), start=start, restarts=0)
     return Mode(task, solve(task), best.determination, weight)
 
 
@@ -207,11 +216,11 @@ def _evidence_task(task: Task[Differentiable]) -> Task[Differentiable]:
     return task if evidence is task.objective else replace(task, objective=evidence)
 
 
-def _best_weight(task: Task[Differentiable], norm: LogDensity) -> tuple[float, Solution]:
+def _best_weight(task: Task[Differentiable], norm: LogDensity) -> tuple[float, _Trial]:
     """λ, and a rough fit near it. The grid is finite, so some value comes round again."""
     least = _least_weight(task, norm)
     if task.objective.is_exact:  # a policy needs only to be kept finite
-        return least, _Trial.at(task, norm, least, task.start).solution
+        return least, _Trial.at(task, norm, least, task.start)
     most = _weight_for(SMALLEST_REWARD, task, norm)
     weight = _on_grid(_weight_for(FIRST_REWARD, task, norm))
     tried = set()
@@ -221,12 +230,12 @@ def _best_weight(task: Task[Differentiable], norm: LogDensity) -> tuple[float, S
         tried.add(weight)
         is_rising = not trial.determined < 2 * weight * trial.square
         if trial.determined < NO_EFFECT and is_rising:
-            return weight, trial.solution
+            return weight, trial
         wanted = trial.determined / (2 * trial.square) if trial.square else most
         weight = _on_grid(np.clip(wanted, least, most))
         start = trial.solution.weights
         if weight in tried:
-            return weight, trial.solution
+            return weight, trial
 
 
 def _mackay(

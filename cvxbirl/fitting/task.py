@@ -243,6 +243,7 @@ class Mode:
     Attributes:
         task: with the prior that was settled on.
         norm_weight: the λ that `Auto` chose, unless it is flat.
+        determined: how many weights the data determine under that λ, if its search found that.
         weakest_weight: the weakest λ that the evidence does not reject, for the errors.
         undetermined: the names of the weights that the data do not pin down.
         standard_errors: of the user's weights.
@@ -252,6 +253,7 @@ class Mode:
     solution: Solution
     determination: Determination | None = None
     norm_weight: float | None = None
+    determined: float | None = None
     weakest_weight: float | None = None
     undetermined: tuple[str, ...] = ()
     standard_errors: Array | None = None
