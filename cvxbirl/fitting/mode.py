@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any
 
 from cvxbirl import switches
-from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.errors import InputError
 from cvxbirl.fitting import auto
 from cvxbirl.fitting.conditioning import condition
@@ -17,7 +16,7 @@ from cvxbirl.fitting.standard_errors import with_errors
 from cvxbirl.fitting.task import Mode, Options, Task
 from cvxbirl.likelihoods.base import Posterior
 from cvxbirl.likelihoods.objectives import Differentiable, Objective
-from cvxbirl.likelihoods.route_choice import Trips
+from cvxbirl.likelihoods.route_choice import InBlocks
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.workers import cluster_at
 from cvxbirl.optimise.density import LogDensity
@@ -93,7 +92,7 @@ def _on_cluster(objective: Objective, scheduler: str | None) -> Iterator[None]:
     if scheduler is None:
         yield
         return
-    if not isinstance(objective, Trips):
+    if not isinstance(objective, InBlocks):
         raise InputError(
             "scheduler: a cluster shares out blocks of goals, and this fit has none, since "
             f"{_why_no_blocks(objective.problem)}. Leave `scheduler` out."
@@ -110,8 +109,6 @@ def _on_cluster(objective: Objective, scheduler: str | None) -> Iterator[None]:
 def _why_no_blocks(problem: Problem) -> str:
     if not problem.has_goals:
         return "no trajectory has a goal"
-    if not RouteChoice.suits(problem.mdp):
-        return "they need certain moves and a discount of 1"
     if len(problem.features) > switches.ROUTE_WEIGHTS:
         return f"they serve at most {switches.ROUTE_WEIGHTS} weights"
-    return "only causal-maxent has them"
+    return "only causal-maxent has them, on a network or where copies for all goals would not fit"

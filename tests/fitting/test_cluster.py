@@ -58,7 +58,7 @@ def test_a_fit_without_blocks_of_goals_refuses_a_scheduler_before_it_connects(tr
     monkeypatch.delattr(distributed, "Client")
     for problem, method, reason in [
         (cb.worlds.demonstrate(cb.worlds.gridworld(4), 5, 5), "causal-maxent", "has a goal"),
-        (trips.replace(mdp=trips.mdp.replace(discount=0.9)), "causal-maxent", "discount of 1"),
+        (trips.replace(mdp=trips.mdp.replace(discount=0.9)), "causal-maxent", "would not fit"),
         (trips, "max-margin", "only causal-maxent"),
     ]:
         with pytest.raises(cb.InputError, match=reason):
