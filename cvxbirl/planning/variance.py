@@ -5,6 +5,7 @@ of the advantages all have this form, with different amounts.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,11 +16,11 @@ from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse
-from cvxbirl.numerics.factor import Factoriser
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
+from cvxbirl.numerics.factor import Factoriser, places_for_graph
 from cvxbirl.numerics.symmetric import Product, Symmetric, row_blocks
 from cvxbirl.planning.gradients import Region, StateRows
-from cvxbirl.planning.width import is_narrow, once_per_model
+from cvxbirl.planning.width import is_narrow, once_per_model, once_per_pattern
 
 NEGLIGIBLE = 1e-12  # a state with less than this share of the largest amount is left out
 # The preconditioner's matrix links every two successors of a state. It is not built if the root
@@ -118,7 +119,7 @@ class QVariance(Symmetric):
             return None
         to_weights, from_weights = self.region.system
         matrix = sum((term.in_values for term in self.terms), from_weights @ shift() @ to_weights)
-        solve = Factoriser()(matrix)
+        solve = _factored(self.region.features.mdp, matrix)
         return lambda vectors: to_weights @ solve(from_weights @ vectors)
 
 
@@ -138,3 +139,49 @@ def _has_sparse_form(features: Features) -> bool:
 def _has_few_successors(mdp: MDP) -> bool:
     successors = np.diff(graph.moves(mdp.transitions, mdp.available).indptr).astype(float)
     return bool(np.mean(successors**2) <= MAX_SUCCESSORS**2)
+
+
+def _factored(mdp: MDP, matrix: Sparse) -> Product:
+    """Products with the inverse of a matrix in V. It is positive definite but for rounding."""
+    if mdp.n_states > switches.SMALL_MODEL:
+        with suppress(np.linalg.LinAlgError):
+            if solve := _pattern_in_values(mdp).factor(matrix):
+                return solve
+    return Factoriser()(matrix)
+
+
+class _PatternInValues:
+    """Where a matrix in V can have entries: between any two of a state and its successors."""
+
+    def __init__(self, mdp: MDP) -> None:
+        from cvxbirl.numerics.cholesky import Cholesky
+
+        near = graph.moves(mdp.transitions, mdp.available).astype(bool)
+        near += sp.eye_array(mdp.n_states, dtype=bool)
+        links = (near.T @ near).tocsr()
+        self._place = places_for_graph(1.0 * links).astype(int)
+        self._order = np.argsort(self._place)
+        upper = sp.triu(links[self._order][:, self._order], format="csr").sorted_indices()
+        self._keys = entry_rows(upper).astype(int) * mdp.n_states + upper.indices
+        self._cholesky = Cholesky(upper)
+
+    def factor(self, matrix: Sparse) -> Product | None:
+        """By Cholesky's factors. None if a prior has given the matrix other entries."""
+        entries = matrix.tocoo()
+        rows = self._place[entries.row]
+        columns = self._place[entries.col]
+        is_upper = rows <= columns
+        keys = (rows * len(self._place) + columns)[is_upper]
+        slots = np.searchsorted(self._keys, keys)
+        if (self._keys[slots] != keys).any():
+            return None
+        solve = self._cholesky.factor(np.bincount(slots, entries.data[is_upper], len(self._keys)))
+
+        def product(vectors: Array) -> Array:
+            solved = [solve(column[self._order])[self._place] for column in vectors.T]
+            return np.column_stack(solved)
+
+        return product
+
+
+_pattern_in_values = once_per_pattern(_PatternInValues)
