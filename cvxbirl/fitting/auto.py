@@ -249,6 +249,10 @@ def _mackay(
     fisher = free.T @ solution.point.curvature.dense @ free
     precision = fisher + free.T @ (task.prior.precision @ free)
     determined = np.trace(np.linalg.pinv(precision, hermitian=True) @ fisher)
+    support = space.support
+    if support.needs_solver or (support.unit_ball and not support.sums_to_one):
+        # On a ball's surface no free direction shortens the weights, but a stronger prior would.
+        free = np.column_stack([free, solution.weights - task.baseline.weights])
     rows = norm.root @ free
     removable = rows @ np.linalg.lstsq(rows, norm.root @ solution.weights)[0]
     return max(determined, 0), removable @ removable

@@ -114,3 +114,14 @@ def test_an_interval_finds_a_least_value_inside_the_ellipsoid():
     assert low == pytest.approx(0, abs=1e-4) and high == pytest.approx(
         fit.table().high.iloc[0] ** 2
     )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_ball_that_binds_leaves_the_tuned_weights_on_its_surface(seed):
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(), 5, 5, "soft", rng=seed)
+    options = {"errors": None, "restarts": 0}
+    free = cb.fit(problem, "causal-maxent", **options)
+    held = cb.fit(problem, "causal-maxent", prior=cb.priors.Ball(), **options)
+    assert np.linalg.norm(free.weights) > 1
+    assert np.linalg.norm(held.weights) == pytest.approx(1, abs=1e-4)
+    assert held.weights @ free.weights > 0.9 * np.linalg.norm(free.weights)
