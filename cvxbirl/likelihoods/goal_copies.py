@@ -62,6 +62,7 @@ class _Sample:
     scores: Array  # (n, K), of its distinct decisions
     counts: Array  # (n,)
     trajectories: Sparse  # how often each of its trajectories holds each decision
+    ties: Array  # for each of its demonstrated decisions, as `Point.ties`
     log_odds: Array  # (K, K), summed over its open pairs
     pairs: int
 
@@ -72,26 +73,36 @@ class CopiesPoint(Point):
     def __init__(self, objective: GoalCopies, weights: Array) -> None:
         self.objective = objective
         self.weights = weights
-        logs, *self._derivatives = zip(*self._over_blocks(_for_a_step))
-        self._order = np.argsort(np.concatenate(objective.blocks))
+        logs, gradients, curvatures, informations = zip(*self._over_blocks(_for_a_step))
+        self._gradient = np.sum(gradients, axis=0)
+        self._curvature = np.sum(curvatures, axis=0)
+        self._information = np.sum(informations, axis=0)
+        self._order = np.argsort(np.concatenate(objective.blocks))  # each trajectory's place
         self._logs = np.concatenate(logs)[self._order]
         self.value = float(objective.demos.weights @ self._logs)
 
     @property
     def gradient(self) -> Array:
-        return np.sum(self._derivatives[0], axis=0)
+        return self._gradient
 
     @cached_property
     def curvature(self) -> Symmetric:
-        return Implicit.of(partial(np.sum, self._derivatives[1], axis=0))
+        return Implicit.of(self._curvature.copy)
 
     @cached_property
     def information(self) -> Symmetric:
-        return Implicit.of(partial(np.sum, self._derivatives[2], axis=0))
+        return Implicit.of(self._information.copy)
 
     @property
     def by_trajectory(self) -> Array:
         return self._logs
+
+    @property
+    def ties(self) -> Array:
+        by_block = np.argsort(self._order[self.objective.demos.trajectory], kind="stable")
+        ties = np.empty(len(by_block), bool)
+        ties[by_block] = np.concatenate([sample.ties for sample in self._samples])
+        return ties
 
     @cached_property
     def log_odds(self) -> Symmetric:
@@ -123,6 +134,7 @@ class CopiesPoint(Point):
 def _on_block(
     problem: Problem, trajectories: Array, work: Callable[[Problem, Point], T], weights: Array
 ) -> T:
+    """The work's result, on the likelihood of these trajectories alone."""
     block = problem.block(trajectories)
     return work(block, InBlocks.on_copies(block).at(weights))
 
@@ -133,13 +145,17 @@ def _for_a_step(block: Problem, point: Point) -> tuple[Array, Array, Array, Arra
 
 def _sample(block: Problem, point: Point) -> _Sample:
     scores = point.scores
-    assert scores is not None
+    behaviour = point.behaviour
+    assert scores is not None and behaviour is not None and block.demos is not None
+    states = block.demos.state
+    has_choice = block.mdp.available[states].sum(axis=1) > 1
     taken = np.unique(scores.trajectories.indices)
     pairs = int(block.mdp.available.sum())
     return _Sample(
         scores.table[taken],
         scores.counts[taken],
         scores.trajectories[:, taken],
+        behaviour.ties(states) & has_choice,
         pairs * point.log_odds.dense,
         pairs,
     )

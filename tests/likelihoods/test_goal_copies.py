@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import cvxbirl as cb
 from cvxbirl import switches
 from cvxbirl.likelihoods.goal_copies import GoalCopies
+from cvxbirl.likelihoods.route_choice import Trips
 
 TRUTH = np.array([1.5, 1.0, 0.7, 3.0])
 
@@ -112,3 +113,16 @@ def test_a_null_direction_that_no_one_potential_explains_is_found(no_room, monke
     no_room()
     monkeypatch.setattr(switches, "BLOCK_TRANSITIONS", 0)
     assert cb.fit(problem, "causal-maxent").unidentified.tolist() == [[1]]
+
+
+def test_ties_in_blocks_are_those_of_route_choice(no_room):
+    no_room()
+    trips = roads()
+    problem = trips.replace(
+        mdp=trips.mdp.replace(discount=1e-9),
+        features=trips.features.given[:, [2]],
+        feature_names=["left"],
+    )
+    ties = GoalCopies(problem).at(np.ones(1)).ties  # with no thought ahead, only left turns differ
+    assert 0 < ties.sum() < len(ties)
+    assert ties.tolist() == Trips(problem).at(np.ones(1)).ties.tolist()
