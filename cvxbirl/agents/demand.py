@@ -10,6 +10,7 @@ import numpy as np
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.goals import check_terminal
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, first, grouped, shares
 
@@ -40,9 +41,7 @@ def rows_by_goal(goals: Array) -> tuple[Array, list[Array]]:
 
 def check_goals(mdp: MDP, goals: Array) -> None:
     """Refuse a goal that is not a terminal state, or that this model has closed."""
-    wrong = (goals != NONE) & ~mdp.ends[goals]
-    if wrong.any():
-        raise InputError(f'goal: "{mdp.states[goals[first(wrong)]]}" is not a terminal state.')
+    check_terminal(mdp, goals, lambda _: "goal")
     wrong = (goals != NONE) & mdp.closed[goals]
     if wrong.any():
         goal = goals[first(wrong)]
@@ -82,6 +81,7 @@ def drawn_starts(
 
 
 def no_steps() -> InputError:
+    """The error for a simulation with nothing in it."""
     return InputError("Every trip starts where it ends, so none has a step.")
 
 

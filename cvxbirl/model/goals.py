@@ -4,6 +4,7 @@ A state *keeps* a goal if some policy reaches the goal from it with probability 
 for that goal if all its successors keep it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,16 +77,21 @@ def copy_numbers(mdp: MDP, goals: Array) -> Array:
     return numbers
 
 
-def check_goals(mdp: MDP, demos: Demonstrations) -> None:
-    """Refuse a goal that is not terminal, and a decision that its goal closes."""
-    goals = demos.goals[demos.trajectory]
+def check_terminal(mdp: MDP, goals: Array, place: Callable[[int], str]) -> None:
+    """Refuse a goal that is not a terminal state. `place` says where the one at an index stands."""
     wrong = (goals != NONE) & ~mdp.ends[goals]
     if wrong.any():
         raise InputError(
-            f'demonstrations, {demos.place(first(wrong))}: the goal "'
-            f'{mdp.states[goals[first(wrong)]]}" is not a terminal state. List it in `terminal`. '
-            "If other trajectories pass through it, build the problem with from_network."
+            f'{place(first(wrong))}: "{mdp.states[goals[first(wrong)]]}" is not a terminal state. '
+            "List it in `terminal`. If other trajectories pass through it, build the problem with "
+            "from_network."
         )
+
+
+def check_decisions(mdp: MDP, demos: Demonstrations) -> None:
+    """Refuse a goal that is not terminal, and a decision that its goal closes."""
+    goals = demos.goals[demos.trajectory]
+    check_terminal(mdp, goals, lambda row: f"demonstrations, {demos.place(row)}, goal")
     wrong = _closed_decisions(mdp, demos)
     if wrong.any():
         row = first(wrong)

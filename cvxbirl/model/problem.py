@@ -76,7 +76,7 @@ class Problem:
             demos = demos if isinstance(demos, Demonstrations) else Demonstrations(demos)
             demos = model_episodes(mdp, demos)
             demos.check(mdp, allow_impossible)
-            goals.check_goals(mdp, demos)
+            goals.check_decisions(mdp, demos)
         vars(self).update(
             mdp=mdp,
             demos=demos,
