@@ -17,12 +17,11 @@ from cvxbirl.agents.demand import (
     check_routes,
     drawn_starts,
     joined,
-    rows_by_goal,
 )
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.arrays import Array, grouped, shares
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.sampling import check_sample_size, simulate
 
@@ -68,7 +67,7 @@ class Agent(ABC):
 
     def log_probabilities(self, mdp: MDP, reward: Array, demos: Demonstrations) -> Array:
         """The log-probability of each demonstrated decision, given its trajectory's goal."""
-        goals, groups = rows_by_goal(demos.goals[demos.trajectory])
+        goals, groups = grouped(demos.goals[demos.trajectory])
         chances = np.empty(len(demos.state))
         for rows, behaviour in zip(groups, self.bound_for(mdp, reward, goals)):
             chances[rows] = behaviour.policy[demos.state[rows], demos.action[rows]]
@@ -121,7 +120,7 @@ class Agent(ABC):
         self, mdp: MDP, reward: Array, starts: Array, goals: Array
     ) -> Iterator[tuple[int, Array, Array, Behaviour]]:
         """Each goal that some trip must move to reach: its rows, open pairs and behaviour."""
-        for goal, rows in zip(*rows_by_goal(goals)):
+        for goal, rows in zip(*grouped(goals)):
             pairs = open_pairs(mdp, goal)
             given = rows[starts[rows] != DRAWN]
             arrived = arrivals(mdp, goal)[starts[given]]

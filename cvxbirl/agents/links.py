@@ -136,7 +136,8 @@ class Links:
             return self.matrix(on_links) @ table
         from cvxbirl.agents.link_kernels import multiply
 
-        return multiply((self.firsts.view(np.uint32), self.target.view(np.uint32), on_links), table)
+        firsts, _, target = self.network
+        return multiply((firsts, target, on_links), table)
 
     def products(self, left: Array, right: Array) -> Array:
         """left[source]·right[target] for each link, from two (S, goals) tables."""
@@ -144,7 +145,8 @@ class Links:
             return np.einsum("lg,lg->l", left[self.source], right[self.target])
         from cvxbirl.agents.link_kernels import link_products
 
-        return link_products(self.source.view(np.uint32), self.target.view(np.uint32), left, right)
+        _, source, target = self.network
+        return link_products(source, target, left, right)
 
     def batches(self, goals: Array) -> list[Batch]:
         """The rows of a list with one of `goals` in each, cut into batches.

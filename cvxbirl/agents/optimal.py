@@ -47,7 +47,7 @@ class Optimal(Agent):
     ) -> Valuation:
         """V* and Q* at these weights, with their derivatives. `warm` is for weights nearby."""
         features = planner.features
-        mdp = planner.features.mdp
+        mdp = features.mdp
         reward = features.reward(weights)
         if not reward.any():
             # Every policy is optimal here. The uniform one favours no action's gradient.

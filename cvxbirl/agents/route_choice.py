@@ -88,7 +88,7 @@ class RouteChoice(Routes):
         any_solved = False
         while parts:
             part = parts[0]
-            size = len(parts[0].goals)
+            size = len(part.goals)
             block = self._shaped(part, self._best_routes(part.goals))
             if not block and 1 < size <= PARTS and self._has_tables:
                 yield from self._apart(part if any_solved else batch)

@@ -13,13 +13,12 @@ from scipy.sparse import csgraph
 from cvxbirl import switches
 from cvxbirl.agents import route_trips
 from cvxbirl.agents.base import Behaviour
-from cvxbirl.agents.demand import rows_by_goal
 from cvxbirl.agents.links import Links
 from cvxbirl.agents.optimal import Optimal, resolution
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, grouped
 
 TIE = 1e-12  # routes whose costs differ by this share are equal, and the planner picks among them
 
@@ -63,7 +62,7 @@ class ShortestRoutes(Optimal):
         self, links: Links, reward: Array, goals: Array
     ) -> Iterator[route_trips.LinkPolicy]:
         """The optimal policy for each distinct goal. Where routes tie, it is the planner's."""
-        distinct, rows = rows_by_goal(goals)
+        distinct, rows = grouped(goals)
         for trips, (goal, least, best) in zip(rows, _cheapest(links, reward, distinct)):
             if best is None:
                 planned = next(super().bound_for(links.mdp, reward, [goal]))

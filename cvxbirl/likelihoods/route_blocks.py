@@ -99,7 +99,7 @@ class Decisions:
     def scores(self, block: GoalBlock) -> DecisionScores:
         """The scores of the block's decisions, from all the links that were open at each."""
         batch = block.batch
-        width = len(block.batch.goals)
+        width = len(batch.goals)
         taken = self.taken[batch.rows]
         cells = self.links.source[taken].astype(int) * width + batch.columns
         cells, cell = np.unique(cells, return_inverse=True)

@@ -73,6 +73,7 @@ class _Group:
         return [f"{self.name}: {label}" for label in labels]
 
     def states(self, states: Array) -> Array:
+        """The indices in the whole of the group's states, with NONE kept."""
         return np.where(states == NONE, NONE, states + self.offset)
 
     def trajectories(self, demos: Demonstrations) -> Demonstrations:
@@ -117,7 +118,8 @@ def _check(groups: Mapping[Any, Problem]) -> None:
         isinstance(problem, Problem) for problem in groups.values()
     ):
         raise InputError('stack takes a dict of problems by name, as in {"city": a, "rural": b}.')
-    leader, discount = next((name, problem.mdp.discount) for name, problem in groups.items())
+    leader = next(iter(groups))
+    discount = groups[leader].mdp.discount
     any_demos = any(problem.demos is not None for problem in groups.values())
     all_policies = all(problem.policy is not None for problem in groups.values())
     for name, problem in groups.items():

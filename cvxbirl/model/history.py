@@ -16,7 +16,7 @@ from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.lifting import lifted, padded, pairs_of
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.sizes import TO_BUILD, Size
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, stored_at
 
 if TYPE_CHECKING:
     from cvxbirl.model.problem import Problem
@@ -72,7 +72,6 @@ class _Paths:
         self.steps = steps
         self.moves = moves
         self.n_states = moves.shape[0]
-        self.keys = self._key(entry_rows(moves), moves.indices)
         level = np.arange(self.n_states)  # the paths of the greatest length so far
         self.last = level
         self.parent = np.full(self.n_states, NONE)
@@ -117,15 +116,9 @@ class _Paths:
 
     def _extend(self, path: Array, state: Array) -> Array:
         """Each path with one more state; or that state alone, if no move leads there."""
-        wanted = self._key(self.last[path], state)
-        entry = np.searchsorted(self.keys, wanted)
-        possible = np.append(self.keys, NONE)[entry] == wanted
+        entry = stored_at(self.moves, self.last[path], state)
         rank = entry - self.moves.indptr[self.last[path]]
-        return np.where(possible, self.children[path] + rank, state)
-
-    def _key(self, state: Array, successor: Array) -> Array:
-        """One number for each move, which sorts as the stored moves do."""
-        return state.astype(np.int64) * self.n_states + successor
+        return np.where(entry != NONE, self.children[path] + rank, state)
 
 
 def _check_size(problem: "Problem", moves: Sparse, steps: int) -> None:

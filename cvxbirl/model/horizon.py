@@ -232,19 +232,21 @@ def discounted(problem: "Problem", discount: float) -> "Problem":
 
 def _model(old: MDP, given: Any) -> MDP:
     """One step's model. Only the whole needs a way to end, so a step alone is not held to it."""
-    rows, counts = (given.given, True) if isinstance(given, MDP) else (given, False)
+    is_model = isinstance(given, MDP)
+    rows = given.given if is_model else given
     rows = rows if is_sparse(rows) else floats(rows, "transitions")
     if rows.shape not in (old.given.shape, (*old.shape, old.n_states)):
         raise InputError(
             f"transitions has shape {rows.shape}, but must have the model's: "
             f"{(*old.shape, old.n_states)}, or sparse {old.given.shape}."
         )
-    estimation = given.estimation if isinstance(given, MDP) else None
-    model = old.replace(transitions=rows, counts=counts, estimation=estimation, discount=0)
+    estimation = given.estimation if is_model else None
+    model = old.replace(transitions=rows, counts=is_model, estimation=estimation, discount=0)
     return _at_discount(model, old.discount)
 
 
 def _at_discount(mdp: MDP, discount: float) -> MDP:
+    """Unlike `replace`, it does not ask that episodes can end."""
     changed = copy.copy(mdp)
     vars(changed)["discount"] = discount
     return changed
