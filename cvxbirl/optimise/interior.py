@@ -1,4 +1,4 @@
-"""An interior-point method for a large `Polyhedral` function, under a prior with no curved limits.
+"""An interior-point method for a large `Polyhedral` function, times a prior.
 
     minimise  cost·x + ½ xᵀPx   subject to   Gx - h = surplus >= 0
 

@@ -32,6 +32,8 @@ FEASIBLE = 1e-7  # a row's violation, relative to its terms, that is put down to
 # These two are multiples of `Concave.unit`, the size that each weight is likely to have.
 DRIFTED = 100  # larger weights may have slid along a direction in which the target is level
 FIRST_BOX = 3  # the radius of the first box that a search is kept within
+# Each fold of a cone quarters its polyhedron's relative error, which this many make 1e-12.
+FOLDS = 20
 
 Formula = Callable[["cp.Expression"], tuple["cp.Expression", list["cp.Constraint"]]]
 
@@ -60,7 +62,10 @@ class Polyhedral:
 
     @classmethod
     def of(cls, formula: Formula, n_weights: int) -> Polyhedral:
-        """From a piecewise linear objective and constraints, written in cvxpy for any weights."""
+        """From a piecewise linear objective and constraints, written in cvxpy for any weights.
+
+        A second-order cone among the constraints is replaced by a polyhedron just outside it.
+        """
         weights = cp.Variable(n_weights)
         objective, constraints = formula(weights)
         problem = cp.Problem(cp.Maximize(objective), constraints)
@@ -69,7 +74,10 @@ class Polyhedral:
         order = np.append(np.delete(np.arange(len(data["c"])), own), own)
         rows = compressed(-data["A"][:, order])
         constant = -float(inverse[-1]["offset"])
-        return cls(constant, -data["c"][order], rows, -data["b"], data["dims"].zero, n_weights)
+        function = cls(constant, -data["c"][order], rows, -data["b"], data["dims"].zero, n_weights)
+        if data["dims"].soc:
+            return cls.of(partial(_without_cones, function, data["dims"].soc), n_weights)
+        return function
 
     def scales(self, unit: Array) -> Array:
         """The size that each entry of x is likely to have."""
@@ -100,6 +108,40 @@ class Polyhedral:
     @cached_property
     def _magnitudes(self) -> Sparse:
         return abs(self.rows)
+
+
+def _without_cones(
+    function: Polyhedral, sizes: list[int], weights: cp.Expression
+) -> tuple[cp.Expression, list[cp.Constraint]]:
+    """The linear formula of a function whose last rows lie in second-order cones of these sizes.
+
+    A cone |u| <= t is a chain of plane ones, |(r[i - 1], u[i])| <= r[i], that ends with r <= t. A
+    vector in the plane is turned towards an axis by ever smaller angles, and folded over that axis
+    after each turn. What then lies along the axis is its length (Ben-Tal and Nemirovski, 2001).
+    """
+    x = cp.hstack([cp.Variable(len(function.gain) - function.n_weights), weights])
+    surplus = function.rows @ x - function.right
+    linear = len(function.right) - sum(sizes)
+    in_cones = surplus[linear:]
+    ends = np.cumsum(sizes)
+    heads = ends - sizes
+    entries = np.delete(np.arange(ends[-1]), heads)
+    lengths = cp.Variable(ends[-1])
+    constraints = [lengths >= 0, lengths[ends - 1] <= in_cones[heads]]
+    if function.equalities:
+        constraints.append(surplus[: function.equalities] == 0)
+    if linear > function.equalities:
+        constraints.append(surplus[function.equalities : linear] >= 0)
+    along = lengths[entries - 1]
+    across = in_cones[entries]
+    for angle in np.pi / 2.0 ** np.arange(2, FOLDS + 2):
+        folded = cp.Variable(len(entries))
+        constraints += [across <= folded, -across <= folded]
+        across = np.cos(angle) * folded - np.sin(angle) * along
+        turned = cp.Variable(len(entries))
+        constraints.append(np.cos(angle) * along + np.sin(angle) * folded <= turned)
+        along = turned
+    return function.constant + function.gain @ x, [*constraints, along <= lengths[entries]]
 
 
 def checked(

@@ -149,12 +149,15 @@ class Support:
         return not (self.limits_sum or self.needs_solver)
 
     @property
-    def is_polyhedral(self) -> bool:
-        """Whether linear constraints can express it, given more variables if need be."""
+    def is_second_order(self) -> bool:
+        """Whether linear constraints and second-order cones express it, as they do a ball."""
         if not self.custom:
             return True
-        constraints = self.custom_constraints(cp.Variable(self.size))
-        return bool(cp.Problem(cp.Minimize(0), constraints).is_qp())
+        weights = cp.Variable(self.size)
+        problem = cp.Problem(cp.Minimize(cp.sum(weights)), self.custom_constraints(weights))
+        data = problem.get_problem_data("CLARABEL", solver_opts={})[0]
+        cones = data["dims"]
+        return bool(cones.zero + cones.nonneg + sum(cones.soc) == len(data["b"]))
 
     @property
     def is_everything(self) -> bool:

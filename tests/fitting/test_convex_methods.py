@@ -51,6 +51,25 @@ def test_the_interior_point_route_agrees_with_cvxpy(method, prior, per_state, mo
     assert fast.gap <= 1e-6 * abs(fast.objective)
 
 
+@pytest.mark.parametrize("squared", [False, True])
+def test_the_interior_point_keeps_to_curved_limits_that_bind(squared, monkeypatch):
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(), 30, 20, noise=0.1)
+    free = cb.fit(problem, "max-margin").weights
+    radii = 0.7 * np.linalg.norm(free), 0.2 * np.linalg.norm(free[:3])
+
+    def limits(w):
+        whole = cp.sum_squares(w) <= radii[0] ** 2 if squared else cp.norm(w) <= radii[0]
+        return [whole, cp.norm(w[:3]) <= radii[1], w[4] == w[5]]
+
+    whole = cb.fit(problem, "max-margin", prior=P.Constrained(limits))
+    monkeypatch.setattr(switches, "SMALL_PROGRAM", 0)
+    fast = cb.fit(problem, "max-margin", prior=P.Constrained(limits))
+    assert (fast.route, whole.route) == ("interior-point", "cvxpy")
+    assert fast.objective == pytest.approx(whole.objective, rel=2e-6)
+    lengths = np.linalg.norm(fast.weights), np.linalg.norm(fast.weights[:3])
+    assert lengths == pytest.approx(radii, rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("method", "noise", "count", "horizon", "published"),
     [
