@@ -23,8 +23,6 @@ from cvxbirl.numerics.cholesky import Cholesky, Index
 from cvxbirl.numerics.compiling import compiled
 from cvxbirl.numerics.factor import places_for_graph
 
-Solve = Callable[[Array], Array]
-SolveBoth = Callable[[Array, Array], tuple[Array, Array]]  # from a and b to x and y
 Pattern = tuple[Array, Array]  # of a CSR matrix: where its rows start, and its columns
 
 # A column is dense with this many entries times the root of the number of rows, which is about
@@ -64,37 +62,34 @@ class NormalEquations:
         self.coefficients = in_links.data
         self.single_rows = self.links[in_links.indices]
         self.single_columns = rows[:, self.single].T.tocsr()
-        self.rest_rows = rows[:, self.rest]
-        self.rest_columns = self.rest_rows.T.tocsr()
+        self.sparse_rows = rows
+        self.rest_columns = rows.T.tocsr()[self.rest]
+        self.partners = rows[self.single_rows][:, self.rest]  # the other entries of those links
         self.gram = _Gram(links[:, self.rest], quadratic[self.rest][:, self.rest], len(first))
 
-    def factor(self, scaling: Array) -> SolveBoth:
+    def factor(self, scaling: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
         """A function from a and b to x and y, where D has the diagonal `scaling`."""
         solve = self._factor_sparse_rows(scaling)
         dense = self.dense
-        if not len(dense):
-            return solve
-        responses = [solve(np.zeros(len(scaling)), row) for row in self.dense_rows]
-        in_x, in_y = map(np.array, zip(*responses))
-        in_y[:, dense] = np.eye(len(dense))  # from x, its error would be multiplied by D
-        schur = np.diag(1 / scaling[dense]) + in_x @ self.dense_rows.T
+        rows = self.dense_rows
+        responses = np.reshape([solve(0 * scaling, row) for row in rows], rows.shape)
+        schur = np.diag(1 / scaling[dense]) + responses @ rows.T
 
         def solve_all(a: Array, b: Array) -> tuple[Array, Array]:
-            x, y = solve(a, b)
-            on_dense = np.linalg.solve(schur, a[dense] / scaling[dense] - self.dense_rows @ x)
-            y[dense] = 0
-            x += np.dot(on_dense, in_x)
-            y += np.dot(on_dense, in_y)
+            x = solve(a, b)
+            on_dense = np.linalg.solve(schur, a[dense] / scaling[dense] - rows @ x)
+            x += np.dot(on_dense, responses)
+            y = a - scaling * (self.sparse_rows @ x)
+            y[dense] = on_dense  # from x, its error would be multiplied by D
             return x, y
 
         return solve_all
 
-    def _factor_sparse_rows(self, scaling: Array) -> SolveBoth:
-        """The same, with the dense rows of G taken as zero."""
+    def _factor_sparse_rows(self, scaling: Array) -> Callable[[Array, Array], Array]:
+        """A function from a and b to x, with the dense rows of G taken as zero."""
         single = self.single
         rest = self.rest
         rows = self.single_rows
-        by_single = self.single_columns.T
         diagonal = self.bound_squares @ scaling + TINY
         coupling = scaling[rows] * self.coefficients
         pivots = diagonal[single] + coupling * self.coefficients
@@ -103,17 +98,14 @@ class NormalEquations:
         weights[rows] *= diagonal[single] / pivots
         solve_rest = self.gram.factor(weights[self.links], diagonal[rest])
 
-        def solve(a: Array, b: Array) -> tuple[Array, Array]:
+        def solve(a: Array, b: Array) -> Array:
             alone = (self.single_columns @ a + b[single]) / pivots  # if the rest of x were zero
             passed_on = a.copy()
             passed_on[rows] -= coupling * alone
             x = np.empty(len(b))
             x[rest] = in_rest = solve_rest(self.rest_columns @ passed_on + b[rest])
-            moved = self.rest_rows @ in_rest
-            x[single] = in_single = alone - coupling * moved[rows] / pivots
-            moved += by_single @ in_single
-            moved *= scaling
-            return x, a - moved
+            x[single] = alone - coupling * (self.partners @ in_rest) / pivots
+            return x
 
         return solve
 
@@ -143,7 +135,7 @@ class _Gram:
         self.quadratic = quadratic[entry_rows(self.upper), self.upper.indices]
         self.cholesky = Cholesky(self.upper)
 
-    def factor(self, weights: Array, diagonal: Array) -> Solve:
+    def factor(self, weights: Array, diagonal: Array) -> Callable[[Array], Array]:
         """A solve with P + GᵀDG + diagonal, under the least ridge at which it can be factored."""
         entries = self.quadratic.copy()
         _add_products(*self.sparse, weights, _pattern(self.upper), entries)
