@@ -78,6 +78,9 @@ IDENTIFIED_TRANSITIONS = 300_000
 EXACT_NOISE = 2_000_000
 # Rows of a convex fit's linear program. The simplex is the most exact, and past this the slowest.
 SIMPLEX_ROWS = 5000
+# Entries of a prior's second-order cones. The interior point takes 60 rows for each, so past this a
+# general solver is the quicker.
+FOLDED_ENTRIES = 300
 # Entries of the program for a robust policy. The simplex gives cleaner policies up to here.
 SIMPLEX_ENTRIES = 20_000
 # Up to so many entries, the rows of an optimality region are written out, however many the weights.

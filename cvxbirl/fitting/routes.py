@@ -61,7 +61,7 @@ def _has_few_weights(task: Task[Any]) -> bool:
 
 def _is_quadratic_program(task: Task[Any]) -> bool:
     is_linear = _is_convex(task) and task.objective.link.power == 1
-    return is_linear and task.prior.support.is_second_order
+    return is_linear and task.prior.support.curved_entries <= switches.FOLDED_ENTRIES
 
 
 ROUTES = (

@@ -149,15 +149,16 @@ class Support:
         return not (self.limits_sum or self.needs_solver)
 
     @property
-    def is_second_order(self) -> bool:
-        """Whether linear constraints and second-order cones express it, as they do a ball."""
+    def curved_entries(self) -> float:
+        """The total size of its second-order cones, such as a ball; infinite with other cones."""
         if not self.custom:
-            return True
+            return 0
         weights = cp.Variable(self.size)
         problem = cp.Problem(cp.Minimize(cp.sum(weights)), self.custom_constraints(weights))
         data = problem.get_problem_data("CLARABEL", solver_opts={})[0]
         cones = data["dims"]
-        return bool(cones.zero + cones.nonneg + sum(cones.soc) == len(data["b"]))
+        entries = sum(cones.soc)
+        return entries if cones.zero + cones.nonneg + entries == len(data["b"]) else np.inf
 
     @property
     def is_everything(self) -> bool:
