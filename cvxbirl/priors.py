@@ -17,7 +17,7 @@ from cvxbirl.model.checks import floats, positive
 from cvxbirl.model.features import Features
 from cvxbirl.model.labels import suggestion
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import EPSILON, Array, Sparse
 from cvxbirl.numerics.symmetric import row_blocks, triangular_root
 from cvxbirl.optimise.density import LogDensity
 from cvxbirl.optimise.lazy import cp
@@ -38,6 +38,9 @@ __all__ = [
 ]
 
 MAX_SHOWN = 6  # entries of a vector parameter in a prior's name
+# Features span a constant if least squares comes this near one, in so many iterations.
+SPANNED = 1e-12
+SPAN_ITERATIONS = 100
 
 
 class Prior(ABC):
@@ -310,8 +313,8 @@ def _spans_a_constant(rows: Sparse, sizes: Array) -> bool:
     """Whether some weights give every one of these rows a reward of 1."""
     scaled = rows @ sp.diags_array(1 / sizes)
     ones = np.ones(rows.shape[0])
-    weights = lsqr(scaled, ones, atol=1e-15, btol=1e-15, iter_lim=100)[0]
-    return bool(np.abs(scaled @ weights - 1).max() < 1e-12)
+    weights = lsqr(scaled, ones, atol=EPSILON, btol=EPSILON, iter_lim=SPAN_ITERATIONS)[0]
+    return bool(np.abs(scaled @ weights - 1).max() < SPANNED)
 
 
 def _short_root(rows: Sparse, centred: bool) -> Sparse:

@@ -24,18 +24,20 @@ from cvxbirl.optimise.space import WeightSpace
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.finite_values import no_finite_values
 
-MAX_INTERLINKED = 15_000  # states; the full factors of so many take 1.8 GB
+MAX_INTERLINKED = 15_000  # states; the full factors of so many take 1 GB
 # A value below this share of a return is as good as zero, and its gap is judged against that share.
 # A return is one reward times the horizon, taken as long enough for the solvers' own rounding.
-NEGLIGIBLE, LEAST_HORIZON, UNDISCOUNTED_HORIZON = 1e-4, 100, 1000
+NEGLIGIBLE = 1e-4
+LEAST_HORIZON = 100
+UNDISCOUNTED_HORIZON = 1000
 CANCELLED = 1e-5  # a value below this share of its terms has lost the digits that a gap needs
+SLIGHT_LEAD = 0.01  # of the tolerance: an answer must beat a zero reward by its gap and this
 
 
 def by_program(task: Task) -> Solution:
     """Hand the whole program to cvxpy, and try the next solver when an answer fails its check."""
-    return _solution(
-        task, partial(_whole, task, partial(polyhedral.maximise, solver=task.options.solver))
-    )
+    maximise = partial(polyhedral.maximise, solver=task.options.solver)
+    return _solution(task, partial(_whole, task, maximise))
 
 
 def by_interior_point(task: Task) -> Solution:
@@ -58,7 +60,8 @@ def by_cutting_planes(task: Task) -> Solution:
 def _whole(task: Task, maximise: Callable[[Concave, Polyhedral], BoundedMaximum]) -> BoundedMaximum:
     """The program over V and w together, with independent features if the prior allows that."""
     form: ConvexForm = task.objective
-    prior, features = task.prior, form.problem.features
+    prior = task.prior
+    features = form.problem.features
     _require_factors(form)
     basis = reduced_basis(form.reward_rows(), features.sizes) if prior.is_quadratic else None
     if basis and basis.columns.size and basis.is_enough_for(prior.root):
@@ -73,7 +76,9 @@ def _whole(task: Task, maximise: Callable[[Concave, Polyhedral], BoundedMaximum]
 def _maximum(
     task: Task, maximise: Callable[[Concave, Polyhedral], BoundedMaximum]
 ) -> BoundedMaximum:
-    form, target = task.objective, _target(task)
+    """The maximum of the program as it stands. Terms that cancel set a floor under its gap."""
+    form = task.objective
+    target = _target(task)
     # An empty prior has a message of its own.
     task.space.support.nearest(0 * target.unit, target.unit)
     function = Polyhedral.of(form.program, len(target.unit))
@@ -131,9 +136,11 @@ def _solution(task: Task, maximise: Callable[[], BoundedMaximum]) -> Solution:
 
 def _beats_zero(task: Task, answer: BoundedMaximum) -> bool:
     """Whether it does better than zero weights, and than its own part that changes no behaviour."""
-    form, prior, target = task.objective, task.prior, _target(task)
+    form = task.objective
+    prior = task.prior
     if form.oracle is None:
         return not form.is_zero(answer.weights)
+    target = _target(task)
     spread = task.space.spread
     null = task.space.null
     null_part = null @ (null.T @ (answer.weights * spread)) / spread
@@ -147,12 +154,8 @@ def _beats_zero(task: Task, answer: BoundedMaximum) -> bool:
             return -np.inf
 
     rivals = filter(prior.support.contains, (0 * null_part, null_part))
-    return (
-        answer.value
-        > max(map(value, rivals), default=-np.inf)
-        + answer.gap
-        + target.tolerance(answer.value) / 100
-    )
+    best_rival = max(map(value, rivals), default=-np.inf)
+    return answer.value > best_rival + answer.gap + SLIGHT_LEAD * target.tolerance(answer.value)
 
 
 def _require_factors(form: ConvexForm) -> None:

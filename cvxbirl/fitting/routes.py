@@ -18,6 +18,8 @@ from cvxbirl.likelihoods.objectives import Differentiable
 
 @dataclass(frozen=True)
 class Route:
+    """An optimiser, and the test of the tasks that it can take."""
+
     name: str  # as `Fit.route` records it
     suits: Callable[[Task[Any]], bool]
     run: Callable[[Task[Any]], Solution]
@@ -32,6 +34,7 @@ def _is_smooth(task: Task[Any]) -> bool:
 
 
 def _may_diverge(task: Task[Any]) -> bool:
+    """Whether some weights have no finite soft values."""
     return _is_smooth(task) and task.objective.soft and task.problem.mdp.discount == 1
 
 
@@ -48,6 +51,7 @@ def _is_kinked(task: Task[Any]) -> bool:
 
 
 def _is_planned(task: Task[Any]) -> bool:
+    """Whether a plan alone evaluates its convex program."""
     return _is_convex(task) and task.objective.oracle is not None
 
 
@@ -60,6 +64,7 @@ def _has_few_weights(task: Task[Any]) -> bool:
 
 
 def _is_quadratic_program(task: Task[Any]) -> bool:
+    """Whether it is one, once polyhedra stand in for the prior's few cones."""
     is_linear = _is_convex(task) and task.objective.link.power == 1
     return is_linear and task.prior.support.curved_entries <= switches.FOLDED_ENTRIES
 

@@ -170,7 +170,7 @@ class DecisionGapForm(Objective, ConvexForm):
         """Refuse a prior that keeps the lead below its floor, before a large program must."""
         support = prior.support
         corner = np.where(self.lead > 0, support.high, np.where(self.lead < 0, support.low, 0))
-        falls_short = self.lead @ corner < self.floor - rounding.OF_A_SOLVE
+        falls_short = bool(self.lead @ corner < self.floor - rounding.OF_A_SOLVE)
         if not falls_short and not support.is_box:
             unit = self.scales(prior)[0]
             support.nearest(0 * unit, unit)  # an empty prior has a message of its own

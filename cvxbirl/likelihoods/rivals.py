@@ -45,6 +45,7 @@ class Copies:
 
     @classmethod
     def of(cls, lessons: Lessons, rows: slice) -> Copies:
+        """Of these lessons, each with the pairs that its goal leaves open."""
         mdp = lessons.mdp
         goals, which = np.unique(lessons.goals[rows], return_inverse=True)
         is_open = np.concatenate(np.array([lessons.open_pairs(goal) for goal in goals])[which])

@@ -33,6 +33,7 @@ class Units:
 
     @classmethod
     def of(cls, problem: Problem) -> "Units":
+        """The problem's clusters, if it names enough of them, and otherwise its trajectories."""
         demos = problem.demos
         copies = problem.copies
         if demos is None or demos.clusters is None or demos.cluster.max() + 1 < FEWEST_CLUSTERS:

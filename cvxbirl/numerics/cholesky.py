@@ -315,11 +315,11 @@ def _solve(panels: Panels, factor: Array, order: Array, right: Array) -> Array:
         for i in range(height):
             local[i] = x[rows[first + i]]
         for back in range(columns[node + 1] - columns[node] - 1, -1, -1):
-            j = Index(back)
-            column = Index(starts[node]) + j * height
+            k = Index(back)
+            column = Index(starts[node]) + k * height
             known = 0.0
-            for i in range(j + Index(1), height):
+            for i in range(k + Index(1), height):
                 known += factor[column + i] * local[i]
-            row = rows[first + j]
-            solution[order[row]] = x[row] = local[j] = (local[j] - known) / factor[column + j]
+            row = rows[first + k]
+            solution[order[row]] = x[row] = local[k] = (local[k] - known) / factor[column + k]
     return solution

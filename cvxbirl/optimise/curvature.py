@@ -19,10 +19,12 @@ from cvxbirl.optimise.target import Evaluation, Target
 NEGATIVE = 1e-10  # a negative eigenvalue beyond this share of the largest is no rounding
 POWELL = 0.7  # the most of its curvature along a step that one BFGS update may take away
 CG_ACCURACY = 1e-3  # a truncated solve is still a direction of ascent
-CG_ITERATIONS = 500
+CG_ITERATIONS = 500  # the most in one solve
 
 
 class Curvature(Protocol):
+    """Products with H, and solves with H + damping·I."""
+
     def __matmul__(self, vectors: Array) -> Array: ...
 
     def solve(self, right: Array, damping: float) -> Array:
@@ -30,11 +32,10 @@ class Curvature(Protocol):
 
 
 def curvature_at(target: Target, point: Evaluation) -> Curvature:
-    return (
-        DenseCurvature.at(target, point)
-        if target.dense
-        else ProductCurvature(target, point.information, point.curvature)
-    )
+    """H at a point, written out or by its products, as the target asks."""
+    if target.dense:
+        return DenseCurvature.at(target, point)
+    return ProductCurvature(target, point.information, point.curvature)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +47,13 @@ class DenseCurvature:
 
     @classmethod
     def of(cls, matrix: Array) -> "DenseCurvature":
+        """From a symmetric matrix, with negative curvature taken as positive."""
         eigenvalues, axes = np.linalg.eigh(matrix)
         return cls(np.abs(eigenvalues), axes)
 
     @classmethod
     def at(cls, target: Target, point: Evaluation) -> "DenseCurvature":
+        """From the Hessian at a point, or from its stand-in if that is indefinite."""
         eigenvalues, axes = np.linalg.eigh(_with_density(target, point.information))
         if eigenvalues[0] < -NEGATIVE * eigenvalues[-1]:
             return cls.of(_with_density(target, point.curvature))
@@ -63,6 +66,7 @@ class DenseCurvature:
         return (self.axes / (self.eigenvalues + damping)) @ (self.axes.T @ right)
 
     def root(self, damping: float) -> Array:
+        """A matrix R with RᵀR = H + damping·I."""
         return (self.axes * np.sqrt(self.eigenvalues + damping)).T
 
     def flattened(self, move: Array, fall: Array) -> "DenseCurvature":
@@ -95,7 +99,9 @@ def _with_density(target: Target, matrix: Symmetric) -> Array:
 
 
 def _has_bounds(target: Target) -> bool:
-    density, movable = target.density, target.movable
+    """Whether the prior has limits or corners on any weight that it does not fix."""
+    density = target.density
+    movable = target.movable
     bounds = np.append(density.support.low[movable], density.support.high[movable])
     return not density.is_boxed_quadratic or bool(np.isfinite(bounds).any())
 
@@ -159,6 +165,7 @@ class ProductCurvature:
 
     @cached_property
     def _inverse(self) -> Product | None:
+        """The preconditioner in the weights, if either matrix offers one."""
         damping = sp.diags_array(self._damping * self.space.spread**2)
 
         def shift() -> Sparse:

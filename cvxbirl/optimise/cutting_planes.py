@@ -102,7 +102,7 @@ class _Search:
     def evaluate(self, weights: Array, accuracy: float) -> Plane | None:
         """Add the plane at these weights and return it, or else add a feasibility cut."""
         target = self.target
-        link = self.target.link
+        link = target.link
         try:
             f, plane = self.oracle(weights, accuracy / link.beta if link.power == 1 else 0)
         except OutsideDomain as outside:
@@ -119,8 +119,8 @@ class _Search:
     def master(self, radius: Array) -> _Proposal:
         """Solved for the step from the centre in units of the radius, with rows of size 1."""
         target = self.target
-        prior = self.target.prior
-        link = self.target.link
+        prior = target.prior
+        link = target.link
         centre = self.centre
         size = target.size(self.value)
         n_planes = len(self.planes)
@@ -159,7 +159,7 @@ class _Search:
     def answer(self, proposal: _Proposal, radius: Array) -> BoundedMaximum:
         """The master only proposes multipliers. The bound that they imply is worked out here."""
         target = self.target
-        link = self.target.link
+        link = target.link
         n_planes = len(self.planes)
         shares = proposal.multipliers.copy()
         rate = proposal.multipliers[:n_planes].sum()

@@ -37,7 +37,7 @@ class Damping:
         step = self._step(model)
         if step.gain <= tolerance and self._deserves_another_try(model, step, tolerance):
             self.value = self._least(model)
-            self._tries = self._tries + 1
+            self._tries += 1
             step = self._step(model)
         # Far from here a likelihood saturates, and its model says nothing.
         reach = np.sqrt(len(step.move)) + np.linalg.norm(model.here.x)
@@ -77,6 +77,7 @@ class Damping:
         return self._tries < UNDAMPED_TRIES or self.final_gap(model, step) > STALL * tolerance
 
     def _least(self, model: LocalModel) -> float:
+        """The least damping. It falls as the weights grow, since the curvature does."""
         return LEAST * self.size / (1 + model.here.x @ model.here.x)
 
     def _step(self, model: LocalModel) -> TrialStep:

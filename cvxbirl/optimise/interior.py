@@ -285,8 +285,7 @@ def _scaled(target: Concave, function: Polyhedral) -> tuple[QuadraticProgram, Sp
         sp.vstack([f_rows, prior_rows], format="csr"),
         np.append(f_right, prior_right),
     )
-    unscaled = size * from_f.T.tocsr()
-    unscaled.resize(len(function.right), len(program.right))
+    unscaled = size * (from_f.T @ sp.eye_array(len(f_right), len(program.right))).tocsr()
     return program, unscaled, size
 
 

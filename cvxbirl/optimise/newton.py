@@ -48,6 +48,7 @@ def newton(target: Target[E], start: Array, trace: Trace) -> Maximum[E] | None:
 
 
 def _model(target: Target[E], here: Iterate[E]) -> LocalModel:
+    """The quadratic model about an iterate, with its one plane."""
     curvature = curvature_at(target, here.point)  # first, so that its factors serve the gradient
     return LocalModel(target, here, curvature, target.gradient(here)[None], np.zeros(1))
 

@@ -152,7 +152,8 @@ class _Gram:
 
 
 def _pattern(matrix: Sparse) -> Pattern:
-    return tuple(each.astype(np.uint32) for each in (matrix.indptr, matrix.indices))
+    """With unsigned indices, which a compiled loop need not test."""
+    return matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32)
 
 
 @compiled

@@ -32,6 +32,7 @@ FEASIBLE = 1e-7  # a row's violation, relative to its terms, that is put down to
 # These two are multiples of `Concave.unit`, the size that each weight is likely to have.
 DRIFTED = 100  # larger weights may have slid along a direction in which the target is level
 FIRST_BOX = 3  # the radius of the first box that a search is kept within
+LEAST_RATE = 1e-300  # stands for a link's slope of zero, by which multipliers are divided
 # Each fold of a cone quarters its polyhedron's relative error, which this many make 1e-12.
 FOLDS = 20
 
@@ -240,7 +241,7 @@ class _Program:
         factor = self.link.size(self.size) / self.size
         multipliers = np.concatenate([np.ravel(rows.dual_value) for rows in self.rows])
         rate = 1 if self.link.power == 1 else np.ravel(self.constraints[-1].dual_value)[0]
-        return self.scales * solved(self.y), factor * multipliers, factor * max(rate, 1e-300)
+        return self.scales * solved(self.y), factor * multipliers, factor * max(rate, LEAST_RATE)
 
 
 def _best_answer(

@@ -28,7 +28,8 @@ NO_OVERLAP = 1e-14  # a unit direction whose squared part in the fixed weights i
 SAME_DIRECTION = 1e-7  # two directions are one if their cosine is within this of 1
 # Directions that differ by less than this are one. After a change of basis, independent ones can
 # differ in the eighth digit only, so the second figure holds there.
-INDEPENDENT, INDEPENDENT_IN_BASIS = 1e-6, 1e-13
+INDEPENDENT = 1e-6
+INDEPENDENT_IN_BASIS = 1e-13
 
 
 @dataclass(eq=False)
@@ -141,6 +142,7 @@ class WeightSpace:
         return free @ scipy.linalg.null_space(overlaps, NUDGE / largest)
 
     def _fills_the_ball(self, weights: Array) -> bool:
+        """Whether the limit Σ|w| <= 1 binds."""
         return self.support.unit_ball and np.abs(weights).sum() > 1 - TOUCHING
 
     def _blocked(self, weights: Array, gradient: Array) -> Array:

@@ -51,7 +51,7 @@ class LocalModel:
             SolverError: if no solver's step passes its check.
         """
         target = self.target
-        density = self.target.density
+        density = target.density
         free = self._free_step(damping)
         weights = self.here.weights + free.move / target.spread
         if density.is_boxed_quadratic and not target.cuts and density.support.contains(weights, 0):
@@ -103,7 +103,7 @@ class LocalModel:
     def _solver_step(self, damping: float, root: Array) -> TrialStep:
         """The step by cvxpy, for any prior. `root` is a square root of the damped curvature."""
         target = self.target
-        density = self.target.density
+        density = target.density
         centre = self.here.weights
         tolerance = target.tolerance(self.here.value)
         size = SOLVER_RANGE * tolerance
