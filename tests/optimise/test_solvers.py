@@ -21,8 +21,8 @@ def test_ctrl_c_inside_a_solver_is_passed_on(name, monkeypatch):
         return solve(*arguments, **options)
 
     monkeypatch.setattr(owner, "solve", interrupted)
-    rng, x = np.random.default_rng(0), cp.Variable(300)
-    misfit = cp.norm1(rng.standard_normal((600, 300)) @ x - rng.standard_normal(600))
+    rng, x = np.random.default_rng(0), cp.Variable(130)
+    misfit = cp.norm1(rng.standard_normal((260, 130)) @ x - rng.standard_normal(260))
     # A job in the background ignores the signal, which would lose it while the solver sets up.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
