@@ -34,10 +34,9 @@ TINY_MODEL = 128
 # Up to here, numpy and a factorisation cost less than loading compiled loops, a plan is exact,
 # and a remembered optimality region is met again often enough to keep.
 SMALL_MODEL = 1500
-# Up to here, one program with V or the flows in it is quicker than planes or mixtures of policies.
-ONE_PROGRAM_STATES = 1000
-# Past this, an interior point solves a reward set's program many times quicker than the simplex.
-SIMPLEX_STATES = 300
+# Up to here, a program with V in it is quicker than planes or a slow mixture of policies, even if
+# its factors are dense.
+DENSE_PROGRAM_STATES = 2500
 # States times goals, or the trajectories of `mmp`. Up to here, copies of a discounted model cost
 # less than loading the loops that solve for many at once.
 DISCOUNTED_CELLS = 5000
@@ -51,6 +50,9 @@ PRECONDITIONED_STATES = 300_000
 # Transitions. Up to here a general solver fits a convex method the quickest. At 10,000 states it
 # stops short.
 SMALL_PROGRAM = 5000
+# Pairs. Past this, an interior point solves a reward set's programs many times quicker than the
+# simplex, which repays loading the compiler.
+SIMPLEX_PAIRS = 1000
 # Transitions. Past this, the search for states that cannot stay for ever is compiled. A model so
 # large nearly always has the compiler loaded for planning.
 COMPILED_SEARCH = 10_000
@@ -81,8 +83,8 @@ SIMPLEX_ROWS = 5000
 # Entries of a prior's second-order cones. The interior point takes 60 rows for each, so past this a
 # general solver is the quicker.
 FOLDED_ENTRIES = 300
-# Entries of the program for a robust policy. The simplex gives cleaner policies up to here.
-SIMPLEX_ENTRIES = 20_000
+# Pairs times draws. Past this, the whole program for a robust policy would take gigabytes.
+DENSE_PROGRAM_ENTRIES = 30_000_000
 # Up to so many entries, the rows of an optimality region are written out, however many the weights.
 SMALL_MATRIX = 2_000_000
 # Multiplications in a factorisation, for each state. Past this, the factors of many policies at

@@ -40,6 +40,8 @@ from cvxbirl.regions.weight_set import WeightSet, has_choices, only_ties, suppor
 
 ByGoal = Mapping[int | None, ArrayLike]
 
+SMALL_SLACK = 1e-3  # of a value within the prior; a solver resolves a larger one without zooming in
+
 
 class NearSet(WeightSet):
     """The weights under which the expert loses at most `slack`. `RewardSet.near` makes one.
@@ -78,13 +80,18 @@ class NearSet(WeightSet):
             )
         else:
             self._shortfall = shortfall(task.features, task.start, seen, self.slack, scale)
-        space = replace(space, scales=(self.slack / scale.horizon,))
+        # The set may be as small as the slack, and then the search must begin at that scale.
+        effect = self.slack / scale.horizon
+        if effect < SMALL_SLACK * scale.reward(space.boxes[0]):
+            space = replace(space, scales=(effect,))
         self._set = Polyhedron(self._shortfall, space, np.ones(1, bool))
 
     @cached_property
     @needs_memory("searching the reward set", "features or states")
     def least_slack(self) -> float:
         """The smallest slack at which the set is not empty. It is 0 if the prior allows zero."""
+        if self._set.space.surely_contains(np.zeros(len(self.features))):
+            return 0.0
         least = self._shortfall.least_at(self._best_fit)
         return least if least > FEASIBLE * self._value_size(self._best_fit) else 0.0
 
@@ -199,10 +206,13 @@ class NearSet(WeightSet):
         return Regret(own, visits).greatest(self._set)[0] if own.bounds_values else np.inf
 
     def _least_bound(self) -> tuple[float, Extremum | None]:
-        """The least `_regret` of any policy and, if it is finite, the answer that proves it."""
+        """The least `_regret` of any policy, with the answer that proves it.
+
+        There is none if the bound is infinite, or if the expert's own policy has it.
+        """
         own = self._shortfall
         if isinstance(own, Shortfall):
-            return self.slack - self.least_slack, self._best_fit
+            return self.slack - self.least_slack, self._best_fit if self.least_slack else None
         return Regret(own, None).greatest(self._set) if own.bounds_values else (np.inf, None)
 
     def _value_size(self, answer: Extremum) -> float:

@@ -29,7 +29,7 @@ from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix
 from cvxbirl.regions.polyhedron import VIOLATION, Cut, Extremum, Margins, Polyhedron, multipliers
 from cvxbirl.regions.search_space import SearchBox, SearchSpace
-from cvxbirl.regions.shortfall import PolicyCut, Scale, value_solvers
+from cvxbirl.regions.shortfall import PolicyCut, Scale, outgrows_simplex
 from cvxbirl.regions.visits import replan
 
 MAX_WIDE_STATES = 10_000  # the factors of a program on a wide model are dense in the states
@@ -43,7 +43,8 @@ CEILING_ROOM = 1e-11  # of the ceiling: where V* reaches it, rounding must not p
 def value_ceiling(features: Features, space: SearchSpace) -> Array:
     """(S,): the values if each pair had the greatest reward that a bounded prior allows it.
 
-    They are infinite if, at discount 1, a loop would then gain.
+    They are infinite if, at discount 1, a loop would then gain, or an episode last so long that
+    its value is beyond double precision.
     """
     mdp = features.mdp
     matrix = features.matrix
@@ -54,7 +55,7 @@ def value_ceiling(features: Features, space: SearchSpace) -> Array:
         greatest = np.minimum(greatest, corners.max(axis=1).toarray().ravel())
     try:
         values = optimise(mdp, greatest.reshape(mdp.shape))[0]
-    except UnboundedError:
+    except (UnboundedError, SolverError):
         return np.full(mdp.n_states, np.inf)
     return values + CEILING_ROOM * np.abs(values).max()
 
@@ -92,7 +93,7 @@ class SeenShortfall:
         self.features = features
         self.slack = slack
         self.scale = scale
-        self.solvers = value_solvers(mdp)
+        self.is_large = outgrows_simplex(mdp)
         # From here on, arrays cover the available pairs and the states that are not terminal.
         pairs = np.flatnonzero(mdp.available)
         self.bellman = slack_matrix(mdp)[pairs]
@@ -224,7 +225,7 @@ class Regret:
 
     def __init__(self, shortfall: SeenShortfall, visits: Array | None) -> None:
         self.shortfall = shortfall
-        self.solvers = shortfall.solvers
+        self.is_large = shortfall.is_large
         self._mdp = shortfall.features.mdp
         self._visits = None if visits is None else visits[self._mdp.available]
         self._unit = 1.0

@@ -19,7 +19,7 @@ from cvxbirl.model import graph
 from cvxbirl.model.features import Features
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import SIMPLEX_FIRST, solved
+from cvxbirl.optimise.solvers import solved
 from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.gradients import Region
 from cvxbirl.planning.width import is_narrow
@@ -59,7 +59,7 @@ class PolicySlacks(ABC):
     """
 
     spread: Array
-    solvers: tuple[str, ...] = SIMPLEX_FIRST
+    is_large = False
 
     def __init__(self, features: Features, policy: Array) -> None:
         self.features = features

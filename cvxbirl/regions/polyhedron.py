@@ -8,10 +8,11 @@ empty only on such a bound, and a value infinite only on a checked ray.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import scipy.sparse as sp
@@ -19,16 +20,28 @@ import scipy.sparse as sp
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import Extended, Relaxation, constraint_generation, solved
+from cvxbirl.optimise.solvers import (
+    INTERIOR_FIRST,
+    SIMPLEX_FIRST,
+    Extended,
+    Relaxation,
+    constraint_generation,
+    solved,
+)
 from cvxbirl.regions.search_space import SearchBox, SearchSpace
+
+if TYPE_CHECKING:
+    from cvxbirl.optimise.linear_programs import CompiledPrograms
 
 # All are shares of the size of the terms in question.
 FEASIBLE = 1e-9  # ten times what the solvers are asked for; a thinner margin is a tie
 VIOLATION = 1e-8  # the most by which an accepted answer misses an inequality
 GAP = 1e-7  # the most by which it misses its bound
+GOAL_GAP = 1e-8  # where an interior point first offers an answer for a goal
 RAY_GAIN = 1e-6  # a direction that gains less may owe that to its violations
 DUST = 1e-11  # a solver's zero
 EDGE = 0.99  # of a box: beyond it, the box may be what holds an answer back
+REMEMBERED = 100  # answers; one that lies on a bound of the prior settles that end of a range
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +58,7 @@ class Inequalities(Protocol):
     """n concave slacks that zero weights meet. A solver sees each divided by its length."""
 
     strict: Array  # (n,) mask of those that can be above zero; the others are halves of equations
-    solvers: tuple[str, ...]  # in the order that suits the program
+    is_large: bool  # all are posed at once, in a linear program that suits a sparse interior point
 
     def lengths(self, box: SearchBox) -> Array:
         """The size of each slack within a box."""
@@ -87,12 +100,40 @@ _Goal = Callable[["cp.Variable"], "cp.Expression"]
 
 
 @dataclass(frozen=True, eq=False)
+class _Program:
+    """The inequalities and the prior within a box, posed in cvxpy."""
+
+    box: SearchBox
+    step: cp.Variable
+    margins: Margins
+    constraints: list[cp.Constraint]
+    cut: Callable[[], Cut | None]  # from their multipliers, once they are solved
+
+    def objective(self, goal: _Goal | None) -> cp.Expression:
+        """The goal in this program's variables. No goal means the margin."""
+        return goal(self.step) if goal else self.margins.margin
+
+    @cached_property
+    def linear(self) -> CompiledPrograms:
+        """The constraints, compiled for the package's own interior point."""
+        from cvxbirl.optimise.linear_programs import CompiledPrograms  # it loads the compiler
+
+        return CompiledPrograms(self.constraints)
+
+
+@dataclass(frozen=True, eq=False)
 class Polyhedron:
     """The weights in `space` that meet the inequalities under `mask`."""
 
     inequalities: Inequalities
     space: SearchSpace
     mask: Array
+    _programs: dict[SearchBox, _Program] = field(default_factory=dict, init=False, repr=False)
+    _found: deque[Extremum] = field(default_factory=partial(deque, maxlen=REMEMBERED), init=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        """cvxpy knows a variable by a number, which in another process may be another's."""
+        return vars(self) | {"_programs": {}}
 
     @cached_property
     def member(self) -> Extremum:
@@ -137,7 +178,10 @@ class Polyhedron:
         return next(self._answers(box, None, margins), self.centre)
 
     def most(self, slope: Array) -> float:
-        """The greatest slope·w over a set that is not empty; infinite if it has a rising ray."""
+        """The greatest slope·w over a set that is not empty; infinite if it has a rising ray.
+
+        The figure is an upper bound, the prior's or a cut's, that checked weights all but reach.
+        """
         free = slope * ~self.space.is_fixed
         if not free.any():
             return float(slope @ self.member.weights)
@@ -148,11 +192,23 @@ class Polyhedron:
         def goal(box: SearchBox) -> _Goal:
             return lambda step: free * box.unit / size(box) @ step
 
+        def allowed(answer: Extremum) -> float:
+            return GAP * np.abs(free) @ np.abs(answer.weights) + FEASIBLE * size(answer.box)
+
+        corner = self.space.corner(free, self.member.weights)
+
+        def is_cornered(answer: Extremum) -> bool:
+            return bool(free @ (corner - answer.weights) <= allowed(answer))
+
+        if any(map(is_cornered, self._found)):
+            return float(slope @ corner)
         for count, answer in enumerate(self._search(goal, None, self.member.box)):
-            scaled = free / size(answer.box)
-            allowed = GAP * np.abs(scaled) @ np.abs(answer.weights) + FEASIBLE
-            if self._gap(answer, scaled) <= allowed:
-                return float(slope @ answer.weights)
+            self._found.append(replace(answer, cut=None))
+            if is_cornered(answer):
+                return float(slope @ corner)
+            gap = self._gap(answer, free / size(answer.box))
+            if gap * size(answer.box) <= allowed(answer):
+                return float(slope @ answer.weights + (gap * size(answer.box) if gap > DUST else 0))
             if count == 0 and self._has_rising_ray(free, answer.weights):
                 return np.inf
         raise self._failure()
@@ -220,34 +276,64 @@ class Polyhedron:
 
     def _answers(self, box: SearchBox, goal: _Goal | None, margins: Margins) -> Iterator[Extremum]:
         """Each solver's answer within a box, if it is feasible. No goal means the margin."""
-        space = self.space
-        inequalities = self.inequalities
-        step = cp.Variable(len(box.unit))
-        prior, prior_cut = _pose_support(space, box, step)
-        prior.append(margins.margin == 0 if goal else margins.margin <= 1)
-        objective = goal(step) if goal else margins.margin
-
-        def check(read_cut: Callable[[], Cut | None]) -> Extremum | None:
-            moves = np.where(np.abs(solved(step)) > DUST, solved(step), 0)
-            weights = space.project(box.centre + box.unit * moves)
-            violations = inequalities.violations(box, weights, margins)
-            if inequalities.admit(violations):
-                raise Extended
-            missed = space.rows.violations(weights) / space.rows.lengths(box.span)
-            worst = max(violations.max(initial=0), missed.max(initial=0))
-            if not (worst <= VIOLATION and space.rest.contains(weights)):
-                return None
-            cut = read_cut()
-            margin = float(solved(margins.margin))
-            return Extremum(weights, margin, box, cut and prior_cut(cut), margins.rates)
+        if self.inequalities.is_large and not self.space.rest.custom:
+            yield from self._interior_answers(box, goal, margins)
 
         def pose() -> Relaxation[Extremum]:
-            constraints, read_cut = inequalities.pose(box, step, margins)
-            return Relaxation(
-                objective, [*prior, *constraints], partial(check, read_cut), inequalities.solvers
-            )
+            program = self._pose(box, margins, at_zero=goal is not None)
+            check = partial(self._check, program)
+            solvers = INTERIOR_FIRST if self.inequalities.is_large else SIMPLEX_FIRST
+            return Relaxation(program.objective(goal), program.constraints, check, solvers)
 
-        return constraint_generation(pose)
+        yield from constraint_generation(pose)
+
+    def _interior_answers(
+        self, box: SearchBox, goal: _Goal | None, margins: Margins
+    ) -> Iterator[Extremum]:
+        """Those of the package's own interior point. All goals in a box share one program."""
+        if goal is None:
+            program = self._pose(box, margins, at_zero=False)
+        elif box in self._programs:
+            program = self._programs[box]
+        else:
+            program = self._programs[box] = self._pose(box, margins, at_zero=True)
+        gap = GOAL_GAP if goal else DUST
+        for _ in program.linear.candidates(program.objective(goal), gap, goal is not None):
+            if answer := self._check(program):
+                yield answer
+
+    def _pose(self, box: SearchBox, margins: Margins, at_zero: bool) -> _Program:
+        """The program in a box, with the margin held at zero or else free to rise to 1."""
+        step = cp.Variable(len(box.unit))
+        prior, with_prior = _pose_support(self.space, box, step)
+        prior.append(margins.margin == 0 if at_zero else margins.margin <= 1)
+        constraints, read_cut = self.inequalities.pose(box, step, margins)
+
+        def cut() -> Cut | None:
+            found = read_cut()
+            return found and with_prior(found)
+
+        return _Program(box, step, margins, [*prior, *constraints], cut)
+
+    def _check(self, program: _Program) -> Extremum | None:
+        """The solved weights, if they are feasible.
+
+        Raises:
+            Extended: if they violate inequalities that the program lacked.
+        """
+        space = self.space
+        box = program.box
+        margins = program.margins
+        step = solved(program.step)
+        weights = space.project(box.centre + box.unit * np.where(np.abs(step) > DUST, step, 0))
+        violations = self.inequalities.violations(box, weights, margins)
+        if self.inequalities.admit(violations):
+            raise Extended
+        missed = space.rows.violations(weights) / space.rows.lengths(box.span)
+        worst = max(violations.max(initial=0), missed.max(initial=0))
+        if not (worst <= VIOLATION and space.rest.contains(weights)):
+            return None
+        return Extremum(weights, float(solved(margins.margin)), box, program.cut(), margins.rates)
 
     def _reduced(self, cut: Cut, slope: Array) -> Array:
         """The slope of the Lagrangian, slope + cut.slope, less what is only rounding."""

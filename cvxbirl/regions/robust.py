@@ -94,7 +94,7 @@ def robust_policy(
         if (reached & ~mdp.ends).any():
             model = mdp.restricted(mdp.available & reached[:, None])
             features = Features(model, features.matrix, False, features.names)
-    risk = Risk(max((1 - level) * len(weights), 1), mean_share)
+    risk = Risk(len(weights), max((1 - level) * len(weights), 1), mean_share)
     policy, returns, gap = Search(features, mdp.start, weights, offsets, risk).run()
     policy = or_else(policy, mdp.uniform_policy)
     return RobustPolicy(frozen(policy), risk.cvar(returns), float(returns.mean()), level, gap)

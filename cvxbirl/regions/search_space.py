@@ -125,11 +125,14 @@ class SearchSpace:
         """The weights without the traces of infeasibility that a solver leaves."""
         return self.support.project(self.rest.project(weights))
 
+    def corner(self, slope: Array, weights: Array) -> Array:
+        """These weights, each moved to the bound towards which slope·w rises."""
+        return np.where(slope > 0, self.rest.high, np.where(slope < 0, self.rest.low, weights))
+
     def rise(self, slope: Array, weights: Array) -> float:
         """The most that slope·w can rise from these weights within `rest`."""
         rest = self.rest
-        corner = np.where(slope > 0, rest.high, np.where(slope < 0, rest.low, weights))
-        in_bounds = float(slope @ (corner - weights))
+        in_bounds = float(slope @ (self.corner(slope, weights) - weights))
         if rest.custom and in_bounds > 0:  # no closed form, so a program of its own
             unit = np.abs(self.outline).max(axis=0)
             unit = np.where(np.isfinite(unit) & (unit > 0), unit, 1 / self.spread)

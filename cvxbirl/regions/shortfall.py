@@ -24,7 +24,7 @@ from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import INTERIOR_FIRST, SIMPLEX_FIRST, solved
+from cvxbirl.optimise.solvers import solved
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix, value_upper_bound
@@ -56,9 +56,9 @@ class Scale:
         return self.horizon * self.reward(box)
 
 
-def value_solvers(mdp: MDP) -> tuple[str, ...]:
-    """In the order that suits a program with a variable for each state."""
-    return INTERIOR_FIRST if mdp.n_states > switches.SIMPLEX_STATES else SIMPLEX_FIRST
+def outgrows_simplex(mdp: MDP) -> bool:
+    """Whether a program with an inequality for each pair suits an interior point."""
+    return bool(mdp.available.sum() > switches.SIMPLEX_PAIRS)
 
 
 def shortfall(
@@ -68,7 +68,7 @@ def shortfall(
     mdp = features.mdp
     planes = (
         len(features) <= switches.FEW_WEIGHTS
-        and mdp.n_states > switches.ONE_PROGRAM_STATES
+        and mdp.n_states > switches.DENSE_PROGRAM_STATES
         and not is_narrow(mdp)
     )
     return (_Planes if planes else _ValueProgram)(features, start, expert, slack, scale)
@@ -78,7 +78,7 @@ class Shortfall(ABC):
     """The inequality, for α = `start` and V^E = `expert`·R. It is an `Inequalities`."""
 
     strict = np.ones(1, bool)
-    solvers: tuple[str, ...] = SIMPLEX_FIRST
+    is_large = False
 
     def __init__(
         self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
@@ -157,7 +157,7 @@ class _ValueProgram(Shortfall):
         self, features: Features, start: Array, expert: Array, slack: float, scale: Scale
     ) -> None:
         super().__init__(features, start, expert, slack, scale)
-        self.solvers = value_solvers(features.mdp)
+        self.is_large = outgrows_simplex(features.mdp)
 
     def pose(
         self, box: SearchBox, step: cp.Variable, margins: Margins

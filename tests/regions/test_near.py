@@ -19,10 +19,10 @@ Box = cb.priors.Box
 @pytest.fixture(params=["simplex", "interior point", "planes"])
 def form(request, monkeypatch):
     if request.param == "planes":
-        monkeypatch.setattr(switches, "ONE_PROGRAM_STATES", 0)
+        monkeypatch.setattr(switches, "DENSE_PROGRAM_STATES", 0)
         monkeypatch.setattr(shortfall, "is_narrow", lambda mdp: False)
     elif request.param == "interior point":
-        monkeypatch.setattr(switches, "SIMPLEX_STATES", 0)
+        monkeypatch.setattr(switches, "SIMPLEX_PAIRS", 0)
 
 
 def totals(problem, policy):

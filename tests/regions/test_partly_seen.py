@@ -9,7 +9,8 @@ from oracles import dense, feature_array, random_actions, random_mdp
 from scipy.optimize import linprog
 
 import cvxbirl as cb
-from cvxbirl.regions import partly_seen
+from cvxbirl import switches
+from cvxbirl.regions import partly_seen, polyhedron
 
 CASES = int(os.environ.get("CVXBIRL_CASES", 4))
 Box = cb.priors.Box
@@ -31,8 +32,11 @@ def regret(problem, weights, policy):
     return problem.start @ cb.plan(mdp, reward).values - earned
 
 
+@pytest.mark.parametrize("interior", [False, True])
 @pytest.mark.parametrize("seed", range(CASES))
-def test_every_query_agrees_with_a_dense_program(seed):
+def test_every_query_agrees_with_a_dense_program(seed, interior, monkeypatch):
+    if interior:
+        monkeypatch.setattr(switches, "SIMPLEX_PAIRS", 0)
     rng, discount = np.random.default_rng(seed), [0.9, 1, 0, 0.999][seed % 4]
     mdp = random_mdp(rng, 6, 3, discount, terminal=int(discount == 1), gaps=False)
     mdp = mdp.replace(initial=mdp.start)
@@ -186,3 +190,42 @@ def test_a_huge_feature_where_nobody_was_seen_may_be_a_prize(prize):
     rewards = cb.RewardSet.near(problem, 0.5, Box(-1, 1))
     # The worst regret is prize + 1, at a weight of 1.
     assert prize + 1 <= rewards.worst_regret([0, 0, 0]) <= prize + 1.5
+
+
+@pytest.mark.parametrize(
+    ("expert", "slack", "prior"),
+    [
+        ("soft", 0.3, Box(-1, 1)),
+        ("soft", 1, cb.priors.Simplex()),
+        ("soft", 0.3, cb.priors.Simplex(signed=True)),
+        ("soft", 1.5, Box([1, -1, -1], 1)),
+        ("optimal", 0, Box(-1, 1)),
+    ],
+    ids=str,
+)
+def test_the_interior_point_needs_no_other_solver_for_the_ranges(expert, slack, prior, monkeypatch):
+    mdp = cb.worlds.gridworld(6, 0.9, rng=0).mdp
+    features = np.random.default_rng(0).random((36, 3))
+    world = cb.Problem(mdp, None, features, reward=features @ [1, 0.5, 0])
+    rewards = cb.RewardSet.near(cb.worlds.demonstrate(world, 6, 6, expert, rng=0), slack, prior)
+    weights = cp.Variable(3)
+    constraints = rewards.constraints(weights)
+    expected = [
+        [cp.Problem(way(each), constraints).solve("HIGHS") for way in (cp.Minimize, cp.Maximize)]
+        for each in weights
+    ]
+    monkeypatch.setattr(rewards._shortfall, "is_large", True)
+    monkeypatch.delattr(polyhedron, "constraint_generation")
+    assert rewards.is_partial
+    np.testing.assert_allclose(rewards.ranges(), expected, atol=1e-6)
+
+
+def test_a_ceiling_beyond_double_precision_counts_as_none():
+    """Every policy ends, but one that is paid for each step puts the end off for 1e40 steps."""
+    place = np.arange(40)
+    moves = np.zeros((40, 2, 40))
+    for action, up in enumerate((0.1, 0.9)):
+        moves[place, action, np.minimum(place + 1, 39)] = up
+        moves[place, action, np.maximum(place - 1, 0)] = 1 - up
+    problem = cb.Problem(cb.MDP(moves, 1, terminal=[0]), [[(1, 0)]], np.ones((40, 2, 1)))
+    assert cb.RewardSet.near(problem, 0.1, Box(-1, 1)).ranges()[0, 0] == -1

@@ -41,11 +41,13 @@ def test_a_reward_set_answers_alike_after_pickling(problem, prior, sparse, monke
         assert copy.widest_margin()[1] == pytest.approx(margin, abs=1e-6)
 
 
-@pytest.mark.parametrize("form", ["program", "planes", "partly seen"])
+@pytest.mark.parametrize("form", ["program", "planes", "partly seen", "interior point"])
 def test_a_near_set_answers_alike_after_pickling(problem, form, monkeypatch):
     if form == "planes":
-        monkeypatch.setattr(switches, "ONE_PROGRAM_STATES", 0)
+        monkeypatch.setattr(switches, "DENSE_PROGRAM_STATES", 0)
         monkeypatch.setattr(shortfall, "is_narrow", lambda mdp: False)
+    if form == "interior point":
+        monkeypatch.setattr(switches, "SIMPLEX_PAIRS", 0)
     if form == "partly seen":
         problem = cb.worlds.demonstrate(cb.worlds.machine_replacement(8), 1, 2, "soft", rng=0)
     else:

@@ -1,13 +1,14 @@
 import os
 from types import SimpleNamespace
 
+import cvxpy as cp
 import numpy as np
 import pytest
 from oracles import all_policies, dense, random_actions, random_mdp
 from scipy.optimize import linprog
 
 import cvxbirl as cb
-from cvxbirl import switches
+from cvxbirl.regions import cvar
 from cvxbirl.regions.robust import bound_of, regrets, robust_policy
 
 CASES = int(os.environ.get("CVXBIRL_CASES", 8))
@@ -46,13 +47,11 @@ def test_the_published_occupancies_of_brown_niekum_and_petrik():
     assert keep == pytest.approx([7.4733, 3.3531, 1.5701, 0], abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "limits", [[], ["SIMPLEX_ENTRIES"], ["ONE_PROGRAM_STATES", "SIMPLEX_ENTRIES"]], ids=str
-)
+@pytest.mark.parametrize("eager", [{}, {"BOLD_ROUNDS": 0}, {"PATIENCE": 1}], ids=str)
 @pytest.mark.parametrize("seed", range(CASES))
-def test_no_mixture_of_policies_does_better(seed, limits, monkeypatch):
-    for limit in limits:  # so that a small case takes the way of a large one
-        monkeypatch.setattr(switches, limit, 0)
+def test_no_mixture_of_policies_does_better(seed, eager, monkeypatch):
+    for name, value in eager.items():  # so that an easy case takes the way of a hard one
+        monkeypatch.setattr(cvar, name, value)
     mdp, features, weights, every = small_case(seed)
     rng = np.random.default_rng(seed)
     tail, share = rng.choice([1, 4, 10, 40]), rng.choice([0, 0, 0.3, 1])
@@ -145,3 +144,29 @@ def test_draws_from_trips_need_a_model_with_one_goal():
     one = roads.mdp.without(states=roads.mdp.terminal[1:])
     best = one.start @ cb.plan(one, fit.reward).values
     assert robust_policy(one, draws).mean == pytest.approx(best)
+
+
+@pytest.mark.parametrize("discount", [0.9, 1])
+@pytest.mark.parametrize("posed", [20, 500])
+def test_draws_of_pure_noise_agree_with_the_program_in_flows(discount, posed, monkeypatch):
+    monkeypatch.setattr(cvar, "POSED_DRAWS", posed)
+    monkeypatch.setattr(cvar, "PATIENCE", 5)
+    rng = np.random.default_rng(0)
+    mdp = random_mdp(rng, 40, 3, discount, terminal=int(discount == 1), gaps=False)
+    rewards = rng.standard_normal((60, *mdp.shape)) - 2 * (discount == 1)
+    baseline = cb.occupancy(mdp, mdp.uniform_policy)
+    flows = cp.Variable(mdp.shape)
+    gains = rewards.reshape(60, -1) @ cp.vec(flows - baseline, order="C")
+    goal = 0.2 * cp.mean(gains) + 0.8 * cp.sum_smallest(gains, 6) / 6
+    best = cp.Problem(cp.Maximize(goal), cb.occupancy_region(mdp, flows)).solve("HIGHS")
+    found = robust_policy(mdp, rewards, 0.9, 0.2, mdp.uniform_policy)
+    assert 0.2 * found.mean + 0.8 * found.cvar == pytest.approx(best, abs=1e-6)
+
+
+def test_loops_that_gain_only_together_are_unbounded():
+    moves = np.zeros((2, 3, 2))
+    moves[1, 0, 0] = moves[1, 1:, 1] = 1
+    rewards = np.zeros((2, 2, 3))
+    rewards[:, 1, 1:] = [2, -1], [-1, 2]
+    with pytest.raises(cb.UnboundedError, match="gains for ever"):
+        robust_policy(cb.MDP(moves, 1, terminal=[0]), rewards, level=1)
