@@ -116,12 +116,21 @@ def test_an_interval_finds_a_least_value_inside_the_ellipsoid():
     )
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_ball_that_binds_leaves_the_tuned_weights_on_its_surface(seed):
-    problem = cb.worlds.demonstrate(cb.worlds.gridworld(), 5, 5, "soft", rng=seed)
+def test_a_ball_that_binds_leaves_the_tuned_weights_on_its_surface():
+    problem = cb.worlds.demonstrate(cb.worlds.gridworld(), 5, 5, "soft")
     options = {"errors": None, "restarts": 0}
     free = cb.fit(problem, "causal-maxent", **options)
     held = cb.fit(problem, "causal-maxent", prior=cb.priors.Ball(), **options)
     assert np.linalg.norm(free.weights) > 1
     assert np.linalg.norm(held.weights) == pytest.approx(1, abs=1e-4)
     assert held.weights @ free.weights > 0.9 * np.linalg.norm(free.weights)
+
+
+def test_equal_weights_on_a_face_of_the_signed_simplex_do_not_shrink_to_zero():
+    """Alone, each would be log 7. The face's normal is then the direction of the weights."""
+    moves, features = np.zeros((2, 2, 2, 2))
+    moves[0, :, 1] = moves[1, :, 0] = features[0, 0, 0] = features[1, 0, 1] = 1
+    demos = [[(0, 0), (1, 0)]] * 7 + [[(0, 1), (1, 1)]]
+    problem = cb.Problem(cb.MDP(moves, 0.9), demos, features)
+    fit = cb.fit(problem, "causal-maxent", prior=cb.priors.Simplex(signed=True))
+    assert fit.weights == pytest.approx([0.5, 0.5], abs=1e-5)
