@@ -61,21 +61,20 @@ def test_every_method_recovers_the_gridworld_from_a_flawless_expert(seed):
             assert likeliest[problem.counts > 0].all()
 
 
-@pytest.mark.parametrize("errors", ["scores", "hessian", "clustered"])
-def test_95_percent_intervals_cover_the_truth_about_that_often(errors):
+@pytest.fixture(scope="module")
+def repeated_samples():
     world = random_problem(3, features=2)
+    return [cb.worlds.demonstrate(world, 60, 10, "soft", rng=seed) for seed in range(150)]
+
+
+@pytest.mark.parametrize("errors", ["scores", "hessian", "clustered"])
+def test_95_percent_intervals_cover_the_truth_about_that_often(errors, repeated_samples):
+    world = repeated_samples[0]
     truth = np.linalg.lstsq(
         feature_array(world)[world.mdp.available], world.reward[world.mdp.available]
     )[0]
-    fits = [
-        cb.fit(
-            cb.worlds.demonstrate(world, 60, 10, "soft", rng=seed),
-            "causal-maxent",
-            errors=errors,
-            restarts=0,
-        )
-        for seed in range(150)
-    ]
+    options = {"errors": errors, "restarts": 0}
+    fits = [cb.fit(problem, "causal-maxent", **options) for problem in repeated_samples]
     assert (
         0.91
         <= np.mean([np.abs(fit.weights - truth) <= 1.96 * fit.standard_errors for fit in fits])
@@ -108,7 +107,8 @@ def test_fixing_one_weight_identifies_the_others():
 
 @pytest.mark.parametrize("method", ASCENTS)
 def test_scale_sign_and_length_cause_no_overflow_and_no_early_stop(method):
-    problem = random_problem(1, count=1, horizon=10_000, gaps=False)
+    # Paths cost time for each step, and 2,000 steps already have more of them than a float holds.
+    problem = random_problem(1, count=1, horizon=2000 if method == "maxent" else 10_000, gaps=False)
     features, plain = feature_array(problem), cb.fit(problem, method)
     for scale in (1e5, 1e-5, np.array([1e5, 1, 1e-5])):
         fit = cb.fit(problem.replace(features=features * scale), method)
