@@ -213,6 +213,17 @@ class SoftmaxPoint(ChoicePoint):
     objective: SoftmaxChoices
 
     @cached_property
+    def information(self) -> Symmetric:
+        """If the agent's own policy is the softmax, the two terms are one sum over the pairs."""
+        if self.objective.agent != Soft():
+            return super().information
+        policy = self.valuation.policy
+        states = self.visited.states
+        amounts = self._second_derivative
+        amounts[states] += policy[states] * (self.counts @ np.ones(policy.shape[1]))[:, None]
+        return QVariance.of(self.region, self.objective.everywhere, amounts, policy)
+
+    @cached_property
     def log_odds(self) -> Symmetric:
         mdp = self.region.features.mdp
         amounts = self.objective.beta**2 * mdp.available / mdp.available.sum()
@@ -255,11 +266,11 @@ class SoftmaxPoint(ChoicePoint):
             demos.weights,
         )
 
-    def among(self, copies: Array) -> ChoicePoint:
-        """The likelihood of so many copies of each trajectory instead, from the same plan."""
+    def among(self, copies: Array) -> Point:
+        """From the same plan, the value and derivatives for so many copies of each trajectory."""
         objective = copy(self.objective)
         objective.counts = (copies @ self.objective.taken_by_trajectory).reshape(self.counts.shape)
-        return ChoicePoint(objective, self.valuation)
+        return SoftmaxPoint(objective, self.valuation)
 
     def transition_slopes(self, weights: Array) -> Array:
         """The slope in each stored transition of the stacked model, at this point's weights.
