@@ -20,12 +20,13 @@ from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.bundle import bundle
 from cvxbirl.optimise.concave import OutsideDomain
 from cvxbirl.optimise.newton import newton
-from cvxbirl.optimise.target import Maximum, Target
+from cvxbirl.optimise.target import FLOOR, Maximum, Target
 
 SMOOTH_TOLERANCE = 1e-10  # the promised gain, relative to the objective, at which to stop
 KINKED_TOLERANCE = 1e-8  # likewise, for each weight
 MAX_KINKED_TOLERANCE = 1e-5
 BARRIER_TOLERANCE = 1e-6  # closer to the edge, episodes are too long for a double
+BARRIER_CLIMB = 1e-8  # the tolerance of the climb under each barrier
 # A climb stops when a typical decision has these log-odds, or ever closer ties would draw the
 # weights on for ever. From SHARP up, the task may say that there is no need to go on.
 NOISELESS = 3e4
@@ -33,6 +34,8 @@ SHARP = 100
 SHRINKING = 3  # a sharp start is divided by this, again and again
 MAX_RESTARTS = 4
 RESTART_LENGTHS = 1, 5  # in x: as long as the best weights, short of saturating the likelihood
+LEAST_LENGTH = 1e-8  # of a random direction, which is zero if all directions are null
+FAR_LARGER = 1e3  # weights may grow if the prior allows them to be this many times as large
 CLEARLY = 10  # tolerances by which one value is higher than another
 LEVEL = 0.01  # the curvature along weights that may have no maximum, as a share of their gain
 
@@ -127,7 +130,7 @@ def _barrier(task: Task[Differentiable], start: Array) -> Solution | None:
     best = None
     here = exact.at(start)
     for barrier in task.objective.barriers():
-        target = _target(task.again(rough_tolerance=BARRIER_TOLERANCE / 100), barrier.at)
+        target = _target(task.again(rough_tolerance=BARRIER_CLIMB), barrier.at)
         found = newton(target, here.weights, task.trace) if here else None
         before = here
         here = exact.at(found.at.weights) if found and found.converged else None
@@ -172,13 +175,11 @@ def _restarts(task: Task[Differentiable]) -> int:
     """As many as were asked for, or as are cheap. A concave posterior needs none."""
     if task.restarts is not None:
         return task.restarts
+    if task.objective.guarantee == "global":
+        return 0
     problem = task.problem
     work = problem.mdp.available.size * len(problem.features) * problem.n_goals
-    return (
-        0
-        if task.objective.guarantee == "global"
-        else min(MAX_RESTARTS, switches.RESTART_WORK // work)
-    )
+    return min(MAX_RESTARTS, switches.RESTART_WORK // work)
 
 
 def _random_start(task: Task[Differentiable], best: Array) -> Array:
@@ -187,14 +188,16 @@ def _random_start(task: Task[Differentiable], best: Array) -> Array:
     null = task.space.null
     x = task.options.generator.standard_normal(len(spread))
     x -= null @ (null.T @ x)
-    x *= np.clip(np.linalg.norm(best * spread), *RESTART_LENGTHS) / (np.linalg.norm(x) + 1e-8)
+    x *= np.clip(np.linalg.norm(best * spread), *RESTART_LENGTHS) / (
+        np.linalg.norm(x) + LEAST_LENGTH
+    )
     return task.space.support.nearest(task.baseline.weights + x / spread, 1 / spread)
 
 
 def _is_better(task: Task[Differentiable], other: Solution, best: Solution) -> bool:
     """Clearly higher, or converged where the best is not and about as high."""
     margin = (
-        CLEARLY * relative_tolerance(task) * (abs(_value(task, best)) + task.baseline.size / 100)
+        CLEARLY * relative_tolerance(task) * (abs(_value(task, best)) + FLOOR * task.baseline.size)
     )
     lead = _value(task, other) - _value(task, best)
     return other.converged and lead > (margin if best.converged else -margin)
@@ -245,7 +248,8 @@ def _target(
 
 def _is_dense(task: Task[Differentiable]) -> bool:
     """Whether to write the Hessian out. Conjugate gradients need a box, and some conditioning."""
-    problem, prior = task.problem, task.prior
+    problem = task.problem
+    prior = task.prior
     if is_dense(problem):
         return True
     affordable = is_dense(problem, switches.MAX_DENSE_WEIGHTS)
@@ -262,7 +266,7 @@ def _is_dense(task: Task[Differentiable]) -> bool:
 
 def _may_grow(task: Task[Differentiable], weights: Array) -> bool:
     """Whether the prior is indifferent to scaling these weights up."""
-    return task.prior.is_uniform and task.space.support.contains(1e3 * weights)
+    return task.prior.is_uniform and task.space.support.contains(FAR_LARGER * weights)
 
 
 def _solution(

@@ -22,6 +22,7 @@ from scipy.special import exprel
 
 from cvxbirl import switches
 from cvxbirl.errors import SolverError
+from cvxbirl.fitting.covariance import observations
 from cvxbirl.fitting.determination import examine, informative_directions
 from cvxbirl.fitting.identification import is_dense
 from cvxbirl.fitting.routes import solve
@@ -45,14 +46,17 @@ REJECTED = 1.92  # a fall in log evidence: half the 95% point of χ² on one deg
 # Errors reach back to the best fit, but draws do not, and a few decisions under a very wide prior
 # throw them far past the truth. So their prior is widened by this factor, or to this root mean
 # square of β·R if that is wider, and no further.
-DRAWS_WIDENING, DRAWS_REWARD = 2, 1.5
+DRAWS_WIDENING = 2
+DRAWS_REWARD = 1.5
 LONGEST_STEP = 1.5  # in log λ, over which the evidence is integrated by one rule
 NO_EFFECT = 0.05  # weights determined; with fewer, a stronger prior would change nothing
 STEPS_A_DECADE = 10  # λ lies on a grid, so that rounding cannot change which is chosen
 ROUGH = 1e-6  # the relative tolerance of the fits on the way
 # Among very many weights, the trace is estimated from so many random vectors, each solved to this
 # accuracy, with this share of the likelihood's size as damping.
-PROBES, PROBE_ACCURACY, PROBE_DAMPING = 4, 0.03, 1e-13
+PROBES = 4
+PROBE_ACCURACY = 0.03
+PROBE_DAMPING = 1e-13
 
 
 def settled_prior(prior: Prior, norm_weight: float | None) -> Prior:
@@ -115,7 +119,7 @@ def weakest(task: Task[Differentiable], norm: LogDensity, best: Mode) -> Mode:
         here = _Trial.at(evidence, norm, best.norm_weight, best.solution.weights)
     else:
         highest = best.solution.log_likelihood + best.task.prior.value(best.solution.weights)
-        here = _Trial(best.norm_weight, best.solution, highest, best.determined, np.nan)
+        here = _Trial(best.norm_weight, best.solution, highest, best.determined)
     # The evidence bends by at most half the weights determined, so it falls no sooner than this.
     step = max(np.sqrt(4 * REJECTED / max(here.determined, NO_EFFECT)), np.log(10) / STEPS_A_DECADE)
     fall = 0.0
@@ -148,13 +152,10 @@ def _is_scarce(task: Task[Differentiable]) -> bool:
 
     Maximum likelihood loses about K/2N of held-out log-probability for each observation.
     """
-    problem = task.problem
     weights = task.space.movable.sum() - task.space.movable_null.shape[1]
     if weights <= 1 or task.objective.is_exact:
         return False
-    decisions = 0 if problem.demos is None else problem.demos.copies.sum()
-    comparisons = 0 if problem.preferences is None else problem.preferences.counts.sum()
-    return bool(decisions + comparisons < OBSERVATIONS_A_WEIGHT * weights)
+    return bool(observations(task.problem) < OBSERVATIONS_A_WEIGHT * weights)
 
 
 def _flat(task: Task[Differentiable]) -> Mode | None:
@@ -185,7 +186,7 @@ class _Trial:
     solution: Solution
     log_posterior: float
     determined: float  # tr((H + 2λG)⁻¹H)
-    square: float  # the part of wᵀGw that the free weights could remove
+    square: float = np.nan  # the part of wᵀGw that a prior could remove; only MacKay reads it
 
     @classmethod
     def at(

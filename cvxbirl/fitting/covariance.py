@@ -38,7 +38,9 @@ TINY = 1e-300  # in place of a zero that would divide
 LEAST_INFORMATION = 1e-3  # for each observation, in x; SINGULAR is a share of at least this
 # Conjugate gradients aim for this accuracy within so many iterations. A residual above SOLVED of
 # the right-hand side is a failure.
-SOLVE_ACCURACY, SOLVE_ITERATIONS, SOLVED = 1e-7, 5000, 1e-4
+SOLVE_ACCURACY = 1e-7
+SOLVE_ITERATIONS = 5000
+SOLVED = 1e-4
 DRAWS_AT_A_TIME = 25  # each holds a few numbers for every pair
 
 
@@ -134,6 +136,13 @@ def _of_choices(
             units.are_named,
         )
     return replace(found, matrix=found.matrix + bias)
+
+
+def observations(problem: Problem) -> float:
+    """How many decisions and comparisons the data hold."""
+    decisions = 0 if problem.demos is None else problem.demos.copies.sum()
+    comparisons = 0 if problem.preferences is None else problem.preferences.counts.sum()
+    return float(decisions + comparisons)
 
 
 def are_few(groups: float, observations: float) -> bool:
@@ -232,10 +241,7 @@ class ErrorsOnDemand:
     @property
     def are_few(self) -> bool:
         """Whether the trajectories are too few to test for clustering."""
-        problem = self.problem
-        decisions = 0 if problem.demos is None else problem.demos.copies.sum()
-        comparisons = 0 if problem.preferences is None else problem.preferences.counts.sum()
-        return are_few(Units.of(problem).copies.sum(), decisions + comparisons)
+        return are_few(Units.of(self.problem).copies.sum(), observations(self.problem))
 
     @cached_property
     def roots(self) -> list[tuple[Array, float]]:

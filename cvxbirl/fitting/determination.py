@@ -33,9 +33,11 @@ NO_CURVATURE = 1e-12  # an eigenvalue below this share of H + M is zero
 SUSPECTS = 8  # directions that are searched for at once, among very many weights
 SEARCHES = 3, 40  # iterations: a quick look, and then a thorough one
 SEARCH_SHIFT = 1e-8  # of M's size; it keeps the search out of the null space
-SEARCH_ACCURACY = 1e-6
+SEARCH_ACCURACY = 1e-6  # of its residuals, beside the root of that shift
+LEAST_SCALE = 1e-150  # keeps a divisor and its square above zero
 # A weight is named if it has this share of the largest part in the directions that fail.
-WEAK_SHARE, BOUNDLESS_SHARE = 0.2, 0.01
+WEAK_SHARE = 0.2
+BOUNDLESS_SHARE = 0.01
 REWEIGHTINGS = 50  # rounds of the search for the fewest weights to name
 LEAST_PART = 1e-9  # a weight's part counts as at least this in that search
 ASIDE_ITERATIONS = 200  # for a fit that only looks for what is undetermined
@@ -83,7 +85,8 @@ def determination_under(task: Task[Differentiable], solution: Solution) -> Deter
 
 def with_undetermined(mode: Mode) -> Mode:
     """The mode with the names of the user's weights that fail the test, and notes on them."""
-    task, space = mode.task, mode.space
+    task = mode.task
+    space = mode.space
     assert mode.determination is not None
     null = space.directions_to_user(space.movable_null)
 
@@ -171,7 +174,7 @@ def _ratios(basis: Array, log_odds: Array, fisher: Array) -> tuple[Array, Array]
     """
     both = basis.T @ (log_odds + fisher)
     diagonal = both.diagonal().clip(0)
-    scale = np.sqrt(diagonal + NO_CURVATURE * diagonal.max(initial=0)) + 1e-150
+    scale = np.sqrt(diagonal + NO_CURVATURE * diagonal.max(initial=0)) + LEAST_SCALE
     sizes, axes = np.linalg.eigh(both / np.outer(scale, scale))
     kept = sizes > NO_CURVATURE
     whitening = axes[:, kept] / np.sqrt(sizes[kept]) / scale[:, None]

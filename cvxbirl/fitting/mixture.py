@@ -197,7 +197,9 @@ def _layout(problem: Problem, types: int, shared: Iterable[str]) -> Layout:
 
 
 def _target(mixed: Types, pooled: Fit, priors: list[Prior]) -> Target[TypesPoint]:
-    layout, problem = mixed.layout, mixed.problem
+    """The log posterior of all the unknowns, with a prior for each type."""
+    layout = mixed.layout
+    problem = mixed.problem
     assert pooled.uncertainty is not None
     spread = np.ones(layout.size)
     spread[layout.columns] = pooled.uncertainty.spread
@@ -235,7 +237,8 @@ def _ignored(layout: Layout, null: Array) -> Array:
     """The directions, in x, that move every type's weights within the span of `null`."""
     if not null.size:
         return np.zeros((layout.size, 0))
-    seen, picks = scipy.linalg.null_space(null.T).T, np.eye(layout.size)
+    seen = scipy.linalg.null_space(null.T).T
+    picks = np.eye(layout.size)
     return scipy.linalg.null_space(
         np.vstack([*(seen @ picks[own] for own in layout.columns), picks[layout.odds]])
     )

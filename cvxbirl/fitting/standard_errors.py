@@ -43,7 +43,8 @@ def with_errors(mode: Mode, kind: str, cautious: Mode | None = None) -> Mode:
 def _errors(
     mode: Mode, kind: str, shift: Array
 ) -> tuple[Array | None, Uncertainty | None, list[str]]:
-    task, solution = mode.task, mode.solution
+    task = mode.task
+    solution = mode.solution
     problem = task.problem
     unknown = np.full(len(solution.weights), np.nan)
     if not task.objective.is_probability or solution.point is None:
@@ -71,7 +72,8 @@ def _errors(
 
 
 def _all_at_once(mode: Mode, kind: str, shift: Array) -> tuple[Array, Uncertainty, list[str]]:
-    space, point = mode.space, mode.solution.point
+    space = mode.space
+    point = mode.solution.point
     assert point is not None and point.scores is not None and mode.determination is not None
     weights = mode.solution.weights
     free = space.free_directions(weights, point.gradient + space.density.gradient(weights))

@@ -55,6 +55,7 @@ class Blocks:
 
 @once_per_model
 def blocks_of(mdp: MDP) -> Blocks:
+    """The model's blocks, by Tarjan's search."""
     from cvxbirl.planning import block_kernels as loops
     from cvxbirl.planning.kernels import raw
 

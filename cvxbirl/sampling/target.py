@@ -92,6 +92,8 @@ class Evaluator:
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
+    """A posterior that is ready to sample, and how it came to be so."""
+
     target: LogPosterior
     mode: Array  # in the target's weights
     prior: Prior  # with `Auto` replaced by its tuned Gaussian
@@ -207,10 +209,10 @@ def _held(target: LogPosterior, norm_weight: float) -> LogPosterior:
     unpenalised = target.unpenalised
     if not unpenalised.size:
         return target
-    sizes, prior = target.problem.trimmed_features.sizes, target.prior
+    sizes = target.problem.trimmed_features.sizes
     rows = np.sqrt(norm_weight) * np.linalg.qr(unpenalised * sizes[:, None])[0].T * sizes
     extra = LogDensity.flat(len(sizes), root=sp.csr_array(rows), target=np.zeros(len(rows)))
-    return replace(target, prior=prior + extra)
+    return replace(target, prior=target.prior + extra)
 
 
 def _kernel(rows: Array, spread: Array) -> Array:
