@@ -16,7 +16,7 @@ import numpy as np
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.auto import settled_prior
 from cvxbirl.fitting.fit import fit
-from cvxbirl.fitting.methods import resolve
+from cvxbirl.fitting.methods import require_probability, resolve
 from cvxbirl.fitting.model_error import Sensitivity
 from cvxbirl.fitting.profile import LEVEL_PROFILE, Profile, discount_at, log_horizon, with_discount
 from cvxbirl.likelihoods.base import Joint, Likelihood, Posterior
@@ -110,18 +110,6 @@ def _require_discounting(name: str, likelihood: Likelihood) -> None:
         raise InputError(
             f"fit_discount: {name} has no discount along its paths, so it cannot estimate one. "
             "Use maxent-paper, which is TrajectoryMaxEnt(), or causal-maxent."
-        )
-
-
-def require_probability(name: str, likelihood: Likelihood, problem: Problem, place: str) -> None:
-    """Refuse a problem or a method that gives no probability of observed trajectories."""
-    if not isinstance(problem, Problem) or not (problem.demos or problem.preferences):
-        raise InputError(f"{place} needs a Problem with demonstrations.")
-    objective = likelihood.objective(problem)
-    if not (isinstance(objective, Differentiable) and objective.is_probability):
-        raise InputError(
-            f"{place} compares probabilities of the demonstrations, and {name} gives none. Use "
-            "a method such as causal-maxent or boltzmann."
         )
 
 

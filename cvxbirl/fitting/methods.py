@@ -19,8 +19,10 @@ from cvxbirl.likelihoods import (
 )
 from cvxbirl.likelihoods.base import Likelihood, Posterior
 from cvxbirl.likelihoods.margin_planning import PENALTY
+from cvxbirl.likelihoods.objectives import Differentiable
 from cvxbirl.model.checks import positive
 from cvxbirl.model.labels import choice
+from cvxbirl.model.problem import Problem
 from cvxbirl.priors import (
     Auto,
     Ball,
@@ -171,3 +173,15 @@ def with_prior(posterior: Posterior, prior: Prior | None) -> Posterior:
     if Auto() in posterior.prior.factors and all(factor.is_constraint for factor in prior.factors):
         return posterior.likelihood * Auto() * prior
     return posterior.likelihood * prior
+
+
+def require_probability(name: str, likelihood: Likelihood, problem: Problem, place: str) -> None:
+    """Refuse a problem or a method that gives no probability of observed trajectories."""
+    if not isinstance(problem, Problem) or not (problem.demos or problem.preferences):
+        raise InputError(f"{place} needs a Problem with demonstrations.")
+    objective = likelihood.objective(problem)
+    if not (isinstance(objective, Differentiable) and objective.is_probability):
+        raise InputError(
+            f"{place} compares probabilities of the demonstrations, and {name} gives none. Use "
+            "a method such as causal-maxent or boltzmann."
+        )

@@ -19,9 +19,8 @@ from cvxbirl.errors import InputError, SolverError, UnboundedError, needs_memory
 from cvxbirl.fitting import mixture_first_states as first_states
 from cvxbirl.fitting.ascent import KINKED_TOLERANCE, SMOOTH_TOLERANCE
 from cvxbirl.fitting.auto import settled_prior
-from cvxbirl.fitting.discount import require_probability
 from cvxbirl.fitting.fit import Findings, findings_of, fit
-from cvxbirl.fitting.methods import resolve
+from cvxbirl.fitting.methods import require_probability, resolve
 from cvxbirl.fitting.mixture_assembly import assemble
 from cvxbirl.fitting.mixture_starts import split_starts
 from cvxbirl.fitting.mode import find_mode
