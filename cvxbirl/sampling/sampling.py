@@ -8,6 +8,7 @@ length and thinned. Draws that still fail either check are refused.
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import hadamard
 
 from cvxbirl import __version__
 from cvxbirl.errors import ConvergenceError, InputError, SamplingError, needs_memory
@@ -21,9 +22,11 @@ from cvxbirl.likelihoods.scores import Units
 from cvxbirl.model.checks import whole
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.fingerprint import fingerprint
+from cvxbirl.model.noise import REPLICATES
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, Seed
 from cvxbirl.numerics.threads import one_thread
+from cvxbirl.optimise.support import Support
 from cvxbirl.priors import Auto, Prior
 from cvxbirl.results import remarks
 from cvxbirl.results.draws import Draws
@@ -32,7 +35,6 @@ from cvxbirl.results.record import DrawsRecord
 from cvxbirl.results.storage import departures
 from cvxbirl.sampling.chains import Chains
 from cvxbirl.sampling.diagnostics import Diagnostics
-from cvxbirl.sampling.model_error import with_model_error
 from cvxbirl.sampling.propriety import require_proper
 from cvxbirl.sampling.target import Evaluator, LogPosterior, prepare
 
@@ -137,7 +139,7 @@ def sample_posterior(
     weights = np.clip(np.concatenate(kept), density.support.low, density.support.high)
     variants = None
     if prepared.moves is not None:
-        weights, variants = with_model_error(weights, prepared.moves, density.support, generator)
+        weights, variants = _with_model_error(weights, prepared.moves, density.support, generator)
     result = Draws(
         method=name,
         prior=repr(prepared.prior),
@@ -180,6 +182,32 @@ def _fit_for_doubts(problem: Problem, posterior: Posterior) -> Fit:
         return fit(problem, posterior, restarts=0, progress=False)
     except ConvergenceError as error:
         return error.best
+
+
+def _with_model_error(
+    weights: Array, moves: Array, support: Support, generator: np.random.Generator
+) -> tuple[Array, Array]:
+    """The moved (n, K) draws, and the (n, REPLICATES) variant of each.
+
+    The chains run in the estimated model. Each draw is then given a variant u of the transitions,
+    and is moved as the posterior's mode would be under it, by moves·u. This is a *cut* posterior: the
+    choices do not feed back into the transitions, just as they do not in a fit.
+
+    The variants are the rows of a Hadamard matrix and their negatives, which have exactly the mean
+    and covariance of independent standard normals.
+
+    A draw that would leave the prior's support takes the opposite variant, or failing that none.
+    """
+    signs = hadamard(REPLICATES).astype(np.int8)
+    variants = np.resize(
+        generator.permutation(np.vstack([signs, -signs])), (len(weights), REPLICATES)
+    )
+    if not support.is_everything:
+        for draw, variant in zip(weights, variants):
+            move = moves @ variant
+            if not support.contains(draw + move):
+                variant *= -1 if support.contains(draw - move) else 0
+    return np.clip(weights + variants @ moves.T, support.low, support.high), variants
 
 
 def _run(sampler: Chains, count: int) -> _Run:
