@@ -62,7 +62,9 @@ def simulate(
     state = starts
     log = []
     decisions = 0
-    endless = _endless(mdp, policy, count * horizon)
+    endless = np.zeros(mdp.n_states, bool)  # where a trajectory is known to run to the horizon
+    if count * horizon > MAX_DECISIONS:
+        endless = ~graph.reaching(graph.moves(mdp.transitions, policy), mdp.ends)
     for step in range(horizon + 1):
         acting = ~mdp.ends[state] & (step < horizon)
         action = np.full(len(state), NONE)
@@ -87,13 +89,6 @@ def simulate(
 def check_sample_size(mdp: MDP, count: int, horizon: int) -> None:
     """Refuse a sample that is sure to pass the limit, before its starts are drawn."""
     _check_decisions(count if len(mdp.terminal) else count * horizon)
-
-
-def _endless(mdp: MDP, policy: Array, most_decisions: int) -> Array:
-    """The states from which a trajectory runs to the horizon, if that could pass the limit."""
-    if most_decisions <= MAX_DECISIONS:
-        return np.zeros(mdp.n_states, bool)
-    return np.isinf(graph.steps_to(mdp.transitions, policy, mdp.ends))
 
 
 class _Sampler:
