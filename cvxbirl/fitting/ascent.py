@@ -188,9 +188,8 @@ def _random_start(task: Task[Differentiable], best: Array) -> Array:
     null = task.space.null
     x = task.options.generator.standard_normal(len(spread))
     x -= null @ (null.T @ x)
-    x *= np.clip(np.linalg.norm(best * spread), *RESTART_LENGTHS) / (
-        np.linalg.norm(x) + LEAST_LENGTH
-    )
+    length = np.clip(np.linalg.norm(best * spread), *RESTART_LENGTHS)
+    x *= length / (np.linalg.norm(x) + LEAST_LENGTH)
     return task.space.support.nearest(task.baseline.weights + x / spread, 1 / spread)
 
 

@@ -20,6 +20,8 @@ from cvxbirl.sampling.target import LogPosterior
 WIDEST = 10.0  # in log-odds: the spread assumed where the prior gives none
 TOUCHING = 1e-3  # in log-odds: a mode this near a face of the boundary is on it
 TRUST = 1.0  # the averaged curvature counts as this many draws for each weight
+TINY = 1e-150  # keeps a divisor, and its square, above zero
+LEAST_EIGENVALUE = 1e-15  # as a share of the largest; less is rounding
 
 
 def axes_at_mode(target: LogPosterior, mode: Array, point: Point) -> Array:
@@ -27,7 +29,7 @@ def axes_at_mode(target: LogPosterior, mode: Array, point: Point) -> Array:
     boundary = target.boundary
     slope = point.gradient + target.prior.gradient(mode)
     normals = boundary.normals @ target.free
-    lengths = np.linalg.norm(normals, axis=1).clip(1e-300)
+    lengths = np.linalg.norm(normals, axis=1).clip(TINY)
     gaps = (boundary.room - boundary.normals @ mode) / lengths
     normals = normals / lengths[:, None]
     nearness = np.where(
@@ -42,14 +44,15 @@ def adapted_axes(target: LogPosterior, old: Array, stretches: Sequence[Stretch])
     boundary = target.boundary
     # For an exponential tail against a face, the mean square gap is twice the variance.
     gaps = np.sqrt(np.mean((boundary.room - weights @ boundary.normals.T) ** 2, axis=0) / 2)
-    normals = boundary.normals @ target.free / gaps.clip(1e-150)[:, None]
+    gaps = gaps.clip(TINY)
+    normals = boundary.normals @ target.free / gaps[:, None]
     axes = _whitening(target, np.mean([stretch.fisher for stretch in stretches], axis=0), normals)
     moves = np.vstack([stretch.weights - stretch.weights.mean(axis=0) for stretch in stretches])
     spread = target.spread[:, None]
     moves = np.linalg.lstsq(axes * spread, moves.T * spread)[0].T
     slopes = np.vstack([stretch.slopes * ~stretch.steep[:, None] for stretch in stretches])
     slopes = slopes @ np.linalg.lstsq(old * spread, axes * spread)[0]
-    pushes = boundary.normals @ axes / gaps.clip(1e-150)[:, None]
+    pushes = boundary.normals @ axes / gaps[:, None]
     unit = TRUST * axes.shape[1] * np.eye(axes.shape[1])
     covariance = moves.T @ moves + unit
     precision = slopes.T @ slopes + len(slopes) * pushes.T @ pushes + unit
@@ -82,4 +85,4 @@ def _whitening(target: LogPosterior, fisher: Array, faces: Array) -> Array:
 def _apply(function: Callable[[Array], Array], matrix: Array) -> Array:
     """A function of a positive semidefinite matrix."""
     eigenvalues, axes = np.linalg.eigh(matrix)
-    return (axes * function(eigenvalues.clip(1e-15 * eigenvalues.max()))) @ axes.T
+    return (axes * function(eigenvalues.clip(LEAST_EIGENVALUE * eigenvalues.max()))) @ axes.T

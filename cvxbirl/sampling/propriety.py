@@ -14,6 +14,7 @@ from scipy.optimize import nnls
 from cvxbirl.errors import InputError, SolverError
 from cvxbirl.model.labels import listing
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.sampling.metric import TINY
 from cvxbirl.sampling.target import Evaluator
 
 FAR = 1e3, 3e4  # in log-odds; the second shows a likelihood that falls very slowly
@@ -34,7 +35,7 @@ def require_proper(evaluate: Evaluator, mode: Array) -> None:
         return
     information = level.T @ at_mode.curvature.dense @ level
     normals = target.boundary.normals / target.spread
-    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-300)
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(TINY)
     in_log_odds = level * target.spread[:, None]
     aims = np.vstack([(mode * target.spread) @ in_log_odds, in_log_odds, -in_log_odds])
     for ray in _suspects(information, normals @ in_log_odds, aims):
