@@ -190,8 +190,8 @@ def _with_model_error(
     """The moved (n, K) draws, and the (n, REPLICATES) variant of each.
 
     The chains run in the estimated model. Each draw is then given a variant u of the transitions,
-    and is moved as the posterior's mode would be under it, by moves·u. This is a *cut* posterior: the
-    choices do not feed back into the transitions, just as they do not in a fit.
+    and is moved as the posterior's mode would be under it, by moves·u. This is a *cut* posterior:
+    the choices do not feed back into the transitions, just as they do not in a fit.
 
     The variants are the rows of a Hadamard matrix and their negatives, which have exactly the mean
     and covariance of independent standard normals.
