@@ -4,6 +4,7 @@ F stays a dense array, so BLAS does its arithmetic, and no index of it is stored
 the compiler, so import it only where it is used.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.linalg import LinAlgError
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 from cvxbirl.numerics.cholesky import Cholesky
 from cvxbirl.numerics.factor import places_for_graph
-from cvxbirl.optimise.normal_equations import RIDGES, TINY, NormalEquations, SolveBoth
+from cvxbirl.optimise.normal_equations import RIDGES, TINY, NormalEquations
 
 
 class BorderedEquations(NormalEquations):
@@ -36,7 +37,7 @@ class BorderedEquations(NormalEquations):
         self._diagonal = upper.indptr[:-1]
         self._cholesky = Cholesky(upper)
 
-    def factor(self, scaling: Array) -> SolveBoth:
+    def factor(self, scaling: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
         """A function from a and b to x and y, where D has the diagonal `scaling`."""
         sparse = self._sparse
         full = self._full
