@@ -13,7 +13,7 @@ negative everywhere would do best.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -107,22 +107,32 @@ def _pieces(problem: Problem) -> tuple[Array, Array, Array]:
     if RouteChoice.suits(mdp) and not mdp.horizons.any():
         goals = np.where(is_cut, outcomes.indices, goals)
     elif is_cut.any():
-        visits += _tails(problem, lasts[is_cut], (amounts * demos.copies)[lasts[is_cut]])
+        going_on = np.zeros(len(amounts))
+        going_on[lasts[is_cut]] = (amounts * demos.copies)[lasts[is_cut]]
+        for copies, rows in _without_goals(problem):
+            visits += _tails(copies, going_on[rows]).reshape(-1, *mdp.shape).sum(axis=0)
     return firsts, goals, visits
 
 
-def _tails(problem: Problem, rows: Array, amounts: Array) -> Array:
-    """(S, A): the visits of the demonstrated frequencies after these amounts of these decisions."""
-    stacked = problem.stacked
-    mdp = stacked.mdp
-    demos = stacked.demos
+def _without_goals(problem: Problem) -> Iterator[tuple[Problem, Array | slice]]:
+    """The goals' copies of the problem, in blocks if need be, each with its rows of decisions."""
+    if problem.can_stack:
+        yield problem.stacked, slice(None)
+        return
+    assert problem.demos is not None
+    for trajectories in problem.goal_blocks():
+        yield problem.block(trajectories), np.isin(problem.demos.trajectory, trajectories)
+
+
+def _tails(problem: Problem, amounts: Array) -> Array:
+    """(S, A): the visits of the demonstrated frequencies after this amount of each decision."""
+    mdp = problem.mdp
+    demos = problem.demos
     assert demos is not None
-    after = demos.next_state[rows]
-    seen = after != NONE
-    entering = (amounts * ~seen) @ mdp.transitions[demos.pairs(mdp)[rows]]
-    entering += np.bincount(after[seen], amounts[seen], mdp.n_states)
-    visits = Resolvent(mdp, completed_policy(stacked)).occupancy(mdp.discount * entering)
-    return visits.clip(0).reshape(-1, *problem.mdp.shape).sum(axis=0)
+    seen = demos.next_state != NONE
+    entering = amounts[~seen] @ mdp.transitions[demos.pairs(mdp)[~seen]]
+    entering += np.bincount(demos.next_state[seen], amounts[seen], mdp.n_states)
+    return Resolvent(mdp, completed_policy(problem)).occupancy(mdp.discount * entering).clip(0)
 
 
 def _losses(problem: Problem, loss: Any, taken: Sparse) -> tuple[Array, Sparse]:

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import cvxbirl as cb
 from cvxbirl import switches
 from cvxbirl.likelihoods.goal_copies import GoalCopies
+from cvxbirl.likelihoods.lessons import Lessons
 from cvxbirl.likelihoods.route_choice import Trips
 
 TRUTH = np.array([1.5, 1.0, 0.7, 3.0])
@@ -126,3 +127,11 @@ def test_ties_in_blocks_are_those_of_route_choice(no_room):
     ties = GoalCopies(problem).at(np.ones(1)).ties  # with no thought ahead, only left turns differ
     assert 0 < ties.sum() < len(ties)
     assert ties.tolist() == Trips(problem).at(np.ones(1)).ties.tolist()
+
+
+def test_mmp_completes_trips_that_were_cut_short_a_block_at_a_time(no_room):
+    trips = roads(0.9, 0.2)
+    problem = trips.replace(demos=trips.demos.where(trips.demos.step < 2))
+    whole = Lessons.of(problem, 1).visits
+    no_room()
+    np.testing.assert_allclose(Lessons.of(problem, 1).visits, whole, atol=1e-12)
