@@ -21,7 +21,7 @@ from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, grouped, ranges
 from cvxbirl.numerics.factor import places_for_graph
 from cvxbirl.numerics.threads import one_thread
-from cvxbirl.planning.width import backward_order, once_per_model
+from cvxbirl.planning.width import backward_order, once_per_pattern
 
 Network = tuple[Array, Array, Array]  # `firsts`, `source` and `target`, as compiled loops take them
 
@@ -204,7 +204,7 @@ def _bisected(coordinates: Array, points: Array) -> Array:
     return np.concatenate([_bisected(coordinates, side) for side in np.split(points, [cut])])
 
 
-@once_per_model
+@once_per_pattern
 def node_numbers(mdp: MDP) -> Array:
     """Each state's place in an order that keeps the factors of I - M sparse."""
     if (order := backward_order(mdp)) is not None:  # then the matrix is triangular as it stands
