@@ -16,7 +16,7 @@ from scipy.sparse import csgraph
 from cvxbirl import switches
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE
-from cvxbirl.model.goals import copy_numbers
+from cvxbirl.model.goals import copy_numbers, separate_parts
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, grouped, ranges
 from cvxbirl.numerics.factor import places_for_graph
@@ -148,16 +148,17 @@ class Links:
         _, source, target = self.network
         return link_products(source, target, left, right)
 
-    def batches(self, goals: Array) -> list[Batch]:
-        """The rows of a list with one of `goals` in each, cut into batches.
+    def batches(self, states: Array, goals: Array) -> list[Batch]:
+        """The rows of a list with a state and a goal in each, cut into batches.
 
         Goals that lie close together share a batch, and those in separate parts share a column.
         """
         distinct, which = np.unique(goals, return_inverse=True)
-        column = copy_numbers(self.mdp, distinct)
+        parts = separate_parts(self.mdp, states, goals)
+        column = copy_numbers(parts, distinct)
         if column.max(initial=0) >= LEAST_LANDMARKS:
             order = self._by_nearness(distinct)
-            column[order] = copy_numbers(self.mdp, distinct[order])
+            column[order] = copy_numbers(parts, distinct[order])
         return _batches(distinct, column, which)
 
     def goal_by_goal(self, goals: Array, by_nearness: bool) -> list[Batch]:

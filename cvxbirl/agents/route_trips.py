@@ -73,7 +73,7 @@ def log_probabilities(routes: Routes, demos: Demonstrations) -> Array:
         rows = block.batch.rows
         return rows, block.log_probabilities(taken[rows], block.batch.columns)
 
-    for rows, own in _on_all_cores(score, routes, demos.goals[demos.trajectory]):
+    for rows, own in _on_all_cores(score, routes, demos.state, demos.goals[demos.trajectory]):
         logs[rows] = own
     return logs
 
@@ -91,7 +91,7 @@ def assign(routes: Routes, starts: Array, goals: Array, counts: Array) -> Assign
         check_routes(links.mdp, starts[rows], goals[rows], values[rows] > -np.inf)
         return block.flows(nodes, columns, counts[rows])
 
-    total = sum(_on_all_cores(flows, routes, goals), np.zeros(len(links)))
+    total = sum(_on_all_cores(flows, routes, starts, goals), np.zeros(len(links)))
     return Assignment(values, links.on_pairs(total))
 
 
@@ -158,11 +158,14 @@ def _demonstrations(links: Links, log: Array, goals: Array) -> Demonstrations:
     return from_log(trip, step, state, action, goals, names, next_state=after)
 
 
-def _on_all_cores(work: Callable[[GoalBlock], T], routes: Routes, goals: Array) -> Iterator[T]:
-    """The work's result for each block."""
+def _on_all_cores(
+    work: Callable[[GoalBlock], T], routes: Routes, states: Array, goals: Array
+) -> Iterator[T]:
+    """The work's result for each block, of rows that each have a state and a goal."""
 
     def on_batch(routes: Routes, batch: Batch) -> list[T]:
         return [work(block) for block in routes.blocks(batch)]
 
-    for results in cores_for(routes.links).map(on_batch, routes, routes.links.batches(goals)):
+    batches = routes.links.batches(states, goals)
+    for results in cores_for(routes.links).map(on_batch, routes, batches):
         yield from results

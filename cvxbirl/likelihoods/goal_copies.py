@@ -16,7 +16,7 @@ from cvxbirl import switches
 from cvxbirl.likelihoods.objectives import Point
 from cvxbirl.likelihoods.route_choice import InBlocks, check_scores
 from cvxbirl.likelihoods.scores import Scores
-from cvxbirl.model.goals import copy_numbers
+from cvxbirl.model.goals import shared_copies
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.sizes import TO_FIT, Size
 from cvxbirl.numerics.arrays import Array, Sparse
@@ -39,7 +39,8 @@ class GoalCopies(InBlocks):
         is_large = problem.n_goals * problem.mdp.transitions.nnz > switches.BLOCK_TRANSITIONS
         if not is_large or problem.n_goals == 1 or len(problem.features) > switches.FEW_WEIGHTS:
             return False
-        copies = copy_numbers(problem.mdp, problem.copy_goals).max() + 1
+        assert problem.demos is not None
+        copies = shared_copies(problem.mdp, problem.demos).max() + 1
         return problem.n_goals >= SHARING_PAYS * copies
 
     def __init__(self, problem: Problem) -> None:

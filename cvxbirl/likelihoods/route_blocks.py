@@ -56,7 +56,7 @@ class Decisions:
         keys, self.row = np.unique(keys, return_inverse=True)  # of each demonstrated decision
         goals, self.taken = np.divmod(keys, len(self.links))
         self.counts = np.bincount(self.row, demos.copies)
-        self.batches = self.links.batches(goals)
+        self.batches = self.links.batches(self.links.pairs[self.taken] // mdp.n_actions, goals)
         self.is_open = self.links.open_for(demos.goals)
         self._last: tuple[Array, Routes] | None = None
 

@@ -59,17 +59,35 @@ def has_route(mdp: MDP, starts: Array, goals: Array) -> Array:
     return possible
 
 
-def copy_numbers(mdp: MDP, goals: Array) -> Array:
-    """For each of some distinct goals, the copy of the states that serves it.
+def separate_parts(mdp: MDP, states: Array, goals: Array) -> Array:
+    """(S,): a number for each part that no move joins to another, such as a group of `stack`.
 
-    Parts of a model that no move joins, such as the groups of `stack`, cannot affect each other. So
-    copy c serves the c-th of the goals in every part. NONE has the first copy to itself.
+    The model counts as one part if any of these states lies apart from its goal. A trip from there
+    must not be served by the other goal that shares its copy.
     """
-    bound = np.flatnonzero(goals != NONE)
     steps = graph.moves(mdp.transitions, mdp.available)
     if mdp.horizons.any():  # they are open to every goal, so they join nothing
         steps = steps @ sp.diags_array(1.0 * ~mdp.horizons)
-    part = csgraph.connected_components(steps, connection="weak")[1][goals[bound]]
+    parts = csgraph.connected_components(steps, connection="weak")[1]
+    is_astray = (parts[states] != parts[goals]) & (goals != NONE)
+    return np.zeros_like(parts) if is_astray.any() else parts
+
+
+def shared_copies(mdp: MDP, demos: Demonstrations) -> Array:
+    """For each trajectory, the number of its goal's copy, as `copy_numbers` gives it."""
+    goals, which = np.unique(demos.goals, return_inverse=True)
+    parts = separate_parts(mdp, demos.state, demos.goals[demos.trajectory])
+    return copy_numbers(parts, goals)[which]
+
+
+def copy_numbers(parts: Array, goals: Array) -> Array:
+    """For each of some distinct goals, the copy of the states that serves it.
+
+    `separate_parts` cannot affect each other, so copy c serves the c-th of the goals in every part.
+    NONE has the first copy to itself.
+    """
+    bound = np.flatnonzero(goals != NONE)
+    part = parts[goals[bound]]
     order = np.argsort(part, kind="stable")
     rank = np.arange(len(bound)) - np.searchsorted(part[order], part[order])
     numbers = np.zeros(len(goals), int)
@@ -105,11 +123,10 @@ def check_decisions(mdp: MDP, demos: Demonstrations) -> None:
 def stack(mdp: MDP, demos: Demonstrations, shared: bool = False) -> tuple[MDP, Demonstrations]:
     """One model with a copy of the states for each goal, and each trajectory in its copy.
 
-    If `shared`, goals share copies as `copy_numbers` says, and the model has no `initial`.
+    If `shared`, goals share copies as `shared_copies` says, and the model has no `initial`.
     """
-    goals, which = np.unique(demos.goals, return_inverse=True)
-    numbers = copy_numbers(mdp, goals) if shared else np.arange(len(goals))
-    by_copy = [goals[own] for own in grouped(numbers)[1]]
+    copy = shared_copies(mdp, demos) if shared else np.unique(demos.goals, return_inverse=True)[1]
+    by_copy = [np.unique(demos.goals[own]) for own in grouped(copy)[1]]
     masks = [open_pairs(mdp, own) for own in by_copy]
     blocks = [scaled_rows(mdp.given, mask.ravel()) for mask in masks]
     suffixes = [_suffix(mdp, own) for own in by_copy]
@@ -130,7 +147,7 @@ def stack(mdp: MDP, demos: Demonstrations, shared: bool = False) -> tuple[MDP, D
         endless=mdp.endless,
         estimation=estimation,
     )
-    offset = mdp.n_states * numbers[which[demos.trajectory]]
+    offset = mdp.n_states * copy[demos.trajectory]
     return stacked, demos.replace(
         state=demos.state + offset,
         next_state=np.where(demos.next_state == NONE, NONE, demos.next_state + offset),
@@ -180,11 +197,9 @@ def _closed_decisions(mdp: MDP, demos: Demonstrations) -> Array:
     if not len(doubtful):
         return closed
     moves, group = _Moves.of(mdp).merged()
-    distinct, which = np.unique(goals[doubtful], return_inverse=True)
-    numbers = copy_numbers(mdp, distinct)
-    for number, own in zip(*grouped(numbers[which])):
+    for own in grouped(shared_copies(mdp, demos)[demos.trajectory[doubtful]])[1]:
         rows = doubtful[own]
-        lost = moves.losing(group[arrivals(mdp, distinct[numbers == number])])
+        lost = moves.losing(group[arrivals(mdp, goals[rows])])
         outcomes = mdp.transitions[pairs[rows]]
         closed[rows[entry_rows(outcomes)[lost[group[outcomes.indices]]]]] = True
     return closed

@@ -183,8 +183,7 @@ class Problem:
     def goal_blocks(self) -> list[Array]:
         """The indices of the trajectories, in blocks of goals whose copies take little memory."""
         assert self.demos is not None
-        numbers = goals.copy_numbers(self.mdp, self.copy_goals)
-        copy = numbers[np.searchsorted(self.copy_goals, self.demos.goals)]
+        copy = goals.shared_copies(self.mdp, self.demos)
         return grouped(copy // max(switches.BLOCK_TRANSITIONS // self.mdp.transitions.nnz, 1))[1]
 
     def block(self, trajectories: Array) -> "Problem":

@@ -101,6 +101,19 @@ def test_goals_in_separate_groups_share_a_column():
     assert len(batch.goals) == untidy_trips().n_goals < groups_of_trips(1).n_goals
 
 
+def test_a_trip_to_another_groups_goal_has_no_route():
+    """Though it shares its column with a goal that the trip could reach."""
+    trips = untidy_trips()
+    one = trips.replace(demos=trips.demos.select([5]))
+    problem = cb.stack({"a": one, "b": one})
+    demos, reward = problem.demos, problem.features.reward(TRUTH)
+    swapped = demos.goals[::-1]
+    with pytest.raises(cb.InputError, match="No route from"):
+        Soft().assign(problem.mdp, reward, demos.state[demos.firsts], swapped, np.ones(2))
+    with pytest.raises(cb.InputError, match="no longer sure to be reached"):
+        problem.replace(demos=demos.replace(goals=swapped))
+
+
 @pytest.mark.parametrize("discount", [1, 0.9])
 def test_the_numbers_do_not_depend_on_what_was_read_before(discount):
     objective = Trips(untidy_trips(False, discount))
