@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -31,9 +31,12 @@ from cvxbirl.regions.optimality import slack_matrix
 from cvxbirl.regions.polyhedron import DUST, FEASIBLE
 from cvxbirl.regions.visits import or_else, replan, visits_of
 
+if TYPE_CHECKING:
+    from cvxbirl.optimise.game import Game
+
 GAP = 1e-8  # of the size of a return's terms: the most by which an answer misses its bound
 RARELY = 1e-9  # the share of random behaviour that leads a policy into a loop that it needs
-BOLD_ROUNDS = 10  # most searches need no more, and caution would only slow them
+BOLD_ROUNDS = 20  # most searches need no more, and caution would only slow them
 CAUTION = 0.7  # after those, the share of the best chances so far in the next
 
 # Draws that differ in hundreds of ways need thousands of policies. So if the gap does not fall by
@@ -110,23 +113,26 @@ class Search:
     Args:
         start: (S,), the probabilities of the first state.
         weights: (n, K), the draws.
+        size: of the largest term of any draw's reward.
         offsets: (n,), the baseline's returns.
     """
 
     def __init__(
-        self, features: Features, start: Array, weights: Array, offsets: Array, risk: Risk
+        self,
+        features: Features,
+        start: Array,
+        weights: Array,
+        size: float,
+        offsets: Array,
+        risk: Risk,
     ) -> None:
-        from cvxbirl.optimise.game import Game  # it loads a solver
-
         self.features = features
         self.mdp = mdp = features.mdp
         self.start = start
         self.weights = weights
         self.offsets = offsets
         self.risk = risk
-        largest = np.maximum(weights.max(axis=0), -weights.min(axis=0))
-        self._size = float((largest * features.sizes).max()) or 1  # of any term of a reward
-        self._new_game = lambda: Game(risk.n_draws, risk.least, risk.most)
+        self._size = size
         self._game = self._new_game()
         self._parts: list[_Part] = []
         self._last: Array | None = None  # the last plan's policy, from which the next starts
@@ -160,6 +166,12 @@ class Search:
             if len(self._parts) == known and self._best.value == bound:
                 break
         raise self._failure()
+
+    def _new_game(self) -> Game:
+        """The game against the draws, with no policy in it yet."""
+        from cvxbirl.optimise.game import Game  # it loads a solver
+
+        return Game(self.risk.n_draws, self.risk.least, self.risk.most)
 
     def _solve(self) -> tuple[Array, Array]:
         """The worst chances for the best mixture of the known parts, and its amount of each."""
@@ -197,7 +209,8 @@ class Search:
         returns = self.weights @ totals - (0 if is_loop else self.offsets)
         self._parts.append(_Part(choice, is_loop, returns, size))
         # A constant in every policy's returns changes no mixture, but costs the solver digits.
-        level = 0 if is_loop else next(p.returns.mean() for p in self._parts if not p.is_loop)
+        policies = (part for part in self._parts if not part.is_loop)
+        level = 0 if is_loop else next(policies).returns.mean()
         self._game.add((returns - level) / self._parts[0].size, is_loop)
 
     def _visits(self, policy: Array) -> Array:

@@ -86,6 +86,7 @@ def robust_policy(
     refuse_endless(mdp, "robust_policy")
     _refuse_open_goals(mdp, rewards)
     features, weights = _draws(mdp, rewards)
+    weights, size = _usable(features, weights)
     offsets = np.zeros(len(weights))
     if baseline is not None:
         offsets = weights @ features.totals(visits_of(mdp, baseline, mdp.start))
@@ -95,7 +96,7 @@ def robust_policy(
             model = mdp.restricted(mdp.available & reached[:, None])
             features = Features(model, features.matrix, False, features.names)
     risk = Risk(len(weights), max((1 - level) * len(weights), 1), mean_share)
-    policy, returns, gap = Search(features, mdp.start, weights, offsets, risk).run()
+    policy, returns, gap = Search(features, mdp.start, weights, size, offsets, risk).run()
     policy = or_else(policy, mdp.uniform_policy)
     return RobustPolicy(frozen(policy), risk.cvar(returns), float(returns.mean()), level, gap)
 
@@ -143,25 +144,35 @@ def _draws(mdp: MDP, rewards: WeightDraws | ArrayLike) -> tuple[Features, Array]
     shapes: list[tuple[int, ...]]
     if isinstance(rewards, WeightDraws):
         features = as_features(mdp, rewards.features)
-        weights = floats(rewards.weights, "weights")
+        weights = floats(rewards.weights, "weights", copy=False)
         shapes = [(len(features),)]
     else:
-        weights = floats(rewards, "rewards")
+        weights = floats(rewards, "rewards", copy=False)
         shapes = [mdp.shape, (mdp.n_states,)]
         features = _pair_features(mdp) if weights.ndim == 3 else as_features(mdp, None)
     if weights.shape[1:] not in shapes or not weights.size:
         allowed = " or ".join(f"(n, {', '.join(map(str, shape))})" for shape in shapes)
         raise InputError(f"rewards has shape {weights.shape}, but must be {allowed}, for n draws.")
-    weights = weights.reshape(len(weights), -1)
-    # A weight that no available pair uses may be a filler, such as NaN, and must set no scale.
-    weights[:, np.bincount(features.matrix.indices, minlength=len(features)) == 0] = 0
-    if unusable(weights).any():
+    return features, weights.reshape(len(weights), -1)
+
+
+def _usable(features: Features, weights: Array) -> tuple[Array, float]:
+    """The draws, checked, and the size of the largest term of any reward.
+
+    They may fill gigabytes, so they are copied only to clear a filler, such as NaN, from a weight
+    that no available pair uses.
+    """
+    largest = np.maximum(weights.max(axis=0), -weights.min(axis=0))
+    is_used = np.bincount(features.matrix.indices, minlength=len(features)) > 0
+    if unusable(largest).any():
+        weights = np.where(is_used, weights, 0)
+    if unusable(largest[is_used]).any():
         draw, column = divmod(first(unusable(weights)), len(features))
         raise InputError(
             f"rewards: draw {draw} holds {weights[draw, column]}. Every reward must be finite "
             "(not NaN) and within 1e100."
         )
-    return features, weights
+    return weights, float((largest * features.sizes)[is_used].max(initial=0)) or 1
 
 
 def _pair_features(mdp: MDP) -> Features:

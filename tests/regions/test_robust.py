@@ -170,3 +170,11 @@ def test_loops_that_gain_only_together_are_unbounded():
     rewards[:, 1, 1:] = [2, -1], [-1, 2]
     with pytest.raises(cb.UnboundedError, match="gains for ever"):
         robust_policy(cb.MDP(moves, 1, terminal=[0]), rewards, level=1)
+
+
+@pytest.mark.parametrize("filler", [np.nan, 1e30])
+def test_a_filler_on_a_closed_pair_is_ignored_and_left_in_place(filler):
+    mdp = cb.MDP(np.ones((1, 3, 1)), 0).without(pairs=[(0, 2)])
+    rewards = np.array([[[1, 0, filler]], [[0, 3, filler]]])
+    assert robust_policy(mdp, rewards, level=1).policy[0] == pytest.approx([0.75, 0.25, 0])
+    np.testing.assert_equal(rewards[:, 0, 2], filler)
