@@ -49,6 +49,7 @@ class Best:
     """The best fit at one discount."""
 
     weights: Array
+    actions: Array | None  # of its last plan, if the agent plans for Q*
     size: float  # the length of the weights, in their own scales
     value: float
     error: float  # how much higher the value may be
@@ -136,6 +137,9 @@ class Profile:
 
     def _fit(self, u: float, bar: float | None) -> Best:
         task = self._task(u)
+        planner = task.objective.planner
+        if planner and self.known:
+            planner.policy = self.known[min(self.known, key=lambda other: abs(other - u))].actions
         guess = self._guess(u)
         task = task.again(start=None if guess is None else task.space.from_user(guess), bar=bar)
         solution = solve(tempered(task))
@@ -152,6 +156,7 @@ class Profile:
         units = Units.of(task.problem)
         return Best(
             weights=task.to_user(solution.weights),
+            actions=planner.policy if planner else None,
             size=float(np.linalg.norm(solution.weights * task.space.spread)),
             value=value,
             error=max(solution.gap, usual, rough),

@@ -143,6 +143,7 @@ class Planner:
     Attributes:
         capacity: how many regions it keeps. At 0 it plans every time.
         plans, cache_hits: how often it has planned, and how often a kept region served instead.
+        policy: the last (S,) actions, from which the next plan starts.
     """
 
     def __init__(self, features: Features) -> None:
@@ -153,7 +154,7 @@ class Planner:
         # On a large model a region's test costs as much as a warm plan, and almost never passes.
         self.capacity = CACHE_SIZE if features.mdp.n_states <= switches.SMALL_MODEL else 0
         self._regions: list[Region] = []
-        self._policy: Array | None = None
+        self.policy: Array | None = None
         self._values: Array | None = None
 
     def __call__(
@@ -166,7 +167,7 @@ class Planner:
         values, region = self._known(reward) or self._plan(reward, guess, allowed_loss)
         others = [other for other in self._regions if other is not region]
         self._regions = [region, *others][: self.capacity]
-        self._policy = region.policy
+        self.policy = region.policy
         self._values = values
         return values, region
 
@@ -189,7 +190,7 @@ class Planner:
         horizon = 1 / max(1 - mdp.discount, LEAST_STOPPING)
         tolerance = max(allowed_loss / 2, PLAN_ACCURACY * np.abs(reward).max() * horizon**1.5)
         guess = self._values if guess is None else guess
-        values, policy, _ = optimise(mdp, reward, tolerance, self._policy, guess)
+        values, policy, _ = optimise(mdp, reward, tolerance, self.policy, guess)
         return values, Region(self.features, policy, self.factoriser)
 
 
