@@ -51,9 +51,9 @@ _PATTERNS = WeakValueDictionary[tuple[object, ...], _Facts]()
 def _facts(mdp: MDP) -> _Facts:
     """Those of the model's pattern. They last as long as any model that has it."""
     moves = mdp.transitions
-    digest = hashlib.sha256(np.ascontiguousarray(moves.indptr))
-    digest.update(np.ascontiguousarray(moves.indices))
-    digest.update(np.packbits(moves.data > 0))
+    digest = hashlib.sha256()
+    for part in (moves.indptr, moves.indices, np.packbits(moves.data > 0)):
+        digest.update(np.ascontiguousarray(part).data)
     return _PATTERNS.setdefault((mdp.shape, digest.digest()), _Facts())
 
 
