@@ -34,13 +34,12 @@ def test_compiled_code_runs_where_no_cache_can_be_written(tmp_path):
         MemoryError(),
     ],
 )
-def test_superlu_out_of_memory_is_not_called_singular(failure, monkeypatch):
+def test_superlu_out_of_memory_is_not_called_singular(failure):
     def splu(*_, **__):
         raise failure
 
-    monkeypatch.setattr(factor, "splu", splu)
     with pytest.raises(MemoryError, match="5,000 equations"):
-        factor.Factoriser()(sp.eye_array(5000, format="csr"))
+        factor.superlu(sp.eye_array(5000, format="csc"), "NATURAL", splu)
 
 
 def test_a_singular_matrix_is_called_singular():
