@@ -51,7 +51,7 @@ class Batch:
         """Into batches of so many columns."""
         firsts = np.arange(0, len(self.goals), size)
         cuts = np.searchsorted(self.columns, firsts)[1:]
-        parts = zip(firsts, np.split(self.rows, cuts), np.split(self.columns, cuts))
+        parts = zip(firsts.tolist(), np.split(self.rows, cuts), np.split(self.columns, cuts))
         return [Batch(self.goals[n : n + size], rows, columns - n) for n, rows, columns in parts]
 
 

@@ -7,6 +7,7 @@ of all the goals are factored together.
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes, dense_rows
 from cvxbirl.agents.links import Batch
@@ -122,5 +123,5 @@ class NewtonBlock(GoalBlock):
     def _slopes(self, feature: Array) -> Array:
         """The derivative of V in every cell."""
         links = self.links
-        leaving = Sparse((feature, np.arange(len(links)), links.firsts))
+        leaving: Sparse = sp.csr_array((feature, np.arange(len(links)), links.firsts))
         return self._systems.solve(self._factors, leaving @ self._chances)

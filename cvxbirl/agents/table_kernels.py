@@ -9,6 +9,7 @@ unit diagonal, and U's is stored as its inverse.
 """
 
 import heapq
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def fill_in(network: Network) -> Pattern:
     columns = [0 for _ in range(0)]  # empty, but of a known type
     last_seen_in = np.full(size, -1)
     for row in range(size):
-        waiting = [row]
+        waiting: list[Any] = [row]
         last_seen_in[row] = row
         for link in range(firsts[row], firsts[row + 1]):
             if last_seen_in[target[link]] != row:
