@@ -5,15 +5,15 @@ import math
 from dataclasses import asdict, dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cvxbirl import checker
 from cvxbirl.errors import InputError, InvalidCertificateError, needs_memory
 from cvxbirl.files.atomic import PathLike
-from cvxbirl.files.folder import load
-from cvxbirl.model.problem import Problem
-from cvxbirl.proofs.matching import compare
 from cvxbirl.proofs.wording import fraction_text, signed, statement, value_statement
+
+if TYPE_CHECKING:
+    from cvxbirl.model.problem import Problem
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,7 +79,7 @@ class Claim:
 
 
 @needs_memory("verifying the certificate", "states or transitions")
-def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
+def verify(path: PathLike, problem: "Problem | PathLike | None" = None) -> Claim:
     """Check a certificate file in exact arithmetic, trusting nothing that the prover computed.
 
     Args:
@@ -96,6 +96,11 @@ def verify(path: PathLike, problem: Problem | PathLike | None = None) -> Claim:
     file = _checked(path)
     matches = []
     if problem is not None:
+        # Here, since loading pandas and scipy takes far longer than checking a small proof.
+        from cvxbirl.files.folder import load
+        from cvxbirl.model.problem import Problem
+        from cvxbirl.proofs.matching import compare
+
         matches = compare(file, problem if isinstance(problem, Problem) else load(problem), path)
     witness = file["witness"] and tuple(file["witness"])
     exact = file["exact_value"]
