@@ -12,7 +12,7 @@ from cvxbirl.errors import InputError
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.goals import check_terminal
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first, grouped, shares
+from cvxbirl.numerics.arrays import Array, first, shares
 
 DRAWN = -1  # in place of a start state, it asks for one to be drawn
 
@@ -32,11 +32,6 @@ class Assignment:
 
     values: Array  # (n,): the agent's value of one trip of each entry
     flows: Array  # (S, A): expected discounted visits, summed over all trips
-
-
-def rows_by_goal(goals: Array) -> tuple[Array, list[Array]]:
-    """The distinct goals in rising order, and the rows at which each stands."""
-    return grouped(goals)
 
 
 def check_goals(mdp: MDP, goals: Array) -> None:

@@ -16,7 +16,6 @@ import scipy.sparse as sp
 from scipy.sparse import csgraph
 
 from cvxbirl import switches
-from cvxbirl.agents.demand import rows_by_goal
 from cvxbirl.agents.links import Links
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.errors import UnboundedError
@@ -25,7 +24,7 @@ from cvxbirl.likelihoods.lessons import Lessons
 from cvxbirl.likelihoods.value_gap import OCCUPANCY_ACCURACY
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, grouped
 from cvxbirl.optimise.concave import OutsideDomain, Plane
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.linear import Resolvent
@@ -182,7 +181,7 @@ class RouteRivals:
         surcharges = self.relief.indptr, self.relief.indices, self.relief.data
         flows = np.zeros(len(links))
         relieved = 0.0
-        for goal, rows in zip(*rows_by_goal(self.lessons.goals)):
+        for goal, rows in zip(*grouped(self.lessons.goals)):
             is_end = np.zeros(len(values), bool)
             is_end[links.ends(np.array([goal]))[0]] = True
             least = np.where(is_end, 0, np.inf)

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cvxbirl.agents.base import Behaviour
-from cvxbirl.agents.demand import Assignment, NoRouteError, rows_by_goal
+from cvxbirl.agents.demand import Assignment, NoRouteError
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import whole
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Seed, first, frozen, shares, top_indices
+from cvxbirl.numerics.arrays import Array, Seed, first, frozen, grouped, shares, top_indices
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.sampling import check_sample_size
@@ -120,7 +120,7 @@ class Forecast:
         total = np.zeros(mdp.shape)
         if mdp.discount == 1:  # every episode ends
             return frozen(total)
-        for goal, rows in zip(*rows_by_goal(self.demand.goals)):
+        for goal, rows in zip(*grouped(self.demand.goals)):
             start = self._entering(rows) * ~mdp.ends / self.demand.counts.sum()
             if start.any():
                 own = self._bound_for(goal) if self._n_goals > 1 else self._behaviour

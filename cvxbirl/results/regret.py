@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvxbirl.agents.demand import check_goals, check_routes, rows_by_goal
+from cvxbirl.agents.demand import check_goals, check_routes
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.features import Features
 from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first, shares
+from cvxbirl.numerics.arrays import Array, first, grouped, shares
 from cvxbirl.regions.robust import regrets
 from cvxbirl.results.goal_policies import Policies, policy_for_goal
 from cvxbirl.results.starts import Demand
@@ -32,7 +32,7 @@ def regrets_from(features: Features, weights: Array, policy: Policies, demand: D
     mdp = features.mdp
     check_goals(mdp, demand.goals)
     total = np.zeros(len(weights))
-    for goal, rows in zip(*rows_by_goal(demand.goals)):
+    for goal, rows in zip(*grouped(demand.goals)):
         starts = demand.starts[rows]
         start = np.bincount(starts, shares(demand.counts)[rows], mdp.n_states)
         if goal == NONE:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvxbirl.agents.base import Agent, Behaviour
-from cvxbirl.agents.demand import Assignment, check_goals, rows_by_goal
+from cvxbirl.agents.demand import Assignment, check_goals
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import NONE, Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import Array, grouped
 from cvxbirl.planning.sampling import check_sample_size
 
 
@@ -30,7 +30,7 @@ class Setting:
 
     def by_goal(self, demos: Demonstrations) -> Iterator[tuple[Array, Behaviour]]:
         """For each goal, the rows of the decisions bound for it, and the behaviour."""
-        goals, rows = rows_by_goal(demos.goals[demos.trajectory])
+        goals, rows = grouped(demos.goals[demos.trajectory])
         return zip(rows, self.agent.bound_for(self.mdp, self.reward, goals))
 
     def log_probabilities(self, demos: Demonstrations) -> Array:
