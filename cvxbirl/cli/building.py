@@ -59,7 +59,7 @@ def panel(
     json: Json = False,
 ) -> None:
     """Make a problem folder from a panel, and estimate its transitions."""
-    from cvxbirl.files.terms import Term, check_choices, feature_function
+    from cvxbirl.cli.terms import Term, check_choices, feature_function
 
     with reporting_errors(json):
         _check_output(out, table)
