@@ -189,7 +189,7 @@ def _intervals(
     reward: float | None,
 ) -> "cb.Intervals | None":
     """Those that the options --within... ask for, if any."""
-    from cvxbirl.files.interval_table import read_intervals
+    from cvxbirl.files.model_tables import read_intervals
 
     chosen = given(table=table, probability=probability, level=level)
     if len(chosen) > 1:

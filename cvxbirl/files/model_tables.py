@@ -1,4 +1,4 @@
-"""Tables that give a value to a model's states, pairs or moves: features, rewards and policies."""
+"""Tables of values on a model's states, pairs or moves: features, rewards, policies and bounds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -188,6 +188,23 @@ def _without_rounding(table: Table, chances: Array, groups: Array) -> Array:
     rounded = np.abs(sums - 1) > SUM_TOLERANCE
     rounded[groups[table.misses_one("probability", groups, sums[groups])]] = False
     return np.where(rounded[:, None], shares(chances), chances)
+
+
+def read_intervals(source: Any, mdp: MDP) -> tuple[Sparse, Sparse]:
+    """The (S*A, S) low and high bounds. A move that has no row cannot happen."""
+    table = Table(source, "intervals", ["state", "action", "next_state", "low", "high"])
+    states = Vocabulary(mdp.states, "state")
+    action = table.indices("action", Vocabulary(mdp.actions, "action"))
+    pair = table.indices("state", states) * mdp.n_actions + action
+    successor = table.indices("next_state", states)
+    table.refuse_repeats(pair.astype(int) * mdp.n_states + successor, "move")
+    low = table.amounts("low")
+    high = table.amounts("high")
+    table.refuse(low > high, '"low" is above "high".')
+    table.refuse(high > 1, '"high" is above 1. Give a probability.')
+    places = pair, successor
+    shape = mdp.transitions.shape
+    return sp.csr_array((low, places), shape=shape), sp.csr_array((high, places), shape=shape)
 
 
 def attribute_columns(table: Table, keys: Sequence[str]) -> list[int]:
