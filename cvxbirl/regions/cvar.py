@@ -28,7 +28,7 @@ from cvxbirl.numerics.arrays import Array, shares
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix
-from cvxbirl.regions.polyhedron import DUST, FEASIBLE
+from cvxbirl.regions.program import DUST, FEASIBLE
 from cvxbirl.regions.visits import or_else, replan, visits_of
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ class Search:
         for rounds in count():
             chances, amounts = self._solve()
             returns = amounts @ [part.returns for part in self._parts]
-            allowed = GAP * max(amounts @ [part.size for part in self._parts], self._size)
+            allowed = GAP * max(float(amounts @ [part.size for part in self._parts]), self._size)
             gap = self._best.value - self.risk(returns)
             if gap <= allowed and (answer := self._checked(amounts, 2 * allowed)):
                 return answer

@@ -26,7 +26,8 @@ from cvxbirl.optimise.solvers import is_infeasible
 from cvxbirl.priors import Prior
 from cvxbirl.regions.optimality import value_upper_bound
 from cvxbirl.regions.partly_seen import Regret, SeenShortfall, value_ceiling
-from cvxbirl.regions.polyhedron import FEASIBLE, GAP, Extremum, Polyhedron
+from cvxbirl.regions.polyhedron import GAP, Polyhedron
+from cvxbirl.regions.program import FEASIBLE, Extremum
 from cvxbirl.regions.search_space import SearchSpace
 from cvxbirl.regions.shortfall import PolicyCut, Scale, Shortfall, shortfall
 from cvxbirl.regions.visits import (

@@ -27,7 +27,8 @@ from cvxbirl.optimise.solvers import FAR, is_infeasible, solved
 from cvxbirl.planning.hard import optimise
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix
-from cvxbirl.regions.polyhedron import VIOLATION, Cut, Extremum, Margins, Polyhedron, multipliers
+from cvxbirl.regions.polyhedron import Polyhedron
+from cvxbirl.regions.program import VIOLATION, Cut, Extremum, Margins, multipliers
 from cvxbirl.regions.search_space import SearchBox, SearchSpace
 from cvxbirl.regions.shortfall import PolicyCut, Scale, outgrows_simplex
 from cvxbirl.regions.visits import replan

@@ -24,7 +24,7 @@ from cvxbirl.planning.evaluation import advantages
 from cvxbirl.planning.gradients import Region
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import bellman_slack, rival_pairs
-from cvxbirl.regions.polyhedron import FEASIBLE, Cut, Margins, multipliers
+from cvxbirl.regions.program import FEASIBLE, Cut, Margins, multipliers
 from cvxbirl.regions.search_space import SearchBox
 
 FACTORED_ROUNDING = 2e-15  # of a slack's own terms: factors make each value accurate to its size

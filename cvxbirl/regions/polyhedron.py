@@ -1,7 +1,6 @@
 """Checked programs over the weights that meet some inequalities, slack(w) >= 0, and a prior.
 
-A solver only proposes. Its weights are checked by recomputing the slacks. Its multipliers give
-a cut, an inequality that every weight of the set meets, and so a bound on the optimum over the
+Each `Program` gives checked weights within one box, and a cut, which bounds the optimum over the
 prior's whole support. The search moves to a wider box until the two agree. The set is called
 empty only on such a bound, and a value infinite only on a checked ray.
 """
@@ -12,113 +11,31 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.optimise.lazy import cp
-from cvxbirl.optimise.solvers import (
-    INTERIOR_FIRST,
-    SIMPLEX_FIRST,
-    Extended,
-    Relaxation,
-    constraint_generation,
-    solved,
+from cvxbirl.optimise.solvers import constraint_generation
+from cvxbirl.regions.program import (
+    DUST,
+    FEASIBLE,
+    Cut,
+    Extremum,
+    Goal,
+    Inequalities,
+    Margins,
+    Program,
 )
 from cvxbirl.regions.search_space import SearchBox, SearchSpace
 
-if TYPE_CHECKING:
-    from cvxbirl.optimise.linear_programs import CompiledPrograms
-
-# All are shares of the size of the terms in question.
-FEASIBLE = 1e-9  # ten times what the solvers are asked for; a thinner margin is a tie
-VIOLATION = 1e-8  # the most by which an accepted answer misses an inequality
-GAP = 1e-7  # the most by which it misses its bound
-GOAL_GAP = 1e-8  # where an interior point first offers an answer for a goal
+# The first two are shares of the size of the terms in question.
+GAP = 1e-7  # the most by which an accepted answer misses its bound
 RAY_GAIN = 1e-6  # a direction that gains less may owe that to its violations
-DUST = 1e-11  # a solver's zero
 EDGE = 0.99  # of a box: beyond it, the box may be what holds an answer back
+LONGEST = 10  # times √K: the most lengths in a slack, with room for lengths that are estimates
 REMEMBERED = 100  # answers; one that lies on a bound of the prior settles that end of a range
-
-
-@dataclass(frozen=True, eq=False)
-class Cut:
-    """The inequality height + slope·w >= 0, as a sum of others with these `multipliers`."""
-
-    height: float
-    slope: Array
-    terms: Array  # (K,): the size of what was summed into each slope, which sets its rounding
-    multipliers: Array
-
-
-class Inequalities(Protocol):
-    """n concave slacks that zero weights meet. A solver sees each divided by its length."""
-
-    strict: Array  # (n,) mask of those that can be above zero; the others are halves of equations
-    is_large: bool  # all are posed at once, in a linear program that suits a sparse interior point
-
-    def lengths(self, box: SearchBox) -> Array:
-        """The size of each slack within a box."""
-
-    def pose(
-        self, box: SearchBox, step: cp.Variable, margins: Margins
-    ) -> tuple[list[cp.Constraint], Callable[[], Cut | None]]:
-        """Constraints that keep each slack above its margin, and the cut once they are solved."""
-
-    def violations(self, box: SearchBox, weights: Array, margins: Margins) -> Array:
-        """By how much each slack, over its length, falls below its solved margin."""
-
-    def admit(self, violations: Array) -> bool:
-        """Pose the worst violated inequalities from now on. False if they already were."""
-
-
-@dataclass(frozen=True, eq=False)
-class Margins:
-    """slack / length >= rates·margin, for the inequalities under `mask`."""
-
-    mask: Array
-    rates: Array
-    margin: cp.Variable
-    lenient: bool  # each slack may fall short by its own rounding
-
-
-@dataclass(frozen=True, eq=False)
-class Extremum:
-    """A solver's answer that has passed its check, with the box in which it was found."""
-
-    weights: Array
-    margin: float
-    box: SearchBox
-    cut: Cut | None  # None if the solver's multipliers give none
-    rates: Array  # those of its `Margins`
-
-
-_Goal = Callable[["cp.Variable"], "cp.Expression"]
-
-
-@dataclass(frozen=True, eq=False)
-class _Program:
-    """The inequalities and the prior within a box, posed in cvxpy."""
-
-    box: SearchBox
-    step: cp.Variable
-    margins: Margins
-    constraints: list[cp.Constraint]
-    cut: Callable[[], Cut | None]  # from their multipliers, once they are solved
-
-    def objective(self, goal: _Goal | None) -> cp.Expression:
-        """The goal in this program's variables. No goal means the margin."""
-        return goal(self.step) if goal else self.margins.margin
-
-    @cached_property
-    def linear(self) -> CompiledPrograms:
-        """The constraints, compiled for the package's own interior point."""
-        from cvxbirl.optimise.linear_programs import CompiledPrograms  # it loads the compiler
-
-        return CompiledPrograms(self.constraints)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +45,7 @@ class Polyhedron:
     inequalities: Inequalities
     space: SearchSpace
     mask: Array
-    _programs: dict[SearchBox, _Program] = field(default_factory=dict, init=False, repr=False)
+    _programs: dict[SearchBox, Program] = field(default_factory=dict, init=False, repr=False)
     _found: deque[Extremum] = field(default_factory=partial(deque, maxlen=REMEMBERED), init=False)
 
     def __getstate__(self) -> dict[str, object]:
@@ -189,7 +106,7 @@ class Polyhedron:
         def size(box: SearchBox) -> float:
             return np.abs(free * box.unit).max()
 
-        def goal(box: SearchBox) -> _Goal:
+        def goal(box: SearchBox) -> Goal:
             return lambda step: free * box.unit / size(box) @ step
 
         def allowed(answer: Extremum) -> float:
@@ -206,9 +123,10 @@ class Polyhedron:
             self._found.append(replace(answer, cut=None))
             if is_cornered(answer):
                 return float(slope @ corner)
-            gap = self._gap(answer, free / size(answer.box))
-            if gap * size(answer.box) <= allowed(answer):
-                return float(slope @ answer.weights + (gap * size(answer.box) if gap > DUST else 0))
+            unit = size(answer.box)
+            gap = unit * self._gap(answer, free / unit)
+            if gap <= allowed(answer):
+                return float(slope @ answer.weights + (gap if gap > DUST * unit else 0))
             if count == 0 and self._has_rising_ray(free, answer.weights):
                 return np.inf
         raise self._failure()
@@ -222,9 +140,8 @@ class Polyhedron:
         strict = self.inequalities.strict
 
         def rates(box: SearchBox) -> Array:
-            # A slack is at most √K lengths, or a few times that where lengths are estimates.
             lengths = self.inequalities.lengths(box)
-            return strict * 10 * np.sqrt(len(box.unit)) * lengths[strict].min() / lengths
+            return strict * LONGEST * np.sqrt(len(box.unit)) * lengths[strict].min() / lengths
 
         for count, answer in enumerate(self._search(None, rates, first)):
             if self._margin_bound(answer) - answer.margin <= GAP * abs(answer.margin) + FEASIBLE:
@@ -242,7 +159,7 @@ class Polyhedron:
             unit = box.unit * ~self.space.is_fixed
             return (unit * (unit + np.abs(target - box.centre))).max() or 1
 
-        def goal(box: SearchBox) -> _Goal:
+        def goal(box: SearchBox) -> Goal:
             unit = box.unit * ~self.space.is_fixed
             pull = unit * (target - box.centre) / size(box)
             return lambda step: pull @ step - unit**2 / size(box) @ cp.square(step) / 2
@@ -258,7 +175,7 @@ class Polyhedron:
 
     def _search(
         self,
-        goal: Callable[[SearchBox], _Goal] | None,
+        goal: Callable[[SearchBox], Goal] | None,
         rates: Callable[[SearchBox], Array] | None,
         first: SearchBox | None = None,
         lenient: bool = False,
@@ -274,66 +191,14 @@ class Polyhedron:
                 if (at_edge & box.crops).any():
                     break  # a wider box is likelier to help than another solver
 
-    def _answers(self, box: SearchBox, goal: _Goal | None, margins: Margins) -> Iterator[Extremum]:
+    def _answers(self, box: SearchBox, goal: Goal | None, margins: Margins) -> Iterator[Extremum]:
         """Each solver's answer within a box, if it is feasible. No goal means the margin."""
+        pose = partial(Program, self.inequalities, self.space, box, margins, goal is not None)
         if self.inequalities.is_large and not self.space.rest.custom:
-            yield from self._interior_answers(box, goal, margins)
-
-        def pose() -> Relaxation[Extremum]:
-            program = self._pose(box, margins, at_zero=goal is not None)
-            check = partial(self._check, program)
-            solvers = INTERIOR_FIRST if self.inequalities.is_large else SIMPLEX_FIRST
-            return Relaxation(program.objective(goal), program.constraints, check, solvers)
-
-        yield from constraint_generation(pose)
-
-    def _interior_answers(
-        self, box: SearchBox, goal: _Goal | None, margins: Margins
-    ) -> Iterator[Extremum]:
-        """Those of the package's own interior point. All goals in a box share one program."""
-        if goal is None:
-            program = self._pose(box, margins, at_zero=False)
-        elif box in self._programs:
-            program = self._programs[box]
-        else:
-            program = self._programs[box] = self._pose(box, margins, at_zero=True)
-        gap = GOAL_GAP if goal else DUST
-        for _ in program.linear.candidates(program.objective(goal), gap, goal is not None):
-            if answer := self._check(program):
-                yield answer
-
-    def _pose(self, box: SearchBox, margins: Margins, at_zero: bool) -> _Program:
-        """The program in a box, with the margin held at zero or else free to rise to 1."""
-        step = cp.Variable(len(box.unit))
-        prior, with_prior = _pose_support(self.space, box, step)
-        prior.append(margins.margin == 0 if at_zero else margins.margin <= 1)
-        constraints, read_cut = self.inequalities.pose(box, step, margins)
-
-        def cut() -> Cut | None:
-            found = read_cut()
-            return found and with_prior(found)
-
-        return _Program(box, step, margins, [*prior, *constraints], cut)
-
-    def _check(self, program: _Program) -> Extremum | None:
-        """The solved weights, if they are feasible.
-
-        Raises:
-            Extended: if they violate inequalities that the program lacked.
-        """
-        space = self.space
-        box = program.box
-        margins = program.margins
-        step = solved(program.step)
-        weights = space.project(box.centre + box.unit * np.where(np.abs(step) > DUST, step, 0))
-        violations = self.inequalities.violations(box, weights, margins)
-        if self.inequalities.admit(violations):
-            raise Extended
-        missed = space.rows.violations(weights) / space.rows.lengths(box.span)
-        worst = max(violations.max(initial=0), missed.max(initial=0))
-        if not (worst <= VIOLATION and space.rest.contains(weights)):
-            return None
-        return Extremum(weights, float(solved(margins.margin)), box, program.cut(), margins.rates)
+            if goal and box not in self._programs:  # all goals in a box share one
+                self._programs[box] = pose()
+            yield from (self._programs[box] if goal else pose()).interior_answers(goal)
+        yield from constraint_generation(lambda: pose().relaxation(goal))
 
     def _reduced(self, cut: Cut, slope: Array) -> Array:
         """The slope of the Lagrangian, slope + cut.slope, less what is only rounding."""
@@ -391,34 +256,3 @@ class Polyhedron:
             "No solver gave an answer about the set of rewards that passed its check. Give the "
             "prior simpler constraints, or bounds nearer to the weights that you expect."
         )
-
-
-def _pose_support(
-    space: SearchSpace, box: SearchBox, step: cp.Variable
-) -> tuple[list[cp.Constraint], Callable[[Cut], Cut]]:
-    """The prior within a box, and a function that adds its solved rows to a cut."""
-    constraints = [step >= -1, step <= 1, *space.rest.step_constraints(box.centre, box.unit, step)]
-    rows = space.rows
-    if not rows:
-        return constraints, lambda cut: cut
-    lengths = rows.lengths(box.span)
-    matrix = sp.diags_array(1 / lengths) @ rows.matrix
-    offset = rows.offset / lengths
-    values = matrix @ box.weights(step) + offset
-    # An equation is two inequalities, so that every solver signs its multipliers alike.
-    above = values >= 0
-    below = cp.multiply(rows.equal, values) <= 0
-
-    def added(cut: Cut) -> Cut:
-        duals = multipliers(above) - rows.equal * multipliers(below)
-        terms = cut.terms + np.abs(duals) @ abs(matrix)
-        height = cut.height + duals @ offset
-        slope = cut.slope + duals @ matrix
-        return replace(cut, height=height, slope=slope, terms=terms)
-
-    return [*constraints, above, below], added
-
-
-def multipliers(constraint: cp.Constraint) -> Array:
-    """The multipliers of a solved inequality, as a vector with nothing negative."""
-    return np.maximum(np.ravel(np.asarray(constraint.dual_value, float)), 0)

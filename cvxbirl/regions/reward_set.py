@@ -32,7 +32,8 @@ from cvxbirl.priors import Box, Prior
 from cvxbirl.regions.near import NearSet
 from cvxbirl.regions.optimality import optimality_region
 from cvxbirl.regions.policy_slacks import CLEAR, SlackMatrix, policy_slacks
-from cvxbirl.regions.polyhedron import FEASIBLE, RAY_GAIN, Extremum, Polyhedron
+from cvxbirl.regions.polyhedron import RAY_GAIN, Polyhedron
+from cvxbirl.regions.program import FEASIBLE, Extremum
 from cvxbirl.regions.search_space import SearchSpace
 from cvxbirl.regions.visits import visits_of
 from cvxbirl.regions.weight_set import (

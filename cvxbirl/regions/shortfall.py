@@ -28,7 +28,7 @@ from cvxbirl.optimise.solvers import solved
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.width import is_narrow
 from cvxbirl.regions.optimality import slack_matrix, value_upper_bound
-from cvxbirl.regions.polyhedron import FEASIBLE, VIOLATION, Cut, Extremum, Margins, multipliers
+from cvxbirl.regions.program import FEASIBLE, VIOLATION, Cut, Extremum, Margins, multipliers
 from cvxbirl.regions.search_space import SearchBox
 from cvxbirl.regions.visits import replan
 
