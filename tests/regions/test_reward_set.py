@@ -116,9 +116,10 @@ def test_a_mixed_policy_forces_its_actions_to_tie():
     assert rewards.range_of([1, 0, -1]) == pytest.approx((0, 2), abs=1e-8)
 
 
-def test_a_weight_per_state_takes_the_sparse_form():
-    mdp = cb.worlds.gridworld(30).mdp
-    policy = cb.plan(mdp, np.random.default_rng(0).standard_normal(900)).policy
+def test_a_weight_per_state_takes_the_sparse_form(monkeypatch):
+    monkeypatch.setattr(switches, "SMALL_MATRIX", 0)
+    mdp = cb.worlds.gridworld(12).mdp
+    policy = cb.plan(mdp, np.random.default_rng(0).standard_normal(144)).policy
     weights, margin = cb.RewardSet(mdp, policy).widest_margin()
     q = np.sort(cb.plan(mdp, weights).q, axis=1)
     leads = q[:, -1:] - q[:, :-1]
@@ -160,7 +161,7 @@ def test_a_range_is_infinite_only_along_a_ray():
 
     def greatest(constraint):
         prior = Constrained(lambda w: [constraint(w)])
-        return cb.RewardSet(world.mdp, policy, world.features, prior).ranges()[0, 1]
+        return cb.RewardSet(world.mdp, policy, world.features, prior).range_of([1, 0])[1]
 
     assert greatest(lambda w: w <= 1e15) == pytest.approx(1e15)
     assert greatest(lambda w: w[0] - w[1] <= 1e9) == pytest.approx(1e9 / (1 - upkeep[1]))
