@@ -252,7 +252,9 @@ WORK = {
         command, "forecast", x.folder, "--weight", f"{x.world.feature_names[0]}*=0.5"
     ),
     "command explain": lambda x: partial(command, "explain", x.known),
-    "command explain demonstrations": lambda x: partial(command, "explain", x.folder, "--slack", 1),
+    "command explain demonstrations": lambda x: partial(
+        command, "explain", x.folder, "--slack", 1, "--prior", "box(-1, 1)"
+    ),
     "command posterior": lambda x: partial(
         command, "posterior", x.folder, "--draws", 100, "--chains", 1
     ),
