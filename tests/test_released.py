@@ -47,6 +47,35 @@ def test_the_other_files_of_0_2_0_still_open():
     assert draws.weights.shape == (40, 2) and draws.score(problem) == pytest.approx(-0.598561)
 
 
+def test_the_other_files_of_0_3_0_still_open():
+    home = Path(__file__).parent / "released" / "0.3.0"
+    problem, panel = cb.load(home / "problem"), cb.load(home / "panel")
+    listed, packed = cb.load_fit(home / "fit.json"), cb.load_fit(home / "packed-fit.json")
+    np.testing.assert_array_equal(packed.policy, listed.policy)
+    np.testing.assert_allclose(packed.forecast().policy, listed.policy, atol=1e-9)
+    game = cb.load_fit(home / "mwal.json")
+    np.testing.assert_array_equal(game.predict(problem.mdp), game.policy)
+    assert cb.load_fit(home / "discount.json").discount_interval == (0, 0.9999)
+    claim = cb.verify(home / "within.json", problem)
+    assert claim.intervals and claim.value_lower == pytest.approx(-6.112086)
+
+    # The panel keeps its clusters and its period, and all that is made from it the model's error.
+    assert len(set(panel.demos.clusters)) == 10 and panel.demos.step_length == 2
+    assert panel.estimation.can_be_repeated
+    fit = cb.load_fit(home / "panel-fit.json")
+    errors = cb.fit(panel, "causal-maxent").standard_errors
+    np.testing.assert_allclose(fit.standard_errors, errors, rtol=1e-3)
+    interval = fit.interval(lambda w: fit.forecast(weights=w).welfare)
+    assert interval == pytest.approx((2.692, 7.834), rel=0.02)
+    mixture = cb.load_mixture(home / "mixture.json")
+    assert [mixture.score(panel), mixture.forecast().welfare] == pytest.approx(
+        [-0.5128117, 7.507387]
+    )
+    draws = cb.load_draws(home / "draws.npz")
+    assert draws.score(panel) == pytest.approx(-0.5258961)
+    assert draws.regret_bound(panel.mdp.uniform_policy) == pytest.approx(8.621212)
+
+
 FIRST = Path(__file__).parent / "released" / "0.1.0" / "sweep-of-worlds"
 
 
