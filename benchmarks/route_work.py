@@ -3,6 +3,7 @@
 import numpy as np
 import psutil
 from measure import peak_gigabytes, timed
+from rows import Row
 
 import cvxbirl as cb
 from cvxbirl.likelihoods.route_choice import Trips
@@ -79,3 +80,13 @@ def worker_memory(evaluations=60, *, rng):
             (used,) = client.run(lambda: psutil.Process().memory_info().rss).values()
             megabytes.append(used / 1e6)
     return {"MB gained": megabytes[1] - megabytes[0], "MB": megabytes[1]}
+
+
+SECTIONS = {
+    "goals": [
+        Row(stacked_groups, (), "`stack` and a fit, 300 groups against 50", 3),
+        Row(discounted_routes, (), "7,000 links, 400 goals, discount 0.95", 1),
+        Row(flawless_travellers, (), "5,000 links, 300 goals, an optimal expert", 1),
+        Row(worker_memory, (), "a Dask worker with two threads", 1),
+    ]
+}

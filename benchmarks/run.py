@@ -140,9 +140,12 @@ def draw_scaling(rows, limit):
 
 
 def main():
-    import posterior  # here, or its libraries would add to every row's memory
+    # Here, or their libraries would add to every row's memory.
+    import beyond_fit
+    import posterior
+    import route_work
 
-    sections = SECTIONS | {"posterior": posterior.ROWS}
+    sections = SECTIONS | beyond_fit.SECTIONS | route_work.SECTIONS | {"posterior": posterior.ROWS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--draws", type=int, metavar="N", help="of every row's problem")
