@@ -13,10 +13,10 @@ from cvxbirl import switches
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.agents.newton_block import NewtonBlock
-from cvxbirl.agents.table_systems import TableSystems
 from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
+from cvxbirl.planning.table_systems import TableSystems
 
 
 class DiscountedRoutes(Routes):

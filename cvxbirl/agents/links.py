@@ -19,11 +19,8 @@ from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import copy_numbers, separate_parts
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, grouped, ranges
-from cvxbirl.numerics.factor import places_for_graph
 from cvxbirl.numerics.threads import one_thread
-from cvxbirl.planning.width import backward_order, once_per_pattern
-
-Network = tuple[Array, Array, Array]  # `firsts`, `source` and `target`, as compiled loops take them
+from cvxbirl.planning.width import Network, node_numbers
 
 # The columns in one batch. It is fixed, so that no sum depends on how many cores there are.
 GOALS_AT_A_TIME = 64
@@ -203,11 +200,3 @@ def _bisected(coordinates: Array, points: Array) -> Array:
     points = points[np.argsort(along, kind="stable")]
     cut = 2 ** ((len(points) - 1).bit_length() - 1)  # the largest power of two below their number
     return np.concatenate([_bisected(coordinates, side) for side in np.split(points, [cut])])
-
-
-@once_per_pattern
-def node_numbers(mdp: MDP) -> Array:
-    """Each state's place in an order that keeps the factors of I - M sparse."""
-    if (order := backward_order(mdp)) is not None:  # then the matrix is triangular as it stands
-        return np.argsort(order).astype(np.int32)
-    return places_for_graph(graph.moves(mdp.transitions, mdp.available))

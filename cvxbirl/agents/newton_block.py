@@ -11,10 +11,10 @@ import scipy.sparse as sp
 
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes, dense_rows
 from cvxbirl.agents.links import Batch
-from cvxbirl.agents.table_systems import TableSystems
 from cvxbirl.errors import SolverError
 from cvxbirl.numerics.arrays import Array, Sparse, largest
 from cvxbirl.planning.soft import ABSOLUTE_RESIDUAL, MAX_ITERATIONS, RELATIVE_RESIDUAL
+from cvxbirl.planning.table_systems import TableSystems
 
 REFACTOR = 1e-3  # below this residual the policy has all but settled, and the last factors serve
 FAST_DECREASE = 10  # for as long as each step cuts the residual by this factor
@@ -55,7 +55,7 @@ class NewtonBlock(GoalBlock):
         self, nodes: Array, columns: Array, trips: Array, features: Sparse
     ) -> tuple[Array, Array]:
         """A policy moves by its chance times the slope of its advantage, and its flows with it."""
-        from cvxbirl.agents.table_kernels import shift_flows
+        from cvxbirl.planning.table_kernels import shift_flows
 
         visits = self._visits(nodes, columns, trips)
         rows = []
@@ -97,7 +97,7 @@ class NewtonBlock(GoalBlock):
 
     def _back_up(self) -> Array:
         """Set the policy to that of the values, and return what a backup adds to them."""
-        from cvxbirl.agents.table_kernels import log_odds, normalise
+        from cvxbirl.planning.table_kernels import log_odds, normalise
 
         network = self.links.network
         chances = self._chances

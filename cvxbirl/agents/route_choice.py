@@ -21,12 +21,12 @@ from scipy.sparse import csgraph
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes, dense_rows
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.agents.newton_block import NewtonBlock
-from cvxbirl.agents.table_systems import TableSystems
 from cvxbirl.errors import SolverError
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, first, incidence
 from cvxbirl.numerics.factor import superlu
 from cvxbirl.planning.soft import MAX_STEPS, divergence, soft_plan
+from cvxbirl.planning.table_systems import TableSystems
 
 # Z is trusted while its positive entries lie within this ratio of each other. A path whose odds
 # underflow in the factors, or are dropped as negligible, then has a probability under 1e-20.

@@ -15,13 +15,13 @@ from cvxbirl.agents.discounted_routes import DiscountedRoutes
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes
 from cvxbirl.agents.links import GOALS_AT_A_TIME, Batch, Links
 from cvxbirl.agents.route_choice import RouteChoice
-from cvxbirl.agents.table_systems import TableSystems
 from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.workers import Cores
 from cvxbirl.planning.sampling import MAX_DECISIONS, check_sample_size
 from cvxbirl.planning.soft import softmax
+from cvxbirl.planning.table_systems import TableSystems
 
 T = TypeVar("T")
 # A goal, the trips bound for it, each link's probability, and the mask of the nodes with a route.

@@ -8,13 +8,13 @@ optimum is at once.
 import numpy as np
 
 from cvxbirl import switches
-from cvxbirl.agents.links import node_numbers
-from cvxbirl.agents.table_systems import TableSystems
 from cvxbirl.likelihoods.lessons import Lessons
 from cvxbirl.model.features import Features
 from cvxbirl.model.lifting import pairs_of
 from cvxbirl.numerics import rounding
 from cvxbirl.numerics.arrays import NONE, Array, entry_rows, largest
+from cvxbirl.planning.table_systems import TableSystems
+from cvxbirl.planning.width import node_numbers
 
 
 class TableRivals:

@@ -16,9 +16,11 @@ from scipy.sparse import csgraph
 from cvxbirl.model import graph
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, entry_rows
-from cvxbirl.numerics.factor import hubs
+from cvxbirl.numerics.factor import hubs, places_for_graph
 
 T = TypeVar("T")
+# Moves between nodes, for compiled loops: where each node's start, their sources and their targets.
+Network = tuple[Array, Array, Array]
 
 # A model is narrow if its width is at most SMALL_WIDTH, which makes a cheap dense block in any
 # model, plus GRID_WIDTHS times the width of a square grid with as many states.
@@ -123,6 +125,14 @@ def backward_order(mdp: MDP) -> Array | None:
     if count < mdp.n_states or (number[sources] < number[targets]).any():
         return None
     return np.argsort(number).astype(np.uint32)
+
+
+@once_per_pattern
+def node_numbers(mdp: MDP) -> Array:
+    """Each state's place in an order that keeps the factors of I - M sparse."""
+    if (order := backward_order(mdp)) is not None:  # then the matrix is triangular as it stands
+        return np.argsort(order).astype(np.int32)
+    return places_for_graph(graph.moves(mdp.transitions, mdp.available))
 
 
 def _may_absorb(mdp: MDP) -> bool:

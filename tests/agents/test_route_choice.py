@@ -10,13 +10,14 @@ from scipy.special import logsumexp
 
 import cvxbirl as cb
 from cvxbirl import switches
-from cvxbirl.agents import discounted_routes, links, shortest_routes, table_systems
+from cvxbirl.agents import discounted_routes, links, shortest_routes
 from cvxbirl.agents.base import Agent
 from cvxbirl.agents.demand import DRAWN
 from cvxbirl.agents.optimal import Optimal
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import UnboundedError
 from cvxbirl.likelihoods.route_choice import Trips
+from cvxbirl.planning import table_systems
 
 TRUTH = np.array([1.5, 1.0, 0.7, 3.0])
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from cvxbirl.agents.links import Network
 from cvxbirl.numerics.arrays import Array
 from cvxbirl.numerics.compiling import compiled
+from cvxbirl.planning.width import Network
 
 # Of the factors, by rows: where each starts, the rising columns, and where each diagonal stands.
 Pattern = tuple[Array, Array, Array]

@@ -11,11 +11,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl import switches
-from cvxbirl.agents.links import Network, node_numbers
 from cvxbirl.model.lifting import pairs_of
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
-from cvxbirl.planning.width import backward_order, is_narrow, once_per_model
+from cvxbirl.planning.width import Network, backward_order, is_narrow, node_numbers, once_per_model
 
 MOST_COLUMNS = 16  # enough for vector operations; more only push the factors out of the cache
 MOST_BYTES = 5e8  # a larger model takes as many columns at a time as fit in this
@@ -40,7 +39,7 @@ class TableSystems:
     @staticmethod
     @once_per_model
     def of(mdp: MDP) -> "TableSystems":
-        from cvxbirl.agents.table_kernels import fill_in
+        from cvxbirl.planning.table_kernels import fill_in
 
         node = node_numbers(mdp)
         rows = mdp.transitions[pairs_of(np.argsort(node), mdp.n_actions)]
@@ -79,7 +78,7 @@ class TableSystems:
 
     def factor(self, chances: Array) -> Array:
         """The factors, from each policy's chance of each stored transition, (entries, n)."""
-        from cvxbirl.agents.table_kernels import factor
+        from cvxbirl.planning.table_kernels import factor
 
         return factor(self.pattern, self.network, self.discount, chances)
 
@@ -89,7 +88,7 @@ class TableSystems:
 
     def solve(self, factors: Array, table: Array, transpose: bool = False) -> Array:
         """Each system's solution, or its transpose's, for its column of a table, in place."""
-        from cvxbirl.agents.table_kernels import solve, solve_transposed
+        from cvxbirl.planning.table_kernels import solve, solve_transposed
 
         (solve_transposed if transpose else solve)(self.pattern, factors, table)
         return table
