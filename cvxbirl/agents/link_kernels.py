@@ -9,8 +9,7 @@ import heapq
 import numpy as np
 
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.numerics.compiling import compiled
-from cvxbirl.planning.kernels import Raw
+from cvxbirl.numerics.compiling import Raw, compiled
 
 
 @compiled

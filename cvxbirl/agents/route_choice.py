@@ -227,7 +227,7 @@ class RouteSystem:
         if not self.links.is_large or table.shape[1] == 1:
             return self._factors.solve(table, "N" if transpose else "T")
         from cvxbirl.agents.link_kernels import substitute
-        from cvxbirl.planning.kernels import raw
+        from cvxbirl.numerics.compiling import raw
 
         lower, upper = self._by_rows if transpose else (self._factors.U, self._factors.L)
         substitute(raw(lower), table, False)

@@ -5,7 +5,19 @@ from contextlib import suppress
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache
+
+from cvxbirl.numerics.arrays import Array, Sparse
+
+Index = np.uint32  # unsigned, so that the loops need no test for negative indices
+Raw = tuple[Array, Array, Array]  # a CSR matrix: where its rows start, its columns and its entries
+
+
+def raw(matrix: Sparse) -> Raw:
+    """A CSR matrix as compiled loops take it."""
+    starts = matrix.indptr.astype(np.int32, copy=False).view(Index)
+    return starts, matrix.indices.astype(np.int32, copy=False).view(Index), matrix.data
 
 
 class _OptionalCache(FunctionCache):

@@ -110,13 +110,12 @@ class CompiledBellman(Bellman):
     """For a large model: Gauss-Seidel sweeps, and no second look at actions that are far behind."""
 
     def __init__(self, mdp: MDP, reward: Array) -> None:
+        from cvxbirl.numerics.compiling import raw
         from cvxbirl.planning import kernels
 
         self.mdp = mdp
         self.reward = np.require(reward, float, ["C", "W"])
-        self._kernel = partial(
-            kernels.sweep, kernels.raw(mdp.transitions), self.reward, mdp.discount
-        )
+        self._kernel = partial(kernels.sweep, raw(mdp.transitions), self.reward, mdp.discount)
         self._states = np.arange(mdp.n_states, dtype=kernels.Index)
         self._no_margin = np.zeros(mdp.n_states)
         # Lower bounds on how far the policy's actions are ahead of the rest, at the last values.

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.numerics.compiling import compiled
-from cvxbirl.planning.kernels import Raw
+from cvxbirl.numerics.compiling import Raw, compiled
 
 # The columns of a table of totals under a policy: of the reward, of its magnitude, and of steps.
 # During elimination a fourth holds the chance of leaving the component.

@@ -56,8 +56,8 @@ class Blocks:
 @once_per_model
 def blocks_of(mdp: MDP) -> Blocks:
     """The model's blocks, by Tarjan's search."""
+    from cvxbirl.numerics.compiling import raw
     from cvxbirl.planning import block_kernels as loops
-    from cvxbirl.planning.kernels import raw
 
     size = mdp.n_states
     bounds = mdp.transitions.indptr[:: mdp.n_actions]  # a state's entries lie together
@@ -85,8 +85,8 @@ def solve_by_blocks(
         margin: an action is left only for a gain above this share of the value of |reward|, plus
             this much.
     """
+    from cvxbirl.numerics.compiling import raw
     from cvxbirl.planning import block_kernels as loops
-    from cvxbirl.planning.kernels import raw
 
     blocks = blocks_of(mdp)
     if not blocks.suit:

@@ -6,21 +6,13 @@ large one needs it.
 
 import numpy as np
 
-from cvxbirl.numerics.arrays import Array, Sparse
-from cvxbirl.numerics.compiling import compiled
+from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.compiling import Index, Raw, compiled
 
-Index = np.uint32  # unsigned, so that the loops need no test for negative indices
-Raw = tuple[Array, Array, Array]  # a CSR matrix: where its rows start, its columns and its entries
 # A strictly triangular matrix: those three, and apart from them the diagonal next to the main one.
 # Substitution then keeps the value just found in a register, which makes it three times as fast.
 Triangle = tuple[Array, Array, Array, Array]
 SMALLEST_PIVOT = 1e-300  # in place of 0; the residual then shows that the system is singular
-
-
-def raw(matrix: Sparse) -> Raw:
-    """A CSR matrix as the kernels take it."""
-    starts = matrix.indptr.astype(np.int32, copy=False).view(Index)
-    return starts, matrix.indices.astype(np.int32, copy=False).view(Index), matrix.data
 
 
 @compiled

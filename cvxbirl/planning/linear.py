@@ -283,7 +283,8 @@ def _transposed(mdp: MDP) -> sp.csc_array:
 
 def _substitution(chain: Sparse, discount: float, order: Array) -> Solve:
     """The solver of an acyclic chain, whose system is triangular in the backward order."""
-    from cvxbirl.planning.kernels import raw, solve_acyclic
+    from cvxbirl.numerics.compiling import raw
+    from cvxbirl.planning.kernels import solve_acyclic
 
     @cache
     def triangle(transpose: bool) -> tuple[Sparse, Array]:
@@ -339,7 +340,8 @@ def _bicgstab_solver(chain: Sparse, discount: float, transposed: bool) -> Krylov
     matrix = chain.T.tocsr() if transposed else chain
     if chain.shape[0] <= switches.SMALL_MODEL:
         return lambda right, accuracy: run(lambda x: x - discount * (matrix @ x), right, accuracy)
-    from cvxbirl.planning.kernels import raw, split, substitute
+    from cvxbirl.numerics.compiling import raw
+    from cvxbirl.planning.kernels import split, substitute
 
     lower, upper, scale = split(raw(matrix), discount)
 

@@ -81,7 +81,8 @@ def soft_plan(
 
 def _backward_induction(mdp: MDP, reward: Array, order: Array, guess: Array | None) -> Array:
     """The soft values of an acyclic model. Only a state that can stay put relies on the guess."""
-    from cvxbirl.planning.kernels import raw, soft_sweep
+    from cvxbirl.numerics.compiling import raw
+    from cvxbirl.planning.kernels import soft_sweep
 
     values = np.zeros(mdp.n_states) if guess is None else np.array(guess, float)
     reward = np.require(reward, float, ["C", "W"])
