@@ -5,16 +5,14 @@ the compiler, so import it only where it is used.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import LinAlgError
 
 from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
 from cvxbirl.numerics.cholesky import Cholesky
 from cvxbirl.numerics.factor import places_for_graph
-from cvxbirl.optimise.normal_equations import RIDGES, TINY, NormalEquations
+from cvxbirl.optimise.normal_equations import TINY, NormalEquations, factor_with_ridge
 
 
 class BorderedEquations(NormalEquations):
@@ -41,8 +39,7 @@ class BorderedEquations(NormalEquations):
         """A function from a and b to x and y, where D has the diagonal `scaling`."""
         sparse = self._sparse
         full = self._full
-        entries = self._gram(scaling)
-        own = entries[self._diagonal]
+        substitute = factor_with_ridge(self._cholesky, self._gram(scaling), self._diagonal, TINY)
 
         def solve(a: Array, b: Array) -> tuple[Array, Array]:
             ordered = substitute(np.append(a @ sparse, a @ full) + b[self._order])
@@ -51,12 +48,7 @@ class BorderedEquations(NormalEquations):
             x[self._order] = ordered
             return x, a - scaling * (sparse @ in_sparse + full @ in_full)
 
-        for ridge in RIDGES:
-            entries[self._diagonal] = own + (TINY + ridge * own)
-            with suppress(LinAlgError):
-                substitute = self._cholesky.factor(entries)
-                return solve
-        raise LinAlgError("The normal equations are singular in double precision.")
+        return solve
 
     def _gram(self, scaling: Array) -> Array:
         """The entries in the upper triangle of GᵀDG, row by row."""

@@ -18,12 +18,10 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import LinAlgError, blas
 
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, with_data
+from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, scaled_rows, with_data
 from cvxbirl.numerics.cholesky import Cholesky, Index
-from cvxbirl.numerics.compiling import compiled
+from cvxbirl.numerics.compiling import Raw, compiled, raw
 from cvxbirl.numerics.factor import places_for_graph
-
-Pattern = tuple[Array, Array]  # of a CSR matrix: where its rows start, and its columns
 
 # A column is dense with this many entries times the root of the number of rows, which is about
 # where ordering by minimum degree turns slow.
@@ -46,7 +44,7 @@ class NormalEquations:
         dense = _dense_rows(rows[:, ~last])
         self.dense = np.flatnonzero(dense)
         self.dense_rows = rows[self.dense].toarray()
-        rows = compressed(sp.diags_array(1.0 * ~dense) @ rows)
+        rows = compressed(scaled_rows(rows, ~dense))
         is_link = np.diff(rows.indptr) > 1  # the other sparse rows are bounds
         self.links = np.flatnonzero(is_link)
         links = rows[self.links]
@@ -56,7 +54,7 @@ class NormalEquations:
         first = _sparse_order(links, quadratic, np.flatnonzero(~single & ~last))
         self.single = np.flatnonzero(single)
         self.rest = np.append(first, np.flatnonzero(last))
-        self.bound_squares = (sp.diags_array(1.0 * ~is_link) @ rows.power(2)).T.tocsr()
+        self.bound_squares = scaled_rows(rows.power(2), ~is_link).T.tocsr()
         # Each singleton's coefficient in its one link, and the index of that row.
         in_links = links[:, self.single].T.tocsr()
         self.coefficients = in_links.data
@@ -125,7 +123,7 @@ class _Gram:
         rows = rows.sorted_indices()
         # Each entry's place in `rows`, listed by column.
         columns = with_data(rows, np.arange(rows.nnz))[:, :corner].T.tocsr()
-        self.sparse = _pattern(rows), rows.data, _pattern(columns), columns.data
+        self.sparse = raw(rows), raw(columns)
         pattern = rows.astype(bool)
         sparse_part = pattern[:, :corner].T.tocsr() @ pattern + quadratic[:corner].astype(bool)
         sparse_part += sp.eye_array(corner, size, dtype=bool)
@@ -138,38 +136,31 @@ class _Gram:
     def factor(self, weights: Array, diagonal: Array) -> Callable[[Array], Array]:
         """A solve with P + GᵀDG + diagonal, under the least ridge at which it can be factored."""
         entries = self.quadratic.copy()
-        _add_products(*self.sparse, weights, _pattern(self.upper), entries)
+        _add_products(*self.sparse, weights, raw(self.upper), entries)
         if self.full.size:
             corner = blas.dsyrk(1, self.full.T * np.sqrt(weights))[self.in_corner]
             entries[-len(corner) :] += corner
-        on_diagonal = self.upper.indptr[:-1]
-        own = entries[on_diagonal]
-        for ridge in RIDGES:
-            entries[on_diagonal] = own + (diagonal + ridge * own)
-            with suppress(LinAlgError):
-                return self.cholesky.factor(entries)
-        raise LinAlgError("The normal equations are singular in double precision.")
+        return factor_with_ridge(self.cholesky, entries, self.upper.indptr[:-1], diagonal)
 
 
-def _pattern(matrix: Sparse) -> Pattern:
-    """With unsigned indices, which a compiled loop need not test."""
-    return matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32)
+def factor_with_ridge(
+    cholesky: Cholesky, entries: Array, on_diagonal: Array, added: Array | float
+) -> Callable[[Array], Array]:
+    """A solve with these entries and `added` on the diagonal, under the least ridge that works."""
+    own = entries[on_diagonal]
+    for ridge in RIDGES:
+        entries[on_diagonal] = own + (added + ridge * own)
+        with suppress(LinAlgError):
+            return cholesky.factor(entries)
+    raise LinAlgError("The normal equations are singular in double precision.")
 
 
 @compiled
-def _add_products(
-    rows: Pattern,
-    values: Array,
-    columns: Pattern,
-    places: Array,
-    weights: Array,
-    upper: Pattern,
-    entries: Array,
-) -> None:
+def _add_products(rows: Raw, columns: Raw, weights: Array, upper: Raw, entries: Array) -> None:
     """Add the upper triangle of GᵀDG to the entries of its pattern, in the rows for `columns`."""
-    row_starts, row_columns = rows
-    column_starts, column_rows = columns
-    starts, partners = upper
+    row_starts, row_columns, values = rows
+    column_starts, column_rows, places = columns
+    starts, partners, _ = upper
     sums = np.zeros(len(starts) - 1)
     for column in range(len(column_starts) - 1):
         for entry in range(column_starts[column], column_starts[column + 1]):
