@@ -101,11 +101,8 @@ class ValueGapForm(Objective, ConvexForm):
         """
         if self.mdp.n_states <= switches.SMALL_MODEL:
             accuracy = 0  # a small model's plan is exact
-        reward = self.features.reward(weights) + self.loss
-        # From the last values, a zero reward's would be approached digit by digit until underflow.
-        guess = None if reward.any() else np.zeros(self.mdp.n_states)
         try:
-            _, region = self.planner(reward, guess, accuracy)
+            _, region = self.planner(self.features.reward(weights) + self.loss, None, accuracy)
         except UnboundedError as error:
             loop = error.loop.reshape(self.mdp.shape)
             loss = float(np.vdot(loop, self.loss))

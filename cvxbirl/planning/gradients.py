@@ -189,7 +189,10 @@ class Planner:
         self.plans += 1
         horizon = 1 / max(1 - mdp.discount, LEAST_STOPPING)
         tolerance = max(allowed_loss / 2, PLAN_ACCURACY * np.abs(reward).max() * horizon**1.5)
-        guess = self._values if guess is None else guess
+        if not reward.any():  # from other values, zero would be approached digit by digit
+            guess = np.zeros(mdp.n_states)
+        elif guess is None:
+            guess = self._values
         values, policy, _ = optimise(mdp, reward, tolerance, self.policy, guess)
         return values, Region(self.features, policy, self.factoriser)
 
