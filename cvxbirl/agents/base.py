@@ -18,10 +18,10 @@ from cvxbirl.agents.demand import (
     drawn_starts,
     joined,
 )
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, grouped, shares
+from cvxbirl.numerics.arrays import NONE, Array, grouped, shares
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.sampling import check_sample_size, simulate
 

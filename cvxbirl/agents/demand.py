@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.goals import check_terminal
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first, shares
+from cvxbirl.numerics.arrays import NONE, Array, first, shares
 
 DRAWN = -1  # in place of a start state, it asks for one to be drawn
 

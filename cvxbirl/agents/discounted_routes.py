@@ -13,9 +13,8 @@ from cvxbirl import switches
 from cvxbirl.agents.goal_blocks import GoalBlock, Routes
 from cvxbirl.agents.links import Batch, Links
 from cvxbirl.agents.newton_block import NewtonBlock
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.planning.table_systems import TableSystems
 
 

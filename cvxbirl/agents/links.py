@@ -15,10 +15,9 @@ from scipy.sparse import csgraph
 
 from cvxbirl import switches
 from cvxbirl.model import graph
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import copy_numbers, separate_parts
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse, grouped, ranges
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, grouped, ranges
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.width import Network, node_numbers
 

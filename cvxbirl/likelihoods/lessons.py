@@ -25,11 +25,19 @@ from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.decision_gap import free_pairs
 from cvxbirl.model.checks import floats, unusable
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, first, incidence, is_sparse, shares
+from cvxbirl.numerics.arrays import (
+    NONE,
+    Array,
+    Sparse,
+    compressed,
+    first,
+    incidence,
+    is_sparse,
+    shares,
+)
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.regions.visits import completed_occupancy, completed_policy
 

@@ -21,11 +21,10 @@ from cvxbirl.errors import InputError
 from cvxbirl.likelihoods.base import Likelihood
 from cvxbirl.likelihoods.objectives import Differentiable, Point
 from cvxbirl.likelihoods.scores import Scores, membership
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.model.noise import stored_at
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, stored_at
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
 from cvxbirl.priors import Auto
 

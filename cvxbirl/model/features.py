@@ -22,7 +22,15 @@ from cvxbirl.model.labels import as_labels, choice
 from cvxbirl.model.mdp import MAX_PAIRS, MDP
 from cvxbirl.model.policies import twin_groups
 from cvxbirl.model.rewards import state_to_pairs
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, first, frozen
+from cvxbirl.numerics.arrays import (
+    Array,
+    Sparse,
+    compressed,
+    entry_rows,
+    first,
+    frozen,
+    scaled_rows,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,14 +70,18 @@ class Features:
         """(S*A, K): what each available pair earns, wherever it leads."""
         available = self.mdp.available.ravel()
         if self.per_state:
-            return masked(self.given[np.arange(available.size) // self.mdp.n_actions], available)
-        return masked(self.given[: available.size] if self.is_joined else self.given, available)
+            return scaled_rows(
+                self.given[np.arange(available.size) // self.mdp.n_actions], available
+            )
+        return scaled_rows(
+            self.given[: available.size] if self.is_joined else self.given, available
+        )
 
     @property
     def on_arrival(self) -> Sparse:
         """(S, K): what arriving in each terminal state earns."""
         if self.per_state or self.is_joined:
-            return masked(self.given[-self.mdp.n_states :], self.mdp.ends)
+            return scaled_rows(self.given[-self.mdp.n_states :], self.mdp.ends)
         return sp.csr_array((self.mdp.n_states, len(self)))
 
     @cached_property
@@ -106,11 +118,6 @@ class Features:
     def _table(self, on_pairs: Any) -> Any:
         # Unlike numpy, cvxpy fills a table column by column unless it is told otherwise.
         return on_pairs.reshape(self.mdp.shape, order="C")
-
-
-def masked(matrix: Sparse, rows: Array) -> Sparse:
-    """The matrix with zeros outside the masked rows."""
-    return (sp.diags_array(1.0 * rows) @ matrix).tocsr()
 
 
 def joined(on_decision: Sparse, on_arrival: Sparse) -> Sparse:

@@ -13,9 +13,10 @@ from scipy.sparse import csgraph
 
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
 from cvxbirl.numerics.arrays import (
+    NONE,
     Array,
     Sparse,
     entry_rows,

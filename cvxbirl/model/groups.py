@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
-from cvxbirl.model.demonstrations import NONE, Demonstrations, concatenated
+from cvxbirl.model.demonstrations import Demonstrations, concatenated
 from cvxbirl.model.estimation import Estimation, combined
 from cvxbirl.model.features import joined
 from cvxbirl.model.labels import as_labels
@@ -16,7 +16,7 @@ from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.preferences import SIDES, Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, shares
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, shares
 
 
 @needs_memory("stacking the problems", "groups or states")

@@ -12,11 +12,11 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
 from cvxbirl.model.checks import whole
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.lifting import lifted, padded, pairs_of
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.sizes import TO_BUILD, Size
-from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, stored_at
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, compressed, entry_rows, stored_at
 
 if TYPE_CHECKING:
     from cvxbirl.model.problem import Problem

@@ -16,14 +16,14 @@ import scipy.sparse as sp
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, whole
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.estimation import Estimation, combined
-from cvxbirl.model.features import Features, as_features, joined, masked
+from cvxbirl.model.features import Features, as_features, joined
 from cvxbirl.model.lifting import lifted, padded, pairs_of
 from cvxbirl.model.mdp import HORIZON, MDP, checked_discount
 from cvxbirl.model.rewards import state_to_pairs
 from cvxbirl.model.sizes import TO_BUILD, Size
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, first, is_sparse
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, first, is_sparse, scaled_rows
 
 if TYPE_CHECKING:
     from cvxbirl.model.problem import Problem
@@ -215,10 +215,10 @@ def _varying(layout: _Layout, layers: list[Features], is_judged: bool) -> Sparse
     if not is_judged:
         return stacked((layer.matrix for layer in layers), old.n_actions)
     on_decision = (
-        layer.on_decision + state_to_pairs(layer.mdp) @ masked(layer.on_arrival, folded)
+        layer.on_decision + state_to_pairs(layer.mdp) @ scaled_rows(layer.on_arrival, folded)
         for layer in layers
     )
-    on_arrival = (masked(layer.on_arrival, ~folded) for layer in layers)
+    on_arrival = (scaled_rows(layer.on_arrival, ~folded) for layer in layers)
     return joined(stacked(on_decision, old.n_actions), stacked(on_arrival, 1))
 
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cvxbirl.model.demonstrations import NONE, Demonstrations
-from cvxbirl.model.features import Features, joined, masked
+from cvxbirl.model.demonstrations import Demonstrations
+from cvxbirl.model.features import Features, joined
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Sparse
+from cvxbirl.numerics.arrays import NONE, Array, Sparse, scaled_rows
 
 if TYPE_CHECKING:
     from cvxbirl.model.problem import Problem
@@ -46,9 +46,11 @@ def lifted(
 def _features(old: Features, mdp: MDP, old_state: Array) -> Sparse:
     """In the form that they had, so that a terminal state's still count on arrival."""
     if old.per_state:
-        return masked(old.given[old_state], old_state != NONE)
-    on_decision = masked(old.on_decision[pairs_of(old_state, mdp.n_actions)], mdp.available.ravel())
-    return joined(on_decision, masked(old.on_arrival[old_state], old_state != NONE))
+        return scaled_rows(old.given[old_state], old_state != NONE)
+    on_decision = scaled_rows(
+        old.on_decision[pairs_of(old_state, mdp.n_actions)], mdp.available.ravel()
+    )
+    return joined(on_decision, scaled_rows(old.on_arrival[old_state], old_state != NONE))
 
 
 def pairs_of(states: Array, n_actions: int) -> Array:

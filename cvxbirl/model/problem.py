@@ -16,7 +16,7 @@ import scipy.sparse as sp
 from cvxbirl import switches
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import goals, history, horizon, outliers
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.environment import model_episodes
 from cvxbirl.model.estimation import NOTES_ON_ESTIMATE, Estimation, share_estimates
 from cvxbirl.model.features import Features, as_features
@@ -26,7 +26,7 @@ from cvxbirl.model.policies import checked_policy
 from cvxbirl.model.preferences import Preferences, as_preferences
 from cvxbirl.model.rewards import checked_reward
 from cvxbirl.model.sizes import MAX_BYTES, TO_FIT, Size
-from cvxbirl.numerics.arrays import Array, frozen, grouped, shares
+from cvxbirl.numerics.arrays import NONE, Array, frozen, grouped, shares
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)

@@ -13,10 +13,10 @@ import scipy.sparse as sp
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model import graph
 from cvxbirl.model.checks import whole
-from cvxbirl.model.demonstrations import NONE, Demonstrations, from_log
+from cvxbirl.model.demonstrations import Demonstrations, from_log
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
-from cvxbirl.numerics.arrays import Array, Seed, Sparse, shares
+from cvxbirl.numerics.arrays import NONE, Array, Seed, Sparse, shares
 
 MAX_DECISIONS = 50_000_000  # the log of so many takes 1.6 GB, and sorting it as much again
 

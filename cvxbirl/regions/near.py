@@ -16,11 +16,10 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError, needs_memory
 from cvxbirl.model.checks import floats, positive
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.policies import never_ending
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import is_infeasible
 from cvxbirl.priors import Prior

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvxbirl.errors import UnboundedError
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, shares
+from cvxbirl.numerics.arrays import NONE, Array, shares
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.results.setting import Setting
 from cvxbirl.results.starts import Demand

@@ -18,10 +18,9 @@ from cvxbirl.agents.optimal import Mixed
 from cvxbirl.errors import needs_memory
 from cvxbirl.files.atomic import PathLike, Writer, write_files
 from cvxbirl.files.stored import Record, StoredFormat
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.notes import of_kind
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, frozen, top_indices
+from cvxbirl.numerics.arrays import NONE, Array, frozen, top_indices
 from cvxbirl.results import intervals, remarks, storage
 from cvxbirl.results.doubts import OpenDirections
 from cvxbirl.results.effect import Effect, effect_of

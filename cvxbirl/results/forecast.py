@@ -16,9 +16,9 @@ from cvxbirl.agents.base import Behaviour
 from cvxbirl.agents.demand import Assignment, NoRouteError
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import whole
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, Seed, first, frozen, grouped, shares, top_indices
+from cvxbirl.numerics.arrays import NONE, Array, Seed, first, frozen, grouped, shares, top_indices
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.long_run import long_run
 from cvxbirl.planning.sampling import check_sample_size

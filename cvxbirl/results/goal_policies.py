@@ -13,10 +13,9 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import checked_policy
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 
 Policies: TypeAlias = (
     ArrayLike | Mapping[int | str | None, ArrayLike] | Callable[[int | None], ArrayLike]

@@ -14,8 +14,7 @@ from scipy.special import chdtrc, fdtrc
 
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import whole
-from cvxbirl.model.demonstrations import NONE
-from cvxbirl.numerics.arrays import Array, incidence, with_data
+from cvxbirl.numerics.arrays import NONE, Array, incidence, with_data
 from cvxbirl.results.fit import Fit
 from cvxbirl.results.intervals import with_the_discount
 from cvxbirl.results.uncertainty import exceeds_chance

@@ -11,11 +11,10 @@ import numpy as np
 from cvxbirl.agents.demand import check_goals, check_routes
 from cvxbirl.errors import InputError
 from cvxbirl.model import graph
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.features import Features
 from cvxbirl.model.goals import arrivals, open_pairs
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, first, grouped, shares
+from cvxbirl.numerics.arrays import NONE, Array, first, grouped, shares
 from cvxbirl.regions.robust import regrets
 from cvxbirl.results.goal_policies import Policies, policy_for_goal
 from cvxbirl.results.starts import Demand

@@ -8,9 +8,9 @@ import numpy as np
 from cvxbirl.agents.base import Agent, Behaviour
 from cvxbirl.agents.demand import Assignment, check_goals
 from cvxbirl.model.checks import indices
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.mdp import MDP
-from cvxbirl.numerics.arrays import Array, grouped
+from cvxbirl.numerics.arrays import NONE, Array, grouped
 from cvxbirl.planning.sampling import check_sample_size
 
 

@@ -15,11 +15,11 @@ import numpy as np
 from cvxbirl.agents.demand import NoRouteError
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import floats, indices, unusable
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import suggestion
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, first, shares
+from cvxbirl.numerics.arrays import NONE, Array, first, shares
 
 if TYPE_CHECKING:
     import pandas as pd

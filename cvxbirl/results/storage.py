@@ -26,13 +26,13 @@ from cvxbirl.agents.trajectories import Trajectories
 from cvxbirl.errors import InputError
 from cvxbirl.files.estimation import estimation_arrays, with_sources
 from cvxbirl.files.stored import Record, sparse_arrays, sparse_from
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.estimation import Estimation
 from cvxbirl.model.features import Features
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note, NoteKind, as_notes
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.results.uncertainty import Covariance, ModelError, Uncertainty
 
 MAX_LISTED = 10_000  # numbers in an array that is written out, for people and other programs

@@ -10,12 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from cvxbirl.errors import InputError
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.goals import has_route
 from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.notes import Note, NoteKind
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.results.starts import Demand, Ends, Trips
 
 MAX_LISTED = 500  # in a message; a forecast's `stranded` has every one

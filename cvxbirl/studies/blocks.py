@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cvxbirl.model.demonstrations import NONE, Demonstrations
+from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.goals import stack
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.studies.metrics import SolvedReward
 from cvxbirl.studies.splits import Split, scored_decisions
 

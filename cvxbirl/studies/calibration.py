@@ -21,10 +21,9 @@ from cvxbirl.agents.optimal import fit_random_rate
 from cvxbirl.agents.route_choice import RouteChoice
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import SolverError, UnboundedError
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.policies import pooled
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.planning.soft import soft_plan, softmax
 
 # Values of log β to try first, from the coldest, in units of a typical action's disadvantage.

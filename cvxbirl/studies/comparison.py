@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.fitting.progress import progress_line
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.problem import Problem
-from cvxbirl.numerics.arrays import Array, Seed
+from cvxbirl.numerics.arrays import NONE, Array, Seed
 from cvxbirl.results.fit import Fit
 from cvxbirl.results.goal_policies import policy_for_goal
 from cvxbirl.studies import columns, lineup

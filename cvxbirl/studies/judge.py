@@ -13,12 +13,11 @@ from numpy.typing import ArrayLike
 
 from cvxbirl.errors import CvxbirlError, InputError
 from cvxbirl.fitting.fit import fit
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.mdp import MDP
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array
+from cvxbirl.numerics.arrays import NONE, Array
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.results.fit import Fit
 from cvxbirl.results.mixture import Mixture

@@ -13,14 +13,13 @@ from cvxbirl.agents.shortest_routes import ShortestRoutes
 from cvxbirl.agents.soft import Soft
 from cvxbirl.errors import InputError, needs_memory
 from cvxbirl.model.checks import positive, whole
-from cvxbirl.model.demonstrations import NONE
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.goals import open_pairs
 from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
-from cvxbirl.numerics.arrays import Array, Seed, Sparse
+from cvxbirl.numerics.arrays import NONE, Array, Seed, Sparse
 from cvxbirl.planning.sampling import check_sample_size
 
 CELLS_PER_OBJECT = 50  # in objectworld, for each colour
