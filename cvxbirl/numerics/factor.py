@@ -105,6 +105,24 @@ def factor_dense(matrix: Array) -> Solve | None:
     return solve
 
 
+def factor_banded(bands: Array, order: Array, place: Array) -> Solve | None:
+    """`factor_dense` for `matrix[order][:, order]`, with entries at most b from its diagonal.
+
+    Args:
+        bands: (size, 3b + 1), with entry (i, j) at [i, 2b + j - i]. It is overwritten.
+    """
+    band = bands.shape[1] // 3
+    factors, pivots, failure = lapack.dgbtrf(bands.T, band, band, overwrite_ab=True)
+    if failure or (pivots != np.arange(len(pivots))).any():
+        return None
+
+    def solve(right: Array, transpose: bool = False) -> Array:
+        how = int(not transpose)
+        return lapack.dgbtrs(factors, band, band, right[order], pivots.copy(), how)[0][place]
+
+    return solve
+
+
 def hubs(matrix: Sparse) -> Array:
     """The states linked to very many others, such as the one that a reset leads to."""
     degree = np.diff(matrix.indptr) + np.bincount(matrix.indices, minlength=matrix.shape[0])

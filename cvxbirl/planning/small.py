@@ -6,6 +6,7 @@ its ordering and that linear map are worked out once, and each policy takes one 
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse import csgraph
 
 from cvxbirl import switches
 from cvxbirl.model import graph
@@ -14,6 +15,7 @@ from cvxbirl.numerics.arrays import Array, entry_rows
 from cvxbirl.numerics.factor import (
     Factoriser,
     Solve,
+    factor_banded,
     factor_dense,
     factor_in_order,
     places_for_graph,
@@ -24,20 +26,24 @@ from cvxbirl.planning.width import once_per_model, once_per_pattern, width
 # FULL_WIDTH of its states or its matrix has more than FULL_PATTERN of all possible entries.
 FULL_WIDTH = 0.25
 FULL_PATTERN = 0.1
+# Banded factors are quicker still, if an ordering puts every entry within this share of the states
+# from the diagonal, as for an inventory with many sizes of order.
+NARROW_BAND = 0.2
 
 
 class _Pattern:
     """The entries that I - γT^π can have, numbered as a CSC matrix in a good ordering stores them.
 
     Attributes:
-        is_dense: whether sparse factors would fill in.
+        is_dense: whether sparse factors would fill in, and there is no narrow band.
+        band: how far the entries lie from the diagonal, if banded factors are used; else 0.
         place, order: where the ordering puts each state, and its inverse.
         rows, starts: those of the CSC matrix.
-        cells: where its entries lie in a dense matrix.
+        cells: where its entries lie in a dense matrix, or among the bands.
         diagonal, of_moves: the entry that each state's 1, and each stored transition, adds to.
     """
 
-    def __init__(self, mdp: MDP, place: Array | None) -> None:
+    def __init__(self, mdp: MDP, place: Array | None, band: int = 0) -> None:
         size = mdp.n_states
         moves = mdp.transitions
         states = np.arange(size)
@@ -48,7 +54,8 @@ class _Pattern:
         self.order = np.argsort(self.place)
         keys, entry = np.unique(self.place[columns] * size + self.place[rows], return_inverse=True)
         columns, rows = np.divmod(keys, size)
-        self.cells = rows * size + columns
+        self.band = band
+        self.cells = rows * 3 * band + 2 * band + columns if band else rows * size + columns
         self.rows = rows.astype(np.int32)
         self.starts = np.searchsorted(columns, np.arange(size + 1)).astype(np.int32)
         self.diagonal = entry[:size]
@@ -57,7 +64,16 @@ class _Pattern:
 
 @once_per_pattern
 def _ordered_pattern(mdp: MDP) -> _Pattern:
-    return _Pattern(mdp, _sparse_places(mdp))
+    """In an ordering that keeps every policy's factors sparse or banded, if there is one."""
+    links = graph.moves(mdp.transitions, mdp.available)
+    size = mdp.n_states
+    if links.nnz <= FULL_PATTERN * size**2 and width(mdp) <= FULL_WIDTH * size:
+        return _Pattern(mdp, places_for_graph(links))
+    orderings = np.arange(size), np.argsort(csgraph.reverse_cuthill_mckee(links))
+    bands = [np.abs(place[entry_rows(links)] - place[links.indices]).max() for place in orderings]
+    if min(bands) <= NARROW_BAND * size:
+        return _Pattern(mdp, orderings[np.argmin(bands)], int(min(bands)))
+    return _Pattern(mdp, None)
 
 
 class Systems:
@@ -102,6 +118,11 @@ class Systems:
             dense[pattern.cells] = entries
             if solve := factor_dense(dense.reshape(size, size)):
                 return solve
+        if pattern.band:
+            bands = np.zeros((size, 3 * pattern.band + 1))
+            bands.ravel()[pattern.cells] = entries
+            if solve := factor_banded(bands, pattern.order, pattern.place):
+                return solve
         has_zeros = used < len(entries)
         matrix = sp.csc_array((entries, pattern.rows, pattern.starts), (size, size), copy=has_zeros)
         if has_zeros:
@@ -109,15 +130,6 @@ class Systems:
         if pattern.is_dense:
             return Factoriser()(matrix.tocsr())
         return factor_in_order(matrix, pattern.order, pattern.place)
-
-
-def _sparse_places(mdp: MDP) -> Array | None:
-    """An ordering that keeps every policy's factors sparse, or None if they would fill in."""
-    links = graph.moves(mdp.transitions, mdp.available)
-    size = mdp.n_states
-    if links.nnz > FULL_PATTERN * size**2 or width(mdp) > FULL_WIDTH * size:
-        return None
-    return places_for_graph(links)
 
 
 systems = once_per_model(Systems)

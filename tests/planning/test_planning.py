@@ -9,6 +9,7 @@ from oracles import Exact, dense, random_mdp, value_iteration
 from scipy.sparse.linalg import spsolve
 
 import cvxbirl as cb
+from cvxbirl.planning import small
 from cvxbirl.planning.linear import Resolvent
 from cvxbirl.planning.sampling import simulate
 from cvxbirl.planning.soft import soft_plan
@@ -160,3 +161,20 @@ def test_a_simulation_starts_where_it_is_told_to():
     go = np.array([[0.0, 1], [0, 1], [0, 0]])
     trips = simulate(corridor(), go, np.array([1, 0, 1]), 5, np.random.default_rng(0))
     assert trips.state.tolist() == [1, 0, 1, 1] and trips.next_state.tolist() == [2, 1, 2, 2]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_banded_factors_solve_as_a_dense_matrix_does(shuffled):
+    rng, size = np.random.default_rng(0), 200
+    label = rng.permutation(size) if shuffled else np.arange(size)
+    level, order, demand = (each.ravel() for each in np.indices((size, 20, 3)))
+    to = np.clip(level + order - 7 * demand, 0, size - 1)
+    moves = sp.csr_array((rng.random(len(to)), (20 * label[level] + order, label[to])))
+    mdp = cb.MDP(moves, 0.99, counts=True)
+    policy, right = rng.dirichlet(np.ones(20), size), rng.normal(size=(size, 3))
+    chain = np.einsum("sa,sat->st", policy, mdp.transitions.toarray().reshape(size, 20, size))
+    matrix = np.eye(size) - 0.99 * chain
+    assert small._ordered_pattern(mdp).band
+    solve = small.systems(mdp).factor(policy)
+    assert solve(right) == pytest.approx(np.linalg.solve(matrix, right))
+    assert solve(right[:, 0], True) == pytest.approx(np.linalg.solve(matrix.T, right[:, 0]))
