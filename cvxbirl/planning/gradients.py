@@ -103,7 +103,8 @@ class Region:
 
     def _backed_up(self, rows: StateRows, jacobian: Array) -> Array:
         """∇Q = Φ + γT∇V at these states, (n, A, K)."""
-        gradient = rows.transitions @ (self.features.mdp.discount * jacobian)
+        gradient = rows.transitions @ jacobian
+        gradient *= self.features.mdp.discount  # here, since the rows may be a small block of many
         gradient += rows.features.toarray()
         return gradient.reshape(*rows.shape, -1)
 
