@@ -58,6 +58,18 @@ def test_input_past_a_limit_is_refused_in_little_memory(name):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("method", ["ng-russell", "max-margin", "mwal", "mmp", "causal-maxent"])
+def test_far_more_features_than_pairs_take_no_matrix_of_weights_by_weights(method):
+    features = np.random.default_rng(0).normal(size=(5, 2, 5000))
+    cb.fit(walks(5, features[..., :20]), method)  # imports are not counted
+    tracemalloc.start()
+    try:
+        cb.fit(walks(5, features), method)
+        assert tracemalloc.get_traced_memory()[1] < LITTLE
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_far_horizon_is_no_reason_to_refuse_trajectories_that_end():
     demos = cb.sample(ring(5, initial=np.eye(5)[0], terminal=[4]), np.ones(5, int), 3, 10**18)
     assert demos.state.tolist() == [0, 1, 2, 3] * 3

@@ -71,7 +71,8 @@ def reduced_basis(matrix: Sparse, sizes: Array) -> ReducedBasis | None:
     rank = np.sum(np.abs(residuals) > DEPENDENT)
     if strong == width:
         return None
-    columns = residual_basis(upper, order, np.arange(strong, rank))[:, order[:rank]]
+    columns = np.zeros((width, rank))
+    columns[order[:rank]] = residual_basis(upper, np.arange(rank), np.arange(strong, rank))
     columns[:, strong:] /= residuals[strong:rank]
     seen = np.linalg.qr((upper[:rank, np.argsort(order)] * lengths).T)[0]
     return ReducedBasis(columns / (lengths * sizes)[:, None], seen, sizes)
