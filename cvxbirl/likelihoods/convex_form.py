@@ -46,6 +46,11 @@ class ConvexForm(Protocol):
         """In all the copies of the model that the program has."""
         return self.problem.mdp.transitions.nnz * self.problem.n_goals
 
+    @property
+    def n_entries(self) -> int:
+        """Of the features, in all those copies."""
+        return self.problem.features.matrix.nnz * self.problem.n_goals
+
     def reward_rows(self) -> Sparse:
         """The rows of features through which the program sees the weights, (n, K)."""
         return self.problem.features.matrix

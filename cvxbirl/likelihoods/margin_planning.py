@@ -35,6 +35,7 @@ from cvxbirl.optimise.lazy import cp
 from cvxbirl.priors import Gaussian
 from cvxbirl.regions.optimality import bellman_slack
 
+MAX_ENTRIES = 10_000_000  # of features, in all the copies of one program; each takes 280 bytes
 PENALTY = 1e-3  # λ. A much larger one buys small weights by giving up the margins.
 REWARD_PER_LOSS = 5  # the likely size of a reward that meets its margins, where a search begins
 
@@ -82,25 +83,36 @@ class MarginForm(Objective, ConvexForm):
         elif TableRivals.suits(lessons):
             self.rivals = TableRivals(lessons)
         self.oracle = self.evaluate
-        self.plans_only = self.n_transitions > MAX_PROGRAM
+        # With more weights than pairs, the copies share one reward and repeat no row of features.
+        self.shares_reward = len(problem.features) > problem.mdp.available.size
+        self.plans_only = self.n_transitions > MAX_PROGRAM or self.n_entries > MAX_ENTRIES
 
     @property
     def n_transitions(self) -> int:
         return len(self.lessons) * self.problem.mdp.transitions.nnz
+
+    @property
+    def n_entries(self) -> int:
+        return self.problem.features.matrix.nnz * (1 if self.shares_reward else len(self.lessons))
 
     def program(self, weights: cp.Expression) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Maximise return - V(start) with δ >= loss, in a copy of the model for each lesson."""
         if self.plans_only:
             raise InputError(
                 f"As one program, mmp copies the model for each trajectory, and its "
-                f"{self.n_transitions:,} transitions are past the limit of {MAX_PROGRAM:,}. Use "
+                f"{self.n_transitions:,} transitions and {self.n_entries:,} entries of features "
+                f"are past the limit of {MAX_PROGRAM:,} or {MAX_ENTRIES:,}. Use "
                 'optimiser="regions", which only plans.'
             )
         objective = self.expert @ weights
+        flat = self.problem.features.matrix @ weights
         constraints = []
+        if self.shares_reward:
+            shared = cp.Variable(flat.shape)
+            constraints.append(shared >= flat)  # a higher one would only help the rivals
+            flat = shared
         for copies in self.planned.batches():
-            rows = self.problem.features.matrix[copies.originals]
-            reward = cp.reshape(rows @ weights, copies.mdp.shape, order="C")
+            reward = cp.reshape(flat[copies.originals], copies.mdp.shape, order="C")
             values, slack = bellman_slack(copies.mdp, reward)
             objective -= copies.start @ values
             constraints.append(slack >= copies.loss[copies.mdp.available])
