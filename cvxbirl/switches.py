@@ -50,6 +50,9 @@ PRECONDITIONED_STATES = 300_000
 # Transitions. Up to here a general solver fits a convex method the quickest. At 10,000 states it
 # stops short.
 SMALL_PROGRAM = 5000
+# Entries of features in such a program. Past this and FEW_WEIGHTS, the interior point is several
+# times quicker, since BLAS multiplies its dense columns.
+SMALL_FEATURES = 200_000
 # Pairs. Past this, an interior point solves a reward set's programs many times quicker than the
 # simplex, which repays loading the compiler.
 SIMPLEX_PAIRS = 1000

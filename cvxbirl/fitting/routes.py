@@ -56,7 +56,10 @@ def _is_planned(task: Task[Any]) -> bool:
 
 
 def _is_small(task: Task[Any]) -> bool:
-    return _is_convex(task) and task.objective.n_transitions <= switches.SMALL_PROGRAM
+    if not _is_convex(task) or task.objective.n_transitions > switches.SMALL_PROGRAM:
+        return False
+    has_many = switches.FEW_WEIGHTS < len(task.problem.features) <= switches.MAX_DENSE_WEIGHTS
+    return not has_many or task.objective.n_entries <= switches.SMALL_FEATURES
 
 
 def _has_few_weights(task: Task[Any]) -> bool:

@@ -14,7 +14,7 @@ from cvxbirl import switches
 from cvxbirl.agents.optimal import Optimal
 from cvxbirl.agents.shortest_routes import ShortestRoutes
 from cvxbirl.fitting.parsing import build_method
-from cvxbirl.likelihoods import convex_form
+from cvxbirl.likelihoods import convex_form, margin_planning
 
 ROADS = cb.worlds.demonstrate(cb.worlds.road_network(40, 3), 8, 200, "soft")
 
@@ -79,6 +79,28 @@ def test_a_trip_that_is_cut_short_is_bound_for_where_it_stops(optimiser):
     assert not problem.mdp.ends[stops].all()
     fit = cb.fit(problem, cb.methods.mmp(penalty=0.1), optimiser=optimiser)
     agree(fit, direct_mmp(problem, off(problem), 0.1, stops))
+
+
+@pytest.mark.parametrize("route", ["cvxpy", "interior-point"])
+@pytest.mark.parametrize("seed", range(3))
+def test_copies_that_share_one_reward_give_the_published_program(route, seed, monkeypatch):
+    if route == "interior-point":
+        monkeypatch.setattr(switches, "SMALL_FEATURES", 0)
+    roads = cb.worlds.demonstrate(cb.worlds.road_network(20, 2, rng=seed), 6, 200, "soft")
+    shape = (*roads.mdp.shape, roads.mdp.available.size + switches.FEW_WEIGHTS)
+    problem = cb.Problem(roads.mdp, roads.demos, np.random.default_rng(seed).normal(size=shape))
+    fit = cb.fit(problem, cb.methods.mmp(penalty=0.1))
+    assert fit.route == route
+    agree(fit, direct_mmp(problem, off(problem), 0.1))
+
+
+def test_features_too_many_to_copy_are_fitted_by_plans_alone(monkeypatch):
+    monkeypatch.setattr(margin_planning, "MAX_ENTRIES", 10)
+    fit = cb.fit(ROADS, cb.methods.mmp(penalty=0.1))
+    assert fit.route == "cutting-planes"
+    agree(fit, direct_mmp(ROADS, off(ROADS), 0.1))
+    with pytest.raises(cb.InputError, match=r"entries of features are past the limit.*regions"):
+        cb.fit(ROADS, "mmp", optimiser="convex")
 
 
 @pytest.mark.parametrize("seed", range(12))
