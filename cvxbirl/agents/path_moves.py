@@ -107,6 +107,16 @@ class Moves:
         """(M, ...): the entry of an (S, ...) array at each move's state."""
         return on_states if self._owners is None else on_states.take(self.state, axis=0)
 
+    def across(self, on_moves: Array, on_states: Array) -> Array:
+        """(entries, c): for each transition, Σ over horizons of its move's entry times its end's.
+
+        The arrays are (M, G, c) and (S, G, c), and either may have 1 for c.
+        """
+        # The long axis goes last, where numpy's inner loop runs.
+        at_moves = np.repeat(on_moves.T, np.diff(self.transitions.indptr), axis=2)
+        at_ends = on_states.T.take(self.transitions.indices, axis=2)
+        return np.einsum("cgn,cgn->cn", at_moves, at_ends).T
+
     @cached_property
     def _owners(self) -> Matrix | None:
         """The matrix that sums by state, or None if each state has a single move."""

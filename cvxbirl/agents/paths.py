@@ -21,7 +21,7 @@ import numpy as np
 
 from cvxbirl.agents.path_moves import Moves, times
 from cvxbirl.agents.path_steps import Partition, PathStep, Recursion, rewarded_steps, unrewarded
-from cvxbirl.numerics.arrays import Array, entry_rows, grouped
+from cvxbirl.numerics.arrays import Array, grouped
 
 # Horizons run side by side until their number times the moves reaches this, which is enough work to
 # outweigh the cost of a call to numpy.
@@ -133,19 +133,6 @@ class Paths:
         """(M,): Σ E[X]."""
         return np.sum([chain.traffic.visits for _, chain in self._chains()], axis=0)
 
-    @cached_property
-    def transition_slopes(self) -> Array | None:
-        """The slope of Σ log Z in each stored transition of the moves.
-
-        None if a step was taken in logs, or the discount left some steps without a reward.
-        """
-        total = np.zeros(self.starts.moves.transitions.nnz)
-        for batch, (_, chain) in zip(self.starts.batches, self._chains()):
-            if batch.tails or chain.is_in_logs:
-                return None
-            total += chain.transition_slopes()
-        return total
-
     def mean_returns(self, change: Array) -> Array:
         """(n, c): E[X]·change for each start."""
         means = np.empty((len(self.starts), change.shape[1]))
@@ -181,6 +168,22 @@ class Paths:
                 product[:, block] += chain.forward(-chain.counts * means, change[:, block])
             product += chain.squared_visits * change
         return product
+
+    def transition_slopes_along(self, change: Array) -> Array | None:
+        """(entries, c): how the slope of Σ log Z in each stored transition moves with the change.
+
+        That slope is Σ over the steps of the paths that take its move, times the z where it leads.
+        The backward pass differentiates the second factor, and the forward pass the first.
+        None if a step was taken in logs, or the discount left some steps without a reward.
+        """
+        slopes = np.zeros((self.starts.moves.transitions.nnz, change.shape[1]), order="F")
+        for batch, (_, chain) in zip(self.starts.batches, self._chains()):
+            if batch.tails or chain.is_in_logs:
+                return None
+            for block in self.starts.blocks(change.shape[1]):
+                means = chain.backward(change[:, block], slopes=slopes[:, block])
+                chain.forward(-chain.counts * means, change[:, block], slopes[:, block])
+        return slopes
 
     def _chains(self) -> Iterator[tuple[Array, "_Chain"]]:
         """Each batch's indices among the starts, and its chain."""
@@ -258,19 +261,13 @@ class _Chain:
         """Whether any step was taken in logs."""
         return any(partition.is_in_logs for partition in self._partitions.values())
 
-    def transition_slopes(self) -> Array:
-        """Over the steps, the paths that take a move times the z of where it leads."""
-        transitions = self.moves.transitions
-        move = entry_rows(transitions)
-        slopes = np.zeros(transitions.nnz)
-        for number in range(self.length):
-            flow = self._step(number).gain * self.moves.by_move(self.traffic.presence[number])
-            later = self._partitions[number + 1].z
-            slopes += np.einsum("ngc,ngc->n", flow[move], later[transitions.indices])
-        return slopes
+    def backward(
+        self, change: Array, after: Array | None = None, slopes: Array | None = None
+    ) -> Array:
+        """The mean return from each start. To `after` is added Σ visit·(the return after it).
 
-    def backward(self, change: Array, after: Array | None = None) -> Array:
-        """The mean return from each start. To `after` is added Σ visit·(the return after it)."""
+        To `slopes` is added the same for each transition, undiscounted and over its chance.
+        """
         change = np.ascontiguousarray(change)[:, None]
         returns = np.zeros((*self._shape, change.shape[2]))
         means = np.zeros((len(self.counts), change.shape[2]))
@@ -280,6 +277,9 @@ class _Chain:
             by_move = times(step.outcomes, returns)
             if after is not None:
                 total += self._flow(number, step) * by_move
+            if slopes is not None:
+                flow = step.gain * self.moves.by_move(self.traffic.presence[number])
+                slopes += self.moves.across(flow, returns)
             by_move += step.discount * step.ahead * change
             by_move *= step.gain
             returns = self.moves.sum_by_state(by_move)
@@ -290,8 +290,13 @@ class _Chain:
             after += total.sum(axis=1)
         return means
 
-    def forward(self, amounts: Array, change: Array | None = None) -> Array:
-        """Σ amounts·E[X] over the starts; with a change, plus Σ visit·(the return before it)."""
+    def forward(
+        self, amounts: Array, change: Array | None = None, slopes: Array | None = None
+    ) -> Array:
+        """Σ amounts·E[X] over the starts; with a change, plus Σ visit·(the return before it).
+
+        To `slopes` is added the same for each transition, undiscounted and over its chance.
+        """
         here = np.zeros((*self._shape, amounts.shape[1]))
         total = np.zeros((len(self.moves), *here.shape[1:]))
         for number in range(self.length):
@@ -301,6 +306,8 @@ class _Chain:
             total += step.discount * step.ahead * flow
             if change is not None:
                 flow += self._flow(number, step) * change[:, None]
+            if slopes is not None:
+                slopes += self.moves.across(flow, self._partitions[number + 1].z)
             here = times(step.sources, flow)
         return total.sum(axis=1)
 

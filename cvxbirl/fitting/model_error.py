@@ -8,8 +8,8 @@ whose covariance is added to that from the choices (Murphy and Topel 1985). Ther
 given a state, the choice made there says nothing of the luck of any move. So the same sum holds
 whether the fitted data are the model's own log, a part of it, or other data altogether.
 
-A likelihood of choices gives ∂g/∂T exactly, and one of paths by an evaluation for each weight. Any
-other is evaluated again under each replicate.
+A likelihood of choices gives ∂g/∂T exactly, and so does one of paths. Any other is evaluated again
+under each replicate.
 """
 
 from collections.abc import Callable

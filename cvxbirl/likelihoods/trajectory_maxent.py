@@ -28,8 +28,6 @@ from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, stored_at
 from cvxbirl.numerics.symmetric import Implicit, Symmetric
 from cvxbirl.priors import Auto
 
-REWARD_STEP = 1e-6  # of a finite difference, in the reward that changes most
-
 
 @dataclass(frozen=True)
 class TrajectoryMaxEnt(Likelihood):
@@ -260,24 +258,16 @@ class PathPoint(Point):
     def transition_slopes_along(self, directions: Array) -> Array | None:
         """(entries, m): how the slope in each transition changes as the weights move, (K, m).
 
-        Only log Z has both in it. None where `Paths.transition_slopes` has no answer, or an ending
-        has features, since the reward then depends on the transitions too.
+        Only log Z has both in it. None where `Paths` has no answer, or an ending has features,
+        since the reward then depends on the transitions too.
         """
         objective = self.objective
         if objective.problem.features.on_arrival.nnz:
             return None
-        centre = self.paths.transition_slopes
-        if centre is None:
+        slopes = self.paths.transition_slopes_along(objective.reward(directions))
+        if slopes is None:
             return None
-        slopes = np.zeros((len(centre) + 1, directions.shape[1]))  # the last row is for NONE
-        for column, direction in enumerate(directions.T):
-            change = objective.reward(direction)
-            step = REWARD_STEP / (np.abs(change).max() or 1)
-            moved = Paths(self.paths.starts, self.paths.reward + step * change).transition_slopes
-            if moved is None:
-                return None
-            slopes[:-1, column] = (centre - moved) / step
-        return slopes[objective.places]
+        return -np.pad(slopes, ((0, 1), (0, 0)))[objective.places]  # the last row is for NONE
 
     @cached_property
     def _first_step(self) -> FirstStep:

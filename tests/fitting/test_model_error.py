@@ -95,6 +95,18 @@ def test_the_slopes_in_the_transitions_are_those_of_finite_differences(name, met
     assert moves == pytest.approx(sensitivity.gradient_replicates(), abs=0.01 * np.abs(moves).max())
 
 
+@pytest.mark.parametrize("discounted", [True, False])
+def test_paths_of_many_lengths_have_the_slopes_of_finite_differences(discounted):
+    demos = LOG.demos.where(LOG.demos.step <= LOG.demos.trajectory % 17)
+    problem = LOG.replace(demos=demos, features=np.random.default_rng(1).normal(size=(6, 2, 2)))
+    likelihood = cb.likelihoods.TrajectoryMaxEnt(discounted)
+    sensitivity = Sensitivity(likelihood, problem, TRUTH, likelihood.objective(problem).at(TRUTH))
+    assert sensitivity.point.transition_slopes_along(np.eye(2)) is not None
+    moves = sensitivity.error(np.eye(2), np.eye(2)).moves
+    assert np.abs(moves).max() > 0.1
+    assert moves == pytest.approx(sensitivity.gradient_replicates(), abs=0.01 * np.abs(moves).max())
+
+
 @pytest.mark.parametrize("method", ["causal-maxent", "maxent"])
 @pytest.mark.parametrize("name", ["history", "stack"])
 def test_a_large_model_takes_its_error_from_the_replicates(name, method, monkeypatch):
