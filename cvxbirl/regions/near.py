@@ -20,6 +20,7 @@ from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.policies import never_ending
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import NONE, Array
+from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import is_infeasible
 from cvxbirl.priors import Prior
@@ -87,6 +88,7 @@ class NearSet(WeightSet):
         self._set = Polyhedron(self._shortfall, space, np.ones(1, bool))
 
     @cached_property
+    @one_thread
     @needs_memory("searching the reward set", "features or states")
     def least_slack(self) -> float:
         """The smallest slack at which the set is not empty. It is 0 if the prior allows zero."""
@@ -95,6 +97,7 @@ class NearSet(WeightSet):
         least = self._shortfall.least_at(self._best_fit)
         return least if least > FEASIBLE * self._value_size(self._best_fit) else 0.0
 
+    @one_thread
     @needs_memory("searching the reward set", "features or states")
     def worst_regret(self, policy: ArrayLike | ByGoal) -> float:
         """A bound on what a policy loses against the best one, under any reward in the set.
@@ -114,6 +117,7 @@ class NearSet(WeightSet):
         self._require_evidence()
         return max(self._regret(policy), 0.0)
 
+    @one_thread
     @needs_memory("searching the reward set", "features or states")
     def safest_policy(self) -> Array | dict[int | None, Array]:
         """The (S, A) policy with the least `worst_regret`.
