@@ -305,8 +305,8 @@ def _policy_iteration(
     """
     mdp = bellman.mdp
     seen = set()
+    resolvent = Resolvent(mdp, policy)
     for _ in range(MAX_ITERATIONS):
-        resolvent = Resolvent(mdp, policy)
         values, size = evaluate(resolvent, resolvent.average(bellman.reward.ravel()), guess)
         better = policy.copy()
         guess = values.copy()
@@ -321,6 +321,7 @@ def _policy_iteration(
         if hash(better.tobytes()) in seen:
             return values, policy
         policy = better
+        resolvent = resolvent.switched(policy)
     raise SolverError(f"Policy iteration did not settle in {MAX_ITERATIONS:,} steps.")
 
 

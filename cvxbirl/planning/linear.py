@@ -3,7 +3,8 @@
 A large acyclic model takes one pass. A deterministic system is factored, as is a narrow model that
 is small, or whose horizon and right-hand sides would make iterating cost more. The rest try
 extrapolated sweeps (fast on random graphs), then BiCGSTAB (fast on grids), a column to each core,
-and are factored only if both stall. Every iterative answer is judged by its recomputed residual.
+and are factored only if both stall, which on a thin model is after one run. Every iterative answer
+is judged by its recomputed residual.
 """
 
 import copy
@@ -24,7 +25,7 @@ from cvxbirl.numerics.arrays import EPSILON, Array, Sparse, largest, overwrite_r
 from cvxbirl.numerics.factor import Factoriser, Solve, singular
 from cvxbirl.numerics.threads import THREADS, in_threads
 from cvxbirl.planning.small import systems
-from cvxbirl.planning.width import backward_order, is_narrow, once_per_model, width
+from cvxbirl.planning.width import backward_order, is_narrow, is_thin, once_per_model, width
 
 OnPairs = TypeVar("OnPairs", Array, Sparse)
 
@@ -47,7 +48,8 @@ LATER_SOLVES = 2
 PRODUCTS_PER_RUN = 300  # of BiCGSTAB
 FLAT_BLOCK = 4  # the most that a 2-D grid's width squared is, over its states
 
-Krylov = Callable[[Array, float], Array]  # (right side, accuracy) -> a solution, not yet checked
+# From a right side and an accuracy: a solution, not yet checked, and whether the steps ran out.
+Krylov = Callable[[Array, float], tuple[Array, bool]]
 
 MIXING = 0.75  # two sweeps must cut the residual's span to this share, or BiCGSTAB is quicker
 SINGLE_PRECISION = 1e-5  # sweeps to a coarser accuracy than this run in float32, a third faster
@@ -195,10 +197,14 @@ class Resolvent:
         changed = np.flatnonzero(actions != self.policy)
         if not len(changed):
             return self
+        # Where iterating stalled on a thin model, it would stall again under the next policy.
+        keeps_factoring = self._factors is not None and not self.is_direct and is_thin(self.mdp)
         if len(changed) <= FEW_CHANGES * len(actions) and self.mdp.n_states > switches.SMALL_MODEL:
             rows = self.mdp.transitions[other._pairs[changed]]
             if overwrite_rows(self.chain, changed, rows):
                 other.chain = self.chain
+        if keeps_factoring:
+            other.factor()
         return other
 
     def extrapolate(self, right: Array, span: float) -> Array | None:
@@ -228,7 +234,10 @@ class Resolvent:
             if transpose not in self._krylov:
                 self._krylov[transpose] = _bicgstab_solver(self.chain, discount, transpose)
             # BiCGSTAB's tests for a breakdown are absolute, so give it a residual of unit size.
-            step = self._krylov[transpose](residual / size, max(target / size, BEST_ACCURACY))
+            run = self._krylov[transpose]
+            step, was_cut_short = run(residual / size, max(target / size, BEST_ACCURACY))
+            if was_cut_short and is_thin(self.mdp):  # its factors cost less than another run
+                break
             solution += size * step
             residual = right - solution + discount * (chain @ solution)
         return None
@@ -331,11 +340,12 @@ def _extrapolate(chain: Sparse, discount: float, right: Array, span: float) -> A
 def _bicgstab_solver(chain: Sparse, discount: float, transposed: bool) -> Krylov:
     """A solver by BiCGSTAB, with a symmetric Gauss-Seidel preconditioner on a large model."""
 
-    def run(apply: Callable[[Array], Array], right: Array, accuracy: float) -> Array:
+    def run(apply: Callable[[Array], Array], right: Array, accuracy: float) -> tuple[Array, bool]:
         operator = LinearOperator(chain.shape, apply, dtype=float)
         # Started at zero, BiCGSTAB breaks down on the sparse right sides of occupancies.
         start = right if transposed else None
-        return bicgstab(operator, right, start, rtol=accuracy / 2, maxiter=RESTART)[0]
+        solution, status = bicgstab(operator, right, start, rtol=accuracy / 2, maxiter=RESTART)
+        return solution, status > 0
 
     matrix = chain.T.tocsr() if transposed else chain
     if chain.shape[0] <= switches.SMALL_MODEL:
@@ -351,8 +361,10 @@ def _bicgstab_solver(chain: Sparse, discount: float, transposed: bool) -> Krylov
         product += substitute(lower, vector - product, False)
         return product
 
-    def solve(right: Array, accuracy: float) -> Array:
-        middle = run(preconditioned, substitute(lower, right * scale, False), accuracy)
-        return substitute(upper, middle, True)
+    def solve(right: Array, accuracy: float) -> tuple[Array, bool]:
+        middle, was_cut_short = run(
+            preconditioned, substitute(lower, right * scale, False), accuracy
+        )
+        return substitute(upper, middle, True), was_cut_short
 
     return solve

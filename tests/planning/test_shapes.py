@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from oracles import dense, random_mdp
-from scipy.sparse.linalg import spsolve
+from scipy.sparse.linalg import bicgstab, spsolve
 from scipy.special import logsumexp
 
 import cvxbirl as cb
@@ -183,3 +183,25 @@ def test_soft_values_settle_on_a_slowly_mixing_model_at_a_discount_near_1():
     values = soft_plan(mdp, reward).values
     backed_up = logsumexp(reward + mdp.expected(values), axis=1)
     np.testing.assert_allclose(values, backed_up, rtol=0, atol=1e-6)
+
+
+def test_a_long_queue_at_a_high_discount_is_factored_once_iterating_stalls(monkeypatch):
+    states = np.arange(10_000)
+    moves = [sp.eye_array(len(states), format="csr")[states.clip(1, 9998) + k] for k in (-1, 0, 1)]
+    by_rate = [rate * moves[0] + (0.65 - rate) * moves[1] + 0.35 * moves[2] for rate in (0.2, 0.6)]
+    mdp = cb.MDP(sp.vstack(by_rate).tocsr()[np.c_[states, states + len(states)].ravel()], 0.9999)
+    reward = np.outer(np.sin(states / 700) + states % 7 / 7, np.ones(2))
+    statuses = []
+
+    def recorded(*arguments, **options):
+        solution, status = bicgstab(*arguments, **options)
+        statuses.append(status)
+        return solution, status
+
+    monkeypatch.setattr(linear, "bicgstab", recorded)
+    best = cb.plan(mdp, reward)
+    assert 1 <= np.count_nonzero(statuses) <= 3  # runs that used up their steps
+    values = spsolve(system(mdp, np.eye(2)[best.policy]), reward[:, 0])
+    np.testing.assert_allclose(best.values, values, atol=1e-6)
+    q = reward + 0.9999 * (mdp.transitions @ values).reshape(-1, 2)
+    assert (q.max(axis=1) - values).max() < 1e-8
