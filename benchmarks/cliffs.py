@@ -47,6 +47,10 @@ class Inputs:
         result.save(path := self.new(name))
         return path
 
+    def written(self, frame):
+        frame.to_csv(path := self.new("table.csv"), index=False)
+        return path
+
     @cached_property
     def folder(self):
         cb.save(self.problem, self.home / "problem")
@@ -81,6 +85,24 @@ class Inputs:
         return cb.worlds.demonstrate(self.world, self.mdp.n_states // 10, 50, "soft").demos
 
     @cached_property
+    def panel(self):
+        log = self.log
+        frame = pd.DataFrame({"id": log.trajectory, "time": log.step, "choice": log.action})
+        frame["x"], frame["y"] = np.divmod(log.state, 10)
+        return frame
+
+    @cached_property
+    def network(self):
+        """The links and the trips, if each move that the log has seen is a link."""
+        log = self.log
+        moves = pd.DataFrame({"trip": log.trajectory, "step": log.step, "from": log.state})
+        moves["to"] = moves.groupby("trip")["from"].shift(-1)
+        moves = moves.dropna().astype(int)
+        moves["link"] = moves.groupby(["from", "to"]).ngroup()
+        links = moves[["link", "from", "to"]].drop_duplicates()
+        return links.assign(length=1 + links.link % 5), moves[["trip", "step", "link"]]
+
+    @cached_property
     def mixture(self):
         return cb.fit_mixture(self.problem, 2, starts=1)
 
@@ -104,10 +126,24 @@ def command(*words):
 
 
 def a_panel(x):
-    frame = pd.DataFrame({"id": x.log.trajectory, "time": x.log.step, "choice": x.log.action})
-    frame["x"], frame["y"] = np.divmod(x.log.state, 10)
     columns = {"id": "id", "time": "time", "choice": "choice", "state": dict.fromkeys("xy")}
-    return partial(cb.from_panel, frame, **columns, discount=0.95, unseen="open")
+    return partial(cb.from_panel, x.panel, **columns, discount=0.95, unseen="open")
+
+
+def panel_command(x):
+    options = (
+        "--id id --time time --choice choice --state x --state y --discount 0.95 --unseen open"
+    )
+    return partial(command, "panel", x.written(x.panel), *options.split(), "--out", x.new("panel"))
+
+
+def sweep_command(x):
+    study = x.new("study.toml")
+    study.write_text(
+        f"folders = [{{ name = '{x.folder}' }}]\n"
+        "methods = ['causal-maxent']\ntrajectories = 100\nseeds = 2\n"
+    )
+    return partial(command, "sweep", study, "--out", x.new("sweep"), "--workers", 1)
 
 
 def preferences(x):
@@ -168,6 +204,7 @@ WORK = {
     "reach": lambda x: partial(cb.reach, x.mdp, [0]),
     "estimate": lambda x: partial(cb.estimate, x.log, 0.95, unseen="open"),
     "from_panel": a_panel,
+    "from_network": lambda x: partial(cb.from_network, *x.network),
     "save": lambda x: partial(cb.save, x.problem, x.new("problem")),
     "load": lambda x: partial(cb.load, x.folder),
     "plan": lambda x: partial(cb.plan, x.mdp, x.reward),
@@ -260,6 +297,11 @@ WORK = {
     ),
     "command compare": lambda x: partial(command, "compare", x.folder),
     "command certify": lambda x: partial(command, "certify", x.known),
+    "command panel": panel_command,
+    "command network": lambda x: partial(
+        command, "network", *map(x.written, x.network), "--out", x.new("network")
+    ),
+    "command sweep": sweep_command,
 }
 
 
