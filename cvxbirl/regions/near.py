@@ -14,13 +14,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError, needs_memory
+from cvxbirl.errors import InputError, SolverError, UnboundedError, UnexplainedError
 from cvxbirl.model.checks import floats, positive
 from cvxbirl.model.endless import refuse_endless
 from cvxbirl.model.policies import never_ending
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import NONE, Array
-from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.solvers import is_infeasible
 from cvxbirl.priors import Prior
@@ -37,7 +36,7 @@ from cvxbirl.regions.visits import (
     seen_occupancy,
     visits_of,
 )
-from cvxbirl.regions.weight_set import WeightSet, has_choices, only_ties, support_of
+from cvxbirl.regions.weight_set import WeightSet, has_choices, only_ties, searches, support_of
 
 ByGoal = Mapping[int | None, ArrayLike]
 
@@ -88,8 +87,7 @@ class NearSet(WeightSet):
         self._set = Polyhedron(self._shortfall, space, np.ones(1, bool))
 
     @cached_property
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def least_slack(self) -> float:
         """The smallest slack at which the set is not empty. It is 0 if the prior allows zero."""
         if self._set.space.surely_contains(np.zeros(len(self.features))):
@@ -97,8 +95,7 @@ class NearSet(WeightSet):
         least = self._shortfall.least_at(self._best_fit)
         return least if least > FEASIBLE * self._value_size(self._best_fit) else 0.0
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def worst_regret(self, policy: ArrayLike | ByGoal) -> float:
         """A bound on what a policy loses against the best one, under any reward in the set.
 
@@ -117,8 +114,7 @@ class NearSet(WeightSet):
         self._require_evidence()
         return max(self._regret(policy), 0.0)
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def safest_policy(self) -> Array | dict[int | None, Array]:
         """The (S, A) policy with the least `worst_regret`.
 

@@ -24,7 +24,6 @@ from cvxbirl.model.outliers import trimmed
 from cvxbirl.model.policies import ending_policy
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array
-from cvxbirl.numerics.threads import one_thread
 from cvxbirl.optimise.lazy import cp
 from cvxbirl.optimise.support import LinearRows, Support
 from cvxbirl.planning.evaluation import advantages
@@ -42,6 +41,7 @@ from cvxbirl.regions.weight_set import (
     has_choices,
     only_ties,
     ranges_in,
+    searches,
     support_of,
 )
 
@@ -104,8 +104,7 @@ class RewardSet(WeightSet):
         """
         return NearSet(problem, slack, prior)
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def relative_ranges(self) -> Array:
         """Each weight's least and greatest value, (K, 2), with what no policy reveals set aside.
 
@@ -143,8 +142,7 @@ class RewardSet(WeightSet):
             raise only_ties()
         return ranges_in(section)
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def nearest(self, weights: ArrayLike) -> Array:
         """The weights in the set that are nearest to a guess, (K,)."""
         guess = self._checked(weights, "weights")
@@ -167,8 +165,7 @@ class RewardSet(WeightSet):
             reach = distance(best)
         return best
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def widest_margin(self) -> tuple[Array, float]:
         """The weights that give the policy the widest lead over every other action, and that lead.
 
@@ -191,8 +188,7 @@ class RewardSet(WeightSet):
         weights = self._step_inside(best)
         return weights, float(slacks.slacks(weights)[slacks.strict].min()) + 0.0
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def worst_regret(self, other_policy: ArrayLike) -> float:
         """The most that another policy loses from the initial distribution, over the whole set.
 
@@ -209,7 +205,7 @@ class RewardSet(WeightSet):
         return max(self._set.most(self._slacks.total(rivals)), 0.0)
 
     @cached_property
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def all_tie(self) -> bool:
         """Whether the set holds rewards, but only ones under which every action is optimal."""
         slacks = self._slacks
@@ -221,8 +217,7 @@ class RewardSet(WeightSet):
         each_alike = slacks.strict / slacks.lengths(polyhedron.member.box)
         return polyhedron.most(slacks.total(each_alike)) <= RAY_GAIN
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def conflict(self) -> list[tuple[int, int]]:
         """Decisions that no weights make strictly best together; empty if there are none.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +20,14 @@ from cvxbirl.optimise.support import Support
 from cvxbirl.priors import Prior
 from cvxbirl.regions.polyhedron import Polyhedron
 
+Query = TypeVar("Query", bound=Callable[..., Any])
+
 MAX_RANGES = 2000  # the most weights for `ranges`, since each takes two linear programs
+
+
+def searches(query: Query) -> Query:
+    """Mark a public query of a set: it has one BLAS thread, and names itself if memory runs out."""
+    return one_thread(needs_memory("searching the reward set", "features or states")(query))
 
 
 class WeightSet(ABC):
@@ -27,8 +36,7 @@ class WeightSet(ABC):
     features: Features
     _set: Polyhedron
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def ranges(self) -> Array:
         """The least and greatest value of each weight, (K, 2).
 
@@ -38,8 +46,7 @@ class WeightSet(ABC):
         self._require_members()
         return ranges_in(self._set)
 
-    @one_thread
-    @needs_memory("searching the reward set", "features or states")
+    @searches
     def range_of(self, direction: ArrayLike) -> tuple[float, float]:
         """The least and greatest value of direction·w. Infinite if the prior lets it be."""
         direction = self._checked(direction, "direction")
