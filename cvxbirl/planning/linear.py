@@ -233,8 +233,8 @@ class Resolvent:
                 break
             if transpose not in self._krylov:
                 self._krylov[transpose] = _bicgstab_solver(self.chain, discount, transpose)
-            # BiCGSTAB's tests for a breakdown are absolute, so give it a residual of unit size.
             run = self._krylov[transpose]
+            # BiCGSTAB's tests for a breakdown are absolute, so give it a residual of unit size.
             step, was_cut_short = run(residual / size, max(target / size, BEST_ACCURACY))
             if was_cut_short and is_thin(self.mdp):  # its factors cost less than another run
                 break
