@@ -63,6 +63,15 @@ class Inputs:
         return self.home / "known"
 
     @cached_property
+    def study(self):
+        path = self.new("study.toml")
+        path.write_text(
+            f"folders = [{{ name = '{self.folder}' }}]\n"
+            "methods = ['causal-maxent']\ntrajectories = 100\nseeds = 2\n"
+        )
+        return path
+
+    @cached_property
     def fit(self):
         return cb.fit(self.problem, "causal-maxent")
 
@@ -137,15 +146,6 @@ def panel_command(x):
     return partial(command, "panel", x.written(x.panel), *options.split(), "--out", x.new("panel"))
 
 
-def sweep_command(x):
-    study = x.new("study.toml")
-    study.write_text(
-        f"folders = [{{ name = '{x.folder}' }}]\n"
-        "methods = ['causal-maxent']\ntrajectories = 100\nseeds = 2\n"
-    )
-    return partial(command, "sweep", study, "--out", x.new("sweep"), "--workers", 1)
-
-
 def preferences(x):
     walks = list(x.problem.demos)
     reward = np.broadcast_to(x.reward.reshape(x.mdp.n_states, -1), x.mdp.shape)
@@ -167,16 +167,6 @@ def a_program(x, build):
     weights = cp.Variable(shapes.WEIGHTS)
     flows = cp.Variable(x.mdp.shape)
     return lambda: build(x.world.features.reward(weights), flows).get_problem_data(cp.CLARABEL)
-
-
-def a_sweep(x):
-    study = {
-        "folders": {"name": x.folder},
-        "methods": ["causal-maxent"],
-        "trajectories": 100,
-        "seeds": 2,
-    }
-    return partial(cb.sweep, study, x.new("sweep"), workers=1)
 
 
 def welfare(result):
@@ -269,7 +259,7 @@ WORK = {
     "Draws save and load": lambda x: stored(x, x.draws, cb.load_draws),
     "compare": lambda x: partial(cb.compare, x.problem, ["causal-maxent", "boltzmann"]),
     "report": lambda x: partial(cb.report, x.comparison, x.new("report.html")),
-    "sweep": a_sweep,
+    "sweep": lambda x: partial(cb.sweep, x.study, x.new("sweep"), workers=1),
     "plots weights": lambda x: drawn(cb.plots.weights, x.fit),
     "plots frequencies": lambda x: drawn(cb.plots.frequencies, x.fit, x.problem),
     "plots graph": lambda x: drawn(
@@ -301,7 +291,9 @@ WORK = {
     "command network": lambda x: partial(
         command, "network", *map(x.written, x.network), "--out", x.new("network")
     ),
-    "command sweep": sweep_command,
+    "command sweep": lambda x: partial(
+        command, "sweep", x.study, "--out", x.new("sweep"), "--workers", 1
+    ),
 }
 
 
