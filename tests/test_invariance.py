@@ -304,6 +304,17 @@ def of_near_set(case):
     return {"ranges": np.asarray(near.ranges()) * case.units[:, None], "least": near.least_slack}
 
 
+def of_safest_policy(case):
+    near = cb.RewardSet.near(case.problem, 1.0, box(case))
+    return {"regret": near.worst_regret(near.safest_policy())}
+
+
+def of_robust_policy(case):
+    draws = np.random.default_rng(0).uniform(0.2, 2, (20, 3)) * WEIGHTS / case.units
+    rewards = np.array([case.problem.features.reward(weights) for weights in draws])
+    return {"cvar": cb.robust_policy(case.problem.mdp, rewards, 0.8).cvar}
+
+
 def of_certificate(case):
     mdp, reward = case.problem.mdp, case.problem.reward
     first = np.where(mdp.ends, 0, case.actions[0])
@@ -355,6 +366,8 @@ ANSWERS = {
     "comparison": of_comparison,
     "reward set": of_reward_set,
     "near reward set": of_near_set,
+    "safest policy of a near reward set": of_safest_policy,
+    "robust policy": of_robust_policy,
     "certificate": of_certificate,
     "reach": of_reach,
     "own program": of_own_program,
@@ -366,6 +379,7 @@ ROWS = [
     ("panel", "fit causal-maxent"),
     ("panel", "types by start"),
     ("estimated", "fit causal-maxent"),
+    ("estimated", "fit maxent"),
     ("estimated", "likelihood ratio"),
     *(("plenty", answer) for answer in ANSWERS if answer != "types by start"),
     *((problem, "fit mmp") for problem in ("thin", "trips")),
