@@ -262,6 +262,16 @@ def applied(case, seed):
     return {"weights": holds(table.low, table.high, truth), "forecasts": forecasts}
 
 
+def with_gaps(seed):
+    """The trips of `roads`, with each decision after the first lost one time in five."""
+    world, truth, size, _ = roads()
+    problem = cb.worlds.demonstrate(world, *size, "soft", rng=seed)
+    demos = problem.demos
+    is_seen = (np.random.default_rng([seed, 1]).random(len(demos.step)) > 0.2) | (demos.step == 0)
+    table = cb.fit(problem.replace(demos=demos.where(is_seen)), "causal-maxent", restarts=0).table()
+    return {"weights": holds(table.low, table.high, truth)}
+
+
 def judged(problem, world, truth, seed, kinds):
     """The fit of an estimated model, and whether its weights and these kinds held the truth."""
     fit = cb.fit(problem, "causal-maxent", restarts=0)
@@ -288,18 +298,48 @@ def on_states():
     return cb.Problem(mdp, None, np.random.default_rng(0).normal(size=(8, 2))), np.array([2, -1.4])
 
 
-def logged(count, steps, seed, kinds=("forecasts", "draws")):
+def from_a_log(count, steps, seed):
     """A log is all there is: the model is estimated from it."""
     world, truth = on_states()
     demos = people(world, truth, count, steps, seed).demos
     problem = cb.estimate(demos, 0.9, states=range(8), actions=range(2), unseen="open")
-    problem = problem.replace(features=world.features.given)
+    return problem.replace(features=world.features.given)
+
+
+def logged(count, steps, seed, kinds=("forecasts", "draws")):
+    world, truth = on_states()
+    problem = from_a_log(count, steps, seed)
     fit, found = judged(problem, world, truth, seed, kinds)
     if fit.prior == "Flat()":
         held = cb.priors.Flat() * cb.priors.Fixed({fit.feature_names[-1]: truth[-1]})
         smaller = cb.fit(problem, "causal-maxent", prior=held, restarts=0)
         found[TEST] = [cb.likelihood_ratio(smaller, fit).p_value < 0.05]
     return found
+
+
+def logged_change(count, steps, seed):
+    """What halving the first weight does to welfare, and the welfare that the draws forecast."""
+    world, truth = on_states()
+    problem, start = from_a_log(count, steps, seed), world.mdp.start
+    fit = cb.fit(problem, "causal-maxent", restarts=0)
+    now, halved = (fit.forecast(world, start, truth * [share, 1]).welfare for share in (1, 0.5))
+    effect = fit.effect(start=start, scale={fit.feature_names[0]: 0.5})
+    table = fit.table()
+    found = {"weights": holds(table.low, table.high, truth)}
+    found["effect"] = holds(*effect.welfare_interval, halved - now)
+    draws = cb.sample_posterior(problem, "causal-maxent", DRAWS, 1, seed, workers=1)
+    return found | {"draws' welfare": holds(*draws.forecast(start=start).interval("welfare"), now)}
+
+
+@cache
+def path_weights(steps):
+    """Chance moves bias `maxent`, so its truth is what it finds from everyone in the true model."""
+    return cb.fit(people(*on_states(), 20_000, steps, 10**6), "maxent", restarts=0).weights
+
+
+def logged_paths(count, steps, seed):
+    table = cb.fit(from_a_log(count, steps, seed), "maxent", restarts=0).table()
+    return {"weights": holds(table.low, table.high, path_weights(steps))}
 
 
 @cache
@@ -386,10 +426,13 @@ ROWS = {
     "two types whose people differ, 60 × 30": Row(partial(two_types, 60, 30, spread=0.3)),
     "buses, 37 × 116": Row(partial(applied, buses)),
     "a road closure, 200 trips": Row(partial(applied, roads)),
+    "trips with gaps, 200": Row(with_gaps),
     "estimated from a log, 50 × 40": Row(partial(logged, 50, 40)),
     "estimated from a log, 1,000 × 40": Row(partial(logged, 1000, 40)),
     "estimated from a log, 1 × 2,000": Row(partial(logged, 1, 2000, kinds=["forecasts"])),
     "estimated from a log, 200 × 10": Row(partial(logged, 200, 10, kinds=[]), quick=True),
+    "estimated from a log, a changed weight, 50 × 40": Row(partial(logged_change, 50, 40)),
+    "estimated from a log, `maxent`, 50 × 40": Row(partial(logged_paths, 50, 40)),
     "estimated from a panel, 300 firms": Row(partial(firms, 300)),
     "estimated from a panel, 3,000 firms": Row(partial(firms, 3000)),
     "estimated, the choice moves demand by 0.5, 300 firms": Row(partial(firms, 300, boost=0.5)),
