@@ -20,11 +20,10 @@ from cvxbirl.model.labels import as_labels, choice, listing
 from cvxbirl.model.mdp import MDP, check_size
 from cvxbirl.model.noise import Factor, Outcomes
 from cvxbirl.model.notes import Note, NoteKind
-from cvxbirl.model.pools import OFF_GRID, shrunk_table
+from cvxbirl.model.pools import OFF_GRID, THIN, shrunk_table
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, first, incidence, scaled_rows
 
-THIN = 5  # a pair with fewer observations than this is counted in the note as thinly observed
 NOTED_ACTIONS = 12  # the most actions whose pools the note lists
 POOLS_IN_SHORT = "Each action's outcomes are shrunk toward a pool, which the full notes name."
 SEEN_ONLY = Note(

@@ -152,6 +152,7 @@ def _first_stage(moves: Moves, column: int, parents: Parents, sizes: tuple[int, 
         np.concatenate([table.strength[:n_sources] for table in tables]),
         np.hstack([table.kinds * n_choices + own for own, table in enumerate(tables)]),
         np.concatenate([table.pooling[:n_sources] for table in tables]),
+        np.hstack([table.votes for table in tables]),
     )
     return Law(joined, parents, given, sizes, pools)
 

@@ -62,12 +62,14 @@ class ShrunkTable:
         kinds: (P, cells). For each of P ways to pool, a whole number for each cell: the pooled
             count that its observations add to, such as its increment. P may be 0.
         pooling: (R,), the way that gives each row its pool, or NONE for a pool that is no estimate.
+        votes: (P, cells), the weight with which each observation adds to that count.
     """
 
     probabilities: Sparse
     strength: Array
     kinds: Array
     pooling: Array
+    votes: Array | float = 1.0
 
     def cells(self, rows: Array, columns: Array) -> Array:
         """The cell at each place. NONE where there is none, or the row or column is NONE."""
@@ -145,7 +147,7 @@ class Noise:
         pseudo: (cells,), a.
         scatter: (cells,), the standard deviation of a, with a random sign.
         draws_on: (cells, pooled counts), 1 at the count that sets the cell's share of its pool.
-        feeds: (pooled counts, cells), 1 over the count, where the cell's observations add to it.
+        feeds: (pooled counts, cells), the cell's vote over the count, where it adds to that.
         units: (cells, units), each unit's counts, with a random sign.
         leverage: (entries, groups), the steps of every `Shift`.
         tilts: (groups, tilts), their tilts.
@@ -334,10 +336,12 @@ def _pooled(table: ShrunkTable, counts: Array) -> tuple[Sparse, Sparse]:
     feeds = [sp.csr_array((0, len(counts)))]
     for way in np.unique(pooling[pooling != NONE]):
         labels, kind = np.unique(table.kinds[way], return_inverse=True)
-        totals = np.bincount(kind, counts)
+        votes = np.broadcast_to(table.votes, table.kinds.shape)[way]
+        totals = np.bincount(kind, votes * counts)
         draws_on.append(picking(np.where(pooling == way, kind, NONE), len(labels)))
-        adds = picking(np.where(totals[kind] > 0, kind, NONE), len(labels)).T
-        feeds.append(sp.diags_array(1 / np.where(totals > 0, totals, 1)) @ adds)
+        adds = picking(np.where(totals[kind] > 0, kind, NONE), len(labels))
+        shares = votes / np.where(totals > 0, totals, 1)[kind]
+        feeds.append(sp.csr_array(scaled_rows(adds, shares).T))
     return sp.csr_array(sp.hstack(draws_on)), sp.csr_array(sp.vstack(feeds))
 
 

@@ -6,10 +6,19 @@ The pool is the action's next states, the state's next states, or the action's i
 action, the pool and the strength κ are those with the best leave-one-out likelihood. A pair with
 no observation takes the pool that best predicts whole pairs left out: single steps cannot tell the
 pools apart if each seen pair predicts itself. Counts and pools are sparse (S, S) matrices.
+
+An expert's log is mostly its good moves, and the pairs that lean on a pool are the moves that it
+avoids. So the well-observed pairs must not speak for them:
+
+- In an action's pool, a step *votes* with the weight (1 + κ) / (n(s, a) + κ), which is its pair's
+  precision per step. Steps count alike if pairs are alike (κ is large), and else pairs do.
+- Leaving out steps tunes κ to the well-observed pairs, and at κ = 0 one step would make its outcome
+  certain. So a *thin* pair takes the unseen pairs' pool, with at least `_thin_strength`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,6 +29,7 @@ from cvxbirl.model.noise import ShrunkTable
 from cvxbirl.numerics.arrays import Array, Sparse, compressed, entry_rows, scaled_rows
 
 OFF_GRID = -1  # the coordinates of a state that has no place in the order
+THIN = 5  # a pair with fewer observations than this is thinly observed
 STRENGTHS = (0.0, *2.0 ** np.arange(-4, 21))  # from the pair's own counts alone to the pool alone
 # Log-likelihoods per step tie if they agree to so many decimals. Then the earlier pool and the
 # weaker strength win.
@@ -38,12 +48,28 @@ POOLS = (ACTION_POOL, STATE_POOL, INCREMENT_POOL)
 
 @dataclass(frozen=True)
 class Shrunk:
-    """One action's outcomes, as rows that are yet to be divided by their sums."""
+    """One action's outcomes, as rows that are yet to be divided by their sums.
+
+    Attributes:
+        strength: (S,), each row's κ.
+        pooling: (S,), each row's index in POOLS.
+        votes: (S,), the weight of each row's steps in the action's pools.
+        words: the pools and strengths, for a note.
+    """
 
     outcomes: Sparse
-    pool: str
-    strength: float
-    unseen_pool: str
+    strength: Array
+    pooling: Array
+    votes: Array
+    words: str
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """A way to pool. `of` makes it from an action's counts, in the rows that offer the action."""
+
+    name: str
+    of: Callable[[Sparse], Sparse]
 
 
 def shrunk_table(
@@ -70,24 +96,25 @@ def shrunk_table(
     pools = {}
     strength = np.zeros(offered.shape)
     pooling = np.zeros(offered.shape, int)
+    votes = np.ones(offered.shape)
     for own in np.flatnonzero(offered.any(axis=0)).tolist():
         observed = counts((action == own) & offered[state, own])
         shrunk = shrink(observed, all_counts, offered[:, own], live, grids)
         block = shrunk.outcomes.tocoo()
         entries.append((block.data, block.row.astype(np.int64) * n_actions + own, block.col))
         strength[:, own] = shrunk.strength
-        pooling[:, own] = POOLS.index(shrunk.unseen_pool)
-        pooling[np.diff(observed.indptr) > 0, own] = POOLS.index(shrunk.pool)
-        evidence = f"strength {shrunk.strength:.7g}" if observed.nnz else "no outcome was seen"
-        pools[own] = f"{shrunk.pool} ({evidence})"
-        if shrunk.unseen_pool != shrunk.pool:
-            pools[own] += f", but {shrunk.unseen_pool} where it was never seen"
+        pooling[:, own] = shrunk.pooling
+        votes[:, own] = shrunk.votes
+        pools[own] = shrunk.words
     if not entries:
         raise InputError("demonstrations: every decision is in a terminal state. Check `terminal`.")
     data, rows, columns = map(np.concatenate, zip(*entries))
     outcomes = compressed(sp.csr_array((data, (rows, columns)), shape=moves.shape))
     outcomes.data /= outcomes.sum(axis=1)[entry_rows(outcomes)]
-    return ShrunkTable(outcomes, strength.ravel(), _kinds(outcomes, grids), pooling.ravel()), pools
+    kinds = _kinds(outcomes, grids)
+    by_cell = np.tile(votes.ravel()[entry_rows(outcomes)], (len(kinds), 1))
+    by_cell[POOLS.index(STATE_POOL)] = 1
+    return ShrunkTable(outcomes, strength.ravel(), kinds, pooling.ravel(), by_cell), pools
 
 
 def _kinds(outcomes: Sparse, grids: Sequence[Array]) -> Array:
@@ -131,31 +158,67 @@ def shrink(
         live: (S,) mask of the states that can be entered.
         grids: (S, D) coordinates, one array for each way to order the states.
     """
-    pools = list(_pools(counts, all_counts, np.flatnonzero(offered), live, grids))
+    ways = _pools(counts, all_counts, np.flatnonzero(offered), live, grids)
+    plain = {way: way.of(counts) for way in ways}
     # In this order, the pool for unseen pairs also wins a tie for the seen ones.
-    pools.sort(key=lambda named: -round(_unseen_score(counts, named[1]), DIGITS))
-    fits = [(*best_strength(counts, pool), name, pool) for name, pool in pools]
-    _, strength, name, pool = max(fits, key=lambda fit: round(fit[0], DIGITS))
-    seen = counts.sum(axis=1) > 0
-    outcomes = counts + scaled_rows(pool, seen * _ratio(strength, pool.sum(axis=1), 0))
-    for _, stand_in in pools:  # a pool may have nothing for a state, as for one never left
-        outcomes = outcomes + scaled_rows(stand_in, outcomes.sum(axis=1) == 0)
-    return Shrunk(outcomes, name, strength, pools[0][0] if (offered & ~seen).any() else name)
+    ways.sort(key=lambda way: -round(_unseen_score(counts, plain[way]), DIGITS))
+    fits = [(*best_strength(counts, plain[way]), way) for way in ways]
+    _, strength, best = max(fits, key=lambda fit: round(fit[0], DIGITS))
+    for_unseen = ways[0]
+
+    steps = counts.sum(axis=1)
+    for_thin = max(strength, _thin_strength(counts))
+    is_thin = (steps < THIN) & (for_thin > strength)
+    strengths = np.where(is_thin, for_thin, strength)
+    takes_best = (steps > 0) & ~is_thin
+    votes = _ratio(1 + for_thin, steps + for_thin, 1)
+    pools = plain | {way: way.of(scaled_rows(counts, votes)) for way in {best, for_unseen}}
+
+    outcomes = counts
+    for way, rows in (best, takes_best), (for_unseen, (steps > 0) & is_thin):
+        amounts = rows * _ratio(strengths, pools[way].sum(axis=1), 0)
+        outcomes = outcomes + scaled_rows(pools[way], amounts)
+    for way in ways:  # a pool may have nothing for a state, as for one never left
+        outcomes = outcomes + scaled_rows(pools[way], outcomes.sum(axis=1) == 0)
+
+    evidence = f"strength {strength:.7g}" if counts.nnz else "no outcome was seen"
+    words = f"{best.name} ({evidence})"
+    if (offered & is_thin).any():
+        words += f", but {for_unseen.name} (strength {for_thin:.2g}) where seen under {THIN} times"
+    elif (offered & ~takes_best).any() and for_unseen.name != best.name:
+        words += f", but {for_unseen.name} where it was never seen"
+    pooling = np.where(takes_best, POOLS.index(best.name), POOLS.index(for_unseen.name))
+    return Shrunk(outcomes, strengths, pooling, votes, words)
+
+
+def _thin_strength(counts: Sparse) -> float:
+    """The κ under which one step foretells the next as well as in the mean pair; at most 1.
+
+    Two steps of a pair agree with the chance ρ = 1 / (1 + κ) under a Dirichlet prior, or more if
+    its pool is narrow. So κ is at least (1 - ρ) / ρ, which is 0 if outcomes never vary.
+    """
+    steps = counts.sum(axis=1)[entry_rows(counts)]
+    repeated = steps >= 2
+    if not repeated.any():
+        return 0.0
+    observed, steps = counts.data[repeated], steps[repeated]
+    agreement = np.average((observed - 1).clip(0) / (steps - 1), weights=observed / steps)
+    return float(1 / max(agreement, 1 / 2) - 1)
 
 
 def _pools(
     counts: Sparse, all_counts: Sparse, sources: Array, live: Array, grids: Sequence[Array]
-) -> Iterator[tuple[str, Sparse]]:
-    """Each pool, as counts in the rows of `sources`."""
-    size = len(live)
+) -> list[_Pool]:
+    """Those that may serve an action with these counts, which the states `sources` offer."""
     width = max(POOL_WIDTH, POOL_ENTRIES // len(sources))
-    by_state = STATE_POOL, scaled_rows(all_counts, np.isin(np.arange(size), sources))
+    arrivals = partial(_arrival_pool, sources=sources, live=live, width=width)
+    increments = partial(_increment_pool, sources=sources, live=live, width=width)
+    is_source = np.isin(np.arange(len(live)), sources)
+    by_state = _Pool(STATE_POOL, lambda _: scaled_rows(all_counts, is_source))
     if not counts.nnz:  # only the other actions can stand in for this one
-        yield from (by_state, (ACTION_POOL, _arrival_pool(all_counts, sources, live, width)))
-        return
-    yield from ((ACTION_POOL, _arrival_pool(counts, sources, live, width)), by_state)
-    for grid in grids:
-        yield INCREMENT_POOL, _increment_pool(counts, sources, live, grid, width)
+        return [by_state, _Pool(ACTION_POOL, lambda _: arrivals(all_counts))]
+    by_grid = [_Pool(INCREMENT_POOL, partial(increments, grid=grid)) for grid in grids]
+    return [_Pool(ACTION_POOL, arrivals), by_state, *by_grid]
 
 
 def _arrival_pool(counts: Sparse, sources: Array, live: Array, width: int) -> Sparse:

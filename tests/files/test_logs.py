@@ -52,7 +52,7 @@ def test_every_form_of_a_log_gives_the_same_episodes(form):
     problem = estimated(FORMS[form])
     assert decisions(problem) == EPISODES
     assert problem.mdp.ends.tolist() == [False, False, True]
-    np.testing.assert_allclose(dense(problem.mdp)[1, 0], [1 / 3, 0, 2 / 3])
+    assert problem.estimation.counts.toarray().tolist() == [[0, 2, 0], [1, 0, 2], [0, 0, 0]]
     given = cb.from_tables(MODEL, discount=0.9, terminal="out", demonstrations=frame(FORMS[form]))
     assert decisions(given) == EPISODES
 

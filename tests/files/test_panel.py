@@ -145,7 +145,9 @@ def test_the_buses_as_a_shuffled_panel_give_nearly_the_published_costs():
             "mileage": -(choice == "keep") * cells.miles / 5e6,
         },
     )
-    assert cb.fit(problem, "causal-maxent").weights == pytest.approx([10.23, 2.36], abs=0.01)
+    weights = cb.fit(problem, "causal-maxent").weights
+    assert weights == pytest.approx([10.23, 2.35], abs=0.01)
+    assert weights == pytest.approx([10.075, 2.293], rel=0.025)
 
 
 def steps(times, **options):

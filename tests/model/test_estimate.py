@@ -69,6 +69,44 @@ def test_unseen_pairs_follow_the_pattern_even_if_the_seen_ones_need_no_pool():
     np.testing.assert_array_equal(moves[:, 1], np.eye(8)[[0] * 8])
 
 
+def of_steps(counts, size):
+    """The estimate of one action, from how often each (state, next state) was seen."""
+    steps = [[(state, 0), (to, None)] for state, to in counts]
+    demos = cb.Demonstrations(steps, weights=list(counts.values()))
+    return estimate_problem(demos, 0.9, list("abcdefgh"[:size]), ["go"], unseen="open")
+
+
+def test_a_pair_that_was_seen_once_is_not_certain_if_others_vary():
+    """The pairs that were seen often need no pool, so leaving out steps gives the strength 0."""
+    problem = of_steps({(0, 0): 30, (0, 1): 30, (1, 0): 30, (1, 2): 30, (2, 3): 1, (3, 3): 60}, 4)
+    moves = dense(problem.mdp)[:, 0]
+    np.testing.assert_array_equal(moves[[0, 1, 3]] * 2, [[1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 2]])
+    strength = 3 / (29 / 59 + 29 / 59 + 1) - 1
+    often, once = 1 / (60 + strength), 1 / (1 + strength)
+    pool = np.array([60 * often, 30 * often, 30 * often, 60 * often + once])
+    expected = (np.eye(4)[3] + strength * pool / pool.sum()) / (1 + strength)
+    np.testing.assert_allclose(moves[2], expected)
+    assert "(strength 0), but the action's next states (strength 0.51) where" in problem.notes[1]
+    spread = np.linalg.norm(problem.mdp.variation.expectations(np.eye(4)[3]), axis=1)
+    assert spread[2] > 0.1
+
+
+def test_the_pairs_that_an_expert_likes_do_not_outvote_the_rest_in_a_pool():
+    moves = dense(of_steps({(0, 0): 1000, (1, 1): 10, (2, 1): 10, (3, 1): 10}, 5).mdp)
+    np.testing.assert_allclose(moves[4, 0], [1 / 4, 3 / 4, 0, 0, 0])
+
+
+def test_a_count_moves_an_unseen_pair_as_much_as_estimating_again_does():
+    counts = {(0, 0): 5000, (0, 1): 5000, (1, 1): 50, (1, 2): 50, (2, 2): 100}
+    problem = of_steps(counts, 4)
+    (noise,) = problem.estimation.noises.values()
+    of_units = noise.push_forward(np.eye(noise.size))[noise.pair == 3, -len(counts) - 1 : -1]
+    for change, (step, count) in zip(of_units.T, counts.items()):
+        moved = of_steps(counts | {step: count + np.sqrt(count) / 1000}, 4)
+        expected = 1000 * (dense(moved.mdp) - dense(problem.mdp))[3, 0, :3]
+        np.testing.assert_allclose(np.abs(change), np.abs(expected), rtol=0.02, atol=3e-4)
+
+
 def test_increments_are_taken_in_each_coordinate_and_stop_at_the_edge():
     cells = np.argwhere(np.ones((4, 3)))
     diagonal = [(0, 0), (4, 0), (8, 0), (11, 0), (11, None)]
