@@ -8,7 +8,6 @@ length and thinned. Draws that still fail either check are refused.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import hadamard
 
 from cvxbirl import __version__
 from cvxbirl.errors import ConvergenceError, InputError, SamplingError, needs_memory
@@ -193,15 +192,16 @@ def _with_model_error(
     and is moved as the posterior's mode would be under it, by moves·u. This is a *cut* posterior:
     the choices do not feed back into the transitions, just as they do not in a fit.
 
-    The variants are the rows of a Hadamard matrix and their negatives, which have exactly the mean
-    and covariance of independent standard normals.
+    The variants are the axes of a random rotation and their negatives. They have exactly the mean
+    and covariance of independent standard normals, and nearly their tails. Signs alone would have
+    no tails where one replicate holds most of the error, as that of shrinking can.
 
     A draw that would leave the prior's support takes the opposite variant, or failing that none.
     """
-    signs = hadamard(REPLICATES).astype(np.int8)
-    variants = np.resize(
-        generator.permutation(np.vstack([signs, -signs])), (len(weights), REPLICATES)
-    )
+    rotation = np.linalg.qr(generator.standard_normal((REPLICATES, REPLICATES))).Q
+    axes = (np.sqrt(REPLICATES) * rotation).astype(np.float32)
+    distinct = generator.permutation(np.vstack([axes, -axes]))
+    variants = np.resize(distinct, (len(weights), REPLICATES))
     if not support.is_everything:
         for draw, variant in zip(weights, variants):
             move = moves @ variant

@@ -245,6 +245,13 @@ def test_draws_are_as_wide_as_the_fit_and_keep_their_variants(tmp_path):
     assert few.regret_bound(policy) == pytest.approx(draws.thin(16).regret_bound(policy))
 
 
+def test_the_variants_of_draws_have_the_moments_and_the_tails_of_normals():
+    variants = cb.sample_posterior(LOG, "causal-maxent", 128, 1, prior=cb.priors.Flat()).variants
+    np.testing.assert_allclose(variants.mean(axis=0), 0, atol=1e-6)
+    np.testing.assert_allclose(variants.T @ variants / 128, np.eye(REPLICATES), atol=1e-5)
+    assert np.mean(np.abs(variants) > 1.96) == pytest.approx(0.05, abs=0.01)
+
+
 def test_a_variant_that_lowers_a_regret_raises_its_bound_by_as_much():
     draws = cb.sample_posterior(LOG, "causal-maxent", 100, 1, prior=cb.priors.Flat()).thin(10)
     mdp, policy = LOG.mdp, LOG.mdp.uniform_policy
