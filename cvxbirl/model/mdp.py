@@ -23,6 +23,7 @@ from cvxbirl.model import closing, graph
 from cvxbirl.model.checks import SUM_TOLERANCE, floats, indices, unusable
 from cvxbirl.model.estimation import Estimation
 from cvxbirl.model.labels import as_labels, listing
+from cvxbirl.model.noise import Variant
 from cvxbirl.model.variation import Variation
 from cvxbirl.numerics.arrays import (
     Array,
@@ -218,7 +219,7 @@ class MDP:
         kept = {"counts": True, "estimation": self.estimation}
         return self.replace(transitions=transitions, **kept | changes)
 
-    def varied(self, variant: Array) -> "MDP":
+    def varied(self, variant: Variant) -> "MDP":
         """The model with the same moves, and the chances of this variant of its `variation`."""
         if self.variation is None:
             return self

@@ -25,8 +25,9 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -50,6 +51,18 @@ REPLICATES = 64  # so many give a standard error to within about 9%
 FEWEST_TRAJECTORIES = 30
 FEWEST_CLUSTERS = 2  # one shows no scatter at all, and is passed over
 LEAST_STRENGTH = 1 / 16  # of a row with no observation, which is its pool whatever the strength
+# A variant leaves a probability at least this share of itself, so the same moves stay possible.
+LEAST_SHARE = 1e-3
+
+
+class Half(IntEnum):
+    """One of two random halves of a log."""
+
+    FIRST = 1
+    SECOND = -1
+
+
+Variant: TypeAlias = Array | Half  # how else an estimate might have come out; see `Variation`
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,6 +271,12 @@ class Noise:
         own += (logs.T @ self.leverage) @ (self.tilts @ of_tilts)
         return own.toarray() + pools @ surprises.toarray()
 
+    def change(self, variant: Variant) -> Array:
+        """(entries,): that of the probabilities."""
+        if isinstance(variant, Half):
+            return self._from_half(variant) - self.probability
+        return self.push_forward(np.resize(variant, self.size)[:, None])[:, 0]
+
     def compact(self) -> Noise:
         """With the same replicates, but with the units of each added up, for a small file."""
         if self.units.shape[1] <= REPLICATES:
@@ -265,6 +284,17 @@ class Noise:
         dealing = picking(np.arange(self.units.shape[1]) % REPLICATES, REPLICATES)
         units = sp.csr_array(self.units @ dealing)
         return replace(self, units=units, degrees=min(self.degrees, REPLICATES))
+
+    def _from_half(self, half: Half) -> Array:
+        """The probabilities if each count n were (n ± √n) / 2, with the same pseudo-counts."""
+        count = (self.mass - self.pseudo).clip(0)
+        signs = np.random.default_rng([int(self.name, 16), 1]).choice([-half, half], len(count))
+        mass = self.pseudo + (count + signs * np.minimum(np.sqrt(count), count)) / 2
+        mass += LEAST_SHARE * self.mass  # a row that is left with nothing stays as it was
+        ratios = mass / np.bincount(self.row, mass)[self.row] / self.chance
+        products = self.probability * np.exp(self.used @ np.log(ratios))
+        sums = np.bincount(self.pair, products)[self.pair]
+        return products / np.where(sums > 0, sums, 1)
 
     def _parts(self, z: Any) -> tuple[Any, Any, Any]:
         """The rows of a dense or sparse z that belong to the tilts, the cells and the units."""

@@ -3,7 +3,8 @@
 `Noise` gives the error of an estimate in its own states. Here it is placed on the stored entries of
 any model that is built from estimates, so that a probability that stands in several places moves
 in all of them at once. A *variant* is REPLICATES numbers u, which stand for the change
-Σ u·replicate. If they are independent with variance 1, it is as large as the sampling error.
+Σ u·replicate. If they are independent with variance 1, it is as large as the sampling error. A
+`Half` is a variant too: the estimate from that half of the log.
 """
 
 from __future__ import annotations
@@ -14,14 +15,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy.sparse as sp
 
-from cvxbirl.model.noise import REPLICATES, Noise
+from cvxbirl.model.noise import LEAST_SHARE, REPLICATES, Noise, Variant
 from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, incidence, stored_at, with_data
 
 if TYPE_CHECKING:
     from cvxbirl.model.mdp import MDP
-
-# A variant leaves a probability at least this share of itself, so the same moves stay possible.
-LEAST_SHARE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +56,12 @@ class Variation:
         """Of freedom of a variance: those of the estimate with the fewest."""
         return min(noise.degrees for noise, _ in self.parts)
 
-    def changed(self, variant: Array) -> Sparse:
+    def changed(self, variant: Variant) -> Sparse:
         """The transitions under this variant."""
         moves = self.transitions
         data = moves.data.copy()
         for noise, places in self.parts:
-            data += places @ noise.push_forward(np.resize(variant, noise.size)[:, None])[:, 0]
+            data += places @ noise.change(variant)
         data = np.maximum(data, LEAST_SHARE * moves.data)
         pair = entry_rows(moves)
         return with_data(moves, data / np.bincount(pair, data)[pair])

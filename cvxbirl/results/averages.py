@@ -17,10 +17,12 @@ from cvxbirl.errors import InputError, UnboundedError
 from cvxbirl.model.checks import check_level, whole
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.labels import choice
+from cvxbirl.model.noise import Variant
 from cvxbirl.model.notes import NoteKind, as_notes
 from cvxbirl.numerics.arrays import Array, Seed, frozen
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.planning.sampling import check_sample_size
+from cvxbirl.results.bias import bias_of_draws, extended
 from cvxbirl.results.forecast import Forecast, pair_table
 from cvxbirl.results.starts import Ends, Trips
 from cvxbirl.results.stranded import dropped_notes
@@ -121,7 +123,7 @@ class AverageForecast(ABC):
 class PosteriorForecast(AverageForecast):
     """The mean of each figure of a `Forecast` over the draws. Each costs a plan for every draw."""
 
-    forecast: Callable[[Array, Array | None], Forecast]  # of weights, under a variant
+    forecast: Callable[[Array, Variant | None], Forecast]  # of weights, under a variant
     weights: Array  # (n, K)
     variants: Array | None  # of estimated transitions, a row for each draw
 
@@ -135,17 +137,20 @@ class PosteriorForecast(AverageForecast):
 
     @one_thread
     def interval(self, figure: str, level: float = 0.95) -> tuple[Array, Array]:
-        """A central interval for "policy", "values", "welfare", "flows" or "stationary"."""
+        """A central interval for "policy", "values", "welfare", "flows" or "stationary".
+
+        In an estimated model it is extended past the figure's bias; see bias.py.
+        """
         figure = choice(figure, FIGURES, "figure")
         check_level(level)
         if figure == "welfare":
-            return central(self._welfares, level)
+            return self._interval(figure, self._welfares, level)
         if len(self.weights) * next(self._figures(figure)).size > MAX_NUMBERS:
             raise InputError(
                 f"The {figure} of {len(self.weights):,} draws would not fit in memory. Use fewer "
                 "(`draws.thin`), or give `draws.interval` a function that picks the entries wanted."
             )
-        return central(np.array(list(self._figures(figure))), level)
+        return self._interval(figure, np.array(list(self._figures(figure))), level)
 
     def __repr__(self) -> str:
         low, high = self.interval("welfare")
@@ -154,6 +159,13 @@ class PosteriorForecast(AverageForecast):
             f"{low:.6g} to {high:.6g} with probability 95%"
         )
         return "\n".join([head, *self.notes])
+
+    def _interval(self, figure: str, values: Array, level: float) -> tuple[Array, Array]:
+        if self.variants is None:
+            return central(values, level)
+        mean = self.weights.mean(axis=0)
+        bias = bias_of_draws(lambda variant: getattr(self.forecast(mean, variant), figure))
+        return extended(*central(values, level), bias)
 
     @cached_property
     def _judged(self) -> tuple[Forecast, ...]:

@@ -8,6 +8,7 @@ variant of the transitions, under which all that is made from it is worked out.
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -20,13 +21,14 @@ from cvxbirl.files.atomic import PathLike, Writer, write_files
 from cvxbirl.files.stored import Record, StoredFormat, arrays_writer
 from cvxbirl.model.checks import check_level, floats, whole
 from cvxbirl.model.features import Features
-from cvxbirl.model.noise import REPLICATES
+from cvxbirl.model.noise import REPLICATES, Variant
 from cvxbirl.model.problem import Problem
 from cvxbirl.numerics.arrays import Array, frozen, top_indices
 from cvxbirl.numerics.threads import one_thread
 from cvxbirl.regions.robust import bound_of, checked_share
 from cvxbirl.results import remarks, storage
 from cvxbirl.results.averages import PosteriorForecast, central
+from cvxbirl.results.bias import bias_of_draws, extended
 from cvxbirl.results.doubts import OpenDirections
 from cvxbirl.results.expert import Data, Expert, Model, Trial, varied
 from cvxbirl.results.fit import MAX_SHOWN
@@ -149,7 +151,10 @@ class Draws:
     def interval(
         self, function: Callable[[Array], ArrayLike], level: float = 0.95
     ) -> tuple[Array | float, Array | float]:
-        """The ends of a central interval for a function of the weights, in its result's shape."""
+        """The ends of a central interval for a function of the weights, in its result's shape.
+
+        If the function reads estimated transitions, it is extended past their bias; see bias.py.
+        """
         check_level(level)
         if not callable(function):
             raise InputError("interval takes a function of the weights, such as lambda w: w[0].")
@@ -160,7 +165,10 @@ class Draws:
                 f"interval: the function is NaN for draw {undefined[0, 0]}. It must be defined "
                 "for all weights that the prior allows."
             )
-        return central(values, level)
+        if self.variants is None:
+            return central(values, level)
+        bias = bias_of_draws(partial(self._under, function, self._mean))
+        return extended(*central(values, level), bias)
 
     @needs_memory("predicting", "states or transitions")
     @one_thread
@@ -344,13 +352,14 @@ class Draws:
 
     def _each(self, function: Callable[[Array], T]) -> Iterator[T]:
         """The function of each draw, with the expert on trial under that draw's variant."""
-        if self.variants is None:
-            yield from (function(weights.copy()) for weights in self.weights)
-            return
-        for weights, variant in zip(self.weights, self.variants):
-            with self.expert.trying(Trial(variant=variant)):
-                value = function(weights.copy())
-            yield value
+        variants = repeat(None) if self.variants is None else self.variants
+        return map(partial(self._under, function), self.weights, variants)
+
+    def _under(self, function: Callable[[Array], T], weights: Array, variant: Variant | None) -> T:
+        if variant is None:
+            return function(weights.copy())
+        with self.expert.trying(Trial(variant=variant)):
+            return function(weights.copy())
 
     @cached_property
     def _mean(self) -> Array:
@@ -362,7 +371,7 @@ class Draws:
 
 
 def _forecast(
-    expert: Expert, model: Model | None, demand: Demand, weights: Array, variant: Array | None
+    expert: Expert, model: Model | None, demand: Demand, weights: Array, variant: Variant | None
 ) -> Forecast:
     """One draw's forecast. It is no closure, so that a `PosteriorForecast` can be pickled."""
     if variant is None:

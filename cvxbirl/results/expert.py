@@ -28,6 +28,7 @@ from cvxbirl.model.features import Features, as_features
 from cvxbirl.model.fingerprint import fingerprint, model_fingerprint
 from cvxbirl.model.labels import choice
 from cvxbirl.model.mdp import MDP
+from cvxbirl.model.noise import Variant
 from cvxbirl.model.preferences import Preferences
 from cvxbirl.model.problem import Problem
 from cvxbirl.model.rewards import pair_reward
@@ -94,14 +95,14 @@ class Trial:
     """
 
     discount: float | None = None
-    variant: Array | None = None
+    variant: Variant | None = None
 
 
 def _mdp_of(model: Model) -> MDP:
     return model.mdp if isinstance(model, Problem) else model
 
 
-def varied(model: Problem, variant: Array) -> Problem:
+def varied(model: Problem, variant: Variant) -> Problem:
     """The problem under this variant of its transitions, if they are estimated."""
     mdp = model.mdp.varied(variant)
     if mdp is model.mdp:

@@ -12,10 +12,12 @@ so the expert is put on trial at each discount while it runs.
 
 Estimated transitions are more unknowns still, if the function reads them: a number for each of
 their replicates. A replicate moves the weights too, and in a forecast the two often nearly cancel.
+Their noise also biases such a function, which bias.py allows for.
 """
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,9 +26,10 @@ from cvxbirl import switches
 from cvxbirl.errors import InputError
 from cvxbirl.model.checks import check_level, floats
 from cvxbirl.model.labels import listing
-from cvxbirl.model.noise import REPLICATES
+from cvxbirl.model.noise import REPLICATES, Variant
 from cvxbirl.model.notes import NoteKind, of_kind
 from cvxbirl.numerics.arrays import Array, first
+from cvxbirl.results.bias import bias_of_estimate, extended
 from cvxbirl.results.ellipsoid import NOISE, Changes, Function, range_over
 from cvxbirl.results.expert import Expert, Trial
 from cvxbirl.results.half_widths import half_widths
@@ -78,11 +81,14 @@ def interval(
     if unknown.any() and not partly:
         raise _refusal(estimate.expert.feature_names, uncertainty, unknown)
     changes = replace(changes, wanted=~unknown)
-    ends = _ends(uncertainty, changes, unknowns.with_the_model(changes), level)
+    joint = unknowns.with_the_model(changes)
+    ends = _ends(uncertainty, changes, joint, level)
     if not (partly or ends.any()) and changes.is_constant(uncertainty.spread):
         warnings.warn(CONSTANT, stacklevel=3)
     low, high = centre + np.where(unknown, np.nan, ends).reshape(2, *centre.shape)
-    return low, high
+    if joint is None:
+        return low, high
+    return extended(low, high, bias_of_estimate(partial(unknowns.at, unknowns.fitted.copy())))
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +116,7 @@ class _Unknowns:
         fitted = np.append(estimate.weights, expert.discount)
         return cls(expert, function, fitted, joint, column[:-1] / (column[-1] or 1))
 
-    def at(self, unknowns: Array, variant: Array | None = None) -> ArrayLike:
+    def at(self, unknowns: Array, variant: Variant | None = None) -> ArrayLike:
         """The function, with the expert on trial at their discount and under this variant."""
         weights = unknowns
         discount = None
