@@ -184,7 +184,8 @@ def shrink(
     evidence = f"strength {strength:.7g}" if counts.nnz else "no outcome was seen"
     words = f"{best.name} ({evidence})"
     if (offered & is_thin).any():
-        words += f", but {for_unseen.name} (strength {for_thin:.2g}) where seen under {THIN} times"
+        other = "" if for_unseen.name == best.name else f"{for_unseen.name} at "
+        words += f", but {other}strength {for_thin:.2g} where it was seen under {THIN} times"
     elif (offered & ~takes_best).any() and for_unseen.name != best.name:
         words += f", but {for_unseen.name} where it was never seen"
     pooling = np.where(takes_best, POOLS.index(best.name), POOLS.index(for_unseen.name))

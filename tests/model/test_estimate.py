@@ -86,7 +86,7 @@ def test_a_pair_that_was_seen_once_is_not_certain_if_others_vary():
     pool = np.array([60 * often, 30 * often, 30 * often, 60 * often + once])
     expected = (np.eye(4)[3] + strength * pool / pool.sum()) / (1 + strength)
     np.testing.assert_allclose(moves[2], expected)
-    assert "(strength 0), but the action's next states (strength 0.51) where" in problem.notes[1]
+    assert "(strength 0), but strength 0.51 where it was seen under 5 times" in problem.notes[1]
     spread = np.linalg.norm(problem.mdp.variation.expectations(np.eye(4)[3]), axis=1)
     assert spread[2] > 0.1
 
