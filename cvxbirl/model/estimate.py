@@ -13,6 +13,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from cvxbirl.errors import InputError, needs_memory
+from cvxbirl.model.avoidance import shared_lean
 from cvxbirl.model.checks import indices
 from cvxbirl.model.demonstrations import Demonstrations
 from cvxbirl.model.estimation import UNSEEN, Estimation, Estimator, Source, observed_steps
@@ -156,7 +157,8 @@ class LogEstimator:
         pair = entry_rows(outcomes)
         seen = table.cells(log.state * self.offered.shape[1] + log.action, log.next_state)
         factor = Factor(table, seen, table.cells(pair, outcomes.indices))
-        return Outcomes(shape, pair, outcomes.indices, outcomes.data, [factor]), pools
+        lean = shared_lean(outcomes, moves, table.strength)
+        return Outcomes(shape, pair, outcomes.indices, outcomes.data, [factor], [lean]), pools
 
     def arrays(self) -> dict[str, Array]:
         arrays = {"offered": self.offered, "live": self.live, "grids": np.array(self.grids, int)}

@@ -14,6 +14,7 @@ The error is linear in a vector z of independent standard normals, δT = root·z
 - The whole log is one more unit. Counting it 0 or 2 times moves every row toward its pool or away,
   by about the bias of shrinking, which rows share and so does not average out.
 - Where the data left the choice out of a table, the choice may yet shift it a little: see `shifts`.
+  In a log, pairs that the expert avoids may all lie to one side of their pools: see `avoidance`.
 
 Where the slope of a function in T is known, root gives its variance exactly. For any other there
 are REPLICATES changes of T, whose effects' squares add up to the variance on average. The numbers

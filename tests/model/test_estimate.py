@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from oracles import DATA, dense, needs_data, random_mdp
 
 import cvxbirl as cb
+from cvxbirl.model.avoidance import LEAN
 from cvxbirl.model.estimate import estimate_problem
 
 
@@ -105,6 +106,16 @@ def test_a_count_moves_an_unseen_pair_as_much_as_estimating_again_does():
         moved = of_steps(counts | {step: count + np.sqrt(count) / 1000}, 4)
         expected = 1000 * (dense(moved.mdp) - dense(problem.mdp))[3, 0, :3]
         np.testing.assert_allclose(np.abs(change), np.abs(expected), rtol=0.02, atol=3e-4)
+
+
+def test_unseen_pairs_may_all_lead_further_from_where_the_expert_goes():
+    """Their pool is 1/4 on a state that is often reached, and 3/4 on one that seldom is."""
+    problem = of_steps({(0, 0): 1000, (1, 1): 10, (2, 1): 10, (3, 1): 10}, 8)
+    (noise,) = problem.estimation.noises.values()
+    change = noise.push_forward(np.eye(noise.size)[:, :1])[:, 0]
+    assert not change[noise.pair < 4].any()
+    deviation = np.sqrt(1 / 4 * 3 / 4)
+    assert change[noise.pair >= 4] == pytest.approx(LEAN * deviation * np.tile([1, -1], 4))
 
 
 def test_increments_are_taken_in_each_coordinate_and_stop_at_the_edge():
