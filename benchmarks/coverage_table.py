@@ -292,23 +292,24 @@ def judged(problem, world, truth, seed, kinds):
 
 
 @cache
-def on_states():
+def on_states(size):
     """With features on states, only the transitions tell the actions apart."""
-    mdp = cb.worlds.random_model(8, 2, 3, 2, 0.9, rng=1).mdp
-    return cb.Problem(mdp, None, np.random.default_rng(0).normal(size=(8, 2))), np.array([2, -1.4])
+    mdp = cb.worlds.random_model(size, 2, 3, 2, 0.9, rng=1).mdp
+    features = np.random.default_rng(0).normal(size=(size, 2))
+    return cb.Problem(mdp, None, features), np.array([2, -1.4])
 
 
-def from_a_log(count, steps, seed):
+def from_a_log(count, steps, seed, size):
     """A log is all there is: the model is estimated from it."""
-    world, truth = on_states()
+    world, truth = on_states(size)
     demos = people(world, truth, count, steps, seed).demos
-    problem = cb.estimate(demos, 0.9, states=range(8), actions=range(2), unseen="open")
+    problem = cb.estimate(demos, 0.9, states=range(size), actions=range(2), unseen="open")
     return problem.replace(features=world.features.given)
 
 
-def logged(count, steps, seed, kinds=("forecasts", "draws")):
-    world, truth = on_states()
-    problem = from_a_log(count, steps, seed)
+def logged(count, steps, seed, kinds=("forecasts", "draws"), size=8):
+    world, truth = on_states(size)
+    problem = from_a_log(count, steps, seed, size)
     fit, found = judged(problem, world, truth, seed, kinds)
     if fit.prior == "Flat()":
         held = cb.priors.Flat() * cb.priors.Fixed({fit.feature_names[-1]: truth[-1]})
@@ -317,10 +318,10 @@ def logged(count, steps, seed, kinds=("forecasts", "draws")):
     return found
 
 
-def logged_change(count, steps, seed):
+def logged_change(count, steps, seed, size=8):
     """What halving the first weight does to welfare, and the welfare that the draws forecast."""
-    world, truth = on_states()
-    problem, start = from_a_log(count, steps, seed), world.mdp.start
+    world, truth = on_states(size)
+    problem, start = from_a_log(count, steps, seed, size), world.mdp.start
     fit = cb.fit(problem, "causal-maxent", restarts=0)
     now, halved = (fit.forecast(world, start, truth * [share, 1]).welfare for share in (1, 0.5))
     effect = fit.effect(start=start, scale={fit.feature_names[0]: 0.5})
@@ -332,14 +333,14 @@ def logged_change(count, steps, seed):
 
 
 @cache
-def path_weights(steps):
+def path_weights(steps, size):
     """Chance moves bias `maxent`, so its truth is what it finds from everyone in the true model."""
-    return cb.fit(people(*on_states(), 20_000, steps, 10**6), "maxent", restarts=0).weights
+    return cb.fit(people(*on_states(size), 20_000, steps, 10**6), "maxent", restarts=0).weights
 
 
-def logged_paths(count, steps, seed):
-    table = cb.fit(from_a_log(count, steps, seed), "maxent", restarts=0).table()
-    return {"weights": holds(table.low, table.high, path_weights(steps))}
+def logged_paths(count, steps, seed, size=8):
+    table = cb.fit(from_a_log(count, steps, seed, size), "maxent", restarts=0).table()
+    return {"weights": holds(table.low, table.high, path_weights(steps, size))}
 
 
 @cache
@@ -433,6 +434,14 @@ ROWS = {
     "estimated from a log, 200 × 10": Row(partial(logged, 200, 10, kinds=[]), quick=True),
     "estimated from a log, a changed weight, 50 × 40": Row(partial(logged_change, 50, 40)),
     "estimated from a log, `maxent`, 50 × 40": Row(partial(logged_paths, 50, 40)),
+    "estimated from a log, 30 states, 50 × 40": Row(partial(logged, 50, 40, size=30)),
+    "estimated from a log, 30 states, a changed weight, 50 × 40": Row(
+        partial(logged_change, 50, 40, size=30)
+    ),
+    "estimated from a log, 100 states, 50 × 40": Row(partial(logged, 50, 40, size=100)),
+    "estimated from a log, 100 states, `maxent`, 50 × 40": Row(
+        partial(logged_paths, 50, 40, size=100)
+    ),
     "estimated from a panel, 300 firms": Row(partial(firms, 300)),
     "estimated from a panel, 3,000 firms": Row(partial(firms, 3000)),
     "estimated, the choice moves demand by 0.5, 300 firms": Row(partial(firms, 300, boost=0.5)),
