@@ -35,7 +35,7 @@ from cvxbirl.results.fit import MAX_SHOWN
 from cvxbirl.results.forecast import Forecast
 from cvxbirl.results.goal_policies import Policies
 from cvxbirl.results.record import DrawsRecord
-from cvxbirl.results.regret import regrets_from
+from cvxbirl.results.regret import hidden_regret, regrets_from
 from cvxbirl.results.starts import Demand, Start, as_demand
 from cvxbirl.results.storage import finite
 from cvxbirl.results.weights import Weights
@@ -251,9 +251,7 @@ class Draws:
             start: as for `forecast`, and taken as shares. By default it is the model's initial
                 distribution or, with goals, the demonstrations' starts and goals.
         """
-        mdp = self.features.mdp
-        start = mdp.start if start is None and not self.departures.has_goals else start
-        demand = as_demand(mdp, start, self.departures)
+        demand = self._demand(start)
         with demand.naming_the_row():
             if self.variants is None:
                 return regrets_from(self.features, self.weights, policy, demand)
@@ -272,14 +270,16 @@ class Draws:
 
         Noise in estimated transitions hides some of what the choices show, and so lowers the
         regret. A variant adds more noise, and lowers it again. So a variant's effect on a draw's
-        regret counts against the policy, whichever its sign.
+        regret counts against the policy, whichever its sign. The bound also adds what the policy
+        may lose by moves that the log hardly shows; see `hidden_regret`.
         """
         level = checked_share(level, "level")
         regrets = self.regrets(policy, start)
         if self.variants is not None and self.moves is not None:
             unmoved = self.weights - self.variants @ self.moves.T
             plain = replace(self, weights=unmoved, variants=None).regrets(policy, start)
-            regrets = plain + np.abs(regrets - plain)
+            hidden = hidden_regret(self.features, self._mean, policy, self._demand(start))
+            regrets = plain + np.abs(regrets - plain) + hidden
         return bound_of(regrets, level)
 
     def thin(self, step: int) -> "Draws":
@@ -349,6 +349,12 @@ class Draws:
         tuning = ", tuned to the data" if self.record.tuned else ""
         lines.append(f"prior: {self.prior}{tuning}")
         return "\n".join([*lines, *remarks.in_short(self.notes)])
+
+    def _demand(self, start: Start | None) -> Demand:
+        """The starts of a regret."""
+        mdp = self.features.mdp
+        start = mdp.start if start is None and not self.departures.has_goals else start
+        return as_demand(mdp, start, self.departures)
 
     def _each(self, function: Callable[[Array], T]) -> Iterator[T]:
         """The function of each draw, with the expert on trial under that draw's variant."""

@@ -11,6 +11,8 @@ from cvxbirl.fitting.model_error import Sensitivity
 from cvxbirl.model.estimate import estimated_without
 from cvxbirl.model.noise import REPLICATES
 from cvxbirl.results import remarks
+from cvxbirl.results.regret import hidden_regret
+from cvxbirl.results.starts import as_demand
 
 MODEL = cb.worlds.random_model(6, 2, 3, 2, 0.9, rng=1).mdp
 FEATURES = np.random.default_rng(0).normal(size=(6, 2))
@@ -259,8 +261,26 @@ def test_a_variant_that_lowers_a_regret_raises_its_bound_by_as_much():
     plain = [mdp.start @ (cb.plan(mdp, r).values - cb.evaluate(mdp, r, policy)) for r in rewards]
     varied = draws.regrets(policy)
     assert (varied < plain).any()
-    worse = np.sort(np.maximum(varied, 2 * np.array(plain) - varied))
+    worth = 0.9 * cb.evaluate(mdp, FEATURES @ draws.weights.mean(axis=0), policy)
+    moves = mdp.transitions.toarray()
+    at_state = np.linalg.solve(np.eye(6) - 0.9 * moves.reshape(6, 2, 6).mean(axis=1).T, mdp.start)
+    visits = np.repeat(at_state / 2, 2)
+    arrivals = visits @ moves / visits.sum()
+    spread = np.sqrt(arrivals @ worth**2 - (arrivals @ worth) ** 2)
+    errors = np.linalg.norm(mdp.variation.expectations(worth), axis=1)
+    hidden = visits @ (errors * np.minimum(1, errors / spread))
+    worse = np.sort(np.maximum(varied, 2 * np.array(plain) - varied)) + hidden
     assert [draws.regret_bound(policy, k / 10 - 0.05) for k in range(1, 11)] == pytest.approx(worse)
+
+
+@pytest.mark.parametrize("name", BUILT)
+def test_a_built_model_has_a_hidden_regret_that_a_given_one_lacks(name):
+    problem = BUILT[name]
+    weights = np.resize(TRUTH, len(problem.features))
+    for own, is_hidden in (problem, True), (as_exact(problem), False):
+        demand = as_demand(own.mdp, None, own)
+        hidden = hidden_regret(own.features, weights, own.mdp.uniform_policy, demand)
+        assert np.isfinite(hidden) and (hidden > 0) == is_hidden
 
 
 def test_the_test_of_one_weight_agrees_with_its_standard_error():
