@@ -283,6 +283,22 @@ def test_a_built_model_has_a_hidden_regret_that_a_given_one_lacks(name):
         assert np.isfinite(hidden) and (hidden > 0) == is_hidden
 
 
+def test_with_goals_the_hidden_regret_falls_as_one_over_the_counts():
+    moves = np.zeros((5, 2, 5))
+    for state in range(1, 4):
+        moves[state, 0, [state - 1, state]] = moves[state, 1, [state + 1, state]] = 0.8, 0.2
+    costs = -np.ones((5, 2, 1))
+    corridor = cb.MDP(moves, 1, initial=np.eye(5)[2], terminal=[0, 4])
+    world = cb.Problem(corridor, None, costs, reward=costs @ [1.2])
+    hidden = []
+    for count in 300, 3000:
+        demos = cb.worlds.demonstrate(world, count, 100, "soft").demos
+        problem = cb.estimate(demos, 1, [0, 4], unseen="open").replace(features=costs)
+        demand = as_demand(problem.mdp, None, problem)
+        hidden.append(hidden_regret(problem.features, np.ones(1), {0: [0] * 5, 4: [1] * 5}, demand))
+    assert hidden[0] / hidden[1] == pytest.approx(10, rel=0.4)
+
+
 def test_the_test_of_one_weight_agrees_with_its_standard_error():
     fit = fitted(LOG, errors="hessian")
     value = fit.weights[1] + 0.2 * fit.standard_errors[1]
