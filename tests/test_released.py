@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 
 import cvxbirl as cb
 from cvxbirl.cli.app import app
+from cvxbirl.results.regret import hidden_regret
+from cvxbirl.results.starts import as_demand
 
 RELEASES = sorted(path for path in (Path(__file__).parent / "released").iterdir() if path.is_dir())
 
@@ -73,7 +75,9 @@ def test_the_other_files_of_0_3_0_still_open():
     )
     draws = cb.load_draws(home / "draws.npz")
     assert draws.score(panel) == pytest.approx(-0.5258961)
-    assert draws.regret_bound(panel.mdp.uniform_policy) == pytest.approx(8.621212)
+    policy, demand = panel.mdp.uniform_policy, as_demand(panel.mdp, panel.mdp.start, panel)
+    hidden = hidden_regret(panel.features, draws.weights.mean(axis=0), policy, demand)
+    assert draws.regret_bound(policy) == pytest.approx(8.621212 + hidden)
 
 
 FIRST = Path(__file__).parent / "released" / "0.1.0" / "sweep-of-worlds"
