@@ -167,7 +167,7 @@ class Draws:
             )
         if self.variants is None:
             return central(values, level)
-        bias = bias_of_draws(partial(self._under, function, self._mean))
+        bias = bias_of_draws(partial(_under, self.expert, function, self._mean))
         return extended(*central(values, level), bias)
 
     @needs_memory("predicting", "states or transitions")
@@ -219,8 +219,9 @@ class Draws:
             return self.expert.forecast(self._mean, model, start, weights)
         self.expert.setting(self.weights[0], model)  # which refuses a wrong model now
         demand = self.expert.demand(self.expert.model(model), start)
-        forecast = partial(_forecast, self.expert, model, demand)
-        return PosteriorForecast(forecast, self.weights, self.variants)
+        # No closure, so that the result can be pickled.
+        of_draw = partial(self.expert.forecast, model=model, start=demand)
+        return PosteriorForecast(partial(_under, self.expert, of_draw), self.weights, self.variants)
 
     @overload
     def score(self, data: Data, by: None = None) -> float: ...
@@ -359,13 +360,7 @@ class Draws:
     def _each(self, function: Callable[[Array], T]) -> Iterator[T]:
         """The function of each draw, with the expert on trial under that draw's variant."""
         variants = repeat(None) if self.variants is None else self.variants
-        return map(partial(self._under, function), self.weights, variants)
-
-    def _under(self, function: Callable[[Array], T], weights: Array, variant: Variant | None) -> T:
-        if variant is None:
-            return function(weights.copy())
-        with self.expert.trying(Trial(variant=variant)):
-            return function(weights.copy())
+        return map(partial(_under, self.expert, function), self.weights, variants)
 
     @cached_property
     def _mean(self) -> Array:
@@ -376,14 +371,14 @@ class Draws:
         return self.weights.reshape(self.chains, -1, self.weights.shape[1])
 
 
-def _forecast(
-    expert: Expert, model: Model | None, demand: Demand, weights: Array, variant: Variant | None
-) -> Forecast:
-    """One draw's forecast. It is no closure, so that a `PosteriorForecast` can be pickled."""
+def _under(
+    expert: Expert, function: Callable[[Array], T], weights: Array, variant: Variant | None
+) -> T:
+    """The function of one draw, with the expert on trial under this variant."""
     if variant is None:
-        return expert.forecast(weights, model, demand)
+        return function(weights.copy())
     with expert.trying(Trial(variant=variant)):
-        return expert.forecast(weights, model, demand)
+        return function(weights.copy())
 
 
 def draws_writer(draws: Draws) -> Writer:
