@@ -16,7 +16,7 @@ its pool's. So a pool that the log shows to be right adds no error.
 import numpy as np
 
 from cvxbirl.model.noise import Shift
-from cvxbirl.numerics.arrays import Array, Sparse, entry_rows
+from cvxbirl.numerics.arrays import Array, Sparse, entry_rows, group_shares
 
 # Above 1, since arrivals tell only part of a state's worth. On logs of 2,000 decisions over 100 to
 # 200 states, 0.7 left the weights of `maxent` uncovered in up to 60% of samples, and 1.5 in 10%.
@@ -32,8 +32,7 @@ def shared_lean(outcomes: Sparse, steps: Sparse, strength: Array) -> Shift:
         observed > 0, observed + strength[pair], 1
     )
     pooled = (outcomes.data - from_counts).clip(0) * ((strength[pair] > 0) | (observed == 0))
-    totals = np.bincount(pair, pooled)[pair]
-    pool = pooled / np.where(totals > 0, totals, 1)
+    pool = group_shares(pooled, pair)
     arrivals = np.log(steps.sum(axis=0) + 1 / 2)[outcomes.indices]
     arrivals -= np.bincount(pair, pool * arrivals)[pair]
     spread = np.sqrt(np.bincount(pair, pool * arrivals**2))[pair]

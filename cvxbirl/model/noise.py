@@ -38,6 +38,7 @@ from cvxbirl.numerics.arrays import (
     Array,
     Sparse,
     entry_rows,
+    group_shares,
     picking,
     scaled_rows,
     stored_at,
@@ -206,13 +207,12 @@ class Noise:
         strength = np.concatenate([factor.table.strength for factor in factors])[row]
         total = observed + np.where(observed > 0, strength, strength.clip(LEAST_STRENGTH))
         pseudo = (chance * total - count).clip(0) * ((strength > 0) | (observed == 0))
-        sums = np.bincount(outcomes.pair, outcomes.probability)[outcomes.pair]
         used = [picking(factor.used, table.nnz) for factor, table in zip(factors, tables)]
         leverage, tilts = _joined(outcomes.shifts, len(outcomes.pair))
         return cls(
             pair=outcomes.pair,
             successor=outcomes.successor,
-            probability=outcomes.probability / np.where(sums > 0, sums, 1),
+            probability=group_shares(outcomes.probability, outcomes.pair),
             used=sp.csr_array(sp.hstack(used)),
             row=row,
             chance=chance,
@@ -292,10 +292,8 @@ class Noise:
         signs = np.random.default_rng([int(self.name, 16), 1]).choice([-half, half], len(count))
         mass = self.pseudo + (count + signs * np.minimum(np.sqrt(count), count)) / 2
         mass += LEAST_SHARE * self.mass  # a row that is left with nothing stays as it was
-        ratios = mass / np.bincount(self.row, mass)[self.row] / self.chance
-        products = self.probability * np.exp(self.used @ np.log(ratios))
-        sums = np.bincount(self.pair, products)[self.pair]
-        return products / np.where(sums > 0, sums, 1)
+        ratios = group_shares(mass, self.row) / self.chance
+        return group_shares(self.probability * np.exp(self.used @ np.log(ratios)), self.pair)
 
     def _parts(self, z: Any) -> tuple[Any, Any, Any]:
         """The rows of a dense or sparse z that belong to the tilts, the cells and the units."""
@@ -323,12 +321,11 @@ class _Centring:
     """
 
     def __init__(self, group: Array, weights: Array) -> None:
-        totals = np.bincount(group, weights)
         self.group = group
-        members = picking(group, len(totals))
+        members = picking(group, group.max(initial=NONE) + 1)
         self.sums = sp.csr_array(members.T)  # (groups, values)
         # (values, groups): each value's share of its group's weight
-        self.spread = scaled_rows(members, weights / np.where(totals > 0, totals, 1)[group])
+        self.spread = scaled_rows(members, group_shares(weights, group))
 
     def centred(self, values: Array) -> Array:
         return values - (self.spread.T @ values)[self.group]

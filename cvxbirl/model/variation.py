@@ -16,7 +16,16 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvxbirl.model.noise import LEAST_SHARE, REPLICATES, Noise, Variant
-from cvxbirl.numerics.arrays import NONE, Array, Sparse, entry_rows, incidence, stored_at, with_data
+from cvxbirl.numerics.arrays import (
+    NONE,
+    Array,
+    Sparse,
+    entry_rows,
+    group_shares,
+    incidence,
+    stored_at,
+    with_data,
+)
 
 if TYPE_CHECKING:
     from cvxbirl.model.mdp import MDP
@@ -63,8 +72,7 @@ class Variation:
         for noise, places in self.parts:
             data += places @ noise.change(variant)
         data = np.maximum(data, LEAST_SHARE * moves.data)
-        pair = entry_rows(moves)
-        return with_data(moves, data / np.bincount(pair, data)[pair])
+        return with_data(moves, group_shares(data, entry_rows(moves)))
 
     @property
     def size(self) -> int:

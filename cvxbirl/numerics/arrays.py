@@ -51,6 +51,12 @@ def stored_at(matrix: Sparse, rows: Array, columns: Array) -> Array:
     return np.where(exists, found, NONE)
 
 
+def group_shares(amounts: Array, group: Array) -> Array:
+    """Each amount over the sum of those in its group. A group of zeros stays zero."""
+    totals = np.bincount(group, amounts)[group]
+    return amounts / np.where(totals > 0, totals, 1)
+
+
 def scaled_rows(matrix: Any, factors: Array) -> Sparse:
     """Each row times its factor. With a mask, the other rows are left empty."""
     return sp.csr_array(sp.diags_array(1.0 * factors) @ matrix)
