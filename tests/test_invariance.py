@@ -381,6 +381,7 @@ ROWS = [
     ("estimated", "fit causal-maxent"),
     ("estimated", "fit maxent"),
     ("estimated", "likelihood ratio"),
+    ("estimated", "effect"),
     *(("plenty", answer) for answer in ANSWERS if answer != "types by start"),
     *((problem, "fit mmp") for problem in ("thin", "trips")),
     *((problem, "feature expectations of apprenticeship") for problem in ("thin", "trips")),
